@@ -1,0 +1,49 @@
+# Wraps the unpatched ggml tree that GGML_SOURCE names. native.py drives it.
+cmake_minimum_required(VERSION 3.21)
+project(llamaloom C CXX)
+
+# Each library ships as one file, with no trace of this folder in it.
+set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+if(APPLE)
+    set(CMAKE_INSTALL_RPATH "@loader_path")
+elseif(UNIX)
+    set(CMAKE_INSTALL_RPATH "$ORIGIN")
+    # Bind at load, and to ourselves first: another ggml in the process must not get our calls.
+    add_link_options("LINKER:-Bsymbolic-functions" "LINKER:-z,now")
+endif()
+
+add_subdirectory("${GGML_SOURCE}" ggml EXCLUDE_FROM_ALL)
+
+# Other packages ship a libggml-base too, and the loader would take theirs for ours.
+set_target_properties(ggml-base PROPERTIES OUTPUT_NAME llamaloom-ggml-base)
+set_target_properties(ggml PROPERTIES OUTPUT_NAME llamaloom-ggml)
+
+# Tells native.py where a target's library is.
+function(llamaloom_publish target)
+    file(GENERATE OUTPUT "${CMAKE_BINARY_DIR}/files/${target}" CONTENT "$<TARGET_FILE:${target}>")
+endfunction()
+
+if(EXISTS "${CMAKE_SOURCE_DIR}/declarations.c")
+    add_library(declarations OBJECT declarations.c)
+    target_include_directories(declarations PRIVATE "${GGML_SOURCE}/include")
+    set_target_properties(declarations PROPERTIES C_STANDARD 11)
+elseif(NOT MSVC)
+    # A backend only links against this copy. The one that runs is core's.
+    target_compile_options(ggml-base PRIVATE -O0)
+endif()
+
+set(variants "")
+foreach(target ggml-base ggml ${GGML_AVAILABLE_BACKENDS})
+    llamaloom_publish(${target})
+    if(TARGET ${target}-feats)
+        # ggml's own test of whether a CPU can run this variant, without the variant.
+        add_library(${target}-score MODULE $<TARGET_OBJECTS:${target}-feats>)
+        set_target_properties(${target}-score PROPERTIES LINKER_LANGUAGE CXX)
+        target_compile_options(${target}-feats PRIVATE $<$<NOT:$<BOOL:${MSVC}>>:-O0>)
+        llamaloom_publish(${target}-score)
+        get_target_property(features ${target}-feats COMPILE_DEFINITIONS)
+        string(APPEND variants "${target};${features}\n")
+    endif()
+endforeach()
+file(WRITE "${CMAKE_BINARY_DIR}/variants.txt" "${variants}")

@@ -1,0 +1,1 @@
+"""The build logic that llamaloom's distributions share. Nothing here is installed."""

@@ -1,0 +1,38 @@
+"""Turns core's C declarations into a cffi module, and into a check against ggml's headers."""
+
+import re
+from pathlib import Path
+
+import cffi
+
+_HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h")
+
+
+def _parse(declarations: str) -> cffi.FFI:
+    ffi = cffi.FFI()
+    ffi.cdef(declarations)
+    return ffi
+
+
+def write_module(declarations: str, path: Path) -> None:
+    """ABI mode, parsed here: one wheel serves every Python, and importing it parses no C."""
+    ffi = _parse(declarations)
+    ffi.set_source(path.stem, None)  # type: ignore[arg-type]
+    ffi.emit_python_code(str(path))
+
+
+def header_check(declarations: str) -> str:
+    """C that compiles only if each of our declarations agrees with ggml's headers."""
+    ffi = _parse(declarations)
+    text = re.sub(r"//.*", "", declarations)
+    facts = [f"{name} == {value}" for name, value in re.findall(r"(\w+) = (-?\d+)", text)]
+    for struct in re.findall(r"(struct \w+) \{", text):
+        facts.append(f"sizeof({struct}) == {ffi.sizeof(struct)}")
+        for name, field in ffi.typeof(struct).fields or ():
+            facts.append(f"offsetof({struct}, {name}) == {field.offset}")
+            facts.append(f"sizeof((({struct} *) 0)->{name}) == {ffi.sizeof(field.type)}")
+    # C lets functions and typedefs be declared again, but only with the same type.
+    repeatable = re.sub(r"(struct|enum) \w+ \{[^}]*\};", "", text)
+    lines = [f"#include <{header}>" for header in _HEADERS]
+    lines += [f'_Static_assert({fact}, "declarations.h says {fact}");' for fact in facts]
+    return "\n".join([*lines, repeatable])

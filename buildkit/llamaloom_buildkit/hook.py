@@ -1,0 +1,42 @@
+"""The hatchling hook: compiled libraries go into wheels, and buildkit into sdists."""
+
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+from .native import Recipe, build_native
+
+_PACKAGE = Path(__file__).resolve().parent
+_LICENSE = _PACKAGE.parent.parent / "LICENSE"
+
+
+class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name == "sdist":
+            for path in _PACKAGE.iterdir():
+                if path.is_file():
+                    build_data["force_include"][str(path)] = f"buildkit/{_PACKAGE.name}/{path.name}"
+            build_data["force_include"][str(_LICENSE)] = _LICENSE.name
+            return
+        build_data["extra_metadata"][str(_LICENSE)] = _LICENSE.name
+        if table := self.metadata.config["tool"].get("llamaloom", {}).get("native"):
+            self._add_native(Recipe(**table), build_data, editable=version == "editable")
+
+    def _add_native(self, recipe: Recipe, build_data: dict[str, Any], *, editable: bool) -> None:
+        # Removed when the hook is, after the wheel is written.
+        self._staging = tempfile.TemporaryDirectory()
+        built = Path(self._staging.name, "native")
+        build_native(recipe, Path(self.root), built)
+        if editable:
+            in_place = Path(self.root, "src", recipe.package, "native")
+            shutil.rmtree(in_place, ignore_errors=True)
+            shutil.move(built, in_place)
+        else:
+            build_data["force_include"][str(built)] = f"{recipe.package}/native"
+        # The libraries do not use Python's C API, so the wheel suits every Python 3.
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data.update(tag=f"py3-none-{platform}", pure_python=False)

@@ -1,0 +1,48 @@
+"""Chooses which of ggml's CPU variants to compile."""
+
+import ctypes
+import os
+
+from .support import BuildError
+from .toolchain import CMake
+
+VARIABLE = "LLAMALOOM_CPU_VARIANTS"
+_PREFIX = "ggml-cpu-"
+
+
+def build_variants(cmake: CMake) -> dict[str, list[str]]:
+    """Compile the wanted variants, and return the CPU features that each one's target needs."""
+    features = {}
+    for line in (cmake.folder / "variants.txt").read_text().splitlines():
+        target, *defines = line.split(";")
+        features[target] = [
+            define.removeprefix("GGML_").removeprefix("USE_")
+            for define in defines
+            if not define.startswith("GGML_BACKEND")
+        ]
+    baseline = next(iter(features))
+
+    wanted = os.environ.get(VARIABLE) or "native"
+    if wanted == "native":
+        # An old compiler may lack the newest instructions; the next best variant then serves.
+        best = (v for v in _runnable(cmake, list(features)) if cmake.builds([baseline, v]))
+        targets = [baseline, next(best, baseline)]
+    elif wanted == "all":
+        targets = list(features)
+    else:
+        targets = [baseline, *(_PREFIX + name.strip() for name in wanted.split(","))]
+    if not features.keys() >= set(targets):
+        known = ", ".join(target.removeprefix(_PREFIX) for target in features)
+        raise BuildError(f"{VARIABLE}={wanted} is not known. Use native, all, or some of {known}.")
+    cmake.build(targets)
+    return {target: features[target] for target in targets}
+
+
+def _runnable(cmake: CMake, targets: list[str]) -> list[str]:
+    """The variants that this machine can run, best first."""
+    cmake.build(f"{target}-score" for target in targets)
+    scores = {
+        target: ctypes.CDLL(str(cmake.library(f"{target}-score"))).ggml_backend_score()
+        for target in targets
+    }
+    return sorted(filter(scores.__getitem__, targets), key=scores.__getitem__, reverse=True)
