@@ -1,0 +1,8 @@
+"""The CPU backend."""
+
+from llamaloom.hookspecs import Spec, hookimpl
+
+
+@hookimpl
+def llamaloom_backends() -> list[Spec]:
+    return [Spec("cpu", f"{__name__}.backend:CpuBackend")]

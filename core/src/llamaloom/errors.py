@@ -1,0 +1,62 @@
+"""The exceptions. Each message says what was wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LlamaloomError(Exception):
+    """The base of every error that llamaloom raises on purpose."""
+
+
+class InputError(LlamaloomError, ValueError):
+    """An option, prompt or token that cannot be used."""
+
+
+class ContextOverflowError(InputError):
+    """More tokens than the context holds."""
+
+
+class UnsupportedError(LlamaloomError, NotImplementedError):
+    """A valid option or model feature that llamaloom does not implement."""
+
+
+class ModelFileError(LlamaloomError, ValueError):
+    """A model file that is damaged, or is not what it claims to be."""
+
+
+class ModelNotFoundError(ModelFileError, FileNotFoundError):
+    """A model file, shard or repository that does not exist."""
+
+
+class DownloadError(LlamaloomError):
+    """A model that could not be fetched from the hub."""
+
+
+class ConversionError(LlamaloomError):
+    """A checkpoint that could not be converted to GGUF."""
+
+
+class ChatTemplateError(LlamaloomError):
+    """A chat template that is absent or does not render."""
+
+
+class PluginError(LlamaloomError):
+    """A plugin that is absent, broken, duplicated or built for another ggml."""
+
+
+class GgmlMismatchError(PluginError):
+    """A backend that was compiled from another ggml source than core."""
+
+
+class ComputeError(LlamaloomError, RuntimeError):
+    """Memory could not be allocated, or running the model failed."""
+
+
+class LlamaloomWarning(UserWarning):
+    """Something asked for was not possible, and the work goes on without it."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known name, with a leading space, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""ggml for the rest of core. This is the only package that touches cffi."""

@@ -1,0 +1,157 @@
+// The part of ggml's API that we call. The build checks each line against ggml's own headers.
+
+enum ggml_type { GGML_TYPE_F32 = 0, GGML_TYPE_F16 = 1, GGML_TYPE_I32 = 26, GGML_TYPE_I64 = 27, GGML_TYPE_COUNT = 42 };
+enum ggml_op { GGML_OP_NONE = 0 };
+enum ggml_prec { GGML_PREC_F32 = 10 };
+enum ggml_status { GGML_STATUS_FAILED = -1, GGML_STATUS_SUCCESS = 0, GGML_STATUS_ABORTED = 1 };
+enum ggml_log_level { GGML_LOG_LEVEL_WARN = 3, GGML_LOG_LEVEL_ERROR = 4 };
+enum ggml_sched_priority { GGML_SCHED_PRIO_LOW = -1 };
+enum ggml_backend_dev_type { GGML_BACKEND_DEVICE_TYPE_CPU = 0, GGML_BACKEND_DEVICE_TYPE_ACCEL = 3 };
+enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1 };
+
+typedef struct ggml_backend * ggml_backend_t;
+typedef struct ggml_backend_buffer * ggml_backend_buffer_t;
+typedef struct ggml_backend_buffer_type * ggml_backend_buffer_type_t;
+typedef struct ggml_backend_device * ggml_backend_dev_t;
+typedef struct ggml_backend_reg * ggml_backend_reg_t;
+typedef struct ggml_backend_sched * ggml_backend_sched_t;
+typedef struct ggml_threadpool * ggml_threadpool_t;
+
+struct ggml_init_params {
+    size_t mem_size;
+    void * mem_buffer;
+    bool no_alloc;
+};
+
+struct ggml_tensor {
+    enum ggml_type type;
+    struct ggml_backend_buffer * buffer;
+    int64_t ne[4];
+    size_t nb[4];
+    enum ggml_op op;
+    int32_t op_params[16];
+    int32_t flags;
+    struct ggml_tensor * src[10];
+    struct ggml_tensor * view_src;
+    size_t view_offs;
+    void * data;
+    char name[64];
+    void * extra;
+    char padding[8];
+};
+
+struct ggml_type_traits {
+    const char * type_name;
+    int64_t blck_size;
+    int64_t blck_size_interleave;
+    size_t type_size;
+    bool is_quantized;
+    void (* to_float)(const void *, float *, int64_t);
+    void (* from_float_ref)(const float *, void *, int64_t);
+};
+
+struct ggml_threadpool_params {
+    bool cpumask[512];
+    int n_threads;
+    enum ggml_sched_priority prio;
+    uint32_t poll;
+    bool strict_cpu;
+    bool paused;
+};
+
+struct ggml_backend_feature {
+    const char * name;
+    const char * value;
+};
+
+typedef bool (* ggml_abort_callback)(void *);
+typedef void (* ggml_log_callback)(enum ggml_log_level, const char *, void *);
+
+// Functions that a backend hands out by name.
+typedef void (* ggml_backend_set_n_threads_t)(ggml_backend_t, int);
+typedef void (* ggml_backend_set_abort_callback_t)(ggml_backend_t, ggml_abort_callback, void *);
+typedef ggml_backend_buffer_type_t * (* ggml_backend_dev_get_extra_bufts_t)(ggml_backend_dev_t);
+typedef struct ggml_backend_feature * (* ggml_backend_get_features_t)(ggml_backend_reg_t);
+typedef ggml_threadpool_t (* ggml_threadpool_new_t)(struct ggml_threadpool_params *);
+typedef void (* ggml_threadpool_free_t)(ggml_threadpool_t);
+typedef void (* ggml_backend_cpu_set_threadpool_t)(ggml_backend_t, ggml_threadpool_t);
+
+// Exported by each backend's library.
+int ggml_backend_score(void);
+
+const char * ggml_version(void);
+void ggml_log_set(ggml_log_callback, void *);
+void ggml_threadpool_params_init(struct ggml_threadpool_params *, int);
+
+// Types
+const struct ggml_type_traits * ggml_get_type_traits(enum ggml_type);
+bool ggml_quantize_requires_imatrix(enum ggml_type);
+size_t ggml_quantize_chunk(enum ggml_type, const float *, void *, int64_t, int64_t, int64_t, const float *);
+
+// Contexts, tensors and graphs
+struct ggml_context * ggml_init(struct ggml_init_params);
+void ggml_free(struct ggml_context *);
+size_t ggml_tensor_overhead(void);
+size_t ggml_graph_overhead_custom(size_t, bool);
+size_t ggml_nbytes(const struct ggml_tensor *);
+bool ggml_is_contiguous(const struct ggml_tensor *);
+void ggml_set_input(struct ggml_tensor *);
+void ggml_set_output(struct ggml_tensor *);
+struct ggml_tensor * ggml_set_name(struct ggml_tensor *, const char *);
+struct ggml_tensor * ggml_new_tensor_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t);
+struct ggml_cgraph * ggml_new_graph_custom(struct ggml_context *, size_t, bool);
+void ggml_build_forward_expand(struct ggml_cgraph *, struct ggml_tensor *);
+
+// Operations
+struct ggml_tensor * ggml_add(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_mul(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_scale(struct ggml_context *, struct ggml_tensor *, float);
+struct ggml_tensor * ggml_rms_norm(struct ggml_context *, struct ggml_tensor *, float);
+struct ggml_tensor * ggml_swiglu_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_mul_mat(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+void ggml_mul_mat_set_prec(struct ggml_tensor *, enum ggml_prec);
+struct ggml_tensor * ggml_get_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_set_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_cont(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_repeat_back(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_reshape_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t);
+struct ggml_tensor * ggml_view_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t, size_t, size_t, size_t, size_t);
+struct ggml_tensor * ggml_permute(struct ggml_context *, struct ggml_tensor *, int, int, int, int);
+struct ggml_tensor * ggml_soft_max_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
+struct ggml_tensor * ggml_rope_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int, int, int, float, float, float, float, float, float);
+struct ggml_tensor * ggml_flash_attn_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
+void ggml_flash_attn_ext_set_prec(struct ggml_tensor *, enum ggml_prec);
+
+// Backends and devices
+ggml_backend_reg_t ggml_backend_load(const char *);
+size_t ggml_backend_reg_dev_count(ggml_backend_reg_t);
+ggml_backend_dev_t ggml_backend_reg_dev_get(ggml_backend_reg_t, size_t);
+void * ggml_backend_reg_get_proc_address(ggml_backend_reg_t, const char *);
+const char * ggml_backend_dev_name(ggml_backend_dev_t);
+const char * ggml_backend_dev_description(ggml_backend_dev_t);
+enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t);
+ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t, const char *);
+ggml_backend_buffer_type_t ggml_backend_dev_buffer_type(ggml_backend_dev_t);
+bool ggml_backend_dev_supports_op(ggml_backend_dev_t, const struct ggml_tensor *);
+void ggml_backend_free(ggml_backend_t);
+
+// Buffers
+const char * ggml_backend_buft_name(ggml_backend_buffer_type_t);
+ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t, size_t);
+ggml_backend_buffer_t ggml_backend_cpu_buffer_from_ptr(void *, size_t);
+ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_context *, ggml_backend_buffer_type_t);
+void * ggml_backend_buffer_get_base(ggml_backend_buffer_t);
+size_t ggml_backend_buffer_get_size(ggml_backend_buffer_t);
+void ggml_backend_buffer_set_usage(ggml_backend_buffer_t, enum ggml_backend_buffer_usage);
+void ggml_backend_buffer_free(ggml_backend_buffer_t);
+enum ggml_status ggml_backend_tensor_alloc(ggml_backend_buffer_t, struct ggml_tensor *, void *);
+void ggml_backend_tensor_set(struct ggml_tensor *, const void *, size_t, size_t);
+void ggml_backend_tensor_get(const struct ggml_tensor *, void *, size_t, size_t);
+
+// The graph scheduler
+ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *, ggml_backend_buffer_type_t *, int, size_t, bool, bool);
+void ggml_backend_sched_free(ggml_backend_sched_t);
+void ggml_backend_sched_reset(ggml_backend_sched_t);
+bool ggml_backend_sched_reserve(ggml_backend_sched_t, struct ggml_cgraph *);
+bool ggml_backend_sched_alloc_graph(ggml_backend_sched_t, struct ggml_cgraph *);
+enum ggml_status ggml_backend_sched_graph_compute(ggml_backend_sched_t, struct ggml_cgraph *);

@@ -1,0 +1,68 @@
+"""What a sampler plugin provides."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """The tokens that may still be chosen. A stage returns new ones, and changes no array."""
+
+    ids: NDArray[np.intp]
+    logits: NDArray[np.float32]
+    """None is NaN or +inf, and at least one is finite."""
+    ranked: bool = False
+    """Whether the logits descend. If not, the ids ascend."""
+
+    def take(self, index: slice | NDArray[np.intp], *, ranked: bool) -> "Candidates":
+        return Candidates(self.ids[index], self.logits[index], ranked)
+
+    def rank(self) -> "Candidates":
+        """The same candidates, most likely first. Of equals, the lower id leads."""
+        if self.ranked:
+            return self
+        return self.take(np.argsort(-self.logits, kind="stable"), ranked=True)
+
+    def probabilities(self) -> NDArray[np.float64]:
+        weights = np.exp(self.logits.astype(np.float64) - self.logits.max())
+        weights /= weights.sum()
+        return weights
+
+
+Stage = Callable[[Candidates], Candidates]
+
+
+@dataclass(frozen=True)
+class SamplerContext:
+    """What the stages of one generation may use."""
+
+    tokenizer: Tokenizer
+    history: Sequence[int]
+    """The prompt, then the tokens chosen so far. It grows between calls."""
+    random: np.random.Generator
+    """Seeded for this generation."""
+
+
+class Sampler(BaseModel, abc.ABC):
+    """The options of one stage, which makes the stage.
+
+    Each field is a sampling option of every interface: `top_k` is also `--top-k`. A field's
+    description is the flag's help, and `json_schema_extra={"flags": [...]}` adds spellings.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    order: ClassVar[int]
+    """Its place in the chain. Lower runs first, and the chain ends when one candidate is left."""
+
+    @abc.abstractmethod
+    def start(self, context: SamplerContext) -> Stage | None:
+        """The stage for one generation, or None if these options leave it nothing to do."""

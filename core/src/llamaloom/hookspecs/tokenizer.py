@@ -1,0 +1,45 @@
+"""What a tokenizer plugin provides."""
+
+import abc
+from collections.abc import Sequence
+
+from ..modelfile import Vocabulary
+
+
+class Tokenizer(abc.ABC):
+    """Text to token ids and back, from GGUF metadata alone. Threads share one instance.
+
+    Bytes that are not UTF-8 appear in text as surrogate escapes.
+    """
+
+    bos: int | None = None
+    eos: int | None = None
+    adds_bos: bool = False
+    """Whether the model expects `bos` before a text."""
+    adds_eos: bool = False
+    adds_space: bool = False
+    """Whether `encode` puts a space before a text, which decoding a whole text takes off again."""
+    end_tokens: frozenset[int] = frozenset()
+    """The tokens that end a generation."""
+    control_tokens: frozenset[int] = frozenset()
+    """The tokens that only `special=True` reads and writes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+
+    @abc.abstractmethod
+    def encode(
+        self, text: str, *, special: bool = False, literal: Sequence[tuple[int, int]] = ()
+    ) -> list[int]:
+        """The tokens of a text, with no BOS or EOS added.
+
+        With `special`, the spelling of a control token gives that token, unless it overlaps one
+        of the `literal` ranges of characters, which are (start, end) in ascending order.
+        """
+
+    @abc.abstractmethod
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """The bytes of a valid token, which may be part of a character.
+
+        A control token has none, unless `special` is set.
+        """

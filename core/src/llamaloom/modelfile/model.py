@@ -1,0 +1,145 @@
+"""A model on disk: one GGUF file or a set of shards, with the user's metadata overrides."""
+
+import contextlib
+import io
+import mmap
+import os
+import re
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError, ModelFileError, ModelNotFoundError
+from .header import TensorInfo, read_header
+
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the files of a split model, given any one. Any other name stands alone."""
+    match = _SHARD.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]
+
+
+class ModelFile:
+    """The files stay open until `close`, so what is read later is what the headers described."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None
+    ) -> None:
+        self.path = Path(path)
+        self.metadata: dict[str, Any] = {}
+        self.tensors: dict[str, TensorInfo] = {}
+        self.files: dict[Path, io.FileIO] = {}
+        try:
+            self._read_shards()
+            for key, value in (overrides or {}).items():
+                self._override(key, value)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, tensor: TensorInfo, into: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        """Read a tensor's bytes without mapping them, so that they do not stay resident."""
+        data = np.empty(tensor.nbytes, np.uint8) if into is None else into[: tensor.nbytes]
+        file = self.files[tensor.path]
+        file.seek(tensor.offset)
+        rest = data.data
+        while rest:
+            count = file.readinto(rest)
+            if not count:
+                raise ModelFileError(f"{tensor.path} shrank while it was being read. Try again.")
+            rest = rest[count:]
+        return data
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def __enter__(self) -> "ModelFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _read_shards(self) -> None:
+        given = self._read_header(self.path)
+        count = given[0].get("split.count", 1)
+        paths = [self.path]
+        if type(count) is not int or count > 1:
+            paths = [self.path.with_name(name) for name in shard_names(self.path.name)]
+            if type(count) is not int or len(paths) != count or self.path not in paths:
+                raise ModelFileError(
+                    f"{self.path} is one of {count} shards, but its name does not say which. "
+                    "Give the shards their original names, like model-00001-of-00003.gguf."
+                )
+        if missing := [path.name for path in paths if not path.exists()]:
+            raise ModelNotFoundError(
+                f"{self.path} is split into {count} shards, and {len(missing)} of them cannot be "
+                f"found beside it: {', '.join(missing[:8])}. Download every shard into one folder."
+            )
+        for number, path in enumerate(paths):
+            metadata, tensors = given if path == self.path else self._read_header(path)
+            if number == 0:
+                self.metadata = metadata
+            if len(paths) > 1 and not _is(metadata.get("split.no"), number):
+                raise _mixed_shards(path, f"it is not shard {number + 1}, as its name says")
+            for tensor in tensors:
+                if self.tensors.setdefault(tensor.name, tensor) is not tensor:
+                    raise ModelFileError(
+                        f"{path} is damaged: the tensor {tensor.name} appears twice in the model. "
+                        "Download it again."
+                    )
+        expected = self.metadata.get("split.tensors.count", len(self.tensors))
+        if len(paths) > 1 and not _is(expected, len(self.tensors)):
+            raise _mixed_shards(self.path, f"it has {len(self.tensors)} tensors, not {expected}")
+
+    def _read_header(self, path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise ModelFileError(f"{path} is not a regular file. Pass a .gguf model file.")
+            if status.st_size == 0:
+                raise ModelFileError(f"{path} is empty. Download or copy it again.")
+            file = self.files[path] = io.FileIO(path)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return read_header(data, path)
+        except ModelFileError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise ModelNotFoundError(
+                f"The model file {path} does not exist. Check the path, or name a Hugging Face "
+                "repository with -hf or Llama.from_pretrained."
+            ) from None
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ModelFileError(
+                f"{path} cannot be read: {reason}. Check its path and permissions."
+            ) from error
+
+    def _override(self, key: str, value: Any) -> None:
+        current = self.metadata.get(key, value)
+        if type(current) is float and type(value) is int:
+            with contextlib.suppress(OverflowError):
+                value = float(value)
+        if type(current) is not type(value):
+            kind = "an array" if isinstance(current, list | np.ndarray) else type(current).__name__
+            raise InputError(
+                f"{key} cannot be overridden with the {type(value).__name__} {value!r}: "
+                f"in {self.path} its type is {kind}. Give a value of that type."
+            )
+        self.metadata[key] = value
+
+
+def _is(value: object, number: int) -> bool:
+    return type(value) is int and value == number
+
+
+def _mixed_shards(path: Path, cause: str) -> ModelFileError:
+    return ModelFileError(f"{path} does not fit its set of shards: {cause}. Download them again.")

@@ -1,0 +1,140 @@
+"""Finds the installed plugins, and imports their classes when a model needs them."""
+
+import functools
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import importlib_metadata
+import pluggy
+
+from . import hookspecs, nn
+from .errors import PluginError, did_you_mean
+from .hookspecs import Backend, Sampler, Spec, Tokenizer
+
+GROUP = "llamaloom"
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Offer:
+    spec: Spec
+    distribution: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An entry point that could not be imported or asked."""
+
+    entry_point: str
+    distribution: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"The plugin {self.entry_point!r} of {self.distribution} is broken: {self.reason}."
+
+
+class Catalog(Generic[_T]):
+    """All that is on offer of one kind."""
+
+    def __init__(self, kind: str, base: type[_T], usual: str, failures: list[Failure]) -> None:
+        self.kind = kind
+        self.offers: dict[str, list[Offer]] = {}
+        self._base = base
+        self._usual = usual
+        self._failures = failures
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.offers)
+
+    def load(self, name: str) -> type[_T]:
+        offers = self.offers.get(name)
+        if not offers:
+            raise self.absent(f"the {self.kind} {name!r}", hint=did_you_mean(name, self.offers))
+        if len(offers) > 1:
+            rivals = " and ".join(offer.distribution for offer in offers)
+            raise PluginError(
+                f"The {self.kind} {name!r} is provided more than once, by {rivals}. "
+                "Uninstall all but one."
+            )
+        try:
+            found = pkgutil.resolve_name(offers[0].spec.target)
+            if not (isinstance(found, type) and issubclass(found, self._base)):
+                raise TypeError(f"{offers[0].spec.target} is not a {self._base.__name__} subclass")
+        except (Exception, SystemExit) as error:
+            raise self.broken(name, error) from error
+        return found
+
+    def absent(self, what: str, *, hint: str = "") -> PluginError:
+        """The error for something that no plugin provides."""
+        if self.offers:
+            remedy = f"Installed: {', '.join(self.names)}.{hint} Install a plugin that provides it."
+        else:
+            remedy = f"No {self.kind} is installed at all. Install {self._usual}."
+        suspects = "".join(f" {failure}" for failure in self._failures)
+        return PluginError(f"No installed plugin provides {what}. {remedy}{suspects}")
+
+    def broken(self, name: str, error: BaseException) -> PluginError:
+        """The error for a plugin whose own code failed."""
+        return PluginError(
+            f"The {self.kind} {name!r} of {self.offers[name][0].distribution} is broken: "
+            f"{_reason(error)}. Reinstall, upgrade or remove that distribution."
+        )
+
+
+class Plugins:
+    """What a set of entry points offers. One that is broken does not stop the others."""
+
+    def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
+        self.failures: list[Failure] = []
+        self.backends = self._catalog("backend", Backend, "llamaloom-backend-cpu")
+        self.architectures: Catalog[nn.Model] = self._catalog(
+            "architecture", nn.Model, "llamaloom-architectures"
+        )
+        self.tokenizers: Catalog[Tokenizer] = self._catalog(
+            "tokenizer", Tokenizer, "llamaloom-tokenizers"
+        )
+        self.samplers: Catalog[Sampler] = self._catalog("sampler", Sampler, "llamaloom-samplers")
+        for entry_point in entry_points:
+            try:
+                offered = self._ask(entry_point)
+            except (Exception, SystemExit) as error:
+                self.failures.append(Failure(entry_point.name, _origin(entry_point), _reason(error)))
+                continue
+            for offers, spec in offered:
+                offers.setdefault(spec.name, []).append(Offer(spec, _origin(entry_point)))
+
+    def _catalog(self, kind: str, base: type, usual: str) -> Catalog[_T]:
+        return Catalog(kind, base, usual, self.failures)
+
+    def _ask(
+        self, entry_point: importlib_metadata.EntryPoint
+    ) -> list[tuple[dict[str, list[Offer]], Spec]]:
+        # A manager for each plugin tells whose answer, and whose exception, is whose.
+        manager = pluggy.PluginManager(GROUP)
+        manager.add_hookspecs(hookspecs)
+        manager.register(entry_point.load())
+        manager.check_pending()
+        offered = []
+        for catalog in (self.backends, self.architectures, self.tokenizers, self.samplers):
+            for answer in getattr(manager.hook, f"llamaloom_{catalog.kind}s")():
+                for spec in answer:
+                    if not isinstance(spec, Spec) or not isinstance(spec.name, str):
+                        raise TypeError(f"its {catalog.kind} hook gave {spec!r}, not a named Spec")
+                    offered.append((catalog.offers, spec))
+        return offered
+
+
+@functools.cache
+def installed_plugins() -> Plugins:
+    return Plugins(importlib_metadata.entry_points(group=GROUP))
+
+
+def _origin(entry_point: importlib_metadata.EntryPoint) -> str:
+    return entry_point.dist.name if entry_point.dist else entry_point.module
+
+
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".")
