@@ -1,0 +1,95 @@
+"""From config.json to the architecture plugin that claims it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from .. import nn
+from ..config.validation import describe
+from ..errors import ConversionError, PluginError, UnsupportedError
+from ..plugins import Plugins
+from .files import interpreting, read_json
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    model: nn.Model
+    hf_config: dict[str, Any]
+    derived: dict[str, NDArray[np.float32]]
+    """The weights that follow from the config, by their names in GGUF."""
+
+
+def read_family(folder: Path, plugins: Plugins) -> Family:
+    path = folder / "config.json"
+    if not path.exists():
+        adapter = (folder / "adapter_config.json").exists()
+        raise ConversionError(
+            f"{folder} holds a LoRA adapter, not a whole model. Merge it into its base model first."
+            if adapter
+            else f"{folder} has no config.json. Pass the folder that transformers saved a model in."
+        )
+    hf_config = read_json(path)
+    with interpreting(path):
+        if quantization := hf_config.get("quantization_config"):
+            raise ConversionError(
+                f"{path} describes a checkpoint that is already quantized "
+                f"({quantization.get('quant_method', 'quantization_config')}). "
+                "Use the original F32, F16 or BF16 checkpoint, or a GGUF file of this model."
+            )
+        classes = hf_config.get("architectures")
+        if not classes or not isinstance(classes, list):
+            raise ConversionError(
+                f"{path} does not say which family the model belongs to. "
+                'Add its class in transformers, as in "architectures": ["...ForCausalLM"].'
+            )
+        architecture, model_type = _claim(classes, plugins, path)
+        try:
+            model = model_type(model_type.config_type.from_hf(hf_config))
+        except ValidationError as error:
+            problems = _with_hf_names(describe(error), model_type.config_type)
+            raise ConversionError(f"{path} is invalid: {problems}. Correct it.") from None
+        except UnsupportedError as error:
+            raise ConversionError(f"{path}: {error} Use another model.") from None
+        derived = {
+            prefix + attribute: values
+            for prefix, module in model.modules()
+            for attribute, values in module.derive_weights(hf_config).items()
+        }
+    return Family(architecture, model, hf_config, derived)
+
+
+def _claim(classes: list[str], plugins: Plugins, path: Path) -> tuple[str, type[nn.Model]]:
+    known: list[str] = []
+    suspects = [str(failure) for failure in plugins.failures]
+    for name in plugins.architectures.names:
+        try:
+            model_type = plugins.architectures.load(name)
+        except PluginError as error:
+            suspects.append(str(error))
+            continue
+        if any(hf_class in model_type.hf_classes for hf_class in classes):
+            return name, model_type
+        known += model_type.hf_classes
+    message = (
+        f"{path} describes a {' or '.join(classes)}, which no installed plugin converts. "
+        f"Supported: {', '.join(sorted(known)) or 'none'}. "
+        "Install a plugin for this family, or use another model."
+    )
+    raise ConversionError(" ".join([message, *suspects]))
+
+
+def _with_hf_names(problems: str, config_type: type[nn.Config]) -> str:
+    """pydantic names a setting by its field or GGUF key, and the user sees neither in the file."""
+    names = {
+        ours: str(extra["hf"])
+        for name, field in config_type.model_fields.items()
+        if isinstance(extra := field.json_schema_extra, dict) and extra.get("hf")
+        for ours in (name, field.alias)
+    }
+    return re.sub(r"(?:^|(?<=; ))\S+(?= is )", lambda m: names.get(m[0], m[0]), problems)

@@ -1,0 +1,101 @@
+"""Reads tokenizer.json: BPE over bytes, or over characters with bytes as the fallback."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...modelfile import TokenKind
+from .pretokenizers import recognise
+from .table import SPACE, TokenTable, unsupported
+
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
+    if not stage:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    inner = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []
+    return [step for part in inner for step in steps(part)]
+
+
+def is_byte_level(definition: Mapping[str, Any]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps(definition.get("pre_tokenizer")))
+
+
+def from_byte_level(definition: Mapping[str, Any], table: TokenTable, path: Path) -> dict[str, Any]:
+    model = _bpe_model(definition, path)
+    for step in steps(definition.get("normalizer")):
+        # GGUF cannot ask for NFC. Nearly all text is in that form, and llama.cpp does without.
+        if step["type"] != "NFC":
+            raise unsupported(path, f"the normalizer {_show(step)}")
+    splitters = steps(definition["pre_tokenizer"])
+    ignore_merges = bool(model.get("ignore_merges"))
+    pre = recognise(splitters, ignore_merges=ignore_merges)
+    if pre is None:
+        raise unsupported(
+            path, f"the pre-tokenizer {_show(splitters)} with ignore_merges {_show(ignore_merges)}"
+        )
+    for text, id in model["vocab"].items():
+        table.put(id, text, TokenKind.NORMAL)
+    merges = [f"{left} {right}" for left, right in _merges(model)]
+    return {"model": "gpt2", "pre": pre, "merges": merges, "add_space_prefix": False}
+
+
+def from_byte_fallback(
+    definition: Mapping[str, Any], table: TokenTable, path: Path
+) -> dict[str, Any]:
+    model = _bpe_model(definition, path)
+    if not model.get("byte_fallback"):
+        raise unsupported(path, "a BPE model that is not byte-level and has no byte fallback")
+    space_prefix = False
+    for step in steps(definition.get("normalizer")) + steps(definition.get("pre_tokenizer")):
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                space_prefix = True
+            case {"type": "Metaspace", "replacement": "▁"}:
+                never = step.get("prepend_scheme") == "never"
+                space_prefix |= not never and step.get("add_prefix_space", True)
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                pass
+            case _:
+                raise unsupported(path, f"the text preparation step {_show(step)}")
+
+    # GGUF has no merges for this algorithm: the pair whose result scores highest is merged first.
+    merges = _merges(model)
+    ranks: dict[str, int] = {}
+    for rank, (left, right) in enumerate(merges):
+        ranks.setdefault(left + right, rank)
+    if SPACE not in model["vocab"]:
+        raise unsupported(path, f"a vocabulary without {SPACE!r} for the space")
+    for text, id in model["vocab"].items():
+        kind = TokenKind.BYTE if _BYTE.fullmatch(text) else TokenKind.NORMAL
+        if text == model.get("unk_token"):
+            kind = TokenKind.UNKNOWN
+        table.put(id, text, kind, -float(ranks.get(text, len(merges))))
+    return {"model": "llama", "pre": "default", "add_space_prefix": bool(space_prefix)}
+
+
+def _bpe_model(definition: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+    model: Mapping[str, Any] = definition["model"]
+    kind = model.get("type", "BPE" if "merges" in model else "non-BPE")
+    if kind != "BPE":
+        raise unsupported(path, f"a {kind} model")
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise unsupported(path, "a BPE model that marks where words continue or end")
+    if not model["merges"]:
+        raise unsupported(path, "a BPE model without merges")
+    return model
+
+
+def _merges(model: Mapping[str, Any]) -> list[tuple[str, str]]:
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    return [(left, right) for left, right in pairs]
+
+
+def _show(value: object) -> str:
+    return f"{json.dumps(value, ensure_ascii=False):.600}"

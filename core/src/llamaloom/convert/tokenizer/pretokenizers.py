@@ -1,0 +1,54 @@
+"""Names a byte-level pre-tokenizer by what it does, so that every fine-tune is recognised."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
+_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SIGNS}[\r\n]*|{_SPACES}"
+_TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACES}"
+)
+
+# In GGUF the name also settles whether a word that is a token skips the merges.
+_NAMES = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "dbrx",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+
+
+def recognise(steps: Sequence[Mapping[str, Any]], *, ignore_merges: bool) -> str | None:
+    """The value of `tokenizer.ggml.pre` that splits text as these steps do, if there is one."""
+    patterns = []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(_DIGIT)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+                patterns.append(pattern)
+            # Keeping only the matches is the same when they cover every character.
+            case {
+                "type": "Split",
+                "pattern": {"Regex": pattern},
+                "behavior": "Removed",
+                "invert": True,
+            } if pattern != _DIGIT:
+                patterns.append(pattern)
+            case _:
+                return None
+    # Some files spell the line breaks in a pattern as themselves.
+    spelled = tuple(pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns)
+    return _NAMES.get((spelled, ignore_merges))

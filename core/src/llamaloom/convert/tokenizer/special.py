@@ -1,0 +1,85 @@
+"""The tokens with a role: which they are, and which are put around a text."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..files import interpreting, read_json
+from .definition import steps
+from .table import TokenTable, unsupported
+
+# transformers' name for each role, and GGUF's, whose misspelling is part of the format.
+_ROLES = {
+    "bos": "bos",
+    "eos": "eos",
+    "unk": "unknown",
+    "sep": "seperator",
+    "pad": "padding",
+    "mask": "mask",
+}
+_FURTHER_ENDS = ("eot", "eom")
+
+
+def special_keys(
+    folder: Path,
+    table: TokenTable,
+    hf_config: Mapping[str, Any],
+    definition: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Keys without `tokenizer.ggml.`. The tokenizer's own files outrank the model's configs."""
+    ids: dict[str, int] = {}
+    older = read_json(folder / "special_tokens_map.json")
+    for name, names in (("tokenizer_config.json", settings), ("special_tokens_map.json", older)):
+        with interpreting(folder / name):
+            for role, key in _ROLES.items():
+                token = names.get(f"{role}_token")
+                text = token["content"] if isinstance(token, dict) else token
+                if key not in ids and text and (id := table.find(text)) is not None:
+                    ids[key] = id
+                    table.add(id, text, special=True)
+
+    path = folder / "tokenizer.json"
+    with interpreting(path):
+        # Without a tokenizer.json this is SentencePiece, which starts a text with its token.
+        added = _framing(definition) if definition else {"bos": []}
+    keys: dict[str, Any] = {}
+    configs = (read_json(folder / "generation_config.json"), hf_config)
+    for role, key in _ROLES.items():
+        framing = added.get(role, [])
+        candidates = framing + [id for config in configs for id in _ids(config, role, table.size)]
+        if candidates:
+            ids.setdefault(key, candidates[0])
+        if role in ("bos", "eos"):
+            wanted = settings.get(f"add_{role}_token")
+            add = wanted if isinstance(wanted, bool) else role in added
+            if add and framing and framing != [ids[key]]:
+                raise unsupported(path, f"a post-processor that adds {framing} as the {role} token")
+            keys[f"add_{role}_token"] = add and key in ids
+
+    ends = dict.fromkeys(id for config in configs for id in _ids(config, "eos", table.size))
+    ids |= zip(_FURTHER_ENDS, (id for id in ends if id != ids["eos"]), strict=False)
+    return keys | {f"{key}_token_id": id for key, id in ids.items()}
+
+
+def _ids(config: Mapping[str, Any], role: str, size: int) -> list[int]:
+    given = config.get(f"{role}_token_id")
+    listed = given if isinstance(given, list) else [given]
+    return [id for id in listed if type(id) is int and 0 <= id < size]
+
+
+def _framing(definition: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The ids that the post-processor puts before a text, under "bos", and after it."""
+    added: dict[str, list[int]] = {}
+    for step in steps(definition.get("post_processor")):
+        if step["type"] in ("RobertaProcessing", "BertProcessing"):
+            added = {"bos": [int(step["cls"][1])], "eos": [int(step["sep"][1])]}
+        elif step["type"] == "TemplateProcessing":
+            side = "bos"
+            for item in step["single"]:
+                if "Sequence" in item:
+                    side = "eos"
+                else:
+                    ids = step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
+                    added.setdefault(side, []).extend(map(int, ids))
+    return added
