@@ -1,0 +1,110 @@
+"""Our tokens against published vectors, Hugging Face's tokenizers and llama.cpp."""
+
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+
+from llamaloom.modelfile import TokenKind
+from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
+from tests.tokenizers_.helpers import ALPHABET, CORPUS_VOCABULARIES, awkward_texts, build, load
+
+
+@pytest.mark.parametrize("name", CORPUS_VOCABULARIES)
+def test_published_vectors(corpus, name):
+    stem = corpus / "vocabs" / f"ggml-vocab-{name}.gguf"
+    tokenizer = load(stem)
+    texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    answers = stem.with_suffix(".gguf.out").read_text().splitlines()
+    for text, answer in zip(texts[:-1], answers, strict=True):
+        assert tokenizer.encode(text) == [int(token) for token in answer.split()], text
+
+
+def test_smollm_agrees_with_hugging_face(smollm_folder):
+    import tokenizers
+
+    path = smollm_folder / "tokenizer.json"
+    reference = tokenizers.Tokenizer.from_file(str(path))
+    description = json.loads(path.read_bytes())
+    model = description["model"]
+    kinds = np.full(len(model["vocab"]), TokenKind.NORMAL)
+    kinds[[token["id"] for token in description["added_tokens"]]] = TokenKind.CONTROL
+    tokenizer = build(
+        model="gpt2",
+        pre="smollm",
+        tokens=sorted(model["vocab"], key=model["vocab"].get),
+        token_type=kinds,
+        merges=[merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]],
+    )
+    texts = awkward_texts(2000, extra=["<|im_start|>", "<|im_end|>", "<|im_"])
+    for special in (True, False):
+        reference.encode_special_tokens = not special
+        for text in texts:
+            assert tokenizer.encode(text, special=special) == reference.encode(text).ids, text
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", CORPUS_VOCABULARIES)
+def test_real_vocabularies_agree_with_llama_cpp(corpus, name):
+    import llama_cpp
+
+    path = corpus / "vocabs" / f"ggml-vocab-{name}.gguf"
+    ours, peer = load(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    spellings = ours.vocabulary.tokens
+    special = np.flatnonzero(ours.vocabulary.kinds != TokenKind.NORMAL)[:20]
+    # Falcon's vocabulary has no token for the byte 4.
+    for text in awkward_texts(500, extra=["\x04", *(spellings[token] for token in special)]):
+        for parse in (True, False):
+            expected = peer.tokenize(text.encode(), add_bos=False, special=parse)
+            assert ours.encode(text, special=parse) == expected, text
+
+    vocab = llama_cpp.llama_model_get_vocab(peer.model)
+    tokens = range(len(spellings))
+    assert (ours.bos, ours.eos) == (peer.token_bos(), peer.token_eos())
+    assert ours.end_tokens == {t for t in tokens if llama_cpp.llama_vocab_is_eog(vocab, t)}
+    control = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+    attributes = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in tokens]
+    assert ours.control_tokens == {t for t in tokens if attributes[t] & control}
+    buffer = bytes(1024)
+    for token, parse in itertools.product(tokens, (True, False)):
+        size = llama_cpp.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, parse)
+        assert ours.piece(token, special=parse) == buffer[:size]
+
+
+@pytest.fixture(scope="module")
+def eager_vocabulary(tmp_path_factory):
+    """Any two bytes merge, so a word boundary in the wrong place changes the tokens."""
+    import gguf
+
+    used = set("".join(awkward_texts(300)).encode())
+    invisible = [byte for byte in range(256) if chr(byte) not in ALPHABET]
+    characters = [chr(256 + invisible.index(b) if b in invisible else b) for b in sorted(used)]
+    pairs = list(itertools.product(characters, repeat=2))
+    random.Random(0).shuffle(pairs)
+    path = tmp_path_factory.mktemp("vocabulary") / "eager.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([*ALPHABET, *map("".join, pairs), "Ġquick", "Hello"])
+    writer.add_token_merges([" ".join(pair) for pair in pairs])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", PRETOKENIZERS)
+def test_pretokenizers_agree_with_llama_cpp(eager_vocabulary, name):
+    import llama_cpp
+
+    overrides = {"tokenizer.ggml.pre": name}
+    ours = load(eager_vocabulary, overrides)
+    peer = llama_cpp.Llama(
+        str(eager_vocabulary), vocab_only=True, kv_overrides=overrides, verbose=False
+    )
+    assert (-1 if ours.bos is None else ours.bos) == peer.token_bos()
+    start = [ours.bos] if ours.adds_bos else []
+    for text in awkward_texts(300):
+        assert start + ours.encode(text) == peer.tokenize(text.encode(), add_bos=True), text

@@ -1,0 +1,128 @@
+"""What every algorithm does alike: special tokens, the word cache, and decoding by token kind."""
+
+import abc
+import re
+from collections.abc import Iterable, Sequence
+
+from llamaloom.errors import InputError
+from llamaloom.hookspecs import Tokenizer, TokenKind, Vocabulary
+
+from .roles import end_and_control_tokens, tokens_of_kind
+from .specials import SpecialTokens
+
+CACHED_WORDS = 50_000
+CACHED_WORD_LENGTH = 48
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class WordTokenizer(Tokenizer):
+    """Splits the text between special tokens into words, and encodes each word alone.
+
+    Loading a model waits for `__init__`, so it runs no Python code for each ordinary token.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, *, bos: int | None, eos: int | None, adds_bos: bool
+    ) -> None:
+        """The arguments are the defaults for a file that does not say."""
+        super().__init__(vocabulary)
+        self.bos = vocabulary.token_id("bos", bos)
+        self.eos = vocabulary.token_id("eos", eos)
+        self.adds_bos = vocabulary.setting("add_bos_token", adds_bos)
+        self.adds_eos = vocabulary.setting("add_eos_token", False)
+        for role, token, adds in ("bos", self.bos, self.adds_bos), ("eos", self.eos, self.adds_eos):
+            if adds and token is None:
+                raise vocabulary.error(
+                    f"{role}_token_id", "names no token, but every text needs it"
+                )
+
+        spellings = vocabulary.tokens
+        self._ids = dict(zip(spellings, range(len(spellings)), strict=True))
+        """The tokens that a word may be made of."""
+        self.end_tokens, self.control_tokens = end_and_control_tokens(
+            vocabulary, self._ids, self.eos
+        )
+        self._byte_values = _byte_values(vocabulary)
+        # Merging plain text must never arrive at one of these.
+        for token in (*self.control_tokens, *self._byte_values):
+            if self._ids.get(spellings[token]) == token:
+                del self._ids[spellings[token]]
+        self._specials = SpecialTokens(
+            spellings,
+            control=self.control_tokens,
+            user_defined=tokens_of_kind(vocabulary, TokenKind.USER_DEFINED),
+        )
+        self._cache: dict[str, list[int]] = {}
+
+    def encode(
+        self, text: str, *, special: bool = False, literal: Sequence[tuple[int, int]] = ()
+    ) -> list[int]:
+        _check_text(text)
+        tokens: list[int] = []
+        cache = self._cache
+        for part in self._specials.partition(text, special=special, literal=literal):
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            for word in self._split(part):
+                encoded = cache.get(word)
+                if encoded is None:
+                    encoded = self._encode_word(word)
+                    if len(word) <= CACHED_WORD_LENGTH:
+                        # Threads share the cache, and emptying it needs no lock, as eviction would.
+                        if len(cache) >= CACHED_WORDS:
+                            cache.clear()
+                        cache[word] = encoded
+                tokens += encoded
+        return tokens
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        spelling = self.vocabulary.tokens[token]
+        if token in self.control_tokens:
+            return to_bytes(spelling) if special else b""
+        match self.vocabulary.kinds.item(token):
+            case TokenKind.NORMAL:
+                return self._decode(spelling)
+            case TokenKind.USER_DEFINED:
+                return to_bytes(spelling)
+            case TokenKind.BYTE:
+                return bytes([self._byte_values[token]])
+        return b""
+
+    @abc.abstractmethod
+    def _split(self, text: str) -> Iterable[str]:
+        """The words of a text that holds no special token. No token spans two words."""
+
+    @abc.abstractmethod
+    def _encode_word(self, word: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _decode(self, spelling: str) -> bytes:
+        """The bytes that a normal token's spelling stands for."""
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _check_text(text: str) -> None:
+    try:
+        to_bytes(text)
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text holds the lone surrogate U+{ord(text[error.start]):04X} at character "
+            f"{error.start:,}, which is not a character. Remove it, or decode the text again."
+        ) from None
+
+
+def _byte_values(vocabulary: Vocabulary) -> dict[int, int]:
+    values = {}
+    for token in tokens_of_kind(vocabulary, TokenKind.BYTE):
+        spelling = vocabulary.tokens[token]
+        match = _BYTE_TOKEN.fullmatch(spelling)
+        if not match:
+            raise vocabulary.error(
+                "tokens", f"spells the byte token {token} as {spelling[:40]!r}, not like <0x0A>"
+            )
+        values[token] = int(match[1], 16)
+    return values

@@ -1,0 +1,61 @@
+"""Byte-level BPE, as in GPT-2, Llama 3 and Qwen."""
+
+from collections.abc import Iterable
+
+from llamaloom.hookspecs import TokenKind, Vocabulary
+
+from .base import WordTokenizer, to_bytes
+from .merging import merge
+from .pretokenizers import find_pretokenizer
+from .roles import tokens_of_kind
+
+# Tokens are spelled with one visible character for each byte. A byte that is visible in Latin-1
+# stands for itself, and the others take the code points from 256 up.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_ALPHABET = [chr(256 + _INVISIBLE.index(b) if b in _INVISIBLE else b) for b in range(256)]
+_BYTES = {character: byte for byte, character in enumerate(_ALPHABET)}
+
+# llama.cpp's choice of BOS and EOS for a file that names none. It is Falcon's <|endoftext|>.
+_DEFAULT_END = 11
+
+
+class BytePairTokenizer(WordTokenizer):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        rules = find_pretokenizer(vocabulary)
+        bos = _DEFAULT_END if rules.has_bos else None
+        super().__init__(vocabulary, bos=bos, eos=_DEFAULT_END, adds_bos=rules.adds_bos)
+        self._rules = rules
+        merges = vocabulary.strings("merges")
+        if not merges and _needs_merges(vocabulary):
+            raise vocabulary.error("merges", "is missing")
+        # Backwards, so that a merge that is listed twice keeps its first rank.
+        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+
+    def _split(self, text: str) -> Iterable[str]:
+        return self._rules.split(text)
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids, ranks = self._ids, self._ranks
+        spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
+        if self._rules.ignore_merges and spelling in ids:
+            return [ids[spelling]]
+        tokens = []
+        for symbol in merge(spelling, lambda left, right: ranks.get(f"{left} {right}")):
+            if symbol in ids:
+                tokens.append(ids[symbol])
+            else:
+                # As in llama.cpp, a byte that has no token is dropped after merging. Hugging Face
+                # drops it before, and so may merge its neighbours.
+                tokens += [ids[byte] for byte in symbol if byte in ids]
+        return tokens
+
+    def _decode(self, spelling: str) -> bytes:
+        try:
+            return bytes([_BYTES[character] for character in spelling])
+        except KeyError:
+            return to_bytes(spelling)  # A token added after training is spelled as plain text.
+
+
+def _needs_merges(vocabulary: Vocabulary) -> bool:
+    normal = tokens_of_kind(vocabulary, TokenKind.NORMAL)
+    return any(len(vocabulary.tokens[token]) > 1 for token in normal)

@@ -1,0 +1,80 @@
+"""Which tokens end a generation, and which are control tokens.
+
+Many files leave these unmarked, so llama.cpp also knows them by their spelling, and so do we.
+"""
+
+from collections.abc import Mapping
+
+from llamaloom.hookspecs import TokenKind, Vocabulary
+
+_ENDINGS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|ifm|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<eos>",
+    "</s>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
+)
+# fmt: off
+_INFILL = {
+    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>",
+                "▁<PRE>", "<|code_prefix|>", "<|prefix|>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>",
+                "▁<SUF>", "<|code_suffix|>", "<|suffix|>"),
+    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>",
+                "▁<MID>", "<|code_middle|>", "<|middle|>"),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# fmt: on
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+
+
+def tokens_of_kind(vocabulary: Vocabulary, kind: TokenKind) -> list[int]:
+    tokens: list[int] = (vocabulary.kinds == int(kind)).nonzero()[0].tolist()
+    return tokens
+
+
+def end_and_control_tokens(
+    vocabulary: Vocabulary, ids: Mapping[str, int], eos: int | None
+) -> tuple[frozenset[int], frozenset[int]]:
+    named = {name: ids[name] for name in _ENDINGS if name in ids}
+    if "<|tool_response>" in named:
+        named.pop("</s>", None)  # In Gemma 4 it is the HTML tag.
+    control = {
+        *tokens_of_kind(vocabulary, TokenKind.CONTROL),
+        *tokens_of_kind(vocabulary, TokenKind.UNKNOWN),
+        *named.values(),
+    }
+
+    roles = {role: vocabulary.token_id(role) for role in (*_ENDING_ROLES, *_INFILL)}
+    for role, names in _INFILL.items():
+        found = [ids[name] for name in names if name in ids]
+        if found and roles[role] is None:
+            roles[role] = found[0]
+            control.add(found[0])
+
+    ends = {eos, *named.values(), *(roles[role] for role in _ENDING_ROLES)}
+    if named.keys() & {"<|call|>", "<|calls|>"} and named.keys() & {"<|return|>", "<|flush|>"}:
+        # In the Harmony format it closes one message of a reply, and more may follow.
+        ends.discard(named.get("<|end|>"))
+    return frozenset(token for token in ends if token is not None), frozenset(control)
