@@ -1,0 +1,119 @@
+"""Turns logits into a token, through the sampler stages that plugins provide."""
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.validation import validate
+from ..errors import ComputeError, InputError, LlamaloomWarning, PluginError, did_you_mean
+from ..hookspecs import Candidates, Sampler, SamplerContext
+from ..plugins import Catalog, Plugins
+
+
+def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
+    """Every usable stage, in the order in which they run. The others are warned of.
+
+    No two share an option: of two that claim one, the later stage is left out.
+    """
+    catalog = plugins.samplers
+    loaded = {}
+    for name in catalog.names:
+        try:
+            loaded[name] = _load(catalog, name)
+        except PluginError as error:
+            _warn(str(error))
+
+    usable = []
+    owners: dict[str, str] = {}
+    for name, stage in sorted(loaded.items(), key=lambda item: item[1].order):
+        label = f"{name!r} of {catalog.offers[name][0].distribution}"
+        if taken := [option for option in stage.model_fields if option in owners]:
+            _warn(
+                f"The sampler {label} has the option {taken[0]}, which belongs to the sampler "
+                f"{owners[taken[0]]}. Uninstall one of the two."
+            )
+            continue
+        owners.update(dict.fromkeys(stage.model_fields, label))
+        usable.append(stage)
+    return usable
+
+
+def configure_samplers(plugins: Plugins, options: Mapping[str, Any]) -> list[Sampler]:
+    """Every usable stage, with those of the options that are its own."""
+    stages = sampler_types(plugins)
+    if not stages:
+        raise plugins.samplers.absent("a sampler that works")
+    known = [option for stage in stages for option in stage.model_fields]
+    for option in options:
+        if option not in known:
+            raise InputError(
+                f"{option!r} is not a sampling option.{did_you_mean(option, known)} "
+                f"The installed samplers take: {', '.join(known)}."
+            )
+    return [
+        validate(stage, {name: options[name] for name in stage.model_fields if name in options})
+        for stage in stages
+    ]
+
+
+class SamplerChain:
+    """The stages of one generation. If they leave several candidates, the likeliest is chosen."""
+
+    def __init__(self, samplers: Sequence[Sampler], context: SamplerContext) -> None:
+        self._stages = [
+            (type(sampler).__name__, stage)
+            for sampler in samplers
+            if (stage := sampler.start(context)) is not None
+        ]
+
+    def __call__(self, logits: NDArray[np.float32]) -> int:
+        # One pass finds all three faults, because argmax takes a NaN for the largest value.
+        largest = logits.item(logits.argmax())
+        if not math.isfinite(largest):
+            fault = "are all -inf" if largest < 0 else f"hold {'+inf' if largest > 0 else 'NaN'}"
+            raise ComputeError(
+                f"The model's logits {fault}, so no token can be chosen. Its weights may be "
+                "damaged or may overflow: download it again, or try another quantization."
+            )
+        candidates = Candidates(_all_tokens(len(logits)), logits)
+        for name, stage in self._stages:
+            candidates = stage(candidates)
+            if len(candidates.ids) == 1:
+                break
+            if len(candidates.ids) == 0:
+                raise ComputeError(
+                    f"The sampler {name} left no token to choose. Relax its options."
+                )
+        return int(candidates.ids[candidates.logits.argmax()])
+
+
+@functools.lru_cache(maxsize=4)
+def _all_tokens(count: int) -> NDArray[np.intp]:
+    ids = np.arange(count, dtype=np.intp)
+    ids.flags.writeable = False
+    return ids
+
+
+def _load(catalog: Catalog[Sampler], name: str) -> type[Sampler]:
+    """A stage, checked now for the faults that would otherwise fail every generation."""
+    stage = catalog.load(name)
+    try:
+        if inspect.isabstract(stage) or not isinstance(getattr(stage, "order", None), int):
+            raise TypeError(f"{stage.__name__} needs an integer `order` and a `start` method")
+        stage.model_rebuild()
+        for option, field in stage.model_fields.items():
+            if field.is_required():
+                raise TypeError(f"its option {option} has no default")
+    except Exception as error:
+        raise catalog.broken(name, error) from error
+    return stage
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"{problem} Sampling goes on without it.", LlamaloomWarning, stacklevel=3)

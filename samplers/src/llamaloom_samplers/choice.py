@@ -1,0 +1,58 @@
+"""Stages that settle on one token, and the temperature that sharpens the draw."""
+
+import numpy as np
+from pydantic import Field
+
+from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+
+
+class Greedy(Sampler):
+    order = 200
+
+    greedy: bool = Field(default=False, description="Always choose the likeliest token")
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        return _likeliest if self.greedy else None
+
+
+class Temperature(Sampler):
+    order = 600
+
+    temperature: float = Field(
+        default=0.8,
+        description="Divide the logits by this: higher is more random (0 or less = greedy)",
+        json_schema_extra={"flags": ["--temp"]},
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        if self.temperature <= 0:
+            return _likeliest
+        return None if self.temperature == 1 else self._scale
+
+    def _scale(self, candidates: Candidates) -> Candidates:
+        # With the largest logit moved to 0, a tiny temperature can overflow only to -inf.
+        shifted = np.subtract(candidates.logits, candidates.logits.max(), dtype=np.float64)
+        with np.errstate(over="ignore"):
+            logits = (shifted / self.temperature).astype(np.float32)
+        return Candidates(candidates.ids, logits, candidates.ranked)
+
+
+class Draw(Sampler):
+    order = 1000
+
+    def start(self, context: SamplerContext) -> Stage:
+        def draw(candidates: Candidates) -> Candidates:
+            totals = candidates.probabilities().cumsum()
+            # Searching from the right never lands on a candidate whose probability is 0.
+            point = context.random.random() * totals[-1]
+            return _only(candidates, int(totals.searchsorted(point, side="right")))
+
+        return draw
+
+
+def _likeliest(candidates: Candidates) -> Candidates:
+    return _only(candidates, 0 if candidates.ranked else int(candidates.logits.argmax()))
+
+
+def _only(candidates: Candidates, index: int) -> Candidates:
+    return candidates.take(slice(index, index + 1), ranked=True)

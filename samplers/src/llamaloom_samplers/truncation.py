@@ -1,0 +1,84 @@
+"""Stages that drop the unlikely candidates. Each keeps the most likely one."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+
+_LOWEST = np.finfo(np.float32).min
+
+
+class TopK(Sampler):
+    order = 300
+
+    top_k: int = Field(default=40, description="Keep this many likeliest tokens (0 or less = all)")
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        return self._truncate if self.top_k > 0 else None
+
+    def _truncate(self, candidates: Candidates) -> Candidates:
+        if len(candidates.ids) <= self.top_k:
+            return candidates
+        if not candidates.ranked:
+            floor = max(_floor_of_top(candidates.logits, self.top_k), _LOWEST)
+            candidates = candidates.take((candidates.logits >= floor).nonzero()[0], ranked=False)
+        return candidates.rank().take(slice(self.top_k), ranked=True)
+
+
+class TopP(Sampler):
+    order = 400
+
+    top_p: float = Field(
+        default=0.95,
+        ge=0,
+        le=1,
+        description="Keep the fewest tokens whose probabilities add up to this (1 = all)",
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        return self._truncate if self.top_p < 1 else None
+
+    def _truncate(self, candidates: Candidates) -> Candidates:
+        probabilities = candidates.probabilities()
+        if not candidates.ranked:
+            # All that lie below this bound add up to less than 1 - p, so they need no sorting.
+            likely = (probabilities >= (1 - self.top_p) / (2 * len(probabilities))).nonzero()[0]
+            likely = likely[np.argsort(-candidates.logits[likely], kind="stable")]
+            candidates, probabilities = candidates.take(likely, ranked=True), probabilities[likely]
+        last = probabilities.cumsum().searchsorted(self.top_p)
+        return candidates.take(slice(last + 1), ranked=True)
+
+
+class MinP(Sampler):
+    order = 500
+
+    min_p: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="Drop tokens less likely than this fraction of the likeliest (0 = none)",
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        return self._truncate if self.min_p > 0 else None
+
+    def _truncate(self, candidates: Candidates) -> Candidates:
+        logits = candidates.logits
+        floor = float(logits[0] if candidates.ranked else logits.max()) + math.log(self.min_p)
+        return candidates.take((logits >= floor).nonzero()[0], ranked=candidates.ranked)
+
+
+def _floor_of_top(logits: NDArray[np.float32], k: int) -> np.float32:
+    """A value that at least `k` logits reach, and usually only a few more.
+
+    Fold the logits into rows. If k columns have a maximum that reaches a value, k logits do.
+    Maxima of columns take one vectorized pass, a fraction of the cost of a partition.
+    """
+    width = min(len(logits), max(1024, 8 * k))
+    maxima = logits[: len(logits) // width * width].reshape(-1, width).max(axis=0)
+    maxima.partition(width - k)
+    floor: np.float32 = maxima[width - k]
+    return floor
