@@ -69,7 +69,8 @@ def check_checkpoint(folder: Path, *, plugins: Plugins | None = None) -> None:
 def _output_tensors(
     family: Family, stored: dict[str, StoredTensor], quant: Quant
 ) -> list[OutputTensor]:
-    shapes = {name: item.shape for name, item in (*family.derived.items(), *stored.items())}
+    shapes = {name: values.shape for name, values in family.derived.items()}
+    shapes |= {name: tensor.shape for name, tensor in stored.items()}
     types = choose_types(quant, shapes)
     tensors = [
         OutputTensor(name, values.shape, types[name], values.copy, f"{name} from config.json")

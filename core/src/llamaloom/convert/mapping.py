@@ -33,7 +33,7 @@ def match_tensors(
             del sources[weight]
             if own in stored and shared not in stored:  # Either name may be the one saved.
                 sources[weight.tied_to] = own
-            elif own in stored:
+            elif own is not None and own in stored:
                 del unused[own]
 
     matched, missing, unfit = {}, [], []
@@ -46,7 +46,7 @@ def match_tensors(
                 f"The architecture {family.architecture!r} does not say in hf_names where a "
                 f"checkpoint has {name}. This is a mistake in the architecture's plugin."
             )
-        if source not in stored:
+        if source is None or source not in stored:
             missing += [] if weight.optional else [str(source)]
             continue
         tensor = matched[name] = stored[source]
