@@ -1,0 +1,42 @@
+"""Converts a checkpoint once, and again when it changes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from .records import Record, cache_name
+
+
+def converted(
+    *,
+    name: str,
+    origin: object,
+    state: object,
+    quant: str,
+    checkpoint: Callable[[], Path],
+    cache: Path,
+    local_dir: Path | None,
+    progress: bool,
+) -> Path:
+    """The GGUF file of the checkpoint at `origin` as of `state`, both of which are plain JSON.
+
+    `checkpoint` gives its folder, and is called only if there is converting to do. A new state
+    replaces the old one's file, so the cache does not grow with each change.
+    """
+    label = f"{name}-{quant}"
+    if local_dir is None:
+        output = cache / "models" / f"{cache_name(label, [origin, quant])}.gguf"
+    else:
+        output = local_dir / f"{label}.gguf"
+    record = Record(cache, label, {"output": str(output)}, dated=local_dir is not None)
+    source = {"origin": origin, "state": state}
+    if record.load(source):
+        return output
+
+    from ..convert import convert_checkpoint, find_quant
+
+    find_quant(quant)
+    with record.locked():
+        if not record.load(source):
+            convert_checkpoint(checkpoint(), output, quant=quant, name=name, progress=progress)
+            record.save([output], source)
+    return output

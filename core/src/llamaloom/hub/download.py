@@ -1,0 +1,96 @@
+"""Answers a request that has no record, or whose record is to be brought up to date."""
+
+import warnings
+from pathlib import Path
+
+from ..errors import LlamaloomWarning, ModelNotFoundError
+from ..modelfile import ModelFile
+from . import names
+from .conversions import converted
+from .failures import HubUnavailableError, check_request
+from .repository import CachedRepository, RemoteRepository, Repository
+from .request import Request
+
+
+def download_model(request: Request) -> Path:
+    check_request(request)
+    try:
+        repository = RemoteRepository(request)
+    except HubUnavailableError as error:
+        path = request.record.load() or _from_cache(request)
+        if path is None:
+            raise
+        if not request.offline:
+            warnings.warn(
+                f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
+                "the latest.",
+                LlamaloomWarning,
+                stacklevel=3,
+            )
+        return path
+    files = _gather(request, repository)
+    repository.remember_revision()
+    request.record.save(files)
+    return files[0]
+
+
+def _from_cache(request: Request) -> Path | None:
+    try:
+        repository = CachedRepository(request)
+        files = _gather(request, repository)
+    except ModelNotFoundError:
+        return None
+    # The cache holds only some of a repository's files, so the default among them is a stopgap.
+    if request.quant or request.filename or not names.gguf_models(repository.files):
+        request.record.save(files)
+    return files[0]
+
+
+def _gather(request: Request, repository: Repository) -> list[Path]:
+    """The model's files, and then the additional ones."""
+    files, source = repository.files, request.source
+    shards = names.choose(files, request.quant, request.filename, source=source)
+    additional = [
+        shard
+        for pattern in request.additional_files
+        for shard in names.all_shards(
+            names.find_by_pattern(files, pattern, source=source), files, source=source
+        )
+    ]
+    if shards:
+        paths = [repository.get(shard, request.local_dir) for shard in shards]
+        ModelFile(paths[0]).close()
+    else:
+        paths = [
+            converted(
+                name=request.repo.rpartition("/")[2],
+                origin=[request.host, request.repo, request.revision],
+                state=repository.commit,
+                quant=request.quant or names.DEFAULT_CONVERSION,
+                checkpoint=lambda: _download_checkpoint(request, repository),
+                cache=request.cache,
+                local_dir=request.local_dir,
+                progress=request.progress,
+            )
+        ]
+    return paths + [repository.get(file, request.local_dir) for file in additional]
+
+
+def _download_checkpoint(request: Request, repository: Repository) -> Path:
+    """The small files come first, so that what cannot be converted is refused early."""
+    from .. import convert
+
+    if "config.json" not in repository.files:
+        raise ModelNotFoundError(
+            f"{request.source} has neither a GGUF model nor the config.json of a whole checkpoint. "
+            f"It has: {names.listing(sorted(repository.files)) or 'no files'}. "
+            "Name a repository that holds one of those."
+        )
+    folder = repository.get("config.json").parent
+    for file in filter(convert.is_settings_file, repository.files):
+        repository.get(file)
+    weights = convert.weight_files(folder, repository.files, source=request.source)
+    convert.check_checkpoint(folder)
+    for file in weights:
+        repository.get(file)
+    return folder

@@ -1,0 +1,70 @@
+"""A repository's name to a GGUF file, straight from its record if there is one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..config.host import cache_folder
+from . import names
+from .local import convert_folder, list_folder, split_folder
+from .request import (
+    DEFAULT_REVISION,
+    Request,
+    absolute,
+    hub_cache,
+    hub_endpoint,
+    hub_is_offline,
+    is_commit,
+)
+
+
+def fetch_model(
+    name: str,
+    *,
+    filename: str | None = None,
+    additional_files: Sequence[str] = (),
+    revision: str | None = None,
+    cache_dir: Path | None = None,
+    local_dir: Path | None = None,
+    token: str | None = None,
+    offline: bool = False,
+    progress: bool = False,
+) -> Path:
+    """The GGUF file, or first shard, of `repo[:quant]` or `folder[:quant]`.
+
+    `filename` and `additional_files` are paths in the repository, and may have wildcards.
+    A model that was fetched before is returned without asking the hub, unless `revision` names a
+    branch or tag: pass "main" to update it.
+    """
+    cache = absolute(cache_dir) / "llamaloom" if cache_dir else cache_folder().absolute()
+    local_dir = absolute(local_dir) if local_dir else None
+    folder, quant = split_folder(name)
+    if folder is not None:
+        files = list_folder(folder)
+        if shards := names.choose(files, quant, filename, source=str(folder)):
+            return folder / shards[0]
+        return convert_folder(
+            folder, files, quant, cache=cache, local_dir=local_dir, progress=progress
+        )
+
+    repo, quant = names.split_quant(name)
+    request = Request(
+        repo=repo,
+        quant=quant,
+        filename=filename or None,
+        additional_files=tuple(additional_files),
+        revision=revision or DEFAULT_REVISION,
+        endpoint=hub_endpoint(),
+        downloads=absolute(cache_dir) if cache_dir else hub_cache(),
+        cache=cache,
+        local_dir=local_dir,
+        token=token,
+        offline=offline or hub_is_offline(),
+        progress=progress,
+    )
+    settled = not revision or is_commit(revision) or request.offline
+    if settled and (path := request.record.load()):
+        return path
+
+    from .download import download_model
+
+    return download_model(request)

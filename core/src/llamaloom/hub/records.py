@@ -1,0 +1,84 @@
+"""Small JSON files that say which finished files answer a request.
+
+A record is written after its files are whole. It is only a shortcut: one that is damaged, of
+another version, or wrong about its files counts as absent.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import LlamaloomWarning
+
+VERSION = 1
+
+
+def cache_name(label: str, identity: object) -> str:
+    """A file name that is readable for `label`, safe whatever it is, and unique to `identity`."""
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    readable = re.sub(r"[^A-Za-z0-9._-]+", "--", label)[-80:].strip(".-")
+    return f"{readable or 'model'}-{digest[:16]}"
+
+
+class Record:
+    def __init__(
+        self, cache: Path, label: str, key: Mapping[str, Any], *, dated: bool = False
+    ) -> None:
+        """`key` is plain JSON. `dated` is for files in a folder where others may replace them.
+
+        Files in a cache are checked by size alone, because copying a cache changes their times.
+        """
+        self.path = cache / "records" / f"{cache_name(label, key)}.json"
+        self._key = key
+        self._dated = dated
+
+    def load(self, source: object = None) -> Path | None:
+        """The first file, if all are as they were recorded and were made from `source`."""
+        try:
+            content = json.loads(self.path.read_bytes())
+            files = [Path(entry["path"]) for entry in content["files"]]
+            return files[0] if content == self._content(files, source) else None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return None
+
+    def save(self, files: Sequence[Path], source: object = None) -> None:
+        temporary = self.path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(json.dumps(self._content(files, source), indent=1))
+            temporary.replace(self.path)
+        except OSError as error:
+            warnings.warn(
+                f"{self.path.parent} cannot be written ({error.strerror}), so {files[0].name} will "
+                "be looked up again at each start. Set LLAMALOOM_CACHE to a writable folder.",
+                LlamaloomWarning,
+                stacklevel=2,
+            )
+        finally:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait for others who are making these files. Where that fails, work is only repeated."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(self.path.with_suffix(".lock").open("ab"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _content(self, files: Sequence[Path], source: object) -> dict[str, Any]:
+        entries = []
+        for file in files:
+            status = file.stat()
+            date = {"mtime_ns": status.st_mtime_ns} if self._dated else {}
+            entries.append({"path": str(file), "size": status.st_size, **date})
+        return {"version": VERSION, "key": self._key, "source": source, "files": entries}

@@ -1,0 +1,141 @@
+"""One commit of a repository: as the hub lists it, or as far as the download cache holds it."""
+
+import abc
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants
+
+from ..errors import DownloadError, ModelNotFoundError
+from .failures import explained, offline_error
+from .output import download_output, hub_logging
+from .request import Request, is_commit
+
+_CONNECT_SECONDS = 5
+_NEVER_PAGES = (".gguf", ".safetensors", ".json", ".model", ".jinja")
+
+
+class Repository(abc.ABC):
+    commit: str
+    files: Mapping[str, int | None]
+    """Each file's path, with its size if that is known."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._storage = request.downloads / f"models--{request.repo.replace('/', '--')}"
+        self._reference = self._storage / "refs" / request.revision
+
+    def get(self, file: str, local_dir: Path | None = None) -> Path:
+        """The file on this machine: in `local_dir`, or else in the download cache."""
+        request = self._request
+        with explained(request, file):
+            path = self._fetch(file, local_dir)
+            if _flaw(path, self.files[file]):  # Perhaps an old copy that was damaged since.
+                _discard(path)
+                path = self._fetch(file, local_dir)
+            if flaw := _flaw(path, self.files[file]):
+                _discard(path)
+                raise DownloadError(
+                    f"What {request.host} sent as {file} of {request.repo} is {flaw}. Check for a "
+                    "proxy or a login page between you and the hub, and try again."
+                )
+        return path
+
+    @abc.abstractmethod
+    def _fetch(self, file: str, local_dir: Path | None) -> Path: ...
+
+
+class RemoteRepository(Repository):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if request.offline:
+            raise offline_error(request)
+        # Both HTTP libraries that huggingface_hub has used take a pair: to connect, and to answer.
+        timeout: Any = (_CONNECT_SECONDS, constants.HF_HUB_ETAG_TIMEOUT)
+        with explained(request), hub_logging(shown=request.progress):
+            info = huggingface_hub.HfApi(request.endpoint, token=request.token).model_info(
+                request.repo, revision=request.revision, files_metadata=True, timeout=timeout
+            )
+            self.files = {file.rfilename: file.size for file in info.siblings or ()}
+            # Files are fetched by commit, or a push in between could mix two models.
+            self.commit = info.sha or request.revision
+
+    def remember_revision(self) -> None:
+        """Note the revision's commit in the download cache, as fetching by its name would have."""
+        if is_commit(self.commit) and not is_commit(self._request.revision):
+            with contextlib.suppress(OSError):
+                if (self._storage / "snapshots" / self.commit).is_dir():
+                    self._reference.parent.mkdir(parents=True, exist_ok=True)
+                    self._reference.write_text(self.commit)
+
+    def _fetch(self, file: str, local_dir: Path | None) -> Path:
+        request = self._request
+        with download_output(shown=request.progress) as options:
+            path = huggingface_hub.hf_hub_download(
+                request.repo,
+                file,
+                revision=self.commit,
+                endpoint=request.endpoint,
+                token=request.token,
+                cache_dir=request.downloads,
+                local_dir=local_dir,
+                **options,
+            )
+        return Path(path)
+
+
+class CachedRepository(Repository):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.commit = request.revision
+        with contextlib.suppress(OSError, ValueError):
+            self.commit = self._reference.read_text().strip()
+        self._snapshot = self._storage / "snapshots" / self.commit
+        paths = self._snapshot.rglob("*") if os.path.isdir(self._snapshot) else ()
+        self.files = {
+            path.relative_to(self._snapshot).as_posix(): None
+            for path in paths
+            if os.path.isfile(path)
+        }
+
+    def _fetch(self, file: str, local_dir: Path | None) -> Path:
+        path = self._snapshot / file
+        if not path.exists():
+            raise ModelNotFoundError(f"{path} was damaged. Download it again.")
+        if local_dir is None:
+            return path
+        copy = local_dir / file
+        temporary = copy.with_name(f".llamaloom-{os.urandom(8).hex()}.copy")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            shutil.copyfile(path, temporary)
+            return temporary.replace(copy)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _flaw(path: Path, expected_size: int | None) -> str | None:
+    with path.open("rb") as file:
+        start, size = file.read(256), os.fstat(file.fileno()).st_size
+    opening = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if path.suffix in _NEVER_PAGES and opening.startswith((b"<!doctype", b"<html", b"<head")):
+        return "a web page"
+    if opening.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer"
+    if path.suffix == ".gguf" and not start.startswith(b"GGUF"):
+        return "not a GGUF file"
+    if expected_size not in (None, size):
+        return f"{size:,} bytes long, not {expected_size:,}"
+    return None
+
+
+def _discard(path: Path) -> None:
+    """In the download cache a file is a link to a blob, which would otherwise be linked again."""
+    if path.is_symlink() and "blobs" in path.readlink().parts:
+        (path.parent / path.readlink()).unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
