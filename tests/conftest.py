@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import save_checkpoint
+from tests.models import converted
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,3 +36,13 @@ def tiny_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     save_checkpoint(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tiny_folder, tmp_path_factory):
+    return converted(tiny_folder, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def smollm_f16(smollm_folder, tmp_path_factory):
+    return converted(smollm_folder, tmp_path_factory.mktemp("gguf") / "smollm.gguf", "F16")

@@ -17,7 +17,7 @@ def _parse(declarations: str) -> cffi.FFI:
 def write_module(declarations: str, path: Path) -> None:
     """ABI mode, parsed here: one wheel serves every Python, and importing it parses no C."""
     ffi = _parse(declarations)
-    ffi.set_source(path.stem, None)  # type: ignore[arg-type]
+    ffi.set_source(path.stem, None)
     ffi.emit_python_code(str(path))
 
 
@@ -30,7 +30,7 @@ def header_check(declarations: str) -> str:
         facts.append(f"sizeof({struct}) == {ffi.sizeof(struct)}")
         for name, field in ffi.typeof(struct).fields or ():
             facts.append(f"offsetof({struct}, {name}) == {field.offset}")
-            facts.append(f"sizeof((({struct} *) 0)->{name}) == {ffi.sizeof(field.type)}")
+            facts.append(f"sizeof((({struct} *) 0)->{name}) == {ffi.sizeof(field.type.cname)}")
     # C lets functions and typedefs be declared again, but only with the same type.
     repeatable = re.sub(r"(struct|enum) \w+ \{[^}]*\};", "", text)
     lines = [f"#include <{header}>" for header in _HEADERS]

@@ -1,5 +1,6 @@
 """What every build step needs: its error, the cache folder and a way to run programs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -19,10 +20,8 @@ def cache_folder() -> Path:
     """Where the ggml source and build folders are kept, so that a second install is quick."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("LLAMALOOM_CACHE") or Path(user_cache, "llamaloom"), "build")
-    try:
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        pass
     # Containers often build as a user with no home.
     if not os.access(folder, os.W_OK):
         return Path(tempfile.mkdtemp(prefix="llamaloom-build-"))

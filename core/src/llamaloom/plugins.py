@@ -89,7 +89,7 @@ class Plugins:
 
     def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
         self.failures: list[Failure] = []
-        self.backends = self._catalog("backend", Backend, "llamaloom-backend-cpu")
+        self.backends: Catalog[Backend] = self._catalog("backend", Backend, "llamaloom-backend-cpu")
         self.architectures: Catalog[nn.Model] = self._catalog(
             "architecture", nn.Model, "llamaloom-architectures"
         )
@@ -101,7 +101,9 @@ class Plugins:
             try:
                 offered = self._ask(entry_point)
             except (Exception, SystemExit) as error:
-                self.failures.append(Failure(entry_point.name, _origin(entry_point), _reason(error)))
+                self.failures.append(
+                    Failure(entry_point.name, _origin(entry_point), _reason(error))
+                )
                 continue
             for offers, spec in offered:
                 offers.setdefault(spec.name, []).append(Offer(spec, _origin(entry_point)))

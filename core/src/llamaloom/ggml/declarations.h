@@ -91,6 +91,7 @@ size_t ggml_quantize_chunk(enum ggml_type, const float *, void *, int64_t, int64
 // Contexts, tensors and graphs
 struct ggml_context * ggml_init(struct ggml_init_params);
 void ggml_free(struct ggml_context *);
+size_t ggml_used_mem(const struct ggml_context *);
 size_t ggml_tensor_overhead(void);
 size_t ggml_graph_overhead_custom(size_t, bool);
 size_t ggml_nbytes(const struct ggml_tensor *);

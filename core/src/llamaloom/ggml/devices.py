@@ -67,7 +67,7 @@ def _score(library: Library) -> int:
 
 
 def _enabled(library: Library) -> bool:
-    """ggml's score asks the CPU what it has, but not the kernel whether it saves those registers."""
+    """ggml's score asks what the CPU has, but not whether the kernel saves those registers."""
     registers = {"AVX": "avx", "AVX512": "avx512f", "AMX_TILE": "amx_tile"}
     needed = {registers[feature] for feature in library.needs if feature in registers}
     flags = _kernel_flags()

@@ -32,7 +32,8 @@ class Candidates:
         return self.take(np.argsort(-self.logits, kind="stable"), ranked=True)
 
     def probabilities(self) -> NDArray[np.float64]:
-        weights = np.exp(self.logits.astype(np.float64) - self.logits.max())
+        weights: NDArray[np.float64] = self.logits.astype(np.float64) - self.logits.max()
+        np.exp(weights, out=weights)
         weights /= weights.sum()
         return weights
 

@@ -155,21 +155,24 @@ class _Reader:
         return self.take(self.number(_U64)).decode(errors="surrogateescape")
 
     def strings(self, count: int) -> list[str]:
-        """A vocabulary is hundreds of thousands of these, so the loop does the least it can."""
-        data, position, unpack = self.data, self.position, _U64.unpack_from
-        size = len(data)
-        strings = []
+        """A vocabulary is hundreds of thousands of these, so they are decoded in one piece."""
+        data, first, unpack = self.data, self.position, _U64.unpack_from
+        starts = [first] * (count + 1)
+        position = first
         try:
-            for _ in range(count):
-                start = position + 8
-                position = start + unpack(data, position)[0]
-                if position > size:
-                    raise self.truncated()
-                strings.append(data[start:position].decode("utf-8", "surrogateescape"))
-        except struct.error:
+            for index in range(1, count + 1):
+                starts[index] = position = position + 8 + unpack(data, position)[0]
+        except (struct.error, OverflowError):
             raise self.truncated() from None
-        self.position = position
-        return strings
+        block = np.frombuffer(bytearray(self.take(position - first)), np.uint8)
+        lengths = np.array(starts[:-1], np.int64) - first
+        for byte in range(8):
+            block[lengths + byte] = 0
+        # Each length is now a separator of eight NULs, which is safe if no string has a NUL.
+        if len(block) - np.count_nonzero(block) == 8 * count:
+            return str(block.data, "utf-8", "surrogateescape").split("\0" * 8)[1:]
+        self.position = first
+        return [self.string() for _ in range(count)]
 
     def value(self, kind: int, key: str, depth: int = 0) -> Any:
         if kind in _SCALARS:

@@ -40,7 +40,7 @@ class Inputs:
 
 
 class Model(Module, abc.ABC):
-    """A model family: its config, its weights, its forward pass, and where a checkpoint has them."""
+    """A model family: its config, its weights, its forward pass and its checkpoints' names."""
 
     config_type: ClassVar[type[Config]]
     hf_classes: ClassVar[tuple[str, ...]] = ()

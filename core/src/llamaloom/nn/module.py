@@ -1,10 +1,12 @@
 """Weight declarations, and the tree of modules whose attribute paths name them."""
 
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Layer = TypeVar("_Layer", bound="Module")
 
 
 class Weight:
@@ -36,9 +38,13 @@ class Module:
                     if isinstance(item, Module):
                         yield from item.modules(f"{path}{name}.{index}.")
 
+    def layers_of(self, kind: type[_Layer]) -> list[_Layer]:
+        """The modules of one class, each once."""
+        return list(dict.fromkeys(m for _, m in self.modules() if isinstance(m, kind)))
+
     def weights(self) -> Iterator[tuple[str, Weight]]:
         """Every declared weight, with its attribute path."""
-        for path, module, attribute, weight in self._declarations():
+        for path, _, attribute, weight in self._declarations():
             yield path + attribute, weight
 
     def bind(self, available: Container[str]) -> None:

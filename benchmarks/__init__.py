@@ -1,0 +1,1 @@
+"""Speed and memory, beside llama.cpp. Run `python -m benchmarks` from the top of the clone."""

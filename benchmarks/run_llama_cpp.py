@@ -1,0 +1,75 @@
+"""Times llama.cpp through its C API, with its own samplers. See `workers.Worker`."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import llama_cpp as c
+
+BATCH = 512
+
+
+class Peer:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._quiet = c.llama_log_callback(lambda *_: None)
+        c.llama_log_set(self._quiet, None)
+        c.llama_backend_init()
+        model = c.llama_model_load_from_file(
+            settings["path"].encode(), c.llama_model_default_params()
+        )
+        options = c.llama_context_default_params()
+        options.n_ctx = settings["context"]
+        options.n_batch = options.n_ubatch = BATCH
+        options.n_threads = options.n_threads_batch = settings["threads"]
+        options.flash_attn_type = int(settings["options"]["flash_attn"])
+        self.context = c.llama_init_from_model(model, options)
+        self.sampler = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+        for stage in (
+            c.llama_sampler_init_top_k(40),
+            c.llama_sampler_init_top_p(0.95, 1),
+            c.llama_sampler_init_min_p(0.05, 1),
+            c.llama_sampler_init_temp(0.8),
+            c.llama_sampler_init_dist(0),
+        ):
+            c.llama_sampler_chain_add(self.sampler, stage)
+        self._held: list[int] = []
+
+    def decode(self, tokens: list[int]) -> None:
+        for start in range(0, len(tokens), BATCH):
+            chunk = tokens[start : start + BATCH]
+            array = (c.llama_token * len(chunk))(*chunk)
+            if c.llama_decode(self.context, c.llama_batch_get_one(array, len(chunk))):
+                raise SystemExit("llama_decode failed")
+
+    def sample(self) -> int:
+        return int(c.llama_sampler_sample(self.sampler, self.context, -1))
+
+    def rewind_to(self, tokens: list[int]) -> None:
+        known = len(tokens) if tokens == self._held else 0
+        c.llama_memory_seq_rm(c.llama_get_memory(self.context), 0, known, -1)
+        self.decode(tokens[known:])
+        self._held = tokens
+
+
+def main() -> None:
+    settings = json.loads(input())
+    started = time.perf_counter()
+    peer = Peer(settings)
+    print(time.perf_counter() - started, flush=True)
+    for line in sys.stdin:
+        test = json.loads(line)
+        peer.rewind_to(test["before"])
+        started = time.perf_counter()
+        peer.decode(test["tokens"])
+        if test["steps"]:
+            started = time.perf_counter()
+            for _ in range(test["steps"]):
+                peer.decode([peer.sample()])
+        else:
+            peer.sample()
+        print(time.perf_counter() - started, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Each engine runs in a process of its own, which keeps its model loaded between rounds."""
+
+import json
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+from typing import Any
+
+from llamaloom.config.host import cache_folder
+
+PEER = "llama-cpp-python==0.3.38"
+# Both engines' threads spin for a while after their last graph.
+_SETTLE_SECONDS = 0.4
+
+
+def peer_python() -> Path:
+    """An environment with the peer, which pip compiles for this CPU the first time."""
+    folder = cache_folder() / "peer"
+    python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+    if not python.exists():
+        venv.create(folder, with_pip=True, symlinks=sys.platform != "win32")
+    subprocess.run([python, "-m", "pip", "install", PEER], stdout=sys.stderr, check=True)
+    return python
+
+
+class Worker:
+    """Talks in lines of JSON to a script: its settings first, then one test at a time."""
+
+    def __init__(self, python: Path | str, script: str, **settings: Any) -> None:
+        self._script = script
+        self._process = subprocess.Popen(
+            [python, Path(__file__).with_name(script)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.load_seconds = self.ask(**settings)
+
+    def ask(self, **request: Any) -> float:
+        """The seconds that the worker measured."""
+        assert self._process.stdin and self._process.stdout
+        time.sleep(_SETTLE_SECONDS)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise SystemExit(f"{self._script} ended early; its reason is above.")
+        return float(answer)
+
+    def close(self) -> None:
+        self._process.communicate()

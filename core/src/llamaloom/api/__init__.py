@@ -1,0 +1,5 @@
+"""What users import."""
+
+from .llama import Llama
+
+__all__ = ["Llama"]

@@ -1,0 +1,67 @@
+"""The `llamaloom` command. A subcommand's module is imported only when it is the one asked for."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import LlamaloomError
+
+_COMMANDS = {
+    "run": "answer a prompt, or chat",
+    "bench": "measure prompt and generation speed",
+    "plugins": "list the installed plugins and devices, and what is wrong with any",
+}
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    # numpy would start a BLAS thread for each core, to spin beside ggml's. We use no BLAS.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            return _dispatch(argv)
+    except LlamaloomError as error:
+        say(f"error: {error}")
+    except MemoryError:
+        say("error: Out of memory. Lower the context (-c) or use a smaller quantization.")
+    except KeyboardInterrupt:
+        say("interrupted")
+        return _INTERRUPTED
+    except OSError as error:
+        # Python flushes standard output at exit, which would fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _BROKEN_PIPE
+        say(f"error: {error}")
+    return 1
+
+
+def say(message: str) -> None:
+    """Tell the user something that is not the command's output."""
+    print(f"llamaloom: {message}", file=sys.stderr)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="llamaloom",
+        description="Run GGUF language models. `llamaloom COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"llamaloom {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f".{name}", __name__)
+            command.description = module.__doc__
+            module.add_arguments(command)
+            command.set_defaults(execute=module.execute)
+    arguments = parser.parse_args(argv or ["--help"])
+    status: int = arguments.execute(arguments)
+    sys.stdout.flush()
+    return status

@@ -1,0 +1,118 @@
+"""Makes flags from the pydantic models that declare options, and reads the values back."""
+
+import argparse
+import typing
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from ..config.options import Options
+from ..errors import InputError
+from ..hub import fetch_model, local_model
+
+_SWITCH = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
+
+
+def add_options(
+    parser: argparse.ArgumentParser,
+    title: str,
+    models: Iterable[type[BaseModel]],
+    *,
+    skip: Container[str] = (),
+) -> None:
+    group = parser.add_argument_group(title)
+    for model in models:
+        for name, field in model.model_fields.items():
+            if name in skip:
+                continue
+            extra: Any = field.json_schema_extra
+            flags = list(extra.get("flags", ())) if isinstance(extra, dict) else []
+            if not issubclass(model, Options):  # A plugin's option is a flag under its own name.
+                flags.append("--" + name.replace("_", "-"))
+            # A flag that is not given stays out of the namespace, so the model's default holds.
+            group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **_behaviour(field))
+
+
+def given_options(
+    arguments: argparse.Namespace, models: Iterable[type[BaseModel]]
+) -> dict[str, Any]:
+    """The values of these models' flags, still unchecked."""
+    values = vars(arguments)
+    return {name: values[name] for model in models for name in model.model_fields if name in values}
+
+
+def _behaviour(field: FieldInfo) -> dict[str, Any]:
+    kind, default = field.annotation, field.default
+    summary = (field.description or "").replace("%", "%%")
+    if kind is bool:
+        state = "on" if default else "off"
+        return {"action": argparse.BooleanOptionalAction, "help": f"{summary} (default: {state})"}
+    if kind == bool | None:
+        choice = {"nargs": "?", "const": True, "type": switch, "metavar": "on|off|auto"}
+        return {**choice, "help": f"{summary} (default: auto)"}
+    if typing.get_origin(kind) is list:
+        return {"action": "append", "metavar": "TEXT", "help": f"{summary} (may be repeated)"}
+    if typing.get_origin(kind) is dict:
+        return {"action": _Override, "metavar": "KEY=TYPE:VALUE", "help": summary}
+    if default is not None:
+        summary += f" (default: {default})".replace("%", "%%")
+    names = [name for part in typing.get_args(kind) for name in typing.get_args(part)]
+    return {"metavar": "|".join(map(str, names)) or "N", "help": summary}
+
+
+def switch(word: str) -> bool | None:
+    if word.lower() not in (*_SWITCH, "auto"):
+        raise argparse.ArgumentTypeError(f"{word!r} is not on, off or auto")
+    return _SWITCH.get(word.lower())
+
+
+class _Override(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, *_: Any
+    ) -> None:
+        key, _equals, typed = text.partition("=")
+        kind, _colon, value = typed.partition(":")
+        readers: dict[str, Any] = {
+            "int": int,
+            "float": float,
+            "str": str,
+            "bool": _SWITCH.__getitem__,
+        }
+        try:
+            vars(namespace).setdefault(self.dest, {})[key] = readers[kind](value)
+        except (KeyError, ValueError):
+            example = "tokenizer.ggml.add_bos_token=bool:false"
+            raise argparse.ArgumentError(
+                self, f"{text!r} is not KEY=TYPE:VALUE with int, float, bool or str, like {example}"
+            ) from None
+
+
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("downloading")
+    group.add_argument("-hff", "--hf-file", metavar="FILE", help="the repository's file to use")
+    group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="access token; also HF_TOKEN")
+    group.add_argument(
+        "--revision",
+        metavar="REV",
+        help="branch, tag or commit; `main` also updates a cached model",
+    )
+    group.add_argument("--offline", action="store_true", help="use the cache and no network")
+
+
+def find_model(arguments: argparse.Namespace, *, path: str | None, repo: str | None) -> Path:
+    """The GGUF file that -m or -hf means, downloaded and converted if need be."""
+    if repo is not None:
+        return fetch_model(
+            repo,
+            filename=arguments.hf_file,
+            token=arguments.hf_token,
+            revision=arguments.revision,
+            offline=arguments.offline,
+            progress=True,
+        )
+    if arguments.hf_file or arguments.revision:
+        raise InputError("--hf-file and --revision choose within a repository. Name one with -hf.")
+    return local_model(path or "", progress=True)

@@ -1,0 +1,58 @@
+"""List the installed plugins and devices. The exit status is 1 if any plugin cannot be used."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from .. import __version__
+from ..errors import GgmlMismatchError, LlamaloomError
+from ..ggml.library import BUILD, VERSION
+from ..plugins import Catalog, Plugins, installed_plugins
+from ..runtime.backends import start_backend
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    plugins = installed_plugins()
+    print(f"llamaloom {__version__}, ggml {VERSION} (source {BUILD.ggml[:12]})")
+    usable = [
+        _show(plugins.backends, lambda name: _devices(plugins, name)),
+        _show(
+            plugins.architectures, lambda name: list(plugins.architectures.load(name).hf_classes)
+        ),
+        _show(plugins.tokenizers, lambda name: [plugins.tokenizers.load(name).__name__]),
+        _show(plugins.samplers, lambda name: list(plugins.samplers.load(name).model_fields)),
+    ]
+    if plugins.failures:
+        print("\nBroken plugins")
+        for failure in plugins.failures:
+            print(f"  {failure}")
+    return 0 if all(usable) and not plugins.failures else 1
+
+
+def _devices(plugins: Plugins, name: str) -> list[str]:
+    return [
+        f"{device.name}: {device.description} ({device.library}: {' '.join(device.features)})"
+        for device in start_backend(plugins, name)[1]
+    ]
+
+
+def _show(catalog: Catalog[Any], details: Callable[[str], list[str]]) -> bool:
+    print(f"\n{catalog.kind.capitalize()}s")
+    if not catalog.offers:
+        print("  none installed")
+    usable = True
+    for name in catalog.names:
+        offers = catalog.offers[name]
+        try:
+            status, detail = "ok", ", ".join(details(name))
+        except LlamaloomError as error:
+            usable = False
+            mismatch = isinstance(error, GgmlMismatchError)
+            status = "duplicate" if len(offers) > 1 else "other ggml" if mismatch else "broken"
+            detail = str(error)
+        print(f"  {name:<14} {status:<10} {offers[0].distribution:<24} {detail}".rstrip())
+    return usable

@@ -1,0 +1,189 @@
+"""Answer a prompt, or chat. The prompt comes from -p, -f or a pipe; with none, a chat starts."""
+
+import argparse
+import contextlib
+import io
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from ..chat import ChatTemplate
+from ..config.options import GenerationOptions, LoadOptions
+from ..config.validation import validate
+from ..engine.generation import Callbacks, Generation
+from ..engine.model import LoadedModel
+from ..engine.sampling import configure_samplers, sampler_types
+from ..errors import ChatTemplateError, InputError
+from ..hookspecs import Sampler
+from ..plugins import installed_plugins
+from . import flags, prompts, say
+
+_INTERRUPTED = 130
+_CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D quits."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("-m", "--model", metavar="PATH", help="a GGUF file or safetensors folder")
+    source.add_argument("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model")
+    add = parser.add_argument
+    add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
+    add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
+    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    add("--chat-template-file", metavar="PATH", help="a Jinja template, in place of the model's")
+    add(
+        *("-no-cnv", "--no-conversation"),
+        action="store_true",
+        help="continue the prompt as it stands, with no chat template",
+    )
+    turns = parser.add_mutually_exclusive_group()
+    turns.add_argument(
+        *("-i", "-cnv", "--interactive", "--conversation"),
+        action="store_true",
+        help="go on chatting after the prompt, one message for each line of input",
+    )
+    turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
+    flags.add_options(parser, "generating", [GenerationOptions])
+    flags.add_options(parser, "sampling", sampler_types(installed_plugins()))
+    flags.add_options(parser, "loading", [LoadOptions])
+    flags.add_hub_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    plugins = installed_plugins()
+    load = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]))
+    options = validate(GenerationOptions, flags.given_options(arguments, [GenerationOptions]))
+    samplers = configure_samplers(plugins, flags.given_options(arguments, sampler_types(plugins)))
+    given = [arguments.prompt, arguments.file and prompts.read_text(arguments.file)]
+    no_prompt = given == [None, None]
+    chat = arguments.interactive or (no_prompt and prompts.at_terminal())
+
+    path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
+    started = time.perf_counter()
+    with contextlib.closing(LoadedModel(path, load)) as model:
+        plan = model.runner.plan
+        say(
+            f"loaded {path.name} in {time.perf_counter() - started:.2f} s: {plan.architecture} on "
+            f"{plan.device.name}, {plan.threads} threads, context {plan.context}"
+        )
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
+        template = _template(model, arguments, chat=chat)
+        dialogue = _Dialogue(model, template, arguments.system_prompt, options, samplers)
+        if not chat and arguments.file != "-":
+            given.append(prompts.read_text("-") if no_prompt else prompts.text_beside_prompt())
+        prompt = "\n\n".join(filter(None, given))
+        if not prompt and not chat:
+            raise InputError(
+                "The prompt is empty. Give one with -p, -f or a pipe, or chat with -i."
+            )
+        finished = dialogue.answer(prompt) if prompt else True
+        if chat:
+            _chat(dialogue, once=arguments.single_turn)
+    return 0 if finished or chat else _INTERRUPTED
+
+
+def _template(
+    model: LoadedModel, arguments: argparse.Namespace, *, chat: bool
+) -> ChatTemplate | None:
+    origin = arguments.chat_template_file
+    needed = chat or origin or arguments.system_prompt is not None
+    if arguments.no_conversation:
+        if needed:
+            raise InputError(
+                "-no-cnv continues one prompt as it stands: give it -p, -f or a pipe, and leave "
+                "out -i, -sys and --chat-template-file."
+            )
+        return None
+    source = (
+        prompts.read_text(origin) if origin else model.file.metadata.get("tokenizer.chat_template")
+    )
+    if isinstance(source, str) and source:
+        return ChatTemplate(source, model.tokenizer, origin=origin or str(model.file.path))
+    if needed:
+        raise ChatTemplateError(
+            f"{origin or model.file.path} has no chat template, which a chat and -sys need. "
+            "Give one with --chat-template-file, or a text to continue with -p."
+        )
+    return None
+
+
+class _Dialogue:
+    """The messages so far. Each answer streams to standard output."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        template: ChatTemplate | None,
+        system: str | None,
+        options: GenerationOptions,
+        samplers: Sequence[Sampler],
+    ) -> None:
+        self._model, self._template = model, template
+        self._options, self._samplers = options, samplers
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._messages = self._opening
+
+    def clear(self) -> None:
+        self._messages = self._opening
+
+    def answer(self, text: str) -> bool:
+        """Return False if Ctrl-C cut the answer short. What was said of it stays in the history."""
+        messages = [*self._messages, {"role": "user", "content": text}]
+        model, template = self._model, self._template
+        tokens = template.encode(messages) if template else model.encode(text, special=True)
+        pieces = []
+        with _catching_interrupt() as interrupted:
+            callbacks = Callbacks(cancelled=interrupted)
+            generation = Generation(model, tokens, self._options, self._samplers, callbacks)
+            for piece in generation:
+                pieces.append(piece)
+                print(piece, end="", flush=True)
+            print(flush=True)
+        if pieces or generation.finish != "cancelled":
+            self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+        if len(generation.tokens) == model.runner.plan.context:
+            say(f"the answer was cut off: the context of {len(generation.tokens)} is full (see -c)")
+        say(str(generation.timings))
+        return generation.finish != "cancelled"
+
+
+@contextlib.contextmanager
+def _catching_interrupt() -> Iterator[Callable[[], bool]]:
+    caught: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield lambda: bool(caught)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _chat(dialogue: _Dialogue, *, once: bool) -> None:
+    terminal = prompts.at_terminal()
+    if terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (It gives `input` line editing and history.)
+        say(_CHAT_HELP)
+    while True:
+        try:
+            line = input("\n> " if terminal and sys.stdout.isatty() else "").strip()
+            if line == "/exit":
+                return
+            if line == "/clear":
+                dialogue.clear()
+            elif line:
+                dialogue.answer(line)
+                if once:
+                    return
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not terminal:
+                raise
+            print(file=sys.stderr)
+            say(_CHAT_HELP)
+        except (InputError, ChatTemplateError, UnicodeDecodeError) as error:
+            if not terminal and not isinstance(error, UnicodeDecodeError):
+                raise
+            say(f"error: {error} The message was left out; /clear starts again.")

@@ -1,0 +1,87 @@
+"""The options of loading a model and of one generation. Each is declared here, once."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+MAX_CONTEXT = 1 << 30
+_RANDOM_SEEDS = (-1, 0xFFFFFFFF)
+
+
+def option(default: Any, flags: str, description: str, **limits: Any) -> Any:
+    """A field with its spellings on the command line, which are llama.cpp's."""
+    extra: dict[str, Any] = {"flags": flags.split()}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class LoadOptions(Options):
+    n_ctx: int = option(
+        0,
+        "-c --ctx-size",
+        "context size in tokens; 0 is the model's own, as far as memory allows",
+        ge=0,
+        le=MAX_CONTEXT,
+    )
+    n_batch: int = option(2048, "-b --batch-size", "upper limit for -ub", gt=0)
+    n_ubatch: int = option(512, "-ub --ubatch-size", "tokens that run together", gt=0)
+    n_threads: int = option(0, "-t --threads", "threads; 0 or -1 is one per physical core", ge=-1)
+    n_threads_batch: int = option(
+        0, "-tb --threads-batch", "threads for prompts; 0 or -1 is the same as -t", ge=-1
+    )
+    n_gpu_layers: int = option(
+        0, "-ngl --gpu-layers --n-gpu-layers", "layers to run on a GPU (not supported yet: warns)"
+    )
+    flash_attn: bool | None = option(
+        None, "-fa --flash-attn", "use ggml's flash attention; auto takes the faster attention"
+    )
+    use_mmap: bool = option(True, "--mmap", "map the weights from the file, not read them")
+    use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
+    repack: bool = option(True, "--repack", "lay weights out for faster products at load")
+    kv_overrides: dict[str, bool | int | float | str] = option(
+        {}, "--override-kv", "replace a metadata value; TYPE is int, float, bool or str"
+    )
+    rope_scaling: Literal["none", "linear", "yarn"] | None = option(
+        None, "--rope-scaling", "RoPE scaling method, in place of the model's"
+    )
+    rope_freq_base: float = option(0.0, "--rope-freq-base", "RoPE base; 0 is the model's", ge=0)
+    rope_freq_scale: float = option(
+        0.0, "--rope-freq-scale", "stretches the context by 1/N; 0 is the model's", ge=0
+    )
+    yarn_orig_ctx: int = option(0, "--yarn-orig-ctx", "YaRN: trained context; 0 is the model's")
+    yarn_ext_factor: float = option(-1.0, "--yarn-ext-factor", "YaRN: mix; -1 is the model's")
+    yarn_attn_factor: float = option(-1.0, "--yarn-attn-factor", "YaRN: scale; -1 is the model's")
+    yarn_beta_fast: float = option(-1.0, "--yarn-beta-fast", "YaRN: beta; -1 is the model's")
+    yarn_beta_slow: float = option(-1.0, "--yarn-beta-slow", "YaRN: alpha; -1 is the model's")
+
+    def config_overrides(self) -> dict[str, Any]:
+        """The architecture's keys that these options replace."""
+        numbers = {
+            "rope.freq_base": self.rope_freq_base or -1,
+            "rope.scaling.factor": 1 / (self.rope_freq_scale or -1),
+            "rope.scaling.original_context_length": self.yarn_orig_ctx or -1,
+            "rope.scaling.yarn_ext_factor": self.yarn_ext_factor,
+            "rope.scaling.attn_factor": self.yarn_attn_factor,
+            "rope.scaling.yarn_beta_fast": self.yarn_beta_fast,
+            "rope.scaling.yarn_beta_slow": self.yarn_beta_slow,
+        }
+        method = {"rope.scaling.type": self.rope_scaling} if self.rope_scaling else {}
+        return method | {key: value for key, value in numbers.items() if value >= 0}
+
+
+class GenerationOptions(Options):
+    """Those that no sampler stage owns."""
+
+    max_tokens: int = option(
+        -1, "-n --predict --n-predict", "tokens to generate; -1 is until the context is full", ge=-2
+    )
+    seed: int | None = option(None, "-s --seed", "random seed; -1 is a new one each time", ge=-1)
+    stop: list[str] = option([], "-r --reverse-prompt --stop", "stop before this text")
+
+    @field_validator("seed")
+    @classmethod
+    def _random_is_none(cls, seed: int | None) -> int | None:
+        return None if seed in _RANDOM_SEEDS else seed

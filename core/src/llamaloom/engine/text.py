@@ -1,0 +1,34 @@
+"""Turns a stream of tokens' bytes into text that is safe to show."""
+
+import codecs
+from collections.abc import Iterable
+
+
+class TextStream:
+    """Holds back a character until its last byte, and text while it might become a stop string."""
+
+    def __init__(self, stop: Iterable[str] = ()) -> None:
+        self.stopped = False
+        self._stop = [text for text in stop if text]
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, piece: bytes, *, final: bool = False) -> str:
+        """The text that is now certain. With `final`, that is all the rest."""
+        if self.stopped:
+            return ""
+        text = self._held + self._decoder.decode(piece, final)
+        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        certain = len(text) if final or not self._stop else self._possible_stop(text)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest ending starts that a stop string begins with."""
+        for start in range(len(text)):
+            ending = text[start:]
+            if any(stop.startswith(ending) for stop in self._stop):
+                return start
+        return len(text)

@@ -1,0 +1,92 @@
+"""Makes ggml tensors and graphs. Shapes are in numpy's order here, the reverse of ggml's."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .library import Handle, ffi, lib
+from .types import TensorType
+
+Shape = tuple[int, ...]
+_TENSOR_BYTES = lib.ggml_tensor_overhead()
+
+
+def _extents(shape: Shape) -> Shape:
+    return (*shape[::-1], 1, 1, 1)[:4]
+
+
+class Arena:
+    """A ggml context: the descriptions of up to `capacity` tensors and one graph, but no data."""
+
+    def __init__(self, capacity: int) -> None:
+        size = capacity * _TENSOR_BYTES + lib.ggml_graph_overhead_custom(capacity, False)
+        # ggml would abort if its own allocation failed. Pages that are not used cost nothing.
+        self._memory = np.empty(size, np.uint8)
+        address = ffi.from_buffer(self._memory)
+        self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
+
+    @property
+    def count(self) -> int:
+        """The number of tensors made so far."""
+        return int(lib.ggml_used_mem(self.context) // _TENSOR_BYTES)
+
+    def op(self, name: str, *arguments: Any) -> Handle:
+        """Call `ggml_<name>`. None is a null pointer."""
+        arguments = tuple(ffi.NULL if value is None else value for value in arguments)
+        return getattr(lib, "ggml_" + name)(self.context, *arguments)
+
+    def tensor(self, kind: TensorType, shape: Shape, *, name: str = "") -> Handle:
+        tensor = lib.ggml_new_tensor_4d(self.context, kind.id, *_extents(shape))
+        return lib.ggml_set_name(tensor, name.encode())
+
+    def input(self, kind: TensorType, shape: Shape, *, name: str) -> Handle:
+        tensor = self.tensor(kind, shape, name=name)
+        lib.ggml_set_input(tensor)
+        return tensor
+
+    def reshape(self, tensor: Handle, shape: Shape) -> Handle:
+        if not lib.ggml_is_contiguous(tensor):
+            tensor = lib.ggml_cont(self.context, tensor)
+        return lib.ggml_reshape_4d(self.context, tensor, *_extents(shape))
+
+    def view(self, tensor: Handle, shape: Shape, strides: Shape = (), *, offset: int = 0) -> Handle:
+        """Part of a tensor that is not quantized. Strides and the offset count values.
+
+        `strides` leaves out the last axis, which is dense. Without it, all axes are.
+        """
+        strides = strides or tuple(math.prod(shape[axis:]) for axis in range(1, len(shape)))
+        whole = shape[0] * (strides[0] if strides else 1)
+        size = tensor.nb[0]
+        steps = [size * stride for stride in (*strides[::-1], whole, whole, whole)[:3]]
+        return lib.ggml_view_4d(self.context, tensor, *_extents(shape), *steps, size * offset)
+
+    def swap_outer(self, tensor: Handle) -> Handle:
+        """View (a, b, c) as (b, a, c)."""
+        return lib.ggml_permute(self.context, tensor, 0, 2, 1, 3)
+
+    def product_in_f32(self, a: Handle, b: Handle) -> Handle:
+        """b @ a.T, summed in F32 even where a device would use F16."""
+        product = lib.ggml_mul_mat(self.context, a, b)
+        lib.ggml_mul_mat_set_prec(product, lib.GGML_PREC_F32)
+        return product
+
+    def flash_attention(
+        self, q: Handle, k: Handle, v: Handle, mask: Handle, scale: float
+    ) -> Handle:
+        result = lib.ggml_flash_attn_ext(self.context, q, k, v, mask, scale, 0, 0)
+        lib.ggml_flash_attn_ext_set_prec(result, lib.GGML_PREC_F32)
+        return result
+
+    def graph(self, roots: Iterable[Handle], outputs: Iterable[Handle], *, size: int) -> Handle:
+        """All that the roots and outputs depend on: at most `size` tensors, from any arena."""
+        graph = lib.ggml_new_graph_custom(self.context, size, False)
+        for root in roots:
+            lib.ggml_build_forward_expand(graph, root)
+        for output in outputs:
+            # The allocator spares an output's memory, but only if its owner is marked too.
+            lib.ggml_set_output(output.view_src or output)
+            lib.ggml_set_output(output)
+            lib.ggml_build_forward_expand(graph, output)
+        return graph

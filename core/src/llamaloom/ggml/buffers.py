@@ -1,0 +1,129 @@
+"""Memory for tensors' data: mapped files, anonymous mappings and a device's own buffers."""
+
+import ctypes
+import io
+import mmap
+import os
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ComputeError
+from .arena import Arena, Shape
+from .devices import Device
+from .library import Handle, ffi, lib, text
+from .types import F32, TensorType
+
+ALIGNMENT = 64
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+class HostBuffer:
+    """A mapping that tensors can be placed in. It is unmapped when no array views it."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self.bytes: NDArray[np.uint8] = np.frombuffer(mapping, np.uint8)
+        self._mapping = mapping
+        self._base = ffi.cast("char *", self.bytes.ctypes.data)
+        self._buffer = lib.ggml_backend_cpu_buffer_from_ptr(self._base, len(mapping))
+
+    @classmethod
+    def of_file(cls, file: io.FileIO) -> "HostBuffer":
+        try:
+            return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError) as error:
+            raise ComputeError(f"{file.name} cannot be mapped ({error}). Try --no-mmap.") from error
+
+    @classmethod
+    def anonymous(cls, size: int, *, purpose: str) -> "HostBuffer":
+        """Zeros, which take up memory only where they are written."""
+        flags = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE}
+        try:
+            return cls(mmap.mmap(-1, max(size, 1), **flags))
+        except (OSError, OverflowError) as error:
+            raise out_of_memory(f"{size >> 20:,} MiB for {purpose}") from error
+
+    def place(self, tensor: Handle, offset: int) -> None:
+        lib.ggml_backend_tensor_alloc(self._buffer, tensor, self._base + offset)
+
+    def advise(self, advice: str, offset: int = 0, size: int | None = None) -> None:
+        """Pass on a hint such as "WILLNEED", where the system knows it."""
+        option = getattr(mmap, "MADV_" + advice, None)
+        start = offset - offset % mmap.PAGESIZE
+        end = len(self._mapping) if size is None else offset + size
+        try:
+            if option is not None:
+                self._mapping.madvise(option, start, end - start)
+        except OSError:
+            return  # The kernel was built without it.
+
+    def close(self) -> None:
+        lib.ggml_backend_buffer_free(self._buffer)
+        del self.bytes, self._mapping, self._buffer
+
+
+class DeviceBuffer:
+    """Holds every tensor of an arena as weights, in memory of a buffer type."""
+
+    def __init__(self, arena: Arena, buffer_type: Handle) -> None:
+        self._buffer = lib.ggml_backend_alloc_ctx_tensors_from_buft(arena.context, buffer_type)
+        if not self._buffer:
+            raise out_of_memory(f"the weights in {text(lib.ggml_backend_buft_name(buffer_type))}")
+        lib.ggml_backend_buffer_set_usage(self._buffer, lib.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+
+    def close(self) -> None:
+        lib.ggml_backend_buffer_free(self._buffer)
+        del self._buffer
+
+
+def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Handle | None:
+    """The buffer type in whose own layout the device multiplies by such a matrix, if any."""
+    arena = Arena(3)
+    weight = arena.tensor(kind, shape)
+    product = arena.op("mul_mat", weight, arena.tensor(F32, (512, shape[-1])))
+    for buffer_type in device.repacking_buffer_types():
+        weight.buffer = lib.ggml_backend_buft_alloc_buffer(buffer_type, 0)
+        supported = lib.ggml_backend_dev_supports_op(device.handle, product)
+        lib.ggml_backend_buffer_free(weight.buffer)
+        if supported:
+            return buffer_type
+    return None
+
+
+def write(tensor: Handle, values: NDArray[Any]) -> None:
+    """Set all of a tensor's data, unless the graph does not use it and so gave it none."""
+    if tensor.data:
+        lib.ggml_backend_tensor_set(tensor, ffi.from_buffer(values), 0, _whole(tensor, values))
+
+
+def read(tensor: Handle, into: NDArray[Any]) -> None:
+    lib.ggml_backend_tensor_get(tensor, ffi.from_buffer(into), 0, _whole(tensor, into))
+
+
+def _whole(tensor: Handle, values: NDArray[Any]) -> int:
+    size: int = lib.ggml_nbytes(tensor)
+    if size != values.nbytes:
+        raise ComputeError(f"{text(tensor.name)!r} holds {size} bytes, not {values.nbytes}.")
+    return size
+
+
+def lock(tensor: Handle) -> None:
+    """Keep a host tensor's data in RAM for as long as it exists, or raise OSError."""
+    if sys.platform == "win32":
+        raise OSError("locking memory is not supported on Windows")
+    address = ctypes.c_void_p(int(ffi.cast("uintptr_t", tensor.data)))
+    if ctypes.CDLL(None, use_errno=True).mlock(address, ctypes.c_size_t(lib.ggml_nbytes(tensor))):
+        raise OSError(os.strerror(ctypes.get_errno()))
+
+
+def out_of_memory(what: str) -> ComputeError:
+    return ComputeError(
+        f"Not enough memory to allocate {what}. "
+        "Lower the context (-c) or the batch size (-ub), or use a smaller quantization."
+    )

@@ -1,0 +1,49 @@
+"""A ggml graph in the making: what its operations draw on, and the inputs that they declare."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from .. import nn
+from ..errors import PluginError
+from ..ggml import buffers
+from ..ggml.arena import Arena, Shape
+from ..ggml.library import Handle
+from ..ggml.types import TensorType
+from ..memory import Step
+
+Fill = Callable[[Step], NDArray[Any]]
+
+
+class Graph(Arena):
+    def __init__(
+        self, capacity: int, *, stored: Mapping[object, Handle], visible_slots: int
+    ) -> None:
+        super().__init__(capacity + len(stored))
+        self.visible_slots = visible_slots
+        """How much of the KV pool masked attention reads."""
+        self.values: dict[nn.Tensor, Any] = {}
+        """What each recorded operation became."""
+        self._stored = stored
+        self._inputs: dict[str, tuple[Handle, Fill]] = {}
+
+    def stored(self, owner: nn.Weight | nn.Attention) -> Handle:
+        """A weight's tensor, or an attention layer's memory."""
+        try:
+            return self._stored[owner]
+        except KeyError:
+            raise PluginError(
+                f"The forward pass uses a {type(owner).__name__} that is not an attribute of the "
+                "model. This is a mistake in the architecture's plugin."
+            ) from None
+
+    def step_input(self, name: str, kind: TensorType, shape: Shape, fill: Fill) -> Handle:
+        """Data that `fill` makes anew for each step. All who ask by one name share it."""
+        if name not in self._inputs:
+            self._inputs[name] = self.input(kind, shape, name=name), fill
+        return self._inputs[name][0]
+
+    def fill_inputs(self, step: Step) -> None:
+        for tensor, fill in self._inputs.values():
+            buffers.write(tensor, fill(step))

@@ -1,0 +1,144 @@
+"""Runs batches through a loaded model."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import nn
+from ..errors import InputError, LlamaloomError
+from ..ggml import buffers
+from ..ggml.arena import Arena
+from ..ggml.executor import Executor
+from ..ggml.library import Handle
+from ..ggml.types import F16
+from ..memory import PAGE_SIZE, Batch, PageTable, Step
+from ..modelfile import ModelFile
+from .attention import whole_blocks
+from .graph import Graph
+from .lowering import RULES
+from .scheduler import Plan
+from .tracing import trace
+from .weights import Weights
+
+# No rule makes more ggml tensors than this for one operation, or for one layer of a projection.
+_MOST_TENSORS_PER_OPERATION = 24
+
+
+class Cancelled(LlamaloomError):
+    """A step was ended on request, and left no trace in the sequences."""
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    shape: tuple[int, int, int]
+    graph: Graph
+    handle: Handle
+    logits: Handle | None
+
+
+class Runner:
+    """Owns the weights, the KV pool and the threads. One thread may use it at a time."""
+
+    def __init__(self, file: ModelFile, plan: Plan) -> None:
+        self.plan = plan
+        self.vocab_size: int = plan.model.config.vocab_size
+        slots = whole_blocks(plan.context)
+        self.pages = PageTable(slots // PAGE_SIZE)
+        self._rules = {
+            **RULES,
+            "remember": plan.attention.remember,
+            "attend": plan.attention.attend,
+        }
+        self._compiled: _Compiled | None = None
+        trace(plan.model, tokens=2, outputs=1)  # A broken forward pass fails before the long part.
+        with ExitStack() as resources:
+            self._weights = Weights(file, plan.placements, resources)
+            if plan.lock:
+                self._weights.lock()
+            self._stored = self._make_pool(slots, resources)
+            self._stored.update(self._weights.tensors.items())
+            threads = max(plan.threads, plan.batch_threads)
+            self._executor = resources.enter_context(
+                closing(Executor(plan.device, threads=threads))
+            )
+            self._release = weakref.finalize(self, resources.pop_all().close)
+        # At exit a daemon thread may still be computing, and the system frees everything anyway.
+        self._release.atexit = False
+
+    def run(
+        self, batch: Batch, *, cancelled: Callable[[], bool] | None = None
+    ) -> NDArray[np.float32]:
+        """Add the batch to its sequences, and return a row of logits for each output.
+
+        If it raises, the sequences are as they were.
+        """
+        if not self._release.alive:
+            raise InputError("The model is closed. Load it again.")
+        check_tokens(batch.tokens, self.vocab_size)
+        step = Step(batch, self.pages)
+        try:
+            compiled = self._compile(step)
+            compiled.graph.fill_inputs(step)
+            threads = self.plan.threads if len(step.tokens) == 1 else self.plan.batch_threads
+            if not self._executor.compute(compiled.handle, threads=threads, cancelled=cancelled):
+                raise Cancelled
+            logits = np.empty((len(step.outputs), self.vocab_size), np.float32)
+            if compiled.logits is not None:
+                buffers.read(compiled.logits, logits)
+        except BaseException:
+            step.undo(self.pages)
+            raise
+        return logits
+
+    def close(self) -> None:
+        self._release()
+
+    def _make_pool(self, slots: int, resources: ExitStack) -> dict[object, Handle]:
+        layers = self.plan.model.layers_of(nn.Attention)
+        size = slots * sum(map(self.plan.attention.bytes_per_token, layers))
+        buffer = buffers.HostBuffer.anonymous(size, purpose=f"a context of {slots:,} tokens")
+        resources.callback(buffer.close)
+        buffer.advise("NOHUGEPAGE")  # Or each layer's first token would cost megabytes.
+        self._pool = Arena(2 * len(layers))
+        memories: dict[object, Handle] = {}
+        offset = 0
+        for layer in layers:
+            shape = (slots, layer.kv_heads * layer.head_size)
+            memories[layer] = self._pool.tensor(F16, shape), self._pool.tensor(F16, shape)
+            for tensor in memories[layer]:
+                buffer.place(tensor, offset)
+                offset += F16.nbytes(shape)
+        return memories
+
+    def _compile(self, step: Step) -> _Compiled:
+        """The graph for this shape of step. The last one is reused for as long as it fits."""
+        shape = len(step.tokens), len(step.outputs), self.plan.attention.visible_slots(step)
+        if self._compiled is not None and self._compiled.shape == shape:
+            return self._compiled
+        self._compiled = None
+        traced = trace(self.plan.model, tokens=shape[0], outputs=shape[1])
+        capacity = _MOST_TENSORS_PER_OPERATION * (len(traced.operations) + len(self._stored))
+        graph = Graph(capacity, stored=self._stored, visible_slots=shape[2])
+        values = graph.values
+        for node in traced.operations:
+            values[node] = self._rules[node.op](graph, node, *(values[x] for x in node.inputs))
+        logits = values[traced.logits] if traced.logits else None
+        size = graph.count + 2 * len(self._stored)
+        stores = [tensor for store in traced.stores for tensor in values[store]]
+        handle = graph.graph(stores, [logits] if logits else [], size=size)
+        self._executor.allocate(handle, size=size)
+        self._compiled = _Compiled(shape, graph, handle, logits)
+        return self._compiled
+
+
+def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
+    for index, token in enumerate(tokens):
+        if not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:
+            raise InputError(
+                f"The token id {token!r:.40} at index {index} is not in the model's vocabulary. "
+                f"Use integers from 0 to {vocab_size - 1}, from this model's own tokenizer."
+            )

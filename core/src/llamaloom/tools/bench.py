@@ -1,0 +1,83 @@
+"""Measures speed by llama-bench's method: random tokens, one warm-up, no sampling."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..engine.model import LoadedModel
+from ..runtime.attention import FlashAttention
+
+
+@dataclass(frozen=True)
+class Test:
+    """A prompt, or tokens run one at a time, after `depth` tokens that are not timed."""
+
+    prompt: int
+    generate: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        kind = f"pp{self.prompt}" if self.prompt else f"tg{self.generate}"
+        return f"{kind} @ d{self.depth}" if self.depth else kind
+
+    @property
+    def context(self) -> int:
+        return self.depth + self.prompt + self.generate
+
+
+def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, Any]:
+    """The result, under llama-bench's field names."""
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
+    model.truncate(0)
+    model.logits_after(tokens[: test.depth + (test.prompt or 1)])
+    ends = [test.context] if test.prompt else range(test.depth + 1, test.context + 1)
+    samples = []
+    for _ in range(repetitions):
+        model.truncate(test.depth)
+        started = time.perf_counter_ns()
+        for end in ends:
+            model.logits_after(tokens[:end])
+        samples.append(time.perf_counter_ns() - started)
+    rates = [1e9 * (test.prompt + test.generate) / sample for sample in samples]
+
+    plan, tensors = model.runner.plan, model.file.tensors.values()
+    return {
+        "cpu_info": plan.device.description,
+        "backends": plan.device.name,
+        "model_filename": str(model.file.path),
+        "model_type": f"{plan.architecture} {_file_type(model)}".strip(),
+        "model_size": sum(tensor.nbytes for tensor in tensors),
+        "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+        "n_ubatch": plan.batch,
+        "n_threads": plan.batch_threads if test.prompt > 1 else plan.threads,
+        "flash_attn": isinstance(plan.attention, FlashAttention),
+        "test": test.name,
+        "n_prompt": test.prompt,
+        "n_gen": test.generate,
+        "n_depth": test.depth,
+        "avg_ns": round(statistics.mean(samples)),
+        "stddev_ns": round(_deviation(samples)),
+        "avg_ts": statistics.mean(rates),
+        "stddev_ts": _deviation(rates),
+        "samples_ns": samples,
+        "samples_ts": rates,
+    }
+
+
+def _deviation(values: list[int] | list[float]) -> float:
+    return statistics.stdev(values) if len(values) > 1 else 0.0
+
+
+def _file_type(model: LoadedModel) -> str:
+    from gguf import LlamaFileType
+
+    try:
+        name: str = LlamaFileType(model.file.metadata.get("general.file_type", -1)).name
+    except ValueError:
+        return ""
+    return name.partition("_")[2]

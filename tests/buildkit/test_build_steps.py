@@ -1,0 +1,85 @@
+"""The steps of a build that need no compiling of ggml. test_install.py has the whole."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from llamaloom_buildkit import backend, bindings, source, toolchain
+from llamaloom_buildkit.support import BuildError
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def requirements(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    metadata = tmp_path / backend.prepare_metadata_for_build_wheel(str(tmp_path)) / "METADATA"
+    lines = metadata.read_text().splitlines()
+    return {line.partition(": ")[2].strip() for line in lines if line.startswith("Requires-Dist")}
+
+
+def test_a_clone_points_pip_at_its_siblings(tmp_path, monkeypatch):
+    assert requirements(ROOT, tmp_path, monkeypatch) == {
+        f"llamaloom-core @ {(ROOT / 'core').as_uri()}",
+        f"llamaloom-backend-cpu @ {(ROOT / 'backends/cpu').as_uri()}",
+        f"llamaloom-backend-cpu @ {(ROOT / 'backends/cpu').as_uri()} ; extra == 'cpu'",
+    }
+
+
+def test_a_distribution_on_its_own_asks_for_its_siblings_by_version(tmp_path, monkeypatch):
+    alone = shutil.copytree(ROOT / "samplers", tmp_path / "samplers")
+    assert requirements(alone, tmp_path, monkeypatch) == {"llamaloom-core==0.1.0"}
+
+
+def test_no_compiler_is_said_with_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(BuildError, match=r"no C\+\+ compiler was found.*Install one"):
+        toolchain.find_compilers()
+    assert toolchain.tool_requires() == ["cmake>=3.21", "ninja>=1.10"]
+
+
+def test_a_source_that_is_not_the_pinned_one_is_refused(monkeypatch, tmp_path):
+    (tmp_path / "ggml.tar.gz").write_bytes(b"something else")
+    monkeypatch.setenv(source.VARIABLE, str(tmp_path / "ggml.tar.gz"))
+    with pytest.raises(BuildError, match="its SHA-256 is"):
+        source.find_source()
+    monkeypatch.setenv(source.VARIABLE, str(tmp_path))
+    with pytest.raises(BuildError, match="neither a ggml tree"):
+        source.find_source()
+
+
+def test_any_change_to_a_tree_changes_its_digest(monkeypatch, tmp_path):
+    (tmp_path / "include").mkdir()
+    monkeypatch.setenv(source.VARIABLE, str(tmp_path))
+    digests = []
+    for content in ("one", "two", "one"):
+        (tmp_path / "include/ggml.h").write_text(content)
+        digests.append(source.find_source().digest)
+    assert digests[0] == digests[2] != digests[1]
+
+
+DECLARATIONS = """
+enum kind { FIRST = 1 };
+struct pair { int left; double right; };
+int measure(struct pair *, enum kind);
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("", ""), ("= 1", "= 2"), ("int left;", "short gap, left;"), ("int measure", "long measure")],
+)
+def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new):
+    (tmp_path / "ggml.h").write_text(DECLARATIONS.replace(old, new))
+    (tmp_path / "ggml-alloc.h").touch()
+    (tmp_path / "ggml-backend.h").touch()
+    (tmp_path / "check.c").write_text(bindings.header_check(DECLARATIONS))
+    command = [
+        toolchain.find_compilers()[1],
+        "-fsyntax-only",
+        f"-I{tmp_path}",
+        tmp_path / "check.c",
+    ]
+    assert (subprocess.run(command, capture_output=True).returncode == 0) == (old == new)

@@ -1,0 +1,156 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from llamaloom import Llama
+from tests.cli import COMMAND, llamaloom
+from tests.conftest import SMOLLM
+from tests.models import rewritten
+
+QUESTION = "What is the capital of France?"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and a terminal")
+
+
+def prompt_tokens(stderr):
+    return [int(count) for count in re.findall(r"prompt: (\d+) tokens", stderr)]
+
+
+def test_the_readmes_command_answers_and_then_needs_no_network():
+    first = llamaloom("run", "-hf", SMOLLM, "-p", QUESTION, "--temp", 0)
+    assert first.returncode == 0
+    assert first.stdout.startswith("The capital of France is Paris.")
+    assert re.search(r"generation: \d+ tokens in .* tokens/s", first.stderr)
+    again = llamaloom(
+        "run", "-hf", SMOLLM, "--offline", "--greedy", stdin=QUESTION.encode() + b"\n"
+    )
+    assert again.stdout == first.stdout
+
+
+def test_without_a_template_the_flags_mean_what_the_python_arguments_do(tiny_file):
+    flags = ["-n", 12, "-s", 4, "--temp", 1.3, "--top-k", 9, "--repeat-penalty", 1.5, "-fa", "on"]
+    done = llamaloom("run", "-m", tiny_file, "-no-cnv", "-p", "The fox", *flags)
+    options = {"max_tokens": 12, "seed": 4, "temperature": 1.3, "top_k": 9, "repeat_penalty": 1.5}
+    with Llama(tiny_file, flash_attn=True, verbose=False) as model:
+        assert done.stdout == model("The fox", **options)["choices"][0]["text"] + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_prompt_is_the_same_from_a_flag_a_file_or_a_pipe(tiny_file, tmp_path, encoding):
+    common = ["run", "-m", tiny_file, "--temp", 0, "-n", 8]
+    expected = llamaloom(*common, "-p", "Café\n\nthe lazy\ndog").stdout
+    (tmp_path / "prompt.txt").write_bytes("Café\r\n\r\nthe lazy\r\ndog\r\n".encode(encoding))
+    assert llamaloom(*common, "-f", tmp_path / "prompt.txt").stdout == expected
+    assert (
+        llamaloom(*common, "-p", "Café", stdin="the lazy\ndog\n".encode(encoding)).stdout
+        == expected
+    )
+
+
+@posix_only
+def test_a_pipe_that_nobody_writes_to_does_not_block_a_prompt(tiny_file):
+    reading, writing = os.pipe()
+    command = [*COMMAND, "run", "-m", tiny_file, "-p", "fox", "-n", "2"]
+    done = subprocess.run(command, stdin=reading, capture_output=True, timeout=60, check=True)
+    os.close(reading)
+    os.close(writing)
+    assert b"add `-f -` to wait" in done.stderr
+
+
+def test_a_chat_remembers_and_does_not_reread_its_history(smollm_f16):
+    lines = b"My name is Ada and my cat is called Biscuit.\nWhat is my cat called?\n/clear\nHi\n"
+    done = llamaloom("run", "-m", smollm_f16, "-i", "--temp", 0, "-n", 30, stdin=lines)
+    assert done.returncode == 0
+    assert done.stdout.count("Biscuit") >= 2
+    first, second, _ = prompt_tokens(done.stderr)
+    assert second < 20 < first
+
+
+@posix_only
+def test_ctrl_c_stops_the_answer_and_not_the_chat(smollm_f16):
+    import pexpect
+
+    arguments = [*COMMAND[1:], "run", "-m", str(smollm_f16), "--temp", "0"]
+    chat = pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=120, echo=False)
+    chat.expect("> ")
+    chat.sendline("Write a very long story about a dragon.")
+    chat.expect(r"\w+ \w+ \w+")
+    chat.sendintr()
+    chat.expect(r"generation: (\d+) tokens")
+    assert int(chat.match[1]) < 100
+    chat.expect("> ")
+    chat.sendline(QUESTION)
+    chat.expect("Paris")
+    chat.expect("> ")
+    chat.sendeof()
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+
+
+@posix_only
+def test_ctrl_c_during_a_long_prompt_ends_cleanly(smollm_f16):
+    command = [*COMMAND, "run", "-m", smollm_f16, "-p", "word " * 7000]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as process:
+        assert b"loaded" in process.stderr.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate()
+    assert (process.returncode, output.strip()) == (130, b"")
+    assert b"Traceback" not in errors
+
+
+@posix_only
+def test_a_reader_that_leaves_causes_no_complaint(smollm_f16):
+    command = [*COMMAND, "run", "-m", smollm_f16, "-p", "Write a long story.", "--temp", "0"]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert len(process.stderr.readlines()) == 1
+    assert process.returncode == 141
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-m", "absent.gguf"], "absent.gguf does not exist"),
+        (["-m", __file__], "test_run.py is not a GGUF file"),
+        (["-c", 16, "-p", "dog " * 40], "but the context holds 16"),
+        (["-p", ""], "The prompt is empty"),
+        (["-f", "absent.txt"], "absent.txt cannot be read"),
+        (["--top-p", "1.5"], "top_p is '1.5'"),
+        (["-t", "two"], "n_threads is 'two'"),
+        (["--override-kv", "general.architecture=str:zebra"], "architecture 'zebra'"),
+        (["--override-kv", "llama.block_count=int:3"], "blk.2.attn_norm.weight is missing"),
+        (["--override-kv", "llama.block_count=3"], "is not KEY=TYPE:VALUE"),
+        (["--override-kv", "tokenizer.chat_template=str:{% if"], "chat template"),
+        (["-no-cnv", "-sys", "Be brief."], "leave out -i, -sys"),
+    ],
+)
+def test_bad_input_gives_one_message(tiny_file, flags, message):
+    done = llamaloom("run", "-m", tiny_file, "-p", "fox", *flags)
+    assert done.returncode in (1, 2)
+    assert done.stdout == ""
+    assert done.stderr.count("error:") == 1
+    assert message in done.stderr
+
+
+def test_a_model_with_no_template_continues_a_text_but_cannot_chat(tiny_file, tmp_path):
+    base = rewritten(tiny_file, tmp_path / "base.gguf", keys={"tokenizer.chat_template": None})
+    flags = ["-p", "The fox", "--temp", 0, "-n", 5]
+    assert llamaloom("run", "-m", base, *flags).stdout == (
+        llamaloom("run", "-m", tiny_file, "-no-cnv", *flags).stdout
+    )
+    assert "has no chat template" in llamaloom("run", "-m", base, "-i").stderr
+
+
+def test_help_imports_no_heavy_library():
+    done = llamaloom("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "bench" in done.stdout
+    assert "argparse" in done.stderr
+    assert not re.search("numpy|pydantic|cffi|pluggy", done.stderr)

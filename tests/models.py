@@ -1,0 +1,76 @@
+"""Makes, edits and runs model files for tests."""
+
+from contextlib import closing
+
+import gguf
+import numpy as np
+
+from llamaloom.config.options import LoadOptions
+from llamaloom.convert import convert_checkpoint
+from llamaloom.engine.model import LoadedModel
+from llamaloom.memory import Batch
+
+
+def converted(folder, output, quant="F32"):
+    convert_checkpoint(folder, output, quant=quant)
+    return output
+
+
+def rewritten(source, output, *, keys=None, tensors=None, shard_tensors=0, alignment=None):
+    """A copy made with the gguf package. None removes a key or tensor.
+
+    A tensor is an array, or its bytes by row and their type.
+    """
+    reader = gguf.GGUFReader(source)
+    fields = {name: f for name, f in reader.fields.items() if not name.startswith("GGUF.")}
+    keys = dict(keys or {})
+    architecture = keys.pop("general.architecture", fields.pop("general.architecture").contents())
+    writer = gguf.GGUFWriter(output, architecture, split_max_tensors=shard_tensors)
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for name, field in fields.items():
+        if name not in keys:
+            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    kept = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, value in (kept | (tensors or {})).items():
+        if value is not None:
+            data, kind = value if isinstance(value, tuple) else (value, None)
+            writer.add_tensor(name, data, raw_dtype=kind)
+    finish(writer)
+    return output
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def loaded(path, **options):
+    return closing(LoadedModel(path, LoadOptions(**options)))
+
+
+def run(model, tokens, *, chunk=None, sequence=0):
+    """Add tokens to a sequence, `chunk` at a time, and return the logits of each."""
+    rows = []
+    for start in range(0, len(tokens), chunk or len(tokens)):
+        part = tokens[start : start + (chunk or len(tokens))]
+        first = model.runner.pages.length(sequence)
+        positions = range(first, first + len(part))
+        rows.append(
+            model.runner.run(Batch(part, positions, [sequence] * len(part), range(len(part))))
+        )
+    return np.concatenate(rows)
+
+
+def logits_of(path, tokens, *, chunk=None, **options):
+    with loaded(path, **options) as model:
+        return run(model, tokens, chunk=chunk)
+
+
+def random_tokens(count, *, seed=0, below=300):
+    return np.random.default_rng(seed).integers(below, size=count).tolist()

@@ -1,0 +1,94 @@
+import random
+
+import numpy as np
+import pytest
+
+from llamaloom.errors import ContextOverflowError, InputError
+from llamaloom.memory import Batch
+from llamaloom.runtime.runner import Cancelled
+from tests.checkpoints import relative_error
+from tests.models import loaded, logits_of, random_tokens, run
+
+
+@pytest.mark.parametrize("flash_attn", [None, True, False])
+def test_mixed_sequences_give_the_logits_that_each_gives_alone(tiny_file, flash_attn):
+    """Sequences grow and shrink at random, so their pages interleave and are reused."""
+    choose = random.Random(0)
+    texts = {sequence: random_tokens(200, seed=sequence) for sequence in (3, 7, 8, 40)}
+    alone = {s: logits_of(tiny_file, tokens, flash_attn=flash_attn) for s, tokens in texts.items()}
+    with loaded(tiny_file, n_ctx=1024, flash_attn=flash_attn) as model:
+        pages = model.runner.pages
+        for _ in range(40):
+            shortened = choose.choice(list(texts))
+            pages.truncate(shortened, choose.randrange(190))
+            owners = [
+                s for s in texts for _ in range(min(choose.randrange(25), 200 - pages.length(s)))
+            ]
+            choose.shuffle(owners)
+            positions = [pages.length(s) + owners[:row].count(s) for row, s in enumerate(owners)]
+            tokens = [texts[s][p] for s, p in zip(owners, positions, strict=True)]
+            wanted = sorted(choose.sample(range(len(owners)), choose.randint(1, len(owners))))
+            logits = model.runner.run(Batch(tokens, positions, owners, wanted))
+            expected = np.array([alone[owners[row]][positions[row]] for row in wanted])
+            assert relative_error(logits, expected) < 0.01
+
+
+def test_a_batch_with_no_outputs_still_fills_memory(tiny_file):
+    tokens = random_tokens(40)
+    with loaded(tiny_file) as model:
+        assert model.runner.run(Batch(tokens[:30], range(30), [0] * 30, [])).shape == (0, 320)
+        rest = run(model, tokens[30:])
+    assert relative_error(rest, logits_of(tiny_file, tokens)[30:]) < 0.005
+
+
+def test_a_reused_graph_gives_the_logits_of_a_new_one(tiny_file):
+    tokens = random_tokens(20)
+    with loaded(tiny_file) as model:
+        fresh = []
+        for token in tokens:
+            fresh.append(run(model, [token]))
+            run(model, [1, 2], sequence=1)  # Another shape, so the next step builds its graph anew.
+            model.runner.pages.truncate(1, 0)
+    assert np.array_equal(np.concatenate(fresh), logits_of(tiny_file, tokens, chunk=1))
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (Batch([320], [2], [0], [0]), "token id 320 at index 0"),
+        (Batch([5, -1], [2, 3], [0, 0], []), "token id -1 at index 1"),
+        (Batch([1.5], [2], [0], [0]), "token id 1.5"),
+        (Batch([2**40], [2], [0], [0]), "from 0 to 319"),
+        (Batch([5], [7], [0], [0]), "next position is 2"),
+        (Batch([5, 6], [2], [0, 0], [0]), "2 tokens, 1 positions"),
+        (Batch([], [], [], []), "at least one token"),
+        (Batch([5], [2], [0], [1]), "not ascending rows"),
+        (Batch([5, 6], [2, 3], [0, 0], [1, 0]), "not ascending rows"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_changes_nothing(tiny_file, batch, message):
+    with loaded(tiny_file) as model:
+        run(model, [1, 2])
+        with pytest.raises(InputError, match=message):
+            model.runner.run(batch)
+        assert relative_error(run(model, [3]), logits_of(tiny_file, [1, 2, 3])[2:]) < 0.005
+
+
+def test_a_full_pool_refuses_the_whole_batch(tiny_file):
+    with loaded(tiny_file, n_ctx=256) as model:
+        run(model, random_tokens(240))
+        with pytest.raises(ContextOverflowError, match="2 pages of 16, and 1 of 16 are free"):
+            model.runner.run(Batch([1, 1], [0, 0], [1, 2], []))
+        assert model.runner.pages.free_pages == 1
+
+
+def test_a_cancelled_step_leaves_its_sequence_as_it_was(tiny_file):
+    tokens = random_tokens(50)
+    polls = iter(range(1000))
+    with loaded(tiny_file) as model:
+        run(model, tokens[:10])
+        with pytest.raises(Cancelled):
+            batch = Batch([9] * 40, range(10, 50), [0] * 40, [39])
+            model.runner.run(batch, cancelled=lambda: next(polls) == 12)
+        rest = run(model, tokens[10:])
+    assert relative_error(rest, logits_of(tiny_file, tokens)[10:]) < 0.005
