@@ -80,7 +80,10 @@ def _read_header(path: Path) -> list[StoredTensor]:
         if size <= 8 or start > size:
             raise _truncated(path, size, "its header is incomplete")
         file.seek(8)
-        entries = json.loads(file.read(length))
+        try:
+            entries = json.loads(file.read(length))
+        except RecursionError:
+            raise ValueError("its header nests too deeply") from None
     entries.pop("__metadata__", None)
 
     tensors, position = [], 0

@@ -110,7 +110,7 @@ def _progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[int], object
     if not shown:
         yield lambda _: None
         return
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else 5
     with tqdm(

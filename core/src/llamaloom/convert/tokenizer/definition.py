@@ -74,7 +74,7 @@ def from_byte_fallback(
         raise unsupported(path, f"a vocabulary without {SPACE!r} for the space")
     for text, id in model["vocab"].items():
         kind = TokenKind.BYTE if _BYTE.fullmatch(text) else TokenKind.NORMAL
-        if text == model.get("unk_token"):
+        if text == (model.get("unk_token") or "<unk>"):
             kind = TokenKind.UNKNOWN
         table.put(id, text, kind, -float(ranks.get(text, len(merges))))
     return {"model": "llama", "pre": "default", "add_space_prefix": bool(space_prefix)}

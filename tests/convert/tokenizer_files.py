@@ -1,0 +1,103 @@
+"""Small tokenizers of each kind, trained by the libraries that define the formats."""
+
+import io
+
+from tests.convert.helpers import TEXTS, edit_json
+
+_TAIL = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+    + _TAIL
+)
+QWEN2 = LLAMA3.replace("{1,3}", "")
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _TAIL
+)
+BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
+VOCAB_SIZE = 400
+
+
+def clear_tokenizer(folder):
+    for pattern in ("tokenizer*", "special_tokens_map.json", "chat_template.*"):
+        for path in folder.glob(pattern):
+            path.unlink()
+
+
+def save_byte_level(folder, kind):
+    import tokenizers
+    import transformers
+    from tokenizers import pre_tokenizers as pre
+
+    def split(pattern):
+        isolate = pre.Split(tokenizers.Regex(pattern), "isolated")
+        return pre.Sequence([isolate, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+    gpt2 = pre.ByteLevel(add_prefix_space=False)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    # Merges that cross every kind of boundary show where a pre-tokenizer cuts.
+    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 8,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    tokenizer.pre_tokenizer = {
+        "gpt-2": gpt2,
+        "smollm": pre.Sequence([pre.Digits(individual_digits=True), gpt2]),
+        "llama-bpe": split(LLAMA3),
+        "dbrx": split(LLAMA3),
+        "qwen2": split(QWEN2),
+        "tekken": split(TEKKEN),
+    }[kind]
+    if kind == "qwen2":
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+    if kind in ("llama-bpe", "tekken"):
+        tokenizer.model.ignore_merges = True
+        template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+        byte_level = tokenizers.processors.ByteLevel()
+        tokenizer.post_processor = tokenizers.processors.Sequence([byte_level, template])
+    tokenizer.add_tokens(["<think>"])
+    clear_tokenizer(folder)
+    fast = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
+    )
+    fast.save_pretrained(folder)
+    return fast
+
+
+def save_sentencepiece(folder, **options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    defaults = {
+        "model_type": "bpe",
+        "vocab_size": VOCAB_SIZE - 8,
+        "hard_vocab_limit": False,
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "minloglevel": 2,
+    }
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS[:2] * 4), model_writer=model, **defaults | options
+    )
+    clear_tokenizer(folder)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **names)
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def save_byte_fallback(folder):
+    """The tokenizer.json that transformers makes of a SentencePiece model, and nothing else."""
+    import transformers
+
+    save_sentencepiece(folder)
+    fast = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
+    fast.save_pretrained(folder)
+    (folder / "tokenizer.model").unlink(missing_ok=True)
+    return fast
