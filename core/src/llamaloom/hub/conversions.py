@@ -1,8 +1,10 @@
 """Converts a checkpoint once, and again when it changes."""
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ..errors import ConversionError
 from .records import Record, cache_name
 
 
@@ -35,8 +37,22 @@ def converted(
     from ..convert import convert_checkpoint, find_quant
 
     find_quant(quant)
+    _check_writable(output.parent)
     with record.locked():
         if not record.load(source):
             convert_checkpoint(checkpoint(), output, quant=quant, name=name, progress=progress)
             record.save([output], source)
     return output
+
+
+def _check_writable(folder: Path) -> None:
+    """Find this out before the weights are downloaded."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConversionError(
+            f"The converted model cannot be saved in {folder}: {error.strerror}. "
+            "Check its permissions, or choose another folder (LLAMALOOM_CACHE, cache_dir or "
+            "local_dir)."
+        ) from error

@@ -3,7 +3,7 @@
 import warnings
 from pathlib import Path
 
-from ..errors import LlamaloomWarning, ModelNotFoundError
+from ..errors import InputError, LlamaloomWarning, ModelNotFoundError
 from ..modelfile import ModelFile
 from . import names
 from .conversions import converted
@@ -38,7 +38,7 @@ def _from_cache(request: Request) -> Path | None:
     try:
         repository = CachedRepository(request)
         files = _gather(request, repository)
-    except ModelNotFoundError:
+    except (ModelNotFoundError, InputError):  # The hub may well have what the cache lacks.
         return None
     # The cache holds only some of a repository's files, so the default among them is a stopgap.
     if request.quant or request.filename or not names.gguf_models(repository.files):
@@ -60,6 +60,12 @@ def _gather(request: Request, repository: Repository) -> list[Path]:
     if shards:
         paths = [repository.get(shard, request.local_dir) for shard in shards]
         ModelFile(paths[0]).close()
+    elif "config.json" not in files:
+        raise ModelNotFoundError(
+            f"{source} has neither a GGUF model nor the config.json of a whole checkpoint. "
+            f"It has: {names.listing(sorted(files)) or 'no files'}. "
+            "Name a repository that holds one of those."
+        )
     else:
         paths = [
             converted(
@@ -80,12 +86,6 @@ def _download_checkpoint(request: Request, repository: Repository) -> Path:
     """The small files come first, so that what cannot be converted is refused early."""
     from .. import convert
 
-    if "config.json" not in repository.files:
-        raise ModelNotFoundError(
-            f"{request.source} has neither a GGUF model nor the config.json of a whole checkpoint. "
-            f"It has: {names.listing(sorted(repository.files)) or 'no files'}. "
-            "Name a repository that holds one of those."
-        )
     folder = repository.get("config.json").parent
     for file in filter(convert.is_settings_file, repository.files):
         repository.get(file)

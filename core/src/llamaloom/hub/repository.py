@@ -13,8 +13,8 @@ from huggingface_hub import constants
 
 from ..errors import DownloadError, ModelNotFoundError
 from .failures import explained, offline_error
-from .output import download_output, hub_logging
 from .request import Request, is_commit
+from .stderr import download_output, hub_logging
 
 _CONNECT_SECONDS = 5
 _NEVER_PAGES = (".gguf", ".safetensors", ".json", ".model", ".jinja")
