@@ -28,9 +28,25 @@ if(EXISTS "${CMAKE_SOURCE_DIR}/declarations.c")
     add_library(declarations OBJECT declarations.c)
     target_include_directories(declarations PRIVATE "${GGML_SOURCE}/include")
     set_target_properties(declarations PROPERTIES C_STANDARD 11)
+    if(NOT MSVC)
+        # Nothing hot is in these, and optimizing them is much of core's build.
+        set(unused gguf.cpp ggml-opt.cpp ggml-backend-meta.cpp)
+        list(TRANSFORM unused PREPEND "${GGML_SOURCE}/src/")
+        set_source_files_properties(
+            ${unused} TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O0)
+    endif()
+elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # The ggml-base that runs is core's. A backend needs only its name, so an empty one will do.
+    file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")
+    set_target_properties(ggml-base PROPERTIES SOURCES "${CMAKE_BINARY_DIR}/empty.c")
+    target_link_options(ggml-base INTERFACE "LINKER:--no-as-needed")
 elseif(NOT MSVC)
-    # A backend only links against this copy. The one that runs is core's.
     target_compile_options(ggml-base PRIVATE -O0)
+endif()
+
+# The baseline variant, where a better one is built for this very machine.
+if(LLAMALOOM_FALLBACK AND NOT MSVC)
+    target_compile_options(${LLAMALOOM_FALLBACK} PRIVATE -Og)
 endif()
 
 set(variants "")

@@ -24,9 +24,10 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
 
     wanted = os.environ.get(VARIABLE) or "native"
     if wanted == "native":
+        better = [target for target in _runnable(cmake, list(features)) if target != baseline]
+        cmake.configure({"LLAMALOOM_FALLBACK": baseline if better else ""})
         # An old compiler may lack the newest instructions; the next best variant then serves.
-        best = (v for v in _runnable(cmake, list(features)) if cmake.builds([baseline, v]))
-        targets = [baseline, next(best, baseline)]
+        targets = [baseline, next((v for v in better if cmake.builds([baseline, v])), baseline)]
     elif wanted == "all":
         targets = list(features)
     else:
@@ -34,6 +35,8 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
     if not features.keys() >= set(targets):
         known = ", ".join(target.removeprefix(_PREFIX) for target in features)
         raise BuildError(f"{VARIABLE}={wanted} is not known. Use native, all, or some of {known}.")
+    if wanted != "native" or targets == [baseline, baseline]:
+        cmake.configure({"LLAMALOOM_FALLBACK": ""})
     cmake.build(targets)
     return {target: features[target] for target in targets}
 
