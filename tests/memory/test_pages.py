@@ -39,4 +39,4 @@ def test_the_lowest_free_pages_go_first():
         table.extend({sequence: PAGE_SIZE})
     table.truncate(0, 0)
     table.extend({3: 3 * PAGE_SIZE})
-    assert table.pages(3).tolist() == [0, 2, 4]
+    assert table.pages(3) == [0, 2, 4]

@@ -7,4 +7,3 @@ from llamaloom.hookspecs import Backend
 
 class CpuBackend(Backend):
     native = Path(__file__).with_name("native")
-    flash_attention = False

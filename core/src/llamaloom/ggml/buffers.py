@@ -5,7 +5,8 @@ import io
 import mmap
 import os
 import sys
-from typing import Any
+from array import array
+from typing import Any, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from .devices import Device
 from .library import Handle, ffi, lib, text
 from .types import F32, TensorType
 
+Data = Union[NDArray[Any], "array[int]", bytes]
 ALIGNMENT = 64
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
@@ -96,20 +98,22 @@ def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Han
     return None
 
 
-def write(tensor: Handle, values: NDArray[Any]) -> None:
+def write(tensor: Handle, values: Data) -> None:
     """Set all of a tensor's data, unless the graph does not use it and so gave it none."""
     if tensor.data:
-        lib.ggml_backend_tensor_set(tensor, ffi.from_buffer(values), 0, _whole(tensor, values))
+        source = ffi.from_buffer(values)
+        lib.ggml_backend_tensor_set(tensor, source, 0, _whole(tensor, source))
 
 
 def read(tensor: Handle, into: NDArray[Any]) -> None:
-    lib.ggml_backend_tensor_get(tensor, ffi.from_buffer(into), 0, _whole(tensor, into))
+    target = ffi.from_buffer(into)
+    lib.ggml_backend_tensor_get(tensor, target, 0, _whole(tensor, target))
 
 
-def _whole(tensor: Handle, values: NDArray[Any]) -> int:
+def _whole(tensor: Handle, data: Handle) -> int:
     size: int = lib.ggml_nbytes(tensor)
-    if size != values.nbytes:
-        raise ComputeError(f"{text(tensor.name)!r} holds {size} bytes, not {values.nbytes}.")
+    if size != len(data):
+        raise ComputeError(f"{text(tensor.name)!r} holds {size} bytes, not {len(data)}.")
     return size
 
 

@@ -7,10 +7,39 @@ from .buffers import out_of_memory
 from .devices import Device
 from .library import Handle, ffi, lib
 
+# After a graph, idle threads spin for this many times 131,072 pauses, a few milliseconds each.
+# One outlasts the gap between two steps. ggml's 50 would keep other Python threads off the cores.
+_POLL = 1
+
+
+class Workspace:
+    """The working memory of one graph at a time."""
+
+    def __init__(self, backend: Handle) -> None:
+        self.scheduler = ffi.NULL
+        self._backend = backend
+        self._capacity = 0
+
+    def allocate(self, graph: Handle, *, size: int) -> None:
+        """Give a graph of up to `size` tensors its memory. The graph before it becomes unusable."""
+        if size > self._capacity:
+            self.close()
+            self._capacity = size + size // 4
+            self.scheduler = lib.ggml_backend_sched_new(
+                [self._backend], ffi.NULL, 1, self._capacity, False, False
+            )
+        lib.ggml_backend_sched_reset(self.scheduler)
+        # Allocating would grow the memory by itself, but would not survive a failure to do so.
+        reserved = lib.ggml_backend_sched_reserve(self.scheduler, graph)
+        if not (reserved and lib.ggml_backend_sched_alloc_graph(self.scheduler, graph)):
+            raise out_of_memory("the working memory of a batch")
+
+    def close(self) -> None:
+        scheduler, self.scheduler, self._capacity = self.scheduler, ffi.NULL, 0
+        lib.ggml_backend_sched_free(scheduler)
+
 
 class Executor:
-    """Holds the working memory of one graph at a time."""
-
     def __init__(self, device: Device, *, threads: int) -> None:
         self._backend = lib.ggml_backend_dev_init(device.handle, ffi.NULL)
         if not self._backend:
@@ -21,41 +50,41 @@ class Executor:
         # Without a pool, ggml starts and joins its threads for every graph.
         settings = ffi.new("struct ggml_threadpool_params *")
         lib.ggml_threadpool_params_init(settings, threads)
+        settings.poll = _POLL
         self._pool = device.function("ggml_threadpool_new")(settings)
         device.function("ggml_backend_cpu_set_threadpool")(self._backend, self._pool)
-        self._scheduler = ffi.NULL
-        self._capacity = 0
+        self._workspaces: list[Workspace] = []
+        self._settings: tuple[int, Handle] | None = None
 
-    def allocate(self, graph: Handle, *, size: int) -> None:
-        """Give a graph of up to `size` tensors its memory. The graph before it becomes unusable."""
-        if size > self._capacity:
-            lib.ggml_backend_sched_free(self._scheduler)
-            self._capacity = size + size // 4
-            self._scheduler = lib.ggml_backend_sched_new(
-                [self._backend], ffi.NULL, 1, self._capacity, False, False
-            )
-        lib.ggml_backend_sched_reset(self._scheduler)
-        # Allocating would grow the memory by itself, but would not survive a failure to do so.
-        reserved = lib.ggml_backend_sched_reserve(self._scheduler, graph)
-        if not (reserved and lib.ggml_backend_sched_alloc_graph(self._scheduler, graph)):
-            raise out_of_memory("the working memory of a batch")
+    def workspace(self) -> Workspace:
+        self._workspaces.append(Workspace(self._backend))
+        return self._workspaces[-1]
 
     def compute(
-        self, graph: Handle, *, threads: int, cancelled: Callable[[], bool] | None = None
+        self,
+        graph: Handle,
+        workspace: Workspace,
+        *,
+        threads: int,
+        cancelled: Callable[[], bool] | None = None,
     ) -> bool:
-        """Run the allocated graph. Return False if `cancelled`, asked after each node, ended it."""
-        self._set_threads(self._backend, threads)
-        poll = ffi.NULL
+        """Run an allocated graph. Return False if `cancelled`, asked after each node, ended it."""
+        poll = None
         if cancelled is not None:
             poll = ffi.callback("ggml_abort_callback", lambda _: cancelled(), error=True)
-        self._set_abort(self._backend, poll, ffi.NULL)
-        status = lib.ggml_backend_sched_graph_compute(self._scheduler, graph)
+        if self._settings != (threads, poll):
+            self._settings = None
+            self._set_threads(self._backend, threads)
+            self._set_abort(self._backend, poll or ffi.NULL, ffi.NULL)
+            self._settings = threads, poll
+        status = lib.ggml_backend_sched_graph_compute(workspace.scheduler, graph)
         if status not in (lib.GGML_STATUS_SUCCESS, lib.GGML_STATUS_ABORTED):
             raise ComputeError(f"ggml failed to run the model (status {status}). Free some memory.")
         return bool(status == lib.GGML_STATUS_SUCCESS)
 
     def close(self) -> None:
-        lib.ggml_backend_sched_free(self._scheduler)
+        for workspace in self._workspaces:
+            workspace.close()
         lib.ggml_backend_free(self._backend)
         self._free_pool(self._pool)
-        del self._scheduler, self._backend, self._pool
+        del self._backend, self._pool

@@ -1,7 +1,9 @@
 """A batch of tokens, and its place in the pool."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,52 +29,57 @@ class Batch:
         return rows
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """One sequence's share of a step."""
 
     sequence: int
     rows: list[int]
-    pages: NDArray[np.int32]
+    pages: list[int]
 
 
 class Step:
-    """A batch whose tokens have been checked and given slots. Graph inputs are made from it."""
+    """A batch whose tokens have been checked and given slots. Graph inputs are made from it.
+
+    A model's weights push all else out of the caches, which makes each numpy call cost some ten
+    microseconds. So what a step of one token needs is made with lists and `array`.
+    """
 
     def __init__(self, batch: Batch, table: PageTable) -> None:
         rows = batch.rows_by_sequence()
         _check(batch, rows, table)
+        self.tokens = array("i", batch.tokens)
+        self.positions = array("i", batch.positions)
+        self.outputs = array("i", batch.outputs)
         table.extend({sequence: len(own) for sequence, own in rows.items()})
         self.members = [Member(s, own, table.pages(s)) for s, own in rows.items()]
-        self.tokens = np.array(batch.tokens, np.int32)
-        self.positions = np.array(batch.positions, np.int32)
-        self.outputs = np.array(batch.outputs, np.int32)
 
-    def slots(self) -> NDArray[np.int64]:
+    def slots(self) -> "array[int]":
         """Where each token's key and value go."""
-        slots = np.empty(len(self.tokens), np.int64)
-        for member in self.members:
-            page, within = np.divmod(self.positions[member.rows], PAGE_SIZE)
-            slots[member.rows] = member.pages[page] * PAGE_SIZE + within
+        slots = array("q", bytes(8 * len(self.tokens)))
+        for _, rows, pages in self.members:
+            for row in rows:
+                page, within = divmod(self.positions[row], PAGE_SIZE)
+                slots[row] = pages[page] * PAGE_SIZE + within
         return slots
 
     def reach(self) -> int:
         """All that these sequences hold lies in the slots before this one."""
-        return PAGE_SIZE * (1 + max(int(member.pages.max()) for member in self.members))
+        return PAGE_SIZE * (1 + max([max(member.pages) for member in self.members]))
 
     def visibility(self, slots: int) -> NDArray[np.bool_]:
         """(tokens, slots): whether the slot holds this token, or an earlier one of its sequence."""
         visible = np.empty((len(self.tokens), slots), np.bool_)
+        positions = np.asarray(self.positions)
         for member in self.members:
             held = np.full((slots // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
             held[member.pages] = np.arange(len(member.pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
-            visible[member.rows] = held.reshape(-1) <= self.positions[member.rows, None]
+            visible[member.rows] = held.reshape(-1) <= positions[member.rows, None]
         return visible
 
     def undo(self, table: PageTable) -> None:
         """Give the slots back, because the step did not run to its end."""
         for member in self.members:
-            table.truncate(member.sequence, int(self.positions[member.rows[0]]))
+            table.truncate(member.sequence, self.positions[member.rows[0]])
 
 
 def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:

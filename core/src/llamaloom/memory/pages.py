@@ -3,9 +3,6 @@
 import heapq
 from collections.abc import Mapping
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..errors import ContextOverflowError
 
 PAGE_SIZE = 16
@@ -37,8 +34,8 @@ class PageTable:
     def length(self, sequence: int) -> int:
         return self._lengths.get(sequence, 0)
 
-    def pages(self, sequence: int) -> NDArray[np.int32]:
-        return np.array(self._pages.get(sequence, ()), np.int32)
+    def pages(self, sequence: int) -> list[int]:
+        return list(self._pages.get(sequence, ()))
 
     def extend(self, counts: Mapping[int, int]) -> None:
         """Lengthen each sequence by its count of tokens: all of them, or none."""

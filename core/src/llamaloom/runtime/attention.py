@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import nn
+from ..ggml.buffers import Data
 from ..ggml.library import Handle
 from ..ggml.types import F16, F32, I64
 from ..memory import Step
@@ -56,7 +57,11 @@ class MaskedAttention(abc.ABC):
     def _mask(self, g: Graph, tokens: int) -> Handle:
         slots = g.visible_slots
 
-        def fill(step: Step) -> NDArray[np.uint16]:
+        def fill(step: Step) -> Data:
+            pages = step.members[0].pages
+            if tokens == 1 and pages == list(range(len(pages))):  # The usual step, made quickly.
+                seen = step.positions[0] + 1
+                return bytes(2 * seen) + _F16_MINUS_INFINITY.tobytes() * (slots - seen)
             return ~step.visibility(slots) * _F16_MINUS_INFINITY
 
         return g.step_input("mask", F16, (tokens, slots), fill)

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from numpy.typing import NDArray
-
 from .. import nn
 from ..errors import PluginError
 from ..ggml import buffers
@@ -13,7 +11,7 @@ from ..ggml.library import Handle
 from ..ggml.types import TensorType
 from ..memory import Step
 
-Fill = Callable[[Step], NDArray[Any]]
+Fill = Callable[[Step], buffers.Data]
 
 
 class Graph(Arena):

@@ -12,7 +12,7 @@ from .. import nn
 from ..errors import InputError, LlamaloomError
 from ..ggml import buffers
 from ..ggml.arena import Arena
-from ..ggml.executor import Executor
+from ..ggml.executor import Executor, Workspace
 from ..ggml.library import Handle
 from ..ggml.types import F16
 from ..memory import PAGE_SIZE, Batch, PageTable, Step
@@ -26,6 +26,7 @@ from .weights import Weights
 
 # No rule makes more ggml tensors than this for one operation, or for one layer of a projection.
 _MOST_TENSORS_PER_OPERATION = 24
+_INTEGERS = (int, np.integer)
 
 
 class Cancelled(LlamaloomError):
@@ -35,6 +36,7 @@ class Cancelled(LlamaloomError):
 @dataclass(frozen=True)
 class _Compiled:
     shape: tuple[int, int, int]
+    workspace: Workspace
     graph: Graph
     handle: Handle
     logits: Handle | None
@@ -53,7 +55,7 @@ class Runner:
             "remember": plan.attention.remember,
             "attend": plan.attention.attend,
         }
-        self._compiled: _Compiled | None = None
+        self._compiled: dict[Workspace, _Compiled] = {}
         trace(plan.model, tokens=2, outputs=1)  # A broken forward pass fails before the long part.
         with ExitStack() as resources:
             self._weights = Weights(file, plan.placements, resources)
@@ -65,6 +67,8 @@ class Runner:
             self._executor = resources.enter_context(
                 closing(Executor(plan.device, threads=threads))
             )
+            # A step of one token has a graph of its own, which outlasts the next prompt's.
+            self._single, self._batched = self._executor.workspace(), self._executor.workspace()
             self._release = weakref.finalize(self, resources.pop_all().close)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
         self._release.atexit = False
@@ -84,7 +88,9 @@ class Runner:
             compiled = self._compile(step)
             compiled.graph.fill_inputs(step)
             threads = self.plan.threads if len(step.tokens) == 1 else self.plan.batch_threads
-            if not self._executor.compute(compiled.handle, threads=threads, cancelled=cancelled):
+            if not self._executor.compute(
+                compiled.handle, compiled.workspace, threads=threads, cancelled=cancelled
+            ):
                 raise Cancelled
             logits = np.empty((len(step.outputs), self.vocab_size), np.float32)
             if compiled.logits is not None:
@@ -117,9 +123,10 @@ class Runner:
     def _compile(self, step: Step) -> _Compiled:
         """The graph for this shape of step. The last one is reused for as long as it fits."""
         shape = len(step.tokens), len(step.outputs), self.plan.attention.visible_slots(step)
-        if self._compiled is not None and self._compiled.shape == shape:
-            return self._compiled
-        self._compiled = None
+        workspace = self._single if shape[0] == 1 else self._batched
+        if (last := self._compiled.get(workspace)) and last.shape == shape:
+            return last
+        self._compiled.pop(workspace, None)
         traced = trace(self.plan.model, tokens=shape[0], outputs=shape[1])
         capacity = _MOST_TENSORS_PER_OPERATION * (len(traced.operations) + len(self._stored))
         graph = Graph(capacity, stored=self._stored, visible_slots=shape[2])
@@ -130,14 +137,14 @@ class Runner:
         size = graph.count + 2 * len(self._stored)
         stores = [tensor for store in traced.stores for tensor in values[store]]
         handle = graph.graph(stores, [logits] if logits else [], size=size)
-        self._executor.allocate(handle, size=size)
-        self._compiled = _Compiled(shape, graph, handle, logits)
-        return self._compiled
+        workspace.allocate(handle, size=size)
+        self._compiled[workspace] = _Compiled(shape, workspace, graph, handle, logits)
+        return self._compiled[workspace]
 
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
     for index, token in enumerate(tokens):
-        if not isinstance(token, int | np.integer) or not 0 <= token < vocab_size:
+        if not isinstance(token, _INTEGERS) or not 0 <= token < vocab_size:
             raise InputError(
                 f"The token id {token!r:.40} at index {index} is not in the model's vocabulary. "
                 f"Use integers from 0 to {vocab_size - 1}, from this model's own tokenizer."
