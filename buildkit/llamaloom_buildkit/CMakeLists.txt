@@ -24,6 +24,18 @@ function(llamaloom_publish target)
     file(GENERATE OUTPUT "${CMAKE_BINARY_DIR}/files/${target}" CONTENT "$<TARGET_FILE:${target}>")
 endfunction()
 
+# Declares a library that ships with each CPU variant that has the features `needs`, unless one
+# declared before it does.
+file(WRITE "${CMAKE_BINARY_DIR}/companions.txt" "")
+function(llamaloom_companion target needs)
+    llamaloom_publish(${target})
+    file(APPEND "${CMAKE_BINARY_DIR}/companions.txt" "${target};${needs}\n")
+endfunction()
+
+if(EXISTS "${CMAKE_SOURCE_DIR}/own/CMakeLists.txt")
+    add_subdirectory(own)
+endif()
+
 if(EXISTS "${CMAKE_SOURCE_DIR}/declarations.c")
     add_library(declarations OBJECT declarations.c)
     target_include_directories(declarations PRIVATE "${GGML_SOURCE}/include")

@@ -44,6 +44,8 @@ class Recipe:
     """CMake options."""
     cpu_variants: bool = False
     """Also ship the variants of ggml's CPU backend that LLAMALOOM_CPU_VARIANTS asks for."""
+    sources: str = ""
+    """A flat folder of the distribution's own C or C++, with a CMakeLists.txt."""
     declarations: str = ""
     """C declarations to check and bind with cffi."""
     notices: list[str] = field(default_factory=list)
@@ -60,6 +62,8 @@ def build_native(recipe: Recipe, root: Path, output: Path) -> None:
         # The project is copied because the checkout may be a temporary one, as for a git URL.
         wrapper = Path(__file__).with_name("CMakeLists.txt")
         write_if_changed(cmake.project / wrapper.name, wrapper.read_bytes())
+        if recipe.sources:
+            _mirror(root / recipe.sources, cmake.project / "own")
         checks = _bind(root / recipe.declarations, cmake, output) if recipe.declarations else []
         cmake.configure({**_OPTIONS, **recipe.options, "GGML_SOURCE": source.tree.as_posix()})
 
@@ -83,6 +87,15 @@ def _build_folder(recipe: Recipe, source: Source, compilers: list[str]) -> Path:
     key = repr((source, _OPTIONS, recipe.options, compilers, flags, sysconfig.get_platform()))
     name = recipe.package.replace("/", "-")
     return cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+
+
+def _mirror(folder: Path, copy: Path) -> None:
+    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    for name, content in files.items():
+        write_if_changed(copy / name, content)
+    for path in copy.iterdir():
+        if path.name not in files:
+            path.unlink()
 
 
 def _bind(path: Path, cmake: CMake, output: Path) -> list[str]:

@@ -11,15 +11,16 @@ _PREFIX = "ggml-cpu-"
 
 
 def build_variants(cmake: CMake) -> dict[str, list[str]]:
-    """Compile the wanted variants, and return the CPU features that each one's target needs."""
-    features = {}
-    for line in (cmake.folder / "variants.txt").read_text().splitlines():
-        target, *defines = line.split(";")
-        features[target] = [
-            define.removeprefix("GGML_").removeprefix("USE_")
-            for define in defines
-            if not define.startswith("GGML_BACKEND")
-        ]
+    """Compile the wanted variants and their companions. Return the CPU features that each needs."""
+    features, companions = _read_needs(cmake, "variants.txt"), _read_needs(cmake, "companions.txt")
+
+    def with_companions(*variants: str) -> list[str]:
+        targets = list(variants)
+        for variant in variants:
+            has = set(features[variant])
+            targets += [target for target, needs in companions.items() if has >= set(needs)][:1]
+        return targets
+
     baseline = next(iter(features))
 
     wanted = os.environ.get(VARIABLE) or "native"
@@ -27,7 +28,8 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
         better = [target for target in _runnable(cmake, list(features)) if target != baseline]
         cmake.configure({"LLAMALOOM_FALLBACK": baseline if better else ""})
         # An old compiler may lack the newest instructions; the next best variant then serves.
-        targets = [baseline, next((v for v in better if cmake.builds([baseline, v])), baseline)]
+        best = (v for v in better if cmake.builds(with_companions(baseline, v)))
+        targets = [baseline, next(best, baseline)]
     elif wanted == "all":
         targets = list(features)
     else:
@@ -37,8 +39,21 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
         raise BuildError(f"{VARIABLE}={wanted} is not known. Use native, all, or some of {known}.")
     if wanted != "native" or targets == [baseline, baseline]:
         cmake.configure({"LLAMALOOM_FALLBACK": ""})
+    targets = with_companions(*targets)
     cmake.build(targets)
-    return {target: features[target] for target in targets}
+    return {target: (features | companions)[target] for target in targets}
+
+
+def _read_needs(cmake: CMake, name: str) -> dict[str, list[str]]:
+    needs = {}
+    for line in (cmake.folder / name).read_text().splitlines():
+        target, *defines = line.split(";")
+        needs[target] = [
+            define.removeprefix("GGML_").removeprefix("USE_")
+            for define in defines
+            if not define.startswith("GGML_BACKEND")
+        ]
+    return needs
 
 
 def _runnable(cmake: CMake, targets: list[str]) -> list[str]:

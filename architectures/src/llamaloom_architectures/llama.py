@@ -1,26 +1,27 @@
-"""Llama 1 to 3 and the many models of their shape: SmolLM, TinyLlama, Yi."""
+"""Llama 1 to 3 and the many models of their shape: SmolLM, TinyLlama, Yi, Mixtral."""
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import field_validator
+from pydantic import model_validator
 
 from llamaloom import nn
 
 
 class Config(nn.DecoderConfig):
-    experts: int = nn.key("expert_count", default=0)
+    experts: int = nn.key("expert_count", default=0, ge=0, le=4096)
+    experts_used: int = nn.key("expert_used_count", default=0, ge=0)
 
-    @field_validator("experts")
-    @classmethod
-    def _dense_only(cls, experts: int) -> int:
-        if experts:
-            raise ValueError("mixture-of-experts models are not supported yet")
-        return experts
+    @model_validator(mode="after")
+    def _check_experts(self) -> "Config":
+        if self.experts and not 0 < self.experts_used <= self.experts:
+            raise ValueError(f"{self.experts_used} of {self.experts} experts cannot be used")
+        return self
 
 
 class Block(nn.Module):
     def __init__(self, c: Config) -> None:
         self.head_size = c.head_size
+        self.used = c.experts_used if c.experts else 0
         self.attn_norm = nn.RMSNorm(c.width, c.epsilon)
         self.attn_q = nn.Linear(c.width, c.heads * c.head_size)
         self.attn_k = nn.Linear(c.width, c.kv_heads * c.head_size)
@@ -28,14 +29,25 @@ class Block(nn.Module):
         self.attention = nn.Attention(c.heads, c.kv_heads, c.head_size)
         self.attn_output = nn.Linear(c.heads * c.head_size, c.width)
         self.ffn_norm = nn.RMSNorm(c.width, c.epsilon)
-        self.ffn_gate = nn.Linear(c.width, c.hidden_width)
-        self.ffn_up = nn.Linear(c.width, c.hidden_width)
-        self.ffn_down = nn.Linear(c.hidden_width, c.width)
+        if c.experts:
+            self.ffn_gate_inp = nn.Linear(c.width, c.experts)
+            self.ffn_gate_exps = nn.Experts(c.experts, c.width, c.hidden_width)
+            self.ffn_up_exps = nn.Experts(c.experts, c.width, c.hidden_width)
+            self.ffn_down_exps = nn.Experts(c.experts, c.hidden_width, c.width)
+        else:
+            self.ffn_gate = nn.Linear(c.width, c.hidden_width)
+            self.ffn_up = nn.Linear(c.width, c.hidden_width)
+            self.ffn_down = nn.Linear(c.hidden_width, c.width)
 
     def __call__(self, x: nn.Tensor, rope: nn.Rope, positions: nn.Tensor) -> nn.Tensor:
         qkv = nn.project(self.attn_norm(x), self.attn_q, self.attn_k, self.attn_v)
         q, k, v = (part.split_heads(self.head_size) for part in qkv)
         x = x + self.attn_output(self.attention(rope(q, positions), rope(k, positions), v))
+        if self.used:
+            experts = self.ffn_gate_exps, self.ffn_up_exps, self.ffn_down_exps
+            return x + nn.gated_experts(
+                self.ffn_norm(x), self.ffn_gate_inp, *experts, used=self.used
+            )
         return x + nn.gated_mlp(self.ffn_norm(x), self.ffn_gate, self.ffn_up, self.ffn_down)
 
 

@@ -27,8 +27,6 @@ PENDING_LOAD_ARGUMENTS: Mapping[str, tuple[object, ...]] = {
     "chat_handler": (None,),
     "draft_model": (None,),
     "tokenizer": (None,),
-    "type_k": (None, 1),
-    "type_v": (None, 1),
     "f16_kv": (True,),
     "spm_infill": (False,),
 }
@@ -45,6 +43,7 @@ PENDING_COMPLETION_ARGUMENTS: Mapping[str, tuple[object, ...]] = {
 }
 
 _ROPE_SCALING = {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"}
+_CACHE_TYPES = {None: "f16", 1: "f16", 2: "q4_0", 8: "q8_0"}
 
 Callback = Callable[[Any, Any], Any]
 
@@ -70,6 +69,14 @@ def rope_scaling_name(number: int | None) -> str | None:
             "Use -1 (the model's), 0 (none), 1 (linear) or 2 (YaRN)."
         )
     return _ROPE_SCALING[number]
+
+
+def cache_type_name(argument: str, number: int | None) -> str:
+    if not isinstance(number, int | None) or number not in _CACHE_TYPES:
+        raise UnsupportedError(
+            f"{argument}={number!r} is not supported. Use 1 (F16), 8 (Q8_0) or 2 (Q4_0)."
+        )
+    return _CACHE_TYPES[number]
 
 
 def as_text(text: str | bytes) -> str:

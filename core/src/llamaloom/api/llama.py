@@ -52,6 +52,9 @@ class Llama:
         yarn_beta_slow: float = 1.0,
         yarn_orig_ctx: int = 0,
         flash_attn: bool | None = None,
+        type_k: int | None = None,
+        type_v: int | None = None,
+        kernels: bool = True,
         no_perf: bool = False,
         last_n_tokens_size: int = 64,
         verbose: bool = True,
@@ -77,6 +80,9 @@ class Llama:
             "yarn_beta_slow": -1 if yarn_beta_slow == 1 else yarn_beta_slow,
             "yarn_orig_ctx": yarn_orig_ctx,
             "flash_attn": flash_attn,
+            "cache_type_k": arguments.cache_type_name("type_k", type_k),
+            "cache_type_v": arguments.cache_type_name("type_v", type_v),
+            "kernels": kernels,
             **arguments.without_pending(kwargs, arguments.PENDING_LOAD_ARGUMENTS),
         }
         options = validate(LoadOptions, given)

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n --n-gen", _count, "N", "generated tokens; 0 skips the test (default: 128)")
     add("-d --n-depth", _count, "N", "tokens already in the context (default: 0)")
     add("-t --threads", _count, "N", "threads (default: one per physical core)")
-    add("-fa --flash-attn", flags.switch, "on|off|auto", "ggml's flash attention (default: auto)")
+    add("-fa --flash-attn", flags.switch, "on|off|auto", "fused attention (default: auto)")
     parser.add_argument(
         "-r", "--repetitions", type=_count, default=5, metavar="N", help="timed runs (default: 5)"
     )

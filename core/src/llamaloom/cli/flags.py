@@ -59,7 +59,8 @@ def _behaviour(field: FieldInfo) -> dict[str, Any]:
         return {"action": _Override, "metavar": "KEY=TYPE:VALUE", "help": summary}
     if default is not None:
         summary += f" (default: {default})".replace("%", "%%")
-    names = [name for part in typing.get_args(kind) for name in typing.get_args(part)]
+    parts = (kind, *typing.get_args(kind))
+    names = [n for p in parts if typing.get_origin(p) is typing.Literal for n in typing.get_args(p)]
     return {"metavar": "|".join(map(str, names)) or "N", "help": summary}
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+CacheType = Literal["f16", "q8_0", "q4_0"]
 MAX_CONTEXT = 1 << 30
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
@@ -36,9 +37,14 @@ class LoadOptions(Options):
         0, "-ngl --gpu-layers --n-gpu-layers", "layers to run on a GPU (not supported yet: warns)"
     )
     flash_attn: bool | None = option(
-        None, "-fa --flash-attn", "use ggml's flash attention; auto takes the faster attention"
+        None, "-fa --flash-attn", "attend in one fused kernel; auto takes the faster attention"
     )
-    use_mmap: bool = option(True, "--mmap", "map the weights from the file, not read them")
+    kernels: bool = option(
+        True, "--kernels", "use the backend's own kernels: faster than ggml's, and batch-invariant"
+    )
+    cache_type_k: CacheType = option("f16", "-ctk --cache-type-k", "type of the keys in memory")
+    cache_type_v: CacheType = option("f16", "-ctv --cache-type-v", "type of the values in memory")
+    use_mmap: bool = option(True, "--mmap", "map the weights that are not repacked, not read them")
     use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
     repack: bool = option(True, "--repack", "lay weights out for faster products at load")
     kv_overrides: dict[str, bool | int | float | str] = option(

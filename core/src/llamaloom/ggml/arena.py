@@ -1,16 +1,19 @@
 """Makes ggml tensors and graphs. Shapes are in numpy's order here, the reverse of ggml's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..errors import PluginError
 from .library import Handle, ffi, lib
-from .types import TensorType
+from .types import TYPES, TYPES_BY_NAME, TensorType
 
 Shape = tuple[int, ...]
 _TENSOR_BYTES = lib.ggml_tensor_overhead()
+_MOST_SOURCES = 9
+_EVERY_THREAD = -1
 
 
 def _extents(shape: Shape) -> Shape:
@@ -26,6 +29,7 @@ class Arena:
         self._memory = np.empty(size, np.uint8)
         address = ffi.from_buffer(self._memory)
         self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
+        self._parameters: list[Handle] = []
 
     @property
     def count(self) -> int:
@@ -36,6 +40,32 @@ class Arena:
         """Call `ggml_<name>`. None is a null pointer."""
         arguments = tuple(ffi.NULL if value is None else value for value in arguments)
         return getattr(lib, "ggml_" + name)(self.context, *arguments)
+
+    def custom(
+        self,
+        function: int,
+        parameters: Any,
+        sources: Sequence[Handle | None],
+        shape: Shape,
+        kind: str = "F32",
+    ) -> Handle:
+        """See `hookspecs.kernels.Graph`."""
+        if len(sources) > _MOST_SOURCES:
+            raise PluginError(
+                f"A kernel has {len(sources)} sources, and ggml allows {_MOST_SOURCES}. "
+                "This is a mistake in the backend's plugin."
+            )
+        self._parameters.append(ffi.NULL if parameters is None else ffi.from_buffer(parameters))
+        return lib.ggml_custom_4d(
+            self.context,
+            TYPES_BY_NAME[kind].id,
+            *_extents(shape),
+            [source or ffi.NULL for source in sources],
+            len(sources),
+            ffi.cast("ggml_custom_op_t", function),
+            _EVERY_THREAD,
+            self._parameters[-1],
+        )
 
     def tensor(self, kind: TensorType, shape: Shape, *, name: str = "") -> Handle:
         tensor = lib.ggml_new_tensor_4d(self.context, kind.id, *_extents(shape))
@@ -52,15 +82,16 @@ class Arena:
         return lib.ggml_reshape_4d(self.context, tensor, *_extents(shape))
 
     def view(self, tensor: Handle, shape: Shape, strides: Shape = (), *, offset: int = 0) -> Handle:
-        """Part of a tensor that is not quantized. Strides and the offset count values.
+        """Part of a tensor. Strides and the offset count values, in whole blocks.
 
         `strides` leaves out the last axis, which is dense. Without it, all axes are.
         """
         strides = strides or tuple(math.prod(shape[axis:]) for axis in range(1, len(shape)))
         whole = shape[0] * (strides[0] if strides else 1)
-        size = tensor.nb[0]
-        steps = [size * stride for stride in (*strides[::-1], whole, whole, whole)[:3]]
-        return lib.ggml_view_4d(self.context, tensor, *_extents(shape), *steps, size * offset)
+        kind = TYPES[tensor.type]
+        counts = (*(*strides[::-1], whole, whole, whole)[:3], offset)
+        steps = [count // kind.block * kind.block_bytes for count in counts]
+        return lib.ggml_view_4d(self.context, tensor, *_extents(shape), *steps)
 
     def swap_outer(self, tensor: Handle) -> Handle:
         """View (a, b, c) as (b, a, c)."""
@@ -72,11 +103,17 @@ class Arena:
         lib.ggml_mul_mat_set_prec(product, lib.GGML_PREC_F32)
         return product
 
+    def softmax(self, scores: Handle, mask: Handle, *, scale: float, sinks: Handle) -> Handle:
+        result = lib.ggml_soft_max_ext(self.context, scores, mask, scale, 0)
+        lib.ggml_soft_max_add_sinks(result, sinks or ffi.NULL)
+        return result
+
     def flash_attention(
-        self, q: Handle, k: Handle, v: Handle, mask: Handle, scale: float
+        self, *qkv: Handle, mask: Handle, scale: float, soft_cap: float, sinks: Handle
     ) -> Handle:
-        result = lib.ggml_flash_attn_ext(self.context, q, k, v, mask, scale, 0, 0)
+        result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, 0, soft_cap)
         lib.ggml_flash_attn_ext_set_prec(result, lib.GGML_PREC_F32)
+        lib.ggml_flash_attn_ext_add_sinks(result, sinks or ffi.NULL)
         return result
 
     def graph(self, roots: Iterable[Handle], outputs: Iterable[Handle], *, size: int) -> Handle:

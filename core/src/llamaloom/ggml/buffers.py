@@ -15,7 +15,7 @@ from ..errors import ComputeError
 from .arena import Arena, Shape
 from .devices import Device
 from .library import Handle, ffi, lib, text
-from .types import F32, TensorType
+from .types import F32, I32, TensorType
 
 Data = Union[NDArray[Any], "array[int]", bytes]
 ALIGNMENT = 64
@@ -85,10 +85,14 @@ class DeviceBuffer:
 
 
 def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Handle | None:
-    """The buffer type in whose own layout the device multiplies by such a matrix, if any."""
-    arena = Arena(3)
+    """The buffer type in whose own layout the device multiplies by such weights, if any."""
+    arena = Arena(4)
     weight = arena.tensor(kind, shape)
-    product = arena.op("mul_mat", weight, arena.tensor(F32, (512, shape[-1])))
+    if len(shape) == 2:
+        product = arena.op("mul_mat", weight, arena.tensor(F32, (512, shape[-1])))
+    else:
+        x, chosen = arena.tensor(F32, (512, 1, shape[-1])), arena.tensor(I32, (512, 1))
+        product = arena.op("mul_mat_id", weight, x, chosen)
     for buffer_type in device.repacking_buffer_types():
         weight.buffer = lib.ggml_backend_buft_alloc_buffer(buffer_type, 0)
         supported = lib.ggml_backend_dev_supports_op(device.handle, product)

@@ -65,6 +65,7 @@ struct ggml_backend_feature {
 };
 
 typedef bool (* ggml_abort_callback)(void *);
+typedef void (* ggml_custom_op_t)(struct ggml_tensor *, int, int, void *);
 typedef void (* ggml_log_callback)(enum ggml_log_level, const char *, void *);
 
 // Functions that a backend hands out by name.
@@ -122,6 +123,13 @@ struct ggml_tensor * ggml_soft_max_ext(struct ggml_context *, struct ggml_tensor
 struct ggml_tensor * ggml_rope_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int, int, int, float, float, float, float, float, float);
 struct ggml_tensor * ggml_flash_attn_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
 void ggml_flash_attn_ext_set_prec(struct ggml_tensor *, enum ggml_prec);
+void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
+void ggml_soft_max_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_tanh(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_cast(struct ggml_context *, struct ggml_tensor *, enum ggml_type);
+struct ggml_tensor * ggml_argsort_top_k(struct ggml_context *, struct ggml_tensor *, int);
+struct ggml_tensor * ggml_mul_mat_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
 
 // Backends and devices
 ggml_backend_reg_t ggml_backend_load(const char *);

@@ -38,7 +38,7 @@ def _read_types() -> dict[int, TensorType]:
 
 TYPES = _read_types()
 TYPES_BY_NAME = {kind.name: kind for kind in TYPES.values()}
-F32, F16, I32, I64 = (TYPES_BY_NAME[name] for name in ("F32", "F16", "I32", "I64"))
+F32, F16, I8, I32, I64 = (TYPES_BY_NAME[name] for name in ("F32", "F16", "I8", "I32", "I64"))
 
 
 def quantize(values: NDArray[np.float32], kind: TensorType) -> NDArray[np.uint8]:

@@ -1,7 +1,10 @@
 """What a backend plugin provides."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar
+
+from .kernels import PagedAttention, Products
 
 
 class Backend:
@@ -11,4 +14,12 @@ class Backend:
     """The folder that buildkit filled. Core checks its ggml source, then loads its best library."""
 
     flash_attention: ClassVar[bool] = True
-    """Whether ggml's flash kernel is the faster attention here, for users who do not choose."""
+    """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
+
+    def products(self, features: Collection[str]) -> Products | None:
+        """Its own matrix products for one model, given the device's features as ggml names them."""
+        return None
+
+    def attention(self, features: Collection[str]) -> PagedAttention | None:
+        """Its own attention for one model."""
+        return None

@@ -66,14 +66,27 @@ class Step:
         """All that these sequences hold lies in the slots before this one."""
         return PAGE_SIZE * (1 + max([max(member.pages) for member in self.members]))
 
-    def visibility(self, slots: int) -> NDArray[np.bool_]:
-        """(tokens, slots): whether the slot holds this token, or an earlier one of its sequence."""
+    def page_table(self, size: int) -> "array[int]":
+        """As `hookspecs.kernels.Pages` describes it, padded to `size`."""
+        table = [0] * (3 * len(self.tokens))
+        for _, rows, pages in self.members:
+            length, start = self.positions[rows[-1]] + 1, len(table)
+            for row in rows:
+                table[3 * row : 3 * row + 3] = self.positions[row], length, start
+            table += pages
+        padded = array("i", table)
+        padded.frombytes(bytes(4 * (size - len(table))))
+        return padded
+
+    def visibility(self, slots: int, *, causal: bool, window: int) -> NDArray[np.bool_]:
+        """(tokens, slots): whether the slot holds a token of its sequence that this token sees."""
         visible = np.empty((len(self.tokens), slots), np.bool_)
-        positions = np.asarray(self.positions)
-        for member in self.members:
-            held = np.full((slots // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
-            held[member.pages] = np.arange(len(member.pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
-            visible[member.rows] = held.reshape(-1) <= positions[member.rows, None]
+        for _, rows, pages in self.members:
+            by_page = np.full((slots // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
+            by_page[pages] = np.arange(len(pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
+            held, own = by_page.reshape(-1), np.asarray(self.positions)[rows, None]
+            seen = held <= (own if causal else own[-1:])
+            visible[rows] = seen & (np.abs(held - own) < window) if window else seen
         return visible
 
     def undo(self, table: PageTable) -> None:

@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import stat
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class ModelFile:
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
         self.files: dict[Path, io.FileIO] = {}
+        self._seeking = threading.Lock()
         try:
             self._read_shards()
             for key, value in (overrides or {}).items():
@@ -45,17 +47,21 @@ class ModelFile:
             self.close()
             raise
 
-    def read(self, tensor: TensorInfo, into: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
-        """Read a tensor's bytes without mapping them, so that they do not stay resident."""
-        data = np.empty(tensor.nbytes, np.uint8) if into is None else into[: tensor.nbytes]
-        file = self.files[tensor.path]
-        file.seek(tensor.offset)
-        rest = data.data
+    def read(
+        self, tensor: TensorInfo, into: NDArray[np.uint8] | None = None, *, start: int = 0
+    ) -> NDArray[np.uint8]:
+        """Read a tensor's bytes from `start` on, as far as `into` has room. Threads may share this.
+
+        They are not mapped, so they do not stay resident.
+        """
+        size = tensor.nbytes - start
+        data = np.empty(size, np.uint8) if into is None else into[:size]
+        rest, offset = data.data, tensor.offset + start
         while rest:
-            count = file.readinto(rest)
+            count = self._read_at(self.files[tensor.path], rest, offset)
             if not count:
                 raise ModelFileError(f"{tensor.path} shrank while it was being read. Try again.")
-            rest = rest[count:]
+            rest, offset = rest[count:], offset + count
         return data
 
     def close(self) -> None:
@@ -67,6 +73,18 @@ class ModelFile:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _read_at(self, file: io.FileIO, into: memoryview, offset: int) -> int:
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(file.fileno(), [into], offset)
+            with self._seeking:
+                file.seek(offset)
+                return file.readinto(into)
+        except OSError as error:
+            raise ModelFileError(
+                f"{file.name} cannot be read: {error.strerror}. Check the disk, or copy it again."
+            ) from error
 
     def _read_shards(self) -> None:
         given = self._read_header(self.path)

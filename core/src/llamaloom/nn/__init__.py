@@ -5,7 +5,8 @@ runtime turns the record into a graph for whichever backend runs it.
 """
 
 from .config import Config, DecoderConfig, key
-from .layers import Attention, Embedding, Linear, RMSNorm, gated_mlp, project
+from .experts import Experts, gated_experts
+from .layers import Attention, Embedding, Linear, RMSNorm, Sinks, gated_mlp, project
 from .model import DECODER_NAMES, Inputs, Model
 from .module import Module, Weight
 from .rope import Rope, interleave_halves
@@ -17,14 +18,17 @@ __all__ = [
     "Config",
     "DecoderConfig",
     "Embedding",
+    "Experts",
     "Inputs",
     "Linear",
     "Model",
     "Module",
     "RMSNorm",
     "Rope",
+    "Sinks",
     "Tensor",
     "Weight",
+    "gated_experts",
     "gated_mlp",
     "interleave_halves",
     "key",

@@ -57,23 +57,46 @@ class RMSNorm(Module):
         return Tensor("rms_norm", (x,), x.shape, self)
 
 
+class Sinks(Module):
+    """For each head, a score that joins the softmax of its attention but has no value."""
+
+    def __init__(self, heads: int) -> None:
+        self.weight = Weight(heads)
+
+
 class Attention(Module):
-    """Causal attention over all that each sequence has seen. Each instance has its own memory."""
+    """Attention over what each sequence has seen. Each instance has its own memory.
+
+    A token sees those up to itself if `causal`, and otherwise the rest of its batch too. A `window`
+    keeps it to those less than that far away. A `soft_cap` makes a score cap * tanh(score / cap).
+    """
 
     def __init__(
-        self, heads: int, kv_heads: int, head_size: int, *, scale: float | None = None
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        *,
+        scale: float | None = None,
+        causal: bool = True,
+        window: int = 0,
+        soft_cap: float = 0.0,
     ) -> None:
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.scale = scale or head_size**-0.5
+        self.causal, self.window, self.soft_cap = causal, window, soft_cap
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Sinks | None = None) -> Tensor:
         """Three of (tokens, heads, head_size) to (tokens, heads * head_size)."""
         tokens = q.shape[0]
         fits = (
             q.shape == (tokens, self.heads, self.head_size)
             and k.shape == v.shape == (tokens, self.kv_heads, self.head_size)
             and self.heads % self.kv_heads == 0
+            and (sinks is None or sinks.weight.shape == (self.heads,))
         )
         require(fits, f"attention with {self.heads} and {self.kv_heads} heads", q, k, v)
+        require(0 <= self.window < 1 << 31, f"a window of {self.window}", q)
         memory = Tensor("remember", (k, v), k.shape, self)
-        return Tensor("attend", (q, memory), (tokens, self.heads * self.head_size), self)
+        subject = self, sinks.weight if sinks else None
+        return Tensor("attend", (q, memory), (tokens, self.heads * self.head_size), subject)

@@ -1,117 +1,47 @@
-"""Attention on ggml's kernels. They know no pages, so the page table becomes a mask."""
+"""What every way to attend has in common: the types and size of its memory, and two rules."""
 
 import abc
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .. import nn
-from ..ggml.buffers import Data
+from ..ggml.arena import Shape
 from ..ggml.library import Handle
-from ..ggml.types import F16, F32, I64
+from ..ggml.types import TensorType
 from ..memory import Step
 from ..nn import Tensor
 from .graph import Graph
+from .lowering import Rule
 
 BLOCK = 256
-"""The pool, and the part of it that a graph reads, are whole blocks of this many slots."""
-
-_F16_MINUS_INFINITY = np.uint16(0xFC00)
+"""The pool is whole blocks of this many slots."""
 
 
 def whole_blocks(slots: int) -> int:
     return slots + -slots % BLOCK
 
 
-class MaskedAttention(abc.ABC):
-    """A layer's memory is its keys and then its values, in F16. Keys are (slots, heads, size)."""
+class Attention(abc.ABC):
+    def __init__(self, key_type: TensorType, value_type: TensorType) -> None:
+        self.key_type, self.value_type = key_type, value_type
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {"remember": self.remember, "attend": self.attend}
 
     def bytes_per_token(self, layer: nn.Attention) -> int:
-        return F16.nbytes((2, layer.kv_heads, layer.head_size))
+        shape = layer.kv_heads, layer.head_size
+        return self.key_type.nbytes(shape) + self.value_type.nbytes(shape)
 
-    def visible_slots(self, step: Step) -> int:
-        """Rounded up, so that one graph serves many steps."""
-        return whole_blocks(step.reach())
+    @abc.abstractmethod
+    def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
+        """The tensors of a layer's memory."""
 
-    def remember(self, g: Graph, node: Tensor, k: Handle, v: Handle) -> tuple[Handle, Handle]:
+    @abc.abstractmethod
+    def extent(self, step: Step) -> int:
+        """The slots that a step's graph must provide for, rounded up so that it serves many."""
+
+    @abc.abstractmethod
+    def remember(self, g: Graph, node: Tensor, k: Handle, v: Handle) -> list[Handle]:
         """Store the batch's keys and values. Reading the pool through the results comes after."""
-        keys, values = g.stored(node.subject)
-        return self._store_rows(g, node, keys, k), self._store_values(g, node, values, v)
 
     @abc.abstractmethod
-    def attend(
-        self, g: Graph, node: Tensor, q: Handle, memory: tuple[Handle, Handle]
-    ) -> Handle: ...
-
-    @abc.abstractmethod
-    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle: ...
-
-    def _store_rows(self, g: Graph, node: Tensor, pool: Handle, rows: Handle) -> Handle:
-        tokens, heads, size = node.shape
-        slots = g.step_input("slots", I64, (tokens,), Step.slots)
-        return g.op("set_rows", pool, g.reshape(rows, (tokens, heads * size)), slots)
-
-    def _by_head(self, g: Graph, layer: nn.Attention, pool: Handle) -> Handle:
-        return g.swap_outer(g.view(pool, (g.visible_slots, layer.kv_heads, layer.head_size)))
-
-    def _mask(self, g: Graph, tokens: int) -> Handle:
-        slots = g.visible_slots
-
-        def fill(step: Step) -> Data:
-            pages = step.members[0].pages
-            if tokens == 1 and pages == list(range(len(pages))):  # The usual step, made quickly.
-                seen = step.positions[0] + 1
-                return bytes(2 * seen) + _F16_MINUS_INFINITY.tobytes() * (slots - seen)
-            return ~step.visibility(slots) * _F16_MINUS_INFINITY
-
-        return g.step_input("mask", F16, (tokens, slots), fill)
-
-
-class FlashAttention(MaskedAttention):
-    """ggml's fused kernel. Values are laid out like keys."""
-
-    def attend(self, g: Graph, node: Tensor, q: Handle, memory: tuple[Handle, Handle]) -> Handle:
-        layer: nn.Attention = node.subject
-        keys, values = (self._by_head(g, layer, pool) for pool in memory)
-        mask = self._mask(g, node.shape[0])
-        mixed = g.flash_attention(g.swap_outer(q), keys, values, mask, layer.scale)
-        return g.reshape(mixed, node.shape)
-
-    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle:
-        return self._store_rows(g, node, pool, v)
-
-
-class PlainAttention(MaskedAttention):
-    """softmax(q k) v as two matrix products. Values are (blocks, heads, size, BLOCK).
-
-    The second product needs the slots innermost. Transposing block by block, and not the whole
-    pool, leaves the memory of unused blocks untouched.
-    """
-
-    def attend(self, g: Graph, node: Tensor, q: Handle, memory: tuple[Handle, Handle]) -> Handle:
-        layer: nn.Attention = node.subject
-        tokens, slots, heads, size = node.shape[0], g.visible_slots, layer.heads, layer.head_size
-        scores = g.product_in_f32(self._by_head(g, layer, memory[0]), g.swap_outer(q))
-        weights = g.op("soft_max_ext", scores, self._mask(g, tokens), layer.scale, 0)
-
-        blocks = slots // BLOCK
-        values = g.view(memory[1], (blocks, layer.kv_heads, size, BLOCK))
-        weights = g.view(weights, (blocks, heads, tokens, BLOCK), (BLOCK, tokens * slots, slots))
-        mixed = g.op("mul_mat", values, weights)
-        if blocks > 1:  # Sums over the blocks.
-            mixed = g.op("repeat_back", mixed, g.tensor(F32, (heads, tokens, size)))
-        return g.reshape(g.swap_outer(mixed), node.shape)
-
-    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle:
-        tokens, heads, size = node.shape
-        width = heads * size
-        across = np.arange(width) * BLOCK
-
-        def fill(step: Step) -> NDArray[np.int64]:
-            block, within = np.divmod(step.slots(), BLOCK)
-            places: NDArray[np.int64] = (block * (width * BLOCK) + within)[:, None] + across
-            return places
-
-        places = g.step_input(f"places of {width} values", I64, (tokens * width,), fill)
-        singles = g.view(pool, (g.visible_slots * width, 1))
-        return g.op("set_rows", singles, g.reshape(v, (tokens * width, 1)), places)
+    def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle: ...

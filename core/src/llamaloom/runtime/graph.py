@@ -1,7 +1,6 @@
 """A ggml graph in the making: what its operations draw on, and the inputs that they declare."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from .. import nn
 from ..errors import PluginError
@@ -16,13 +15,14 @@ Fill = Callable[[Step], buffers.Data]
 
 class Graph(Arena):
     def __init__(
-        self, capacity: int, *, stored: Mapping[object, Handle], visible_slots: int
+        self, capacity: int, *, stored: Mapping[object, Handle], extent: int, threads: int
     ) -> None:
         super().__init__(capacity + len(stored))
-        self.visible_slots = visible_slots
-        """How much of the KV pool masked attention reads."""
-        self.values: dict[nn.Tensor, Any] = {}
-        """What each recorded operation became."""
+        self.extent = extent
+        """How many slots of KV memory attention can read. See `Attention.extent`."""
+        self.threads = threads
+        self.shared: dict[object, Handle] = {}
+        """What rules make once for all layers."""
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 

@@ -1,26 +1,95 @@
 """Each `nn` operation in ggml's own operations: the plain path, which every device can run."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from .. import nn
 from ..ggml.library import Handle
-from ..ggml.types import I32
+from ..ggml.types import F32, I32
 from ..nn import Tensor
 from .graph import Graph
 
+Rule = Callable[..., Any]
+"""A function of the graph, an operation, and what the operation's inputs became."""
+_Rule = TypeVar("_Rule", bound=Rule)
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
 
 
-def _linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
-    y = g.op("mul_mat", g.stored(layer.weight), x)
+@dataclass
+class Deferred:
+    """An operation that a later one may fuse with itself. It is built only for those that do not."""
+
+    node: Tensor
+    inputs: tuple[Any, ...]
+    build: Callable[[], Handle]
+
+    @functools.cached_property
+    def built(self) -> Handle:
+        return self.build()
+
+
+def settle(value: Any) -> Any:
+    return value.built if isinstance(value, Deferred) else value
+
+
+def deferring(rule: Rule) -> Rule:
+    return lambda g, node, *inputs: Deferred(node, inputs, lambda: rule(g, node, *inputs))
+
+
+def takes_deferred(rule: _Rule) -> _Rule:
+    """Marks a rule that settles its inputs itself."""
+    rule.takes_deferred = True  # type: ignore[attr-defined]
+    return rule
+
+
+def lower(g: Graph, operations: Iterable[Tensor], rules: Mapping[str, Rule]) -> dict[Tensor, Any]:
+    """What each operation becomes. Some of it is deferred."""
+    values: dict[Tensor, Any] = {}
+    for node in operations:
+        rule, inputs = rules[node.op], [values[x] for x in node.inputs]
+        if not hasattr(rule, "takes_deferred"):
+            inputs = list(map(settle, inputs))
+        values[node] = rule(g, node, *inputs)
+    return values
+
+
+def linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
+    return add_bias(g, layer, g.op("mul_mat", g.stored(layer.weight), x))
+
+
+def add_bias(g: Graph, layer: nn.Linear, y: Handle) -> Handle:
     return y if layer.bias is None else g.op("add", y, g.stored(layer.bias))
 
 
+def expert_product(g: Graph, node: Tensor, layer: nn.Experts, x: Handle, chosen: Handle) -> Handle:
+    tokens, *used, width = node.inputs[0].shape
+    x = g.reshape(x, (tokens, math.prod(used), width))
+    return g.op("mul_mat_id", g.stored(layer.weight), x, chosen)
+
+
 def _gate(g: Graph, node: Tensor, x: Handle) -> Handle:
-    gate, up = node.subject
-    return g.op("swiglu_split", _linear(g, gate, x), _linear(g, up, x))
+    return g.op("swiglu_split", *(linear(g, layer, x) for layer in node.subject))
+
+
+def _expert_gate(g: Graph, node: Tensor, x: Handle, chosen: Handle) -> Handle:
+    both = (expert_product(g, node, layer, x, chosen) for layer in node.subject)
+    return g.op("swiglu_split", *both)
+
+
+def _choose(g: Graph, node: Tensor, scores: Handle) -> Handle:
+    return g.reshape(g.op("argsort_top_k", scores, node.shape[1]), node.shape)
+
+
+def _blend(g: Graph, node: Tensor, each: Handle, scores: Handle, chosen: Handle) -> Handle:
+    tokens, used, width = node.inputs[0].shape
+    best = g.op("get_rows", g.reshape(scores, (*node.inputs[1].shape, 1)), chosen)
+    shares = g.op("soft_max_ext", g.reshape(best, (tokens, used)), None, 1, 0)
+    weighted = g.op("mul", each, g.reshape(shares, (tokens, used, 1)))
+    # Sums over the experts.
+    return g.reshape(g.op("repeat_back", weighted, g.tensor(F32, (tokens, 1, width))), node.shape)
 
 
 def _rms_norm(g: Graph, node: Tensor, x: Handle) -> Handle:
@@ -29,14 +98,17 @@ def _rms_norm(g: Graph, node: Tensor, x: Handle) -> Handle:
 
 
 def _rope(g: Graph, node: Tensor, x: Handle, positions: Handle) -> Handle:
-    rope: nn.Rope = node.subject
+    return rotate(g, node.subject, x, positions, interleaved=node.subject.interleaved)
+
+
+def rotate(g: Graph, rope: nn.Rope, x: Handle, positions: Handle, *, interleaved: bool) -> Handle:
     return g.op(
         "rope_ext",
         x,
         positions,
         g.stored(rope.weight) if rope.weight else None,
         rope.size,
-        _ROPE_INTERLEAVED if rope.interleaved else _ROPE_HALVES,
+        _ROPE_INTERLEAVED if interleaved else _ROPE_HALVES,
         rope.trained_context,
         rope.base,
         1 / rope.stretch,
@@ -52,7 +124,7 @@ def _select(g: Graph, node: Tensor, x: Handle) -> Handle:
     return g.reshape(g.op("get_rows", flat, rows), node.shape)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     "tokens": lambda g, node: g.step_input("tokens", I32, node.shape, lambda s: s.tokens),
     "positions": lambda g, node: g.step_input("positions", I32, node.shape, lambda s: s.positions),
     "embed": lambda g, node, tokens: g.op("get_rows", g.stored(node.subject.weight), tokens),
@@ -60,11 +132,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "multiply": lambda g, node, a, b: g.op("mul", a, b),
     "scale": lambda g, node, x: g.op("scale", x, node.subject),
     "reshape": lambda g, node, x: g.reshape(x, node.shape),
-    "project": lambda g, node, x: [_linear(g, layer, x) for layer in node.subject],
+    "project": lambda g, node, x: [linear(g, layer, x) for layer in node.subject],
     "part": lambda g, node, parts: parts[node.subject],
     "gate": _gate,
+    "choose": _choose,
+    "expert_gate": _expert_gate,
+    "experts": lambda g, node, x, chosen: expert_product(g, node, node.subject, x, chosen),
+    "blend": _blend,
     "rms_norm": _rms_norm,
     "rope": _rope,
     "select": _select,
 }
-"""By operation: a function of the graph, the operation, and what its inputs became."""

@@ -14,12 +14,12 @@ from ..ggml import buffers
 from ..ggml.arena import Arena
 from ..ggml.executor import Executor, Workspace
 from ..ggml.library import Handle
-from ..ggml.types import F16
 from ..memory import PAGE_SIZE, Batch, PageTable, Step
 from ..modelfile import ModelFile
 from .attention import whole_blocks
 from .graph import Graph
-from .lowering import RULES
+from .lowering import RULES, lower, settle
+from .products import OwnProducts
 from .scheduler import Plan
 from .tracing import trace
 from .weights import Weights
@@ -50,20 +50,20 @@ class Runner:
         self.vocab_size: int = plan.model.config.vocab_size
         slots = whole_blocks(plan.context)
         self.pages = PageTable(slots // PAGE_SIZE)
-        self._rules = {
-            **RULES,
-            "remember": plan.attention.remember,
-            "attend": plan.attention.attend,
-        }
+        self._rules = RULES | plan.attention.rules
+        if plan.products:
+            self._rules |= OwnProducts(plan.products, plan.placements).rules
         self._compiled: dict[Workspace, _Compiled] = {}
         trace(plan.model, tokens=2, outputs=1)  # A broken forward pass fails before the long part.
         with ExitStack() as resources:
-            self._weights = Weights(file, plan.placements, resources)
+            threads = max(plan.threads, plan.batch_threads)
+            self._weights = Weights(
+                file, plan.placements, resources, products=plan.products, threads=threads
+            )
             if plan.lock:
                 self._weights.lock()
             self._stored = self._make_pool(slots, resources)
             self._stored.update(self._weights.tensors.items())
-            threads = max(plan.threads, plan.batch_threads)
             self._executor = resources.enter_context(
                 closing(Executor(plan.device, threads=threads))
             )
@@ -87,7 +87,7 @@ class Runner:
         try:
             compiled = self._compile(step)
             compiled.graph.fill_inputs(step)
-            threads = self.plan.threads if len(step.tokens) == 1 else self.plan.batch_threads
+            threads = compiled.graph.threads
             if not self._executor.compute(
                 compiled.handle, compiled.workspace, threads=threads, cancelled=cancelled
             ):
@@ -113,27 +113,26 @@ class Runner:
         memories: dict[object, Handle] = {}
         offset = 0
         for layer in layers:
-            shape = (slots, layer.kv_heads * layer.head_size)
-            memories[layer] = self._pool.tensor(F16, shape), self._pool.tensor(F16, shape)
-            for tensor in memories[layer]:
-                buffer.place(tensor, offset)
-                offset += F16.nbytes(shape)
+            memories[layer] = []
+            for kind, shape in self.plan.attention.pools(layer, slots):
+                memories[layer].append(self._pool.tensor(kind, shape))
+                buffer.place(memories[layer][-1], offset)
+                offset += kind.nbytes(shape)
         return memories
 
     def _compile(self, step: Step) -> _Compiled:
         """The graph for this shape of step. The last one is reused for as long as it fits."""
-        shape = len(step.tokens), len(step.outputs), self.plan.attention.visible_slots(step)
+        shape = len(step.tokens), len(step.outputs), self.plan.attention.extent(step)
         workspace = self._single if shape[0] == 1 else self._batched
         if (last := self._compiled.get(workspace)) and last.shape == shape:
             return last
         self._compiled.pop(workspace, None)
         traced = trace(self.plan.model, tokens=shape[0], outputs=shape[1])
         capacity = _MOST_TENSORS_PER_OPERATION * (len(traced.operations) + len(self._stored))
-        graph = Graph(capacity, stored=self._stored, visible_slots=shape[2])
-        values = graph.values
-        for node in traced.operations:
-            values[node] = self._rules[node.op](graph, node, *(values[x] for x in node.inputs))
-        logits = values[traced.logits] if traced.logits else None
+        threads = self.plan.threads if shape[0] == 1 else self.plan.batch_threads
+        graph = Graph(capacity, stored=self._stored, extent=shape[2], threads=threads)
+        values = lower(graph, traced.operations, self._rules)
+        logits = settle(values[traced.logits]) if traced.logits else None
         size = graph.count + 2 * len(self._stored)
         stores = [tensor for store in traced.stores for tensor in values[store]]
         handle = graph.graph(stores, [logits] if logits else [], size=size)

@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from .. import nn
 from ..config import host
 from ..config.options import MAX_CONTEXT, LoadOptions
-from ..errors import LlamaloomError, LlamaloomWarning, PluginError
+from ..errors import LlamaloomError, LlamaloomWarning, PluginError, UnsupportedError
 from ..ggml.buffers import repacking_buffer_type
 from ..ggml.devices import Device
-from ..hookspecs import Tokenizer
+from ..ggml.types import TYPES_BY_NAME
+from ..hookspecs import Backend, Tokenizer
+from ..hookspecs.kernels import Products
 from ..modelfile import ModelFile, Vocabulary
 from ..plugins import Plugins
-from .attention import FlashAttention, MaskedAttention, PlainAttention
+from .attention import Attention
 from .backends import find_cpu
 from .binding import architecture_name, bind_model
+from .masked import FlashAttention, PlainAttention
+from .paged import OwnAttention
 from .weights import Placement
 
 _MOST_THREADS = 512  # ggml's limit.
@@ -32,7 +36,8 @@ class Plan:
     backend: str
     device: Device
     placements: dict[nn.Weight, Placement]
-    attention: MaskedAttention
+    products: Products | None
+    attention: Attention
     context: int
     """The tokens that the KV pool holds, over all sequences."""
     batch: int
@@ -61,15 +66,16 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
     backend_name, backend, device = find_cpu(plugins)
     if options.n_gpu_layers:
         _warn(f"n_gpu_layers is {options.n_gpu_layers}, but GPUs are not supported yet: using CPU.")
-    flash = backend.flash_attention if options.flash_attn is None else options.flash_attn
-    attention = FlashAttention() if flash else PlainAttention()
+    products = backend.products(device.features) if options.kernels and options.repack else None
+    attention = _choose_attention(model, backend, device, options)
     threads = _threads(options.n_threads, host.default_threads())
     return Plan(
         architecture=architecture_name(file),
         model=model,
         backend=backend_name,
         device=device,
-        placements=_place_weights(model, file, device, options),
+        placements=_place_weights(model, file, device, products, options),
+        products=products,
         attention=attention,
         context=options.n_ctx or _fit_context(model, file, attention),
         batch=min(options.n_batch, options.n_ubatch),
@@ -79,24 +85,57 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
     )
 
 
+def _choose_attention(
+    model: nn.Model, backend: Backend, device: Device, options: LoadOptions
+) -> Attention:
+    layers = model.layers_of(nn.Attention)
+    types = [TYPES_BY_NAME[name.upper()] for name in (options.cache_type_k, options.cache_type_v)]
+    for kind in types:
+        if unfit := [layer.head_size for layer in layers if layer.head_size % kind.block]:
+            raise UnsupportedError(
+                f"{kind.name} KV memory needs heads of a multiple of {kind.block} values, and this "
+                f"model's have {unfit[0]}. Use f16."
+            )
+    quantized_values = types[1].block > 1
+    if options.flash_attn is False:
+        if quantized_values:
+            raise UnsupportedError(
+                f"{types[1].name} values need flash attention. Leave -fa on auto, or use -ctv f16."
+            )
+        return PlainAttention(*types)
+    own = backend.attention(device.features) if options.kernels else None
+    if own and all(own.supports(layer, *types) for layer in layers):
+        return OwnAttention(own, *types)
+    flash = options.flash_attn or backend.flash_attention or quantized_values
+    return (FlashAttention if flash else PlainAttention)(*types)
+
+
 def _place_weights(
-    model: nn.Model, file: ModelFile, device: Device, options: LoadOptions
+    model: nn.Model,
+    file: ModelFile,
+    device: Device,
+    products: Products | None,
+    options: LoadOptions,
 ) -> dict[nn.Weight, Placement]:
-    # A repacked matrix serves products alone, so a tied embedding keeps the file's layout as well.
-    in_products = {layer.weight for layer in model.layers_of(nn.Linear)}
+    multiplied = {layer.weight for layer in model.layers_of(nn.Linear)}
+    multiplied |= {layer.weight for layer in model.layers_of(nn.Experts)}
+    # A tied embedding is looked up in the backend's own layout, but cannot be in ggml's.
+    names = {weight.name for weight in multiplied}
     repacking = functools.cache(functools.partial(repacking_buffer_type, device))
-    placements = {}
-    for _, weight in model.weights():
-        tensor = file.tensors[weight.name]
-        repack = options.repack and weight in in_products
-        buffer_type = repacking(tensor.type, weight.shape) if repack else None
+
+    def place(weight: nn.Weight) -> Placement:
+        tensor, shape = file.tensors[weight.name], weight.shape
+        if products and weight.name in names and products.packs(tensor.type):
+            return Placement(tensor, shape, panel=products.panel)
+        if options.repack and weight in multiplied and (layout := repacking(tensor.type, shape)):
+            return Placement(tensor, shape, buffer_type=layout)
         # Touching a small tensor in the file would map its repacked neighbours in again.
-        mapped = options.use_mmap and buffer_type is None and len(weight.shape) > 1
-        placements[weight] = Placement(tensor, weight.shape, mapped, buffer_type)
-    return placements
+        return Placement(tensor, shape, mapped=options.use_mmap and len(shape) > 1)
+
+    return {weight: place(weight) for _, weight in model.weights()}
 
 
-def _fit_context(model: nn.Model, file: ModelFile, attention: MaskedAttention) -> int:
+def _fit_context(model: nn.Model, file: ModelFile, attention: Attention) -> int:
     """The model's own context, or what fits in the memory that the weights leave."""
     context = min(int(model.config.context_length), MAX_CONTEXT)
     available = host.available_memory()

@@ -9,6 +9,7 @@ from ..nn import Tensor
 
 # Each row of their result depends on the same row of their inputs, and on no other.
 _ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "rms_norm"}
+_ROW_WISE |= {"choose", "expert_gate", "experts", "blend"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def _narrow(operations: list[Tensor], rows: int) -> Tensor:
 
     def narrow(tensor: Tensor) -> Tensor:
         if tensor not in narrowed:
-            if tensor.op == "project":  # Not a value: its parts are.
+            # A projection is not a value: its parts are. A norm must stay next to the product that
+            # may take it in, or its rounding would depend on which rows are wanted.
+            if tensor.op in ("project", "rms_norm"):
                 return redo(tensor)
             narrowed[tensor] = Tensor("select", (tensor,), (rows, *tensor.shape[1:]))
         return narrowed[tensor]

@@ -1,11 +1,14 @@
 """Loads each weight where the plan places it."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import nn
 from ..errors import LlamaloomWarning
@@ -14,7 +17,11 @@ from ..ggml.arena import Arena, Shape
 from ..ggml.buffers import DeviceBuffer, HostBuffer
 from ..ggml.library import Handle
 from ..ggml.types import F32, TensorType, dequantize
+from ..hookspecs.kernels import Products
 from ..modelfile import ModelFile, TensorInfo
+
+# Weights are packed in pieces of about this size, which are still in the cache after being read.
+_PIECE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,19 @@ class Placement:
 
     tensor: TensorInfo
     shape: Shape
-    mapped: bool
+    mapped: bool = False
     """Used where it lies in the file. Otherwise it is read into memory of its own."""
-    buffer_type: Handle | None
+    buffer_type: Handle | None = None
     """The device's buffer type that repacks it."""
+    panel: int = 0
+    """If not 0, the backend's own products pack it, in panels of this many rows."""
+
+    @property
+    def stored_shape(self) -> Shape:
+        if not self.panel:
+            return self.shape
+        *experts, rows, columns = self.shape
+        return (*experts, rows + -rows % self.panel, columns)
 
     @property
     def type(self) -> TensorType:
@@ -38,7 +54,13 @@ class Weights:
     """The loaded tensors. They last until `resources` is closed."""
 
     def __init__(
-        self, file: ModelFile, placements: Mapping[nn.Weight, Placement], resources: ExitStack
+        self,
+        file: ModelFile,
+        placements: Mapping[nn.Weight, Placement],
+        resources: ExitStack,
+        *,
+        products: Products | None,
+        threads: int,
     ) -> None:
         self._file = file
         self._resources = resources
@@ -46,7 +68,9 @@ class Weights:
         self._loaded: dict[Placement, Handle] = {}
         distinct = list(dict.fromkeys(placements.values()))
         self._map([p for p in distinct if p.mapped])
-        self._copy([p for p in distinct if not p.mapped and p.buffer_type is None])
+        self._copy([p for p in distinct if not (p.mapped or p.panel or p.buffer_type)])
+        if products:
+            self._pack([p for p in distinct if p.panel], products, threads)
         for buffer_type in {p.buffer_type for p in distinct} - {None}:
             self._repack([p for p in distinct if p.buffer_type == buffer_type], buffer_type)
         self.tensors = {weight: self._loaded[placement] for weight, placement in placements.items()}
@@ -67,7 +91,7 @@ class Weights:
         arena = Arena(len(placements))
         self._arenas.append(arena)
         for p in placements:
-            self._loaded[p] = arena.tensor(p.type, p.shape, name=p.tensor.name)
+            self._loaded[p] = arena.tensor(p.type, p.stored_shape, name=p.tensor.name)
         return arena
 
     def _map(self, placements: list[Placement]) -> None:
@@ -80,20 +104,45 @@ class Weights:
             mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
             mappings[p.tensor.path].advise("WILLNEED", p.tensor.offset, p.tensor.nbytes)
 
-    def _copy(self, placements: list[Placement]) -> None:
+    def _allocate(self, placements: list[Placement]) -> list[NDArray[np.uint8]]:
+        """Zeroed memory of its own for each."""
         self._declare(placements)
-        sizes = [p.type.nbytes(p.shape) for p in placements]
+        sizes = [p.type.nbytes(p.stored_shape) for p in placements]
         buffer = HostBuffer.anonymous(sum(map(buffers.aligned, sizes)), purpose="the weights")
         self._resources.callback(buffer.close)
-        offset = 0
+        buffer.advise("HUGEPAGE")
+        targets, offset = [], 0
         for p, size in zip(placements, sizes, strict=True):
             buffer.place(self._loaded[p], offset)
-            target = buffer.bytes[offset : offset + size]
+            targets.append(buffer.bytes[offset : offset + size])
+            offset += buffers.aligned(size)
+        return targets
+
+    def _copy(self, placements: list[Placement]) -> None:
+        for p, target in zip(placements, self._allocate(placements), strict=True):
             if p.type is p.tensor.type:
                 self._file.read(p.tensor, into=target)
             else:
                 target[:] = dequantize(self._file.read(p.tensor), p.tensor.type).view(np.uint8)
-            offset += buffers.aligned(size)
+
+    def _pack(self, placements: list[Placement], products: Products, threads: int) -> None:
+        def pack(p: Placement, target: NDArray[np.uint8]) -> None:
+            *experts, rows, columns = p.shape
+            row_bytes = p.type.nbytes((columns,))
+            step = p.panel * max(1, _PIECE_BYTES // (p.panel * row_bytes))
+            staging = np.empty((step, row_bytes), np.uint8)
+            for expert, panels in enumerate(target.reshape(math.prod(experts), -1, row_bytes)):
+                for row in range(0, rows, step):
+                    piece, start = staging[: rows - row], (expert * rows + row) * row_bytes
+                    self._file.read(p.tensor, into=piece.reshape(-1), start=start)
+                    products.pack(p.type, piece, panels[row : row + step])
+
+        targets = self._allocate(placements)
+        pool = ThreadPoolExecutor(threads)
+        try:
+            list(pool.map(pack, placements, targets))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _repack(self, placements: list[Placement], buffer_type: Handle) -> None:
         self._resources.callback(DeviceBuffer(self._declare(placements), buffer_type).close)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.model import LoadedModel
-from ..runtime.attention import FlashAttention
+from ..runtime.masked import PlainAttention
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, A
         "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "n_ubatch": plan.batch,
         "n_threads": plan.batch_threads if test.prompt > 1 else plan.threads,
-        "flash_attn": isinstance(plan.attention, FlashAttention),
+        "flash_attn": not isinstance(plan.attention, PlainAttention),
+        "type_k": plan.attention.key_type.name.lower(),
+        "type_v": plan.attention.value_type.name.lower(),
         "test": test.name,
         "n_prompt": test.prompt,
         "n_gen": test.generate,

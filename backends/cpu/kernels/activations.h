@@ -1,0 +1,58 @@
+// The input of a product, prepared: each row normalized if asked, and cut into chunks of 256.
+//
+//   | chunk 0 of row 0 | chunk 0 of row 1 | ... | chunk 1 of row 0 | ...
+//
+// A row is prepared from its own values alone. Its last chunk may be short.
+#pragma once
+
+#include "vector.h"
+
+namespace loom {
+
+constexpr int CHUNK = 256, BLOCK = 32, BLOCKS = CHUNK / BLOCK;
+
+enum class Form : int32_t {
+    FLOATS,           // For float weights.
+    SCALE_PER_BLOCK,  // Bytes, for weights in blocks of 32.
+    SCALE_PER_CHUNK,  // Bytes, for weights in blocks of 256, whose sums stay integers for longer.
+};
+
+struct FloatChunk {
+    float values[CHUNK];
+};
+
+struct ByteChunk {
+    int8_t values[CHUNK];  // -127 to 127.
+    float scales[BLOCKS];
+    float sums[BLOCKS];  // Of the block's values, times its scale.
+    // `dot` takes weights with an offset added. A Sum that starts at one of these words, which hold
+    // minus the offset times the values, ends without it. A narrow Sum may wrap around on the way.
+    uint32_t less_8[BLOCKS], less_16[BLOCKS], less_128[BLOCKS];
+    uint32_t less_32[2 * BLOCKS];  // For each half of a block.
+};
+
+INLINE int chunk_bytes(Form form) {
+    return form == Form::FLOATS ? sizeof(FloatChunk) : sizeof(ByteChunk);
+}
+
+// The rows of a prepared input that one call multiplies.
+struct Rows {
+    const void* chunks;
+    int all;             // How many rows were prepared.
+    const int* numbers;  // Which of them to use.
+    int count;
+
+    template <class Chunk>
+    INLINE const Chunk* at(int chunk, int index) const {
+        return static_cast<const Chunk*>(chunks) + size_t(chunk) * all + numbers[index];
+    }
+};
+
+struct Norm {
+    const float* weight;  // Null for no norm.
+    float epsilon;
+};
+
+void prepare_row(const float* row, int columns, Norm, Form, void* chunks, int number, int all);
+
+}  // namespace loom

@@ -1,0 +1,250 @@
+// ggml's block formats, read from panels.
+//
+// A panel is 16 rows of a matrix. Their blocks are interleaved one field at a time, and the quants
+// one 4-byte word at a time, so that each lane of a vector owns a row. Nothing grows or is lost.
+//
+//   ggml, Q4_0:  row 0: | d | w0 w1 w2 w3 | d | ...     row 1: | d | w0 w1 w2 w3 | d | ...
+//   a panel:     | d of 16 rows | w0 of 16 rows | w1 of 16 rows | w2 ... | w3 ... | next block ...
+//
+// So what is at offset n in ggml's block is at 16 n here. The rows that pad the last panel are zeros.
+//
+// A format shows a chunk of 256 columns, for the LANES rows of one `part` of the panel, as
+//
+//   weight = scale(b) * factor(b, half) * (byte - OFFSET) + min(b)
+//
+// where b counts blocks of 32 columns, and word(b, j) has the bytes of the block's columns 4j on.
+#pragma once
+
+#include <array>
+
+#include "activations.h"
+
+namespace loom {
+
+constexpr int PANEL = 16, PARTS = PANEL / LANES;
+using PanelSums = Floats[PARTS];
+constexpr int WORDS = BLOCK / 4;
+constexpr uint32_t BYTES = 0x01010101;
+
+// An OFFSET that stands for weights of eight bits.
+constexpr int FULL_BYTE = 128;
+
+// The arithmetic that a format needs. Formats of one Kind share their kernels for many tokens.
+template <int OFFSET_, bool SUPER_, bool MINS_>
+struct Kind {
+    static constexpr int OFFSET = OFFSET_;
+    // One scale serves the chunk, and each block has an integer factor.
+    static constexpr bool SUPER = SUPER_;
+    static constexpr bool MINS = MINS_;
+    // A narrow Sum holds 16 products of up to 16 * 127, or 8 of up to 32 * 127. So 6-bit weights
+    // are summed in halves of a block, and 8-bit ones as two planes: 16 * (high - 8) + low.
+    static constexpr int HALVES = OFFSET == 32 ? 2 : 1;
+    static constexpr int PLANES = OFFSET == FULL_BYTE && NARROW_SUMS ? 2 : 1;
+};
+
+// Plane `plane` of signed bytes.
+template <class T>
+constexpr INLINE T plane_of(T bytes, int plane) {
+    if (!NARROW_SUMS) return bytes ^ BYTE_OFFSET * BYTES;
+    return (plane ? (bytes ^ 0x80 * BYTES) >> 4 : bytes) & 15 * BYTES;
+}
+
+// `count` values of `size` bytes each in a ggml block.
+struct Field {
+    int size, count;
+};
+
+// Reads the fields of a panel's blocks, by their offsets in ggml's block.
+template <int COLUMNS_, int SIZE_>
+struct Blocks {
+    static constexpr int COLUMNS = COLUMNS_, SIZE = SIZE_;
+    static constexpr int FIFTH_BITS = 0;  // The offset of a word that `pack` transposes, if any.
+    const uint8_t* chunk;
+
+    INLINE const uint8_t* at(int b, int offset, int size, int part) const {
+        int block = COLUMNS == BLOCK ? b : 0;
+        return chunk + PANEL * (block * SIZE + offset) + part * LANES * size;
+    }
+    INLINE Floats half_at(int b, int offset, int part) const {
+        return load_halves(at(b, offset, 2, part));
+    }
+    INLINE Words word_at(int b, int offset, int part) const {
+        return load<Words>(at(b, offset, 4, part));
+    }
+    // Word j of 16 bytes whose low nibbles are columns 0 to 15, and whose high ones are the rest.
+    INLINE Words nibbles(int b, int offset, int j, int part) const {
+        return word_at(b, offset + 4 * (j % 4), part) >> 4 * (j / 4) & 15 * BYTES;
+    }
+};
+
+// Moves bit `from` of each byte to bit `to`, and `width` - 1 bits above it. Clears the rest.
+INLINE Words move_bits(Words bytes, int from, int to, int width = 1) {
+    return (from < to ? bytes << (to - from) : bytes >> (from - to)) & ((1 << width) - 1 << to) * BYTES;
+}
+
+struct Q4_0 : Blocks<32, 18> {
+    using K = Kind<8, false, false>;
+    static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Words word(int b, int j, int part, int) const { return nibbles(b, 2, j, part); }
+};
+
+struct Q4_1 : Blocks<32, 20> {
+    using K = Kind<0, false, true>;
+    static constexpr Field FIELDS[] = {{2, 2}, {4, 4}};
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Floats min(int b, int part) const { return half_at(b, 2, part); }
+    INLINE Words word(int b, int j, int part, int) const { return nibbles(b, 4, j, part); }
+};
+
+// ggml has column c's fifth bit at bit c of a word. Here it is at bit c / 4 of byte c % 4.
+struct Q5_0 : Blocks<32, 22> {
+    using K = Kind<16, false, false>;
+    static constexpr Field FIELDS[] = {{2, 1}, {4, 5}};
+    static constexpr int FIFTH_BITS = 2;
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Words word(int b, int j, int part, int) const {
+        return nibbles(b, 6, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
+    }
+};
+
+struct Q5_1 : Blocks<32, 24> {
+    using K = Kind<16, false, true>;
+    static constexpr Field FIELDS[] = {{2, 2}, {4, 5}};
+    static constexpr int FIFTH_BITS = 4;
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Floats min(int b, int part) const {
+        return fma(scale(b, part), splat(16.0f), half_at(b, 2, part));
+    }
+    INLINE Words word(int b, int j, int part, int) const {
+        return nibbles(b, 8, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
+    }
+};
+
+struct Q8_0 : Blocks<32, 34> {
+    using K = Kind<FULL_BYTE, false, false>;
+    static constexpr Field FIELDS[] = {{2, 1}, {4, 8}};
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Words word(int b, int j, int part, int plane) const {
+        return plane_of(word_at(b, 2 + 4 * j, part), plane);
+    }
+};
+
+struct MXFP4 : Blocks<32, 17> {
+    using K = Kind<16, false, false>;
+    static constexpr Field FIELDS[] = {{1, 1}, {4, 4}};
+    // 16 plus twice the E2M1 values. The scale is halved to match.
+    static constexpr uint8_t LEVELS[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    INLINE Floats scale(int b, int part) const {
+        Words exponent = as<Words>(load_bytes(at(b, 0, 1, part))) & 255;
+        return as<Floats>(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    }
+    INLINE Words word(int b, int j, int part, int) const {
+        return look_up(LEVELS, nibbles(b, 1, j, part));
+    }
+};
+
+constexpr std::array<uint8_t, 16> nonlinear_levels(int plane) {
+    int values[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    std::array<uint8_t, 16> levels = {};
+    for (int i = 0; i < 16; i++) levels[i] = uint8_t(plane_of(uint32_t(values[i]), plane));
+    return levels;
+}
+constexpr std::array<uint8_t, 16> NONLINEAR[] = {nonlinear_levels(0), nonlinear_levels(1)};
+
+struct IQ4_NL : Blocks<32, 18> {
+    using K = Kind<FULL_BYTE, false, false>;
+    static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
+    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Words word(int b, int j, int part, int plane) const {
+        return look_up(&NONLINEAR[plane], nibbles(b, 2, j, part));
+    }
+};
+
+struct IQ4_XS : Blocks<256, 136> {
+    using K = Kind<FULL_BYTE, true, false>;
+    static constexpr Field FIELDS[] = {{2, 2}, {4, 33}};
+    INLINE Floats scale(int, int part) const { return half_at(0, 0, part); }
+    INLINE Ints factor(int b, int, int part) const {
+        Words low = word_at(0, 4, part) >> 4 * b & 15;
+        Words high = load_shorts(at(0, 2, 2, part)) >> 2 * b & 3;
+        return as_factor(as<Ints>(low | high << 4) - 32);
+    }
+    INLINE Words word(int b, int j, int part, int plane) const {
+        return look_up(&NONLINEAR[plane], nibbles(0, 8 + 16 * b, j, part));
+    }
+};
+
+// What Q4_K and Q5_K start with: two halves, then 6-bit factors and minimums in three words.
+template <int SIZE>
+struct SixBitHead : Blocks<256, SIZE> {
+    static constexpr Field FIELDS[] = {{2, 2}, {4, SIZE / 4 - 1}};
+    INLINE Ints six_bits(int b, int of_mins, int part) const {
+        Words bytes = this->word_at(0, 4 + 4 * of_mins, part);
+        if (b >= 4) {
+            Words low = move_bits(this->word_at(0, 12, part), 4 * of_mins, 0, 4);
+            bytes = low | move_bits(bytes, 6, 4, 2);
+        }
+        return as<Ints>(bytes >> 8 * (b % 4) & 63);
+    }
+    INLINE Floats scale(int, int part) const { return this->half_at(0, 0, part); }
+    INLINE Ints factor(int b, int, int part) const { return as_factor(six_bits(b, 0, part)); }
+    INLINE Floats stored_min(int b, int part) const {
+        return -this->half_at(0, 2, part) * to_floats(six_bits(b, 1, part));
+    }
+    // Two blocks share 32 bytes, as their low and their high nibbles.
+    INLINE Words low_bits(int b, int j, int part) const {
+        return move_bits(this->word_at(0, SIZE - 128 + 32 * (b / 2) + 4 * j, part), 4 * (b % 2), 0, 4);
+    }
+};
+
+struct Q4_K : SixBitHead<144> {
+    using K = Kind<0, true, true>;
+    INLINE Floats min(int b, int part) const { return stored_min(b, part); }
+    INLINE Words word(int b, int j, int part, int) const { return low_bits(b, j, part); }
+};
+
+struct Q5_K : SixBitHead<176> {
+    using K = Kind<16, true, true>;
+    INLINE Floats min(int b, int part) const {
+        return fma(scale(b, part) * 16.0f, to_floats(six_bits(b, 0, part)), stored_min(b, part));
+    }
+    INLINE Words word(int b, int j, int part, int) const {
+        return low_bits(b, j, part) | move_bits(word_at(0, 16 + 4 * j, part), b, 4);
+    }
+};
+
+struct Q6_K : Blocks<256, 210> {
+    using K = Kind<32, true, false>;
+    static constexpr Field FIELDS[] = {{4, 48}, {1, 16}, {2, 1}};
+    INLINE Floats scale(int, int part) const { return half_at(0, 208, part); }
+    INLINE Ints factor(int b, int half, int part) const {
+        return as_factor(load_bytes(at(0, 192 + 2 * b + half, 1, part)));
+    }
+    INLINE Words word(int b, int j, int part, int) const {
+        Words low = word_at(0, 64 * (b / 4) + 32 * (b % 2) + 4 * j, part);
+        Words high = word_at(0, 128 + 32 * (b / 4) + 4 * j, part);
+        return move_bits(low, 4 * (b / 2 % 2), 0, 4) | move_bits(high, 2 * (b % 4), 4, 2);
+    }
+};
+
+// The float types have blocks of one value, so a panel is | column 0 of 16 rows | column 1 | ...
+
+struct F32 : Blocks<1, 4> {
+    static constexpr Field FIELDS[] = {{4, 1}};
+    INLINE Floats column(int c, int part) const { return load<Floats>(at(0, 4 * c, 4, part)); }
+};
+
+struct F16 : Blocks<1, 2> {
+    static constexpr Field FIELDS[] = {{2, 1}};
+    INLINE Floats column(int c, int part) const { return half_at(0, 2 * c, part); }
+};
+
+struct BF16 : Blocks<1, 2> {
+    static constexpr Field FIELDS[] = {{2, 1}};
+    INLINE Floats column(int c, int part) const {
+        return as<Floats>(load_shorts(at(0, 2 * c, 2, part)) << 16);
+    }
+};
+
+}  // namespace loom

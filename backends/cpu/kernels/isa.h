@@ -1,0 +1,163 @@
+// The thin layer under the kernels: all that differs from one instruction set to the next.
+//
+// A vector has LANES lanes of 32 bits. Everything that is not here is written with the vector
+// extensions of GCC and Clang. `dot` adds, to each lane of a Sum, the four products of that lane's
+// weight bytes (unsigned) and activation bytes (signed).
+//
+//   NARROW_SUMS   a lane of a Sum is two 16-bit halves, which wrap around:
+//                 | bytes 0 and 1 of every word | bytes 2 and 3 of every word |
+//                 Otherwise it is one 32-bit integer.
+//   BYTE_OFFSET   what `dot` needs added to a weight that uses all eight bits
+//   TILE          how many tokens' sums for 16 rows the registers hold
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(LOOM_EMULATED)
+// The tests bring the intrinsics.
+#elif defined(LOOM_NEON)
+#include <arm_neon.h>
+#else
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace loom {
+
+#if defined(LOOM_AVX2)
+constexpr int LANES = 8, TILE = 4, BYTE_OFFSET = 128;
+#elif defined(LOOM_AVXVNNI)
+constexpr int LANES = 8, TILE = 6, BYTE_OFFSET = 128;
+#elif defined(LOOM_AVX512VNNI)
+constexpr int LANES = 16, TILE = 8, BYTE_OFFSET = 128;
+#elif defined(LOOM_NEON)
+constexpr int LANES = 4, TILE = 4, BYTE_OFFSET = 0;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+using Sum = Words;
+using Half = uint16_t;
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+INLINE To as(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    return load<To>(&value);
+}
+
+// Keeps a sum in a register here. Without it, GCC reorders the additions and spills the products.
+template <class Vector>
+INLINE void pin([[maybe_unused]] Vector& value) {
+#if defined(LOOM_EMULATED)
+#elif defined(LOOM_NEON)
+    asm("" : "+w"(value));
+#else
+    asm("" : "+v"(value));
+#endif
+}
+
+#if defined(LOOM_AVX2) || defined(LOOM_AVXVNNI)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return as<Floats>(_mm256_fmadd_ps(as<__m256>(a), as<__m256>(b), as<__m256>(c)));
+}
+INLINE Floats load_halves(const void* p) { return as<Floats>(_mm256_cvtph_ps(load<__m128i>(p))); }
+INLINE void store_halves(void* p, Floats v) { store(p, _mm256_cvtps_ph(as<__m256>(v), 0)); }
+INLINE Words load_shorts(const void* p) { return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+INLINE Ints load_bytes(const void* p) {
+    return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
+}
+INLINE void store_low_bytes(void* p, Words v) {
+    Words low = as<Words>(_mm256_shuffle_epi8(as<__m256i>(v), _mm256_set1_epi32(0x0c080400)));
+    store(p, low[0] | uint64_t(low[4]) << 32);
+}
+INLINE Words look_up(const void* table, Words nibbles) {
+    __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(table));
+    return as<Words>(_mm256_shuffle_epi8(both, as<__m256i>(nibbles)));
+}
+
+#elif defined(LOOM_AVX512VNNI)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return as<Floats>(_mm512_fmadd_ps(as<__m512>(a), as<__m512>(b), as<__m512>(c)));
+}
+INLINE Floats load_halves(const void* p) { return as<Floats>(_mm512_cvtph_ps(load<__m256i>(p))); }
+INLINE void store_halves(void* p, Floats v) { store(p, _mm512_cvtps_ph(as<__m512>(v), 0)); }
+INLINE Words load_shorts(const void* p) { return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
+INLINE Ints load_bytes(const void* p) { return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
+INLINE void store_low_bytes(void* p, Words v) { store(p, _mm512_cvtepi32_epi8(as<__m512i>(v))); }
+INLINE Words look_up(const void* table, Words nibbles) {
+    __m512i all = _mm512_broadcast_i32x4(load<__m128i>(table));
+    return as<Words>(_mm512_shuffle_epi8(all, as<__m512i>(nibbles)));
+}
+
+#elif defined(LOOM_NEON)
+
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+    return as<Floats>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));
+}
+INLINE Floats load_halves(const void* p) { return as<Floats>(vcvt_f32_f16(load<float16x4_t>(p))); }
+INLINE void store_halves(void* p, Floats v) { store(p, vcvt_f16_f32(as<float32x4_t>(v))); }
+INLINE Words load_shorts(const void* p) { return as<Words>(vmovl_u16(load<uint16x4_t>(p))); }
+INLINE Ints load_bytes(const void* p) {
+    int8x8_t bytes = as<int8x8_t>(vdup_n_u32(load<uint32_t>(p)));
+    return as<Ints>(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+INLINE void store_low_bytes(void* p, Words v) {
+    store(p, as<Words>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(Words{0x0c080400})))[0]);
+}
+INLINE Words look_up(const void* table, Words nibbles) {
+    return as<Words>(vqtbl1q_u8(load<uint8x16_t>(table), as<uint8x16_t>(nibbles)));
+}
+
+#endif
+
+#if defined(LOOM_AVX2)
+
+constexpr bool NARROW_SUMS = true;
+
+INLINE Sum dot(Sum sum, Words weights, Words activations) {
+    __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(activations));
+    return as<Sum>(_mm256_add_epi16(as<__m256i>(sum), pairs));
+}
+// A small integer for each lane, in the form in which `widen` multiplies by it.
+INLINE Ints as_factor(Ints v) { return as<Ints>((as<Words>(v) & 0xffff) | as<Words>(v) << 16); }
+INLINE Ints widen(Sum sum, Ints factor) {
+    return as<Ints>(_mm256_madd_epi16(as<__m256i>(sum), as<__m256i>(factor)));
+}
+
+#else
+
+constexpr bool NARROW_SUMS = false;
+
+INLINE Sum dot(Sum sum, Words w, Words a) {
+#if defined(LOOM_AVXVNNI)
+    return as<Sum>(_mm256_dpbusd_avx_epi32(as<__m256i>(sum), as<__m256i>(w), as<__m256i>(a)));
+#elif defined(LOOM_AVX512VNNI)
+    return as<Sum>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(w), as<__m512i>(a)));
+#else  // Signed weights here, which is the same below 128, and why BYTE_OFFSET is 0.
+    return as<Sum>(vdotq_s32(as<int32x4_t>(sum), as<int8x16_t>(w), as<int8x16_t>(a)));
+#endif
+}
+INLINE Ints as_factor(Ints v) { return v; }
+INLINE Ints widen(Sum sum, Ints factor) { return as<Ints>(sum) * factor; }
+
+#endif
+
+}  // namespace loom

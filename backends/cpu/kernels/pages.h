@@ -1,0 +1,72 @@
+// A layer's KV memory, and the step's page table.
+//
+//   pool:  | page 0: | head 0: keys, values | head 1 ... | page 1 ... |      a page is 16 slots
+//
+// Keys are transposed, so that each lane of a vector owns a slot. Values are not.
+//
+//   F16 keys:    | dimension 0 of 16 slots | dimension 1 | ...
+//   F16 values:  | slot 0 | slot 1 | ...
+//
+// A quantized tile holds the same sequence of values, and one scale for each 32 dimensions of a
+// slot, as in ggml's blocks. Scales are in the order of their first values.
+//
+//   Q8_0:  | scales | a byte for each value |
+//   Q4_0:  | scales | 16 bytes for each 32 values: the first 16 in the low nibbles |
+#pragma once
+
+#include "node.h"
+
+namespace loom {
+
+constexpr int PAGE = 16, PAGE_PARTS = PAGE / LANES;
+constexpr int LARGEST_HEAD = 512;
+
+// attention.py mirrors this.
+struct Attention {
+    Team* team;
+    int32_t tokens, heads, kv_heads, head_size;
+    int32_t key_type, value_type;
+    int32_t rotated, interleaved;  // How many of a head's values rotate, and in what pairs.
+    float scale, soft_cap;
+    int32_t causal, window;
+    int32_t segments;  // If not 0, threads share each row's segments, and this many have room.
+};
+
+// The table is a Token for each token, then each sequence's pages.
+struct Token {
+    int32_t position, length;  // The length of its sequence, this step included.
+    int32_t pages;             // Where in the table that sequence's pages start.
+};
+
+INLINE int tile_bytes(int type, int head_size) {
+    return PAGE * head_size / 32 * (type == GGML_TYPE_F16 ? 64 : type == GGML_TYPE_Q8_0 ? 34 : 18);
+}
+
+struct Pool {
+    Pool(const Attention& a, uint8_t* start, const int32_t* table)
+        : start(start), table(table), kv_heads(a.kv_heads),
+          key_bytes(tile_bytes(a.key_type, a.head_size)),
+          value_bytes(tile_bytes(a.value_type, a.head_size)) {}
+
+    Token token(int row) const { return reinterpret_cast<const Token*>(table)[row]; }
+
+    // `page` counts within the token's sequence.
+    uint8_t* keys(Token token, int page, int head) const {
+        return start + (size_t(table[token.pages + page]) * kv_heads + head) * (key_bytes + value_bytes);
+    }
+    uint8_t* values(Token token, int page, int head) const {
+        return keys(token, page, head) + key_bytes;
+    }
+
+    uint8_t* start;
+    const int32_t* table;
+    int kv_heads, key_bytes, value_bytes;
+};
+
+// Copies a head. With `rotations`, which has | cosines | sines | for each token, it rotates it.
+void rotate(const Attention&, const float* rotations, int token, const float* head, float* to);
+
+// A quantized tile in the F16 layout.
+void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, Half* to);
+
+}  // namespace loom

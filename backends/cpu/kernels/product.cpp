@@ -1,0 +1,157 @@
+// The nodes of a matrix product: preparing the input, sorting it by expert, and multiplying.
+//
+// An item of work is one panel of weights times a group of rows. A thread takes all of a panel's
+// columns, so each result is summed in one order, whatever the batch and the count of threads.
+#include <numeric>
+
+#include "node.h"
+#include "types.h"
+
+namespace loom {
+namespace {
+
+// The most rows in a group. Their sums and an unpacked chunk fit in the L1 cache together.
+constexpr int GROUP = 120;
+// The room that each thread has to prepare a lone row by itself, which saves a barrier.
+constexpr int OWN_INPUT_BYTES = 64 << 10;
+
+// products.py mirrors this.
+struct Product {
+    Team* team;
+    int32_t inputs, columns;  // The shape of the input.
+    Form form;
+    float epsilon;
+    int32_t prepared;  // Whether the input has been through loom_prepare. If not, it is one row.
+    int32_t gated;     // The result is silu(first) * second, and not each product in turn.
+    int32_t outputs;   // The rows of a product: one for each input, or for each choice of expert.
+    int32_t types[3], widths[3];  // Of each matrix. The width of an absent one is 0.
+};
+enum { INPUT, NORM, RESIDUAL, ROUTES, MATRICES };
+
+// What loom_route makes: | count of groups | the choices, sorted by expert | Group | Group | ...
+struct Group {
+    int32_t expert, first, count;
+};
+
+class Multiplier {
+public:
+    Multiplier(const ggml_tensor* node, const Product& p, const void* chunks)
+        : node(node), p(p), chunks(chunks), routes(source<int32_t>(node, ROUTES)) {}
+
+    int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
+    int panels() const { return panels(0) + (p.gated ? 0 : panels(1) + panels(2)); }
+
+    void run(int group_number, int panel) {
+        if (group_number != selected) select(group_number);
+        int matrix = 0;
+        float* result = static_cast<float*>(node->data);
+        for (; panel >= panels(matrix); matrix++) {
+            panel -= panels(matrix);
+            result += size_t(p.outputs) * p.widths[matrix];
+        }
+        PanelSums sums[GROUP], ups[GROUP];
+        multiply(matrix, panel, sums);
+        if (p.gated) multiply(1, panel, ups);
+
+        const float* residual = source<float>(node, RESIDUAL);
+        int width = p.widths[matrix];
+        for (int t = 0; t < group.count; t++) {
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                int column = panel * PANEL + part * LANES;
+                if (column >= width) break;
+                size_t place = size_t(output_rows[t]) * width + column;
+                Floats value = p.gated ? silu(sums[t][part]) * ups[t][part] : sums[t][part];
+                if (residual) value += load_up_to(residual + place, width - column);
+                store_up_to(result + place, value, width - column);
+            }
+        }
+    }
+
+private:
+    int panels(int matrix) const { return divide_up(p.widths[matrix], PANEL); }
+
+    void select(int number) {
+        selected = number;
+        if (routes) {
+            group = reinterpret_cast<const Group*>(routes + 1 + p.outputs)[number];
+            std::copy_n(routes + 1 + group.first, group.count, output_rows);
+        } else {  // Groups of one size, in whole tiles.
+            int size = divide_up(divide_up(p.outputs, groups()), TILE) * TILE;
+            group = {0, number * size, std::min(size, p.outputs - number * size)};
+            std::iota(output_rows, output_rows + group.count, group.first);
+        }
+        int outputs_per_input = p.outputs / p.inputs;
+        for (int t = 0; t < group.count; t++) input_rows[t] = output_rows[t] / outputs_per_input;
+    }
+
+    void multiply(int matrix, int panel, PanelSums* sums) const {
+        const WeightType& type = *weight_type(p.types[matrix]);
+        size_t row = (size_t(group.expert) * panels(matrix) + panel) * PANEL;
+        const uint8_t* weights = source<uint8_t>(node, MATRICES + matrix);
+        __builtin_memset(sums, 0, group.count * sizeof(PanelSums));
+        Rows rows = {chunks, p.inputs, input_rows, group.count};
+        type.multiply(weights + row * type.row_bytes(p.columns), p.columns, rows, sums);
+    }
+
+    const ggml_tensor* node;
+    const Product& p;
+    const void* chunks;
+    const int32_t* routes;
+    int selected = -1;
+    Group group = {};
+    int input_rows[GROUP], output_rows[GROUP];
+};
+
+void prepare(const ggml_tensor* node, const Product& p, int row, void* chunks) {
+    const float* values = source<float>(node, INPUT) + size_t(row) * p.columns;
+    Norm norm = {source<float>(node, NORM), p.epsilon};
+    prepare_row(values, p.columns, norm, p.form, chunks, row, p.inputs);
+}
+
+}  // namespace
+
+EXPORT const int32_t loom_team_bytes = sizeof(Team), loom_own_input_bytes = OWN_INPUT_BYTES;
+
+EXPORT int loom_prepared_row_bytes(Form form, int columns) {
+    return divide_up(columns, CHUNK) * chunk_bytes(form);
+}
+
+NODE(loom_prepare) {
+    const Product& p = *static_cast<Product*>(data);
+    split(p.inputs, thread, threads, [&](int row) { prepare(node, p, row, node->data); });
+}
+
+// The source is (tokens, used) numbers of experts. The result needs 1 + 4 * tokens * used words.
+NODE(loom_route) {
+    (void)threads, (void)data;
+    if (thread != 0) return;
+    const int32_t* experts = source<int32_t>(node, 0);
+    int choices = int(node->src[0]->ne[0] * node->src[0]->ne[1]);
+    int32_t *routes = static_cast<int32_t*>(node->data), *sorted = routes + 1;
+    std::iota(sorted, sorted + choices, 0);
+    std::sort(sorted, sorted + choices, [&](int a, int b) { return experts[a] < experts[b]; });
+
+    Group* groups = reinterpret_cast<Group*>(sorted + choices);
+    int count = 0;
+    for (int i = 0; i < choices; i++) {
+        int expert = experts[sorted[i]];
+        if (i == 0 || groups[count - 1].expert != expert || groups[count - 1].count == GROUP) {
+            groups[count++] = {expert, i, 0};
+        }
+        groups[count - 1].count++;
+    }
+    routes[0] = count;
+}
+
+NODE(loom_multiply) {
+    const Product& p = *static_cast<Product*>(data);
+    alignas(LINE) char own_input[OWN_INPUT_BYTES];
+    if (!p.prepared) prepare(node, p, 0, own_input);
+    Multiplier multiplier(node, p, p.prepared ? source<char>(node, INPUT) : own_input);
+    int panels = multiplier.panels();
+    p.team->share(multiplier.groups() * panels, thread, threads, [&](int item) {
+        multiplier.run(item / panels, item % panels);
+    });
+}
+
+}  // namespace loom

@@ -1,0 +1,121 @@
+"""Puts the nodes of kernels/product.cpp into graphs."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from ctypes import c_float, c_int32, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaloom.hookspecs import kernels
+from llamaloom.hookspecs.kernels import Activations, Choices, Graph, Matrix, Node, TensorType
+
+from .library import Library
+
+_MOST_MATRICES = 3
+
+
+class _Product(ctypes.Structure):
+    _fields_ = (
+        ("team", c_void_p),
+        ("inputs", c_int32),
+        ("columns", c_int32),
+        ("form", c_int32),
+        ("epsilon", c_float),
+        ("prepared", c_int32),
+        ("gated", c_int32),
+        ("outputs", c_int32),
+        ("types", c_int32 * _MOST_MATRICES),
+        ("widths", c_int32 * _MOST_MATRICES),
+    )
+
+
+class CpuProducts(kernels.Products):
+    panel = 16
+
+    def __init__(self, library: Library) -> None:
+        self.name = library.name
+        self._library = library
+        self._team = library.new_team()
+        self._own_input_bytes = library.constant("own_input_bytes")
+
+    def packs(self, kind: TensorType) -> bool:
+        return self._form(kind) >= 0
+
+    def pack(self, kind: TensorType, rows: NDArray[np.uint8], into: NDArray[np.uint8]) -> None:
+        columns = rows.shape[1] // kind.block_bytes * kind.block
+        source, target = c_void_p(rows.ctypes.data), c_void_p(into.ctypes.data)
+        self._library.calls.loom_pack(kind.id, source, len(rows), columns, target)
+
+    def get_rows(self, g: Graph, matrix: Matrix, numbers: Node, count: int) -> Node:
+        function, shape = self._library.node("get_rows"), (count, matrix.columns)
+        return g.custom(function, None, [matrix.node, numbers], shape, matrix.type.name)
+
+    def project(
+        self,
+        g: Graph,
+        x: Activations,
+        matrices: Sequence[Matrix],
+        *,
+        residual: Node | None = None,
+        choices: Choices | None = None,
+    ) -> list[Node]:
+        rows = choices.count if choices else x.rows
+        results = []
+        for _, alike in itertools.groupby(matrices, lambda matrix: self._form(matrix.type)):
+            while some := list(itertools.islice(alike, _MOST_MATRICES)):
+                whole = self._multiply(g, x, some, residual, choices, gated=False)
+                offset = 0
+                for matrix in some:
+                    part = (rows, matrix.rows)
+                    results.append(g.view(whole, part, offset=offset) if some[1:] else whole)
+                    offset += rows * matrix.rows
+        return results
+
+    def gate(
+        self, g: Graph, x: Activations, gate: Matrix, up: Matrix, *, choices: Choices | None = None
+    ) -> Node | None:
+        if self._form(gate.type) != self._form(up.type):
+            return None
+        return self._multiply(g, x, [gate, up], None, choices, gated=True)
+
+    def _form(self, kind: TensorType) -> int:
+        return int(self._library.calls.loom_form(kind.id))
+
+    def _multiply(
+        self,
+        g: Graph,
+        x: Activations,
+        matrices: Sequence[Matrix],
+        residual: Node | None,
+        choices: Choices | None,
+        *,
+        gated: bool,
+    ) -> Node:
+        library, form = self._library, self._form(matrices[0].type)
+        row_bytes = library.calls.loom_prepared_row_bytes(form, matrices[0].columns)
+        widths = tuple(matrix.rows for matrix in matrices)
+        product = _Product(
+            team=ctypes.addressof(self._team),
+            inputs=x.rows,
+            columns=matrices[0].columns,
+            form=form,
+            epsilon=x.epsilon,
+            prepared=x.rows > 1 or row_bytes > self._own_input_bytes,
+            gated=gated,
+            outputs=choices.count if choices else x.rows,
+            types=tuple(matrix.type.id for matrix in matrices),
+            widths=widths,
+        )
+        inputs = [x.node, x.norm]
+        if product.prepared:
+            prepared = g.custom(library.node("prepare"), product, inputs, (x.rows, row_bytes), "I8")
+            inputs = [prepared, None]
+        routes = None
+        if choices:
+            words = (1 + 4 * choices.count,)
+            routes = g.custom(library.node("route"), None, [choices.node], words, "I32")
+        sources = [*inputs, residual, routes, *(matrix.node for matrix in matrices)]
+        shape = product.outputs, widths[0] if gated else sum(widths)
+        return g.custom(library.node("multiply"), product, sources, shape)

@@ -1,0 +1,172 @@
+"""How a backend brings its own kernels for `nn` operations.
+
+Kernels are C functions that run as ggml's custom nodes, on ggml's threads. These classes put them
+into a graph when it is built, and run nothing for each token. Each loaded model has its own
+instances. Shapes are in numpy's order, and all nodes are contiguous.
+"""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import nn
+from ..ggml.types import TensorType
+
+__all__ = [
+    "Activations",
+    "Choices",
+    "Graph",
+    "Heads",
+    "Matrix",
+    "Node",
+    "PagedAttention",
+    "Pages",
+    "Products",
+    "TensorType",
+]
+
+Node = Any
+"""A tensor of the graph. It is opaque in Python, and a `ggml_tensor` to a kernel."""
+
+
+class Graph(Protocol):
+    threads: int
+    """How many threads will run it."""
+
+    def custom(
+        self,
+        function: int,
+        parameters: Any,
+        sources: Sequence[Node | None],
+        shape: tuple[int, ...],
+        kind: str = "F32",
+    ) -> Node:
+        """The result of the `ggml_custom_op_t` at an address, which every thread calls.
+
+        `parameters` is a buffer or None. The graph keeps it, and the function gets its address.
+        There are at most 9 sources. `kind` is the name of the result's ggml type.
+        """
+
+    def view(self, tensor: Node, shape: tuple[int, ...], *, offset: int = 0) -> Node:
+        """The values that start at `offset`, in a shape."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    """Packed weights: one matrix, or one for each expert."""
+
+    node: Node
+    type: TensorType
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activations:
+    """The F32 input of a product."""
+
+    node: Node
+    rows: int
+    norm: Node | None = None
+    """If given, each row is first RMS-normalized and multiplied by this weight."""
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """(tokens, used) I32 numbers of experts. The product has a row for each.
+
+    The input has a row for each token, or one for each choice.
+    """
+
+    node: Node
+    count: int
+
+
+class Products(abc.ABC):
+    """Matrix products over weights in a layout of the backend's own."""
+
+    name: str
+    """For users: which kernels these are."""
+    panel: ClassVar[int]
+    """The rows that are packed together. Packing keeps their size, and pads the last panel."""
+
+    @abc.abstractmethod
+    def packs(self, kind: TensorType) -> bool:
+        """Whether it has kernels for a type. ggml multiplies by the others."""
+
+    @abc.abstractmethod
+    def pack(self, kind: TensorType, rows: NDArray[np.uint8], into: NDArray[np.uint8]) -> None:
+        """Lay out (rows, bytes) that start a panel, over zeros. Several threads call it at once."""
+
+    @abc.abstractmethod
+    def get_rows(self, g: Graph, matrix: Matrix, numbers: Node, count: int) -> Node:
+        """Rows as the file had them, in the matrix's type. So a tied embedding is stored once."""
+
+    @abc.abstractmethod
+    def project(
+        self,
+        g: Graph,
+        x: Activations,
+        matrices: Sequence[Matrix],
+        *,
+        residual: Node | None = None,
+        choices: Choices | None = None,
+    ) -> list[Node]:
+        """x @ matrix.T for each matrix. A residual comes with one matrix, and is added."""
+
+    def gate(
+        self, g: Graph, x: Activations, gate: Matrix, up: Matrix, *, choices: Choices | None = None
+    ) -> Node | None:
+        """silu(x @ gate.T) * (x @ up.T), or None to have it made from `project`."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """(tokens, heads, head_size) F32 queries or keys, with any rotation still to be applied."""
+
+    node: Node
+    rope: nn.Rope | None = None
+    rotations: Node | None = None
+    """(tokens, rope.size): each pair's cosine, then each pair's sine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pages:
+    """A layer's memory, and where a step's tokens are in it."""
+
+    pool: Node
+    """(pages, bytes), zeros at first. A page has 16 tokens' keys and values, in any layout."""
+    key_type: TensorType
+    value_type: TensorType
+    table: Node
+    """I32. For each token: its position, its sequence's length after this step, and the index in
+    this table at which that sequence's page numbers start. Then those lists of page numbers."""
+    tokens: int
+    longest: int
+    """No sequence is longer while this graph is in use."""
+
+
+class PagedAttention(abc.ABC):
+    """Attention that reads the page table."""
+
+    name: str
+
+    @abc.abstractmethod
+    def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
+        """It serves a model only if it supports every layer."""
+
+    @abc.abstractmethod
+    def remember(self, g: Graph, layer: nn.Attention, pages: Pages, k: Heads, v: Node) -> Node:
+        """A node that writes the step's keys and values to the pool."""
+
+    @abc.abstractmethod
+    def attend(
+        self, g: Graph, layer: nn.Attention, pages: Pages, q: Heads, sinks: Node | None, after: Node
+    ) -> Node:
+        """(tokens, heads * head_size). `after` is what `remember` gave: make it a source."""

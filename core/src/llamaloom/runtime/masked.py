@@ -1,0 +1,117 @@
+"""Attention on ggml's kernels. They know no pages, so the page table becomes a mask."""
+
+import abc
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import nn
+from ..ggml.arena import Shape
+from ..ggml.buffers import Data
+from ..ggml.library import Handle
+from ..ggml.types import F16, F32, I64, TensorType
+from ..memory import Step
+from ..nn import Tensor
+from .attention import BLOCK, Attention, whole_blocks
+from .graph import Graph
+
+_F16_MINUS_INFINITY = np.uint16(0xFC00)
+
+
+class MaskedAttention(Attention):
+    """A layer's memory is its keys and then its values. Keys are (slots, heads, size)."""
+
+    def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
+        shape = slots, layer.kv_heads * layer.head_size
+        return [(self.key_type, shape), (self.value_type, shape)]
+
+    def extent(self, step: Step) -> int:
+        """The start of the pool, all of which the graph reads."""
+        return whole_blocks(step.reach())
+
+    def remember(self, g: Graph, node: Tensor, k: Handle, v: Handle) -> list[Handle]:
+        keys, values = g.stored(node.subject)
+        return [self._store_rows(g, node, keys, k), self._store_values(g, node, values, v)]
+
+    @abc.abstractmethod
+    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle: ...
+
+    def _store_rows(self, g: Graph, node: Tensor, pool: Handle, rows: Handle) -> Handle:
+        tokens, heads, size = node.shape
+        slots = g.step_input("slots", I64, (tokens,), Step.slots)
+        return g.op("set_rows", pool, g.reshape(rows, (tokens, heads * size)), slots)
+
+    def _by_head(self, g: Graph, layer: nn.Attention, pool: Handle) -> Handle:
+        return g.swap_outer(g.view(pool, (g.extent, layer.kv_heads, layer.head_size)))
+
+    def _mask(self, g: Graph, layer: nn.Attention, tokens: int) -> Handle:
+        slots, causal, window = g.extent, layer.causal, layer.window
+
+        def fill(step: Step) -> Data:
+            pages = step.members[0].pages
+            if tokens == 1 and not window and pages == list(range(len(pages))):
+                seen = step.positions[0] + 1  # The usual step, made quickly.
+                return bytes(2 * seen) + _F16_MINUS_INFINITY.tobytes() * (slots - seen)
+            return ~step.visibility(slots, causal=causal, window=window) * _F16_MINUS_INFINITY
+
+        return g.step_input(f"mask, {causal=}, {window=}", F16, (tokens, slots), fill)
+
+
+class FlashAttention(MaskedAttention):
+    """ggml's fused kernel. Values are laid out like keys."""
+
+    def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
+        layer, sinks = node.subject
+        mixed = g.flash_attention(
+            g.swap_outer(q),
+            *(self._by_head(g, layer, pool) for pool in memory),
+            mask=self._mask(g, layer, node.shape[0]),
+            scale=layer.scale,
+            soft_cap=layer.soft_cap,
+            sinks=sinks and g.stored(sinks),
+        )
+        return g.reshape(mixed, node.shape)
+
+    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle:
+        return self._store_rows(g, node, pool, v)
+
+
+class PlainAttention(MaskedAttention):
+    """softmax(q k) v as two matrix products. Values are (blocks, heads, size, BLOCK).
+
+    The second product needs the slots innermost. Transposing block by block, and not the whole
+    pool, leaves the memory of unused blocks untouched.
+    """
+
+    def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
+        layer, sinks = node.subject
+        tokens, slots, heads, size = node.shape[0], g.extent, layer.heads, layer.head_size
+        scores = g.product_in_f32(self._by_head(g, layer, memory[0]), g.swap_outer(q))
+        scale = layer.scale
+        if layer.soft_cap:
+            scores = g.op("tanh", g.op("scale", scores, scale / layer.soft_cap))
+            scale = layer.soft_cap
+        mask = self._mask(g, layer, tokens)
+        weights = g.softmax(scores, mask, scale=scale, sinks=sinks and g.stored(sinks))
+
+        blocks = slots // BLOCK
+        values = g.view(memory[1], (blocks, layer.kv_heads, size, BLOCK))
+        weights = g.view(weights, (blocks, heads, tokens, BLOCK), (BLOCK, tokens * slots, slots))
+        mixed = g.op("mul_mat", values, weights)
+        if blocks > 1:  # Sums over the blocks.
+            mixed = g.op("repeat_back", mixed, g.tensor(F32, (heads, tokens, size)))
+        return g.reshape(g.swap_outer(mixed), node.shape)
+
+    def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle:
+        tokens, heads, size = node.shape
+        width = heads * size
+        across = np.arange(width) * BLOCK
+
+        def fill(step: Step) -> NDArray[np.int64]:
+            block, within = np.divmod(np.asarray(step.slots()), BLOCK)
+            places: NDArray[np.int64] = (block * (width * BLOCK) + within)[:, None] + across
+            return places
+
+        places = g.step_input(f"places of {width} values", I64, (tokens * width,), fill)
+        singles = g.view(pool, (g.extent * width, 1))
+        return g.op("set_rows", singles, g.reshape(v, (tokens * width, 1)), places)

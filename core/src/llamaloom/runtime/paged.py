@@ -1,0 +1,79 @@
+"""Attention on a backend's own kernels, which read the page table and apply RoPE themselves."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..ggml.arena import Shape
+from ..ggml.library import Handle
+from ..ggml.types import F32, I8, I32, TensorType
+from ..hookspecs.kernels import Heads, PagedAttention, Pages
+from ..memory import PAGE_SIZE, Step
+from ..nn import Tensor
+from . import lowering
+from .attention import Attention
+from .graph import Graph
+from .lowering import Deferred, Rule, settle, takes_deferred
+
+_LEAST_EXTENT = 1024
+
+
+class OwnAttention(Attention):
+    def __init__(self, kernels: PagedAttention, key_type: TensorType, value_type: TensorType):
+        super().__init__(key_type, value_type)
+        self.kernels = kernels
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {**super().rules, "rope": lowering.deferring(lowering.RULES["rope"])}
+
+    def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
+        return [(I8, (slots // PAGE_SIZE, PAGE_SIZE * self.bytes_per_token(layer)))]
+
+    def extent(self, step: Step) -> int:
+        """Room for the slots that the table lists. Spare room costs no work."""
+        listed = PAGE_SIZE * sum([len(member.pages) for member in step.members])
+        extent = _LEAST_EXTENT
+        while extent < listed:
+            extent *= 4
+        return extent
+
+    @takes_deferred
+    def remember(self, g: Graph, node: Tensor, k: Any, v: Any) -> list[Handle]:
+        layer = node.subject
+        pages = self._pages(g, layer, node.shape[0])
+        return [self.kernels.remember(g, layer, pages, _heads(g, k), settle(v))]
+
+    @takes_deferred
+    def attend(self, g: Graph, node: Tensor, q: Any, memory: list[Handle]) -> Handle:
+        layer, sinks = node.subject
+        pages = self._pages(g, layer, node.shape[0])
+        return self.kernels.attend(
+            g, layer, pages, _heads(g, q), sinks and g.stored(sinks), *memory
+        )
+
+    def _pages(self, g: Graph, layer: nn.Attention, tokens: int) -> Pages:
+        size = 3 * tokens + g.extent // PAGE_SIZE
+        return Pages(
+            pool=g.stored(layer)[0],
+            key_type=self.key_type,
+            value_type=self.value_type,
+            table=g.step_input("page table", I32, (size,), lambda step: step.page_table(size)),
+            tokens=tokens,
+            longest=g.extent,
+        )
+
+
+def _heads(g: Graph, x: Any) -> Heads:
+    if not (isinstance(x, Deferred) and x.node.op == "rope"):
+        return Heads(node=settle(x))
+    rope, (node, positions) = x.node.subject, x.inputs
+    if rope not in g.shared:
+        # Rotating the pairs (1, 0) gives the cosines and sines, with every kind of scaling.
+        shape = (x.node.shape[0], 1, rope.size)
+        ones = np.broadcast_to(np.arange(rope.size) < rope.size // 2, shape)
+        data = ones.astype(np.float32).tobytes()
+        units = g.step_input(f"{rope.size} units", F32, shape, lambda _: data)
+        g.shared[rope] = lowering.rotate(g, rope, units, positions, interleaved=False)
+    return Heads(node=node, rope=rope, rotations=g.shared[rope])

@@ -1,0 +1,120 @@
+"""The rules for a backend's own products, which take in the norm before and the sum after them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import nn
+from ..ggml.library import Handle
+from ..ggml.types import F32
+from ..hookspecs.kernels import Activations, Choices, Matrix, Products
+from ..nn import Tensor
+from . import lowering
+from .graph import Graph
+from .lowering import RULES, Deferred, Rule, settle, takes_deferred
+from .weights import Placement
+
+
+class OwnProducts:
+    def __init__(self, products: Products, placements: Mapping[nn.Weight, Placement]) -> None:
+        self._products = products
+        self._packed = {weight: p.type for weight, p in placements.items() if p.panel}
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {
+            "embed": self._embed,
+            "rms_norm": lowering.deferring(RULES["rms_norm"]),
+            "project": self._project,
+            "gate": self._gate,
+            "add": self._add,
+            "experts": self._experts,
+            "expert_gate": self._expert_gate,
+        }
+
+    def _embed(self, g: Graph, node: Tensor, tokens: Handle) -> Handle:
+        if not (matrices := self._matrices(g, [node.subject])):
+            return RULES["embed"](g, node, tokens)
+        rows = self._products.get_rows(g, matrices[0], tokens, node.shape[0])
+        return g.op("cast", rows, F32.id)
+
+    @takes_deferred
+    def _project(self, g: Graph, node: Tensor, x: Any) -> list[Any]:
+        layers: Sequence[nn.Linear] = node.subject
+        if len(layers) == 1 and layers[0].bias is None and layers[0].weight in self._packed:
+            return [Deferred(node, (x,), lambda: self._linears(g, node, x, layers)[0])]
+        return self._linears(g, node, x, layers)
+
+    @takes_deferred
+    def _add(self, g: Graph, node: Tensor, a: Any, b: Any) -> Handle:
+        for product, other in ((b, a), (a, b)):
+            if isinstance(product, Deferred) and product.node.op == "project":
+                x = _activations(g, product.inputs[0], node.shape[0])
+                matrices = self._matrices(g, product.node.subject)
+                return self._products.project(g, x, matrices, residual=settle(other))[0]
+        return RULES["add"](g, node, settle(a), settle(b))
+
+    @takes_deferred
+    def _gate(self, g: Graph, node: Tensor, x: Any) -> Handle:
+        matrices = self._matrices(g, node.subject)
+        if matrices and all(layer.bias is None for layer in node.subject):
+            fused = self._products.gate(g, _activations(g, x, node.shape[0]), *matrices)
+            if fused is not None:
+                return fused
+        return g.op("swiglu_split", *self._linears(g, node, x, node.subject))
+
+    def _experts(self, g: Graph, node: Tensor, x: Handle, chosen: Handle) -> Handle:
+        return self._expert_product(g, node, node.subject, x, chosen)
+
+    @takes_deferred
+    def _expert_gate(self, g: Graph, node: Tensor, x: Any, chosen: Handle) -> Handle:
+        if matrices := self._matrices(g, node.subject):
+            inputs, choices = _routed(g, node, x, chosen)
+            fused = self._products.gate(g, inputs, *matrices, choices=choices)
+            if fused is not None:
+                return g.reshape(fused, node.shape)
+        both = (self._expert_product(g, node, experts, x, chosen) for experts in node.subject)
+        return g.op("swiglu_split", *both)
+
+    def _expert_product(
+        self, g: Graph, node: Tensor, experts: nn.Experts, x: Any, chosen: Handle
+    ) -> Handle:
+        if not (matrices := self._matrices(g, [experts])):
+            return lowering.expert_product(g, node, experts, settle(x), chosen)
+        inputs, choices = _routed(g, node, x, chosen)
+        [product] = self._products.project(g, inputs, matrices, choices=choices)
+        return g.reshape(product, node.shape)
+
+    def _linears(self, g: Graph, node: Tensor, x: Any, layers: Sequence[nn.Linear]) -> list[Handle]:
+        packed = [layer for layer in layers if layer.weight in self._packed]
+        inputs = _activations(g, x, node.shape[0])
+        products = iter(self._products.project(g, inputs, self._matrices(g, packed)))
+        return [
+            lowering.add_bias(g, layer, next(products))
+            if layer in packed
+            else lowering.linear(g, layer, settle(x))
+            for layer in layers
+        ]
+
+    def _matrices(self, g: Graph, layers: Sequence[Any]) -> list[Matrix]:
+        """The layers' weights if all are packed, and otherwise none."""
+        weights = [layer.weight for layer in layers]
+        if not all(weight in self._packed for weight in weights):
+            return []
+        return [
+            Matrix(node=g.stored(w), type=self._packed[w], rows=w.shape[-2], columns=w.shape[-1])
+            for w in weights
+        ]
+
+
+def _activations(g: Graph, x: Any, rows: int) -> Activations:
+    if isinstance(x, Deferred) and x.node.op == "rms_norm":
+        norm: nn.RMSNorm = x.node.subject
+        weight = g.stored(norm.weight)
+        return Activations(node=x.inputs[0], rows=rows, norm=weight, epsilon=norm.epsilon)
+    return Activations(node=settle(x), rows=rows)
+
+
+def _routed(g: Graph, node: Tensor, x: Any, chosen: Handle) -> tuple[Activations, Choices]:
+    tokens, used, _ = node.shape
+    rows = tokens * used if len(node.inputs[0].shape) == 3 else tokens
+    return _activations(g, x, rows), Choices(node=chosen, count=tokens * used)
