@@ -1,45 +1,57 @@
 """Runs llamaloom and llama.cpp in turn on the same files, and prints ratios with their spread."""
 
 import argparse
-from pathlib import Path
+import math
 
 from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
-from . import footprint, speed
-from .workers import PEER, peer_python
+from . import footprint, machine, quality, speed
+from .models import LARGE, MEDIUM, RANDOM, SMALL, model_path
+
+_PARTS = ("speed", "footprint", "quality")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="speed|footprint", help="default: both")
+    add("parts", nargs="*", metavar="|".join(_PARTS), help="default: all")
     add("-m", "--model", action="append", help="a GGUF file or REPO:QUANT, in place of the usual")
     add("-d", "--depth", type=int, default=0, help="with -m: tokens already in the context")
+    add("-s", "--sequences", type=int, default=1, help="with -m: sequences that generate together")
     add("-t", "--threads", type=int, default=2)
-    add("-r", "--rounds", type=int, default=5)
-    add("--attention", action="store_true", help="also time us with flash attention on and off")
-    add("--peer-python", type=Path, help=f"a Python that has {PEER}; default: install one")
+    add("-r", "--rounds", type=int, default=3)
+    add("--ggml", action="store_true", help="also time us on ggml's kernels, flash on and off")
     arguments = parser.parse_args()
-    parts = arguments.parts or ["speed", "footprint"]
-    if unknown := set(parts) - {"speed", "footprint"}:
+    parts, models, threads = arguments.parts or _PARTS, arguments.model, arguments.threads
+    if unknown := set(parts) - set(_PARTS):
         parser.error(f"there is no part named {', '.join(unknown)}")
+    if (arguments.depth or arguments.sequences != 1) and not models:
+        parser.error("-d and -s need -m")
+    if arguments.depth and arguments.sequences != 1:
+        parser.error("-d and -s are not supported together")
 
-    device = find_cpu(installed_plugins())[2]
-    print(f"{device.description} ({device.library}), {arguments.threads} threads, ggml {VERSION}")
-    cases = [speed.Case(model, arguments.depth) for model in arguments.model or ()] or speed.CASES
+    cases = [speed.Case(model, arguments.depth, arguments.sequences) for model in models or ()]
+    _, backend, device = find_cpu(installed_plugins())
+    print(f"{device.description} ({device.library}), {threads} threads, ggml {VERSION}")
     if "speed" in parts:
-        speed.report(
-            cases,
-            peer=arguments.peer_python or peer_python(),
-            threads=arguments.threads,
-            rounds=arguments.rounds,
-            attention=arguments.attention,
-        )
+        for case in cases or speed.CASES:
+            model_path(case.model)
+        limits = machine.Limits(math.nan, math.nan)
+        if kernels := backend.attention(device.features):
+            limits = machine.measure(kernels.name, threads)
+            print(
+                f"{kernels.name} kernels. Limits: {limits.bandwidth / 1e9:.1f} GB/s, "
+                f"{limits.integer / 1e9:.0f} billion multiply-adds a second"
+            )
+        rounds, ggml = arguments.rounds, arguments.ggml
+        speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
     if "footprint" in parts:
-        models = list(dict.fromkeys(case.model for case in cases))
-        footprint.report(models, threads=arguments.threads, rounds=arguments.rounds)
+        footprint.report(models or [SMALL, LARGE], threads=threads, rounds=arguments.rounds)
+    if "quality" in parts:
+        usual = dict.fromkeys([SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model != RANDOM)])
+        quality.report(models or usual, threads=threads)
 
 
 main()

@@ -1,10 +1,12 @@
-"""Start-up time, Python's share of a step, and peak memory. Linux only."""
+"""Start-up and loading time, Python's share of a step, and peak memory. Linux only."""
 
+import functools
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +21,7 @@ from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.scheduler import make_plan
 
+from . import speed
 from .models import SMALL, label, model_path
 
 _COMMAND = Path(sys.executable).with_name("llamaloom")
@@ -49,8 +52,18 @@ def report(models: Iterable[str], *, threads: int, rounds: int) -> None:
         row("Loading 150,000 tokens and their merges", " s", lambda: _load(vocabulary))
     row(f"Python's share of a step, {label(SMALL)}", "%", lambda: _python_share(small, threads))
     for model in models:
+        later = functools.partial(_later_than_peer, model, threads)
+        row(f"Loading, less llama.cpp's time, {label(model)}", " s", later)
         what = f"Peak memory beyond the file and the KV of {_TOKENS} tokens, {label(model)}"
         print(f"| {what} | {_extra_memory(model_path(model), threads) / 1e6:.0f} MB |", flush=True)
+
+
+def _later_than_peer(model: str, threads: int) -> float:
+    seconds = []
+    for name in ("default", "on"):
+        with closing(speed.start(speed.Case(model), name, threads)) as worker:
+            seconds.append(worker.load_seconds)
+    return seconds[0] - seconds[1]
 
 
 def _until_output(arguments: list[str]) -> float:

@@ -1,16 +1,61 @@
-"""The files that the benchmarks run."""
+"""The files that the benchmarks run. Each is made once, and kept in the cache."""
 
+import functools
+import os
+import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
+from llamaloom.config.host import cache_folder
+from llamaloom.convert.quants import QUANTS
 from llamaloom.hub import fetch_model
 
+from .random_llama import write_random_llama
+from .workers import peer_python
+
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_K_M"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+RANDOM = "Random Llama 3 8B:Q4_K_M"
+
+_QUANTIZE = """
+import sys, llama_cpp as c
+options = c.llama_model_quantize_default_params()
+options.ftype = getattr(c, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3])
+sys.exit(c.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), options))
+"""
 
 
+def as_quant(model: str, quant: str) -> str:
+    return f"{model.partition(':')[0]}:{quant}"
+
+
+@functools.cache
 def model_path(model: str) -> Path:
-    return Path(model) if Path(model).is_file() else fetch_model(model, progress=True)
+    """For a path, or `repo:quant`. llama.cpp makes the quantizations that we do not convert to."""
+    if Path(model).is_file():
+        return Path(model)
+    if model == RANDOM:
+        return _cached(model, lambda path: write_random_llama(path, tokenizer=model_path(SMALL)))
+    quant = model.partition(":")[2]
+    if quant in QUANTS or not quant:
+        return fetch_model(model, progress=True)
+
+    def quantize(path: Path) -> None:
+        source = model_path(as_quant(model, "F16"))
+        subprocess.run([peer_python(), "-c", _QUANTIZE, source, path, quant], check=True)
+
+    return _cached(model, quantize)
 
 
 def label(model: str) -> str:
     return Path(model).name.replace("-Instruct", "").replace(":", " ")
+
+
+def _cached(model: str, write: Callable[[Path], None]) -> Path:
+    path = cache_folder() / "benchmarks" / f"{label(model).replace(' ', '-')}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial := path.with_suffix(".partial"))
+        os.replace(partial, path)
+    return path

@@ -23,6 +23,7 @@ class Peer:
         options.n_batch = options.n_ubatch = BATCH
         options.n_threads = options.n_threads_batch = settings["threads"]
         options.flash_attn_type = int(settings["options"]["flash_attn"])
+        options.n_seq_max = settings["sequences"]
         self.context = c.llama_init_from_model(model, options)
         self.sampler = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
         for stage in (
@@ -42,8 +43,25 @@ class Peer:
             if c.llama_decode(self.context, c.llama_batch_get_one(array, len(chunk))):
                 raise SystemExit("llama_decode failed")
 
-    def sample(self) -> int:
-        return int(c.llama_sampler_sample(self.sampler, self.context, -1))
+    def sample(self, row: int = -1) -> int:
+        return int(c.llama_sampler_sample(self.sampler, self.context, row))
+
+    def together(self, tokens: list[int], steps: int) -> float:
+        """Continue a sequence from each token."""
+        c.llama_memory_clear(c.llama_get_memory(self.context), False)
+        batch = c.llama_batch_init(len(tokens), 0, 1)
+        batch.n_tokens = len(tokens)
+        for position in range(steps + 1):
+            for row, token in enumerate(tokens):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, row
+            if c.llama_decode(self.context, batch):
+                raise SystemExit("llama_decode failed")
+            tokens = [self.sample(row) for row in range(len(tokens))]
+            if position == 0:
+                started = time.perf_counter()
+        c.llama_batch_free(batch)
+        return time.perf_counter() - started
 
     def rewind_to(self, tokens: list[int]) -> None:
         known = len(tokens) if tokens == self._held else 0
@@ -59,6 +77,9 @@ def main() -> None:
     print(time.perf_counter() - started, flush=True)
     for line in sys.stdin:
         test = json.loads(line)
+        if settings["sequences"] > 1:
+            print(peer.together(test["tokens"], test["steps"]), flush=True)
+            continue
         peer.rewind_to(test["before"])
         started = time.perf_counter()
         peer.decode(test["tokens"])

@@ -1,11 +1,16 @@
-"""Times llamaloom through its public API. See `workers.Worker`."""
+"""Times llamaloom, through its public API for all but several sequences. See `workers.Worker`."""
 
 import json
 import sys
 import time
 from typing import Any
 
+import numpy as np
+
 from llamaloom import Llama
+from llamaloom.engine.sampling import SamplerChain, configure_samplers
+from llamaloom.hookspecs import SamplerContext
+from llamaloom.memory import Batch
 
 
 def generate(model: Llama, prompt: list[int], steps: int, silent: list[int]) -> float:
@@ -19,6 +24,21 @@ def generate(model: Llama, prompt: list[int], steps: int, silent: list[int]) -> 
 
     model.create_completion(prompt, max_tokens=steps + 1, seed=0, logits_processor=never_end)
     return moments[steps] - moments[0]
+
+
+def together(model: Llama, tokens: list[int], steps: int) -> float:
+    """Continue a sequence from each token. No public API does so yet."""
+    loaded, rows = model._model, range(len(tokens))
+    context = SamplerContext(loaded.tokenizer, [], np.random.default_rng(0))
+    choose = SamplerChain(configure_samplers(loaded.plugins, {}), context)
+    for sequence in rows:
+        loaded.runner.pages.truncate(sequence, 0)
+    for position in range(steps + 1):
+        logits = loaded.runner.run(Batch(tokens, [position] * len(rows), rows, rows))
+        tokens = list(map(choose, logits))
+        if position == 0:
+            started = time.perf_counter()
+    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -36,7 +56,9 @@ def main() -> None:
     print(loaded, flush=True)
     for line in sys.stdin:
         test = json.loads(line)
-        if test["steps"]:
+        if settings["sequences"] > 1:
+            seconds = together(model, test["tokens"], test["steps"])
+        elif test["steps"]:
             seconds = generate(model, test["before"] + test["tokens"], test["steps"], silent)
         else:
             # Its own tokens differ from one test to the next, so only `before` is reused.

@@ -1,83 +1,126 @@
 """Tokens a second for a prompt and for generation, as a ratio to llama.cpp."""
 
+import math
 import random
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
-from .models import LARGE, SMALL, label, model_path
-from .workers import Worker
+from llamaloom.modelfile import ModelFile
+
+from .machine import Limits
+from .models import LARGE, MEDIUM, RANDOM, SMALL, as_quant, label, model_path
+from .workers import Worker, peer_python
 
 PROMPT, STEPS = 512, 64
+_OURS = {
+    "default": {},
+    "ggml, flash on": {"kernels": False, "flash_attn": True},
+    "ggml, flash off": {"kernels": False, "flash_attn": False},
+}
+_PEERS = ("on", "off")
 
 
 @dataclass(frozen=True)
 class Case:
     model: str
     depth: int = 0
+    sequences: int = 1
 
 
-CASES = [Case(SMALL), Case(LARGE)]
+CASES = [
+    *(Case(as_quant(LARGE, q)) for q in ("Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS")),
+    Case(SMALL),
+    Case(MEDIUM),
+    Case(SMALL, depth=4096),
+    Case(LARGE, sequences=8),
+    Case(RANDOM),
+]
 
 
-def report(
-    cases: Iterable[Case], *, peer: Path, threads: int, rounds: int, attention: bool
-) -> None:
-    ours: dict[str, dict[str, bool]] = {"default": {}}
-    if attention:
-        ours |= {"flash on": {"flash_attn": True}, "flash off": {"flash_attn": False}}
-    print(
-        "\n| Model | Test | llamaloom, tokens/s | llama.cpp, tokens/s | Ratio (lowest to highest) |"
-    )
-    print("|---|---|---|---|---|")
+def report(cases: Iterable[Case], limits: Limits, *, threads: int, rounds: int, ggml: bool) -> None:
+    print("\n| Model | Test | llamaloom | llama.cpp | Ratio (lowest to highest) | Of the limit |")
+    print("|---|---|---|---|---|---|")
     for case in cases:
-        shared = {
-            "path": str(model_path(case.model)),
-            "threads": threads,
-            "context": case.depth + PROMPT + 1,
-        }
+        ours = list(_OURS) if ggml else ["default"]
         with ExitStack() as stack:
-
-            def start(python: Path | str, script: str, options: dict[str, bool]) -> Worker:
-                worker = Worker(python, script, options=options, **shared)  # noqa: B023
-                return stack.enter_context(closing(worker))
-
-            workers = {name: start(sys.executable, "run_llamaloom.py", ours[name]) for name in ours}
-            for name in ("on", "off"):
-                workers[name] = start(peer, "run_llama_cpp.py", {"flash_attn": name == "on"})
-            for steps in (0, STEPS):
-                rates = _alternate(workers, depth=case.depth, steps=steps, rounds=rounds)
+            workers = {
+                name: stack.enter_context(closing(start(case, name, threads)))
+                for name in (*ours, *_PEERS)
+            }
+            for steps in (0, STEPS) if case.sequences == 1 else (STEPS,):
+                rates = _alternate(workers, case, steps=steps, rounds=rounds)
                 for name in ours:
-                    _print_row(case, steps, name, rates)
+                    _print_row(case, steps, name, rates, limits)
+
+
+def start(case: Case, name: str, threads: int) -> Worker:
+    settings = {
+        "path": str(model_path(case.model)),
+        "threads": threads,
+        "context": (case.depth + PROMPT + 1) if case.sequences == 1 else 256 * case.sequences,
+        "sequences": case.sequences,
+    }
+    if name in _OURS:
+        return Worker(sys.executable, "run_llamaloom.py", options=_OURS[name], **settings)
+    return Worker(
+        peer_python(), "run_llama_cpp.py", options={"flash_attn": name == "on"}, **settings
+    )
 
 
 def _alternate(
-    workers: dict[str, Worker], *, depth: int, steps: int, rounds: int
+    workers: dict[str, Worker], case: Case, *, steps: int, rounds: int
 ) -> dict[str, list[float]]:
-    """Each worker's rate in each round, after one to warm up. The order reverses every round."""
+    """Each worker's rate in each round, after a short warm-up. The order reverses every round.
+
+    A setting of the peer that is over a tenth behind the other in every round so far drops out.
+    """
     numbers = random.Random(0)
-    before = numbers.choices(range(100, 30000), k=depth)
+    before = numbers.choices(range(100, 30000), k=case.depth)
+    for worker in workers.values():
+        worker.ask(before=before, tokens=[99] * case.sequences, steps=2)
     rates: dict[str, list[float]] = {name: [] for name in workers}
-    for number in range(rounds + 1):
-        tokens = numbers.choices(range(100, 30000), k=1 if steps else PROMPT)
-        for name in reversed(workers) if number % 2 else workers:
+    for number in range(rounds):
+        tokens = numbers.choices(range(100, 30000), k=case.sequences if steps else PROMPT)
+        for name in reversed(rates) if number % 2 else rates:
             seconds = workers[name].ask(before=before, tokens=tokens, steps=steps)
-            rates[name].append((steps or PROMPT) / seconds)
-    return {name: measured[1:] for name, measured in rates.items()}
+            rates[name].append((steps * case.sequences or PROMPT) / seconds)
+        for slow, fast in (_PEERS, _PEERS[::-1]):
+            if {slow, fast} <= rates.keys() and 1.1 * max(rates[slow]) < min(rates[fast]):
+                del rates[slow]
+    return rates
 
 
-def _print_row(case: Case, steps: int, name: str, rates: dict[str, list[float]]) -> None:
-    best = max(("on", "off"), key=lambda flash: median(rates[flash]))
+def _print_row(
+    case: Case, steps: int, name: str, rates: dict[str, list[float]], limits: Limits
+) -> None:
+    best = max(rates.keys() & _PEERS, key=lambda flash: median(rates[flash]))
     ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[best], strict=True)]
     test = f"generate {steps}" if steps else f"prompt {PROMPT}"
     test += f" at depth {case.depth}" if case.depth else ""
+    test += f" in {case.sequences} sequences" if case.sequences > 1 else ""
     setting = "" if name == "default" else f" ({name})"
     print(
         f"| {label(case.model)} | {test} | {median(rates[name]):.1f}{setting} "
         f"| {median(rates[best]):.1f} (flash {best}) "
-        f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f}) |",
+        f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f}) "
+        f"| {_share(case, steps, median(rates[name]), limits)} |",
         flush=True,
     )
+
+
+def _share(case: Case, steps: int, rate: float, limits: Limits) -> str:
+    """The weights' work alone, as a share of the limit that is nearer."""
+    with ModelFile(model_path(case.model)) as file:
+        used = [tensor for name, tensor in file.tensors.items() if name.startswith("blk.")]
+        if steps:
+            used.append(file.tensors.get("output.weight") or file.tensors["token_embd.weight"])
+    passes = rate / (case.sequences if steps else PROMPT)
+    shares = {
+        "bandwidth": passes * sum(tensor.nbytes for tensor in used) / limits.bandwidth,
+        "integer peak": rate * sum(math.prod(tensor.shape) for tensor in used) / limits.integer,
+    }
+    nearer = max(shares, key=shares.__getitem__)
+    return f"{shares[nearer]:.0%} of {nearer}"

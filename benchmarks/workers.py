@@ -1,5 +1,6 @@
 """Each engine runs in a process of its own, which keeps its model loaded between rounds."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -15,13 +16,14 @@ PEER = "llama-cpp-python==0.3.38"
 _SETTLE_SECONDS = 0.4
 
 
+@functools.cache
 def peer_python() -> Path:
     """An environment with the peer, which pip compiles for this CPU the first time."""
     folder = cache_folder() / "peer"
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=sys.platform != "win32")
-    subprocess.run([python, "-m", "pip", "install", PEER], stdout=sys.stderr, check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", PEER], stdout=sys.stderr, check=True)
     return python
 
 

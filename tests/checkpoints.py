@@ -63,7 +63,7 @@ def save_checkpoint(folder, model_type="llama", *, max_shard_size="1GB", **setti
             if "norm" in name:
                 weight.uniform_(0.7, 1.5)
             else:
-                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[1] ** -0.5)
+                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[-1] ** -0.5)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return model

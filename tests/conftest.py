@@ -2,6 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from llamaloom.ggml.devices import load_devices
+from llamaloom_backend_cpu.backend import CpuBackend
+from llamaloom_buildkit.source import find_source
+from llamaloom_buildkit.support import cache_folder
 from tests.checkpoints import save_checkpoint
 from tests.models import converted
 
@@ -10,10 +14,26 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache of converted models."""
+    """Tests neither read nor fill the user's cache of converted models. They share its builds."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "build").symlink_to(cache_folder())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LLAMALOOM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LLAMALOOM_CACHE", str(folder))
         yield
+
+
+@pytest.fixture(scope="session")
+def ggml_headers():
+    return find_source().tree / "include"
+
+
+@pytest.fixture(scope="session")
+def library_path():
+    """The backend's own kernels. A test that needs them is skipped on a CPU that has none."""
+    [device] = load_devices(CpuBackend.native)
+    if not (kernels := CpuBackend().attention(device.features)):
+        pytest.skip("there are no kernels for this CPU")
+    return next(CpuBackend.native.glob(f"*kernels-{kernels.name}.*"))
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import pytest
 
 from llamaloom import Llama
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint
-from tests.models import converted, logits_of, random_tokens
+from tests.models import PATHS, converted, logits_of, random_tokens, save_mixtral
 
 
 def rope(kind, **settings):
@@ -32,7 +32,6 @@ FAMILIES = {
     "qwen3": ("qwen3", {}),
     "qwen3 tied with yarn": ("qwen3", {"tie_word_embeddings": True, **rope("yarn", **YARN)}),
 }
-ATTENTIONS = [None, True, False]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,9 +41,26 @@ def test_tiny_random_model_gives_transformers_logits(family, tmp_path):
     path = converted(tmp_path / "checkpoint", tmp_path / "model.gguf")
     tokens = random_tokens(300)  # Past the first block of KV memory.
     expected = reference_logits(reference, tokens)
-    for flash_attn in ATTENTIONS:
-        assert relative_error(logits_of(path, tokens, flash_attn=flash_attn), expected) < 0.01
+    for options in PATHS.values():
+        assert relative_error(logits_of(path, tokens, **options), expected) < 0.01
     assert relative_error(logits_of(path, tokens, chunk=1), expected) < 0.01
+
+
+def test_a_tiny_random_mixtral_gives_transformers_logits(tmp_path):
+    import torch
+
+    reference, path = save_mixtral(tmp_path)
+
+    def closest_call(tokens):
+        scores = reference(torch.tensor([tokens]), output_router_logits=True).router_logits
+        best = torch.cat(scores).topk(3).values
+        return (best[:, 1] - best[:, 2]).min().item()
+
+    # Where the second and third experts almost tie, F16 keys are enough to swap them.
+    tokens = max((random_tokens(40, seed=seed) for seed in range(10)), key=closest_call)
+    expected = reference_logits(reference, tokens)
+    for options in [*PATHS.values(), {"chunk": 1}]:
+        assert relative_error(logits_of(path, tokens, **options), expected) < 0.01
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
@@ -103,11 +119,11 @@ def smollm(smollm_folder):
     return prompt, answer, tokens, reference_logits(model, tokens)
 
 
-@pytest.mark.parametrize("flash_attn", ATTENTIONS)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("chunk", [None, 1], ids=["prompt", "token by token"])
-def test_smollm_gives_transformers_logits(smollm, smollm_f16, chunk, flash_attn):
+def test_smollm_gives_transformers_logits(smollm, smollm_f16, chunk, path):
     *_, tokens, expected = smollm
-    ours = logits_of(smollm_f16, tokens, chunk=chunk, flash_attn=flash_attn)
+    ours = logits_of(smollm_f16, tokens, chunk=chunk, **PATHS[path])
     assert relative_error(ours, expected) < 0.01
     assert np.array_equal(ours.argmax(-1)[-41:-1], tokens[-40:])
 

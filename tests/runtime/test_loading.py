@@ -52,12 +52,12 @@ def test_every_weight_type_runs_like_its_decoded_values(kind, wide_file, tmp_pat
     quantized = rewritten(wide_file, tmp_path / "quantized.gguf", tensors=typed)
     expected = logits_of(rewritten(wide_file, tmp_path / "decoded.gguf", tensors=decoded), TOKENS)
     # What is left is the rounding of activations to 8 bits.
-    for options in ({}, {"chunk": 1}, {"repack": False}):
+    for options in ({}, {"chunk": 1}, {"repack": False}, {"kernels": False}):
         assert relative_error(logits_of(quantized, TOKENS, **options), expected) < 0.05
 
 
-def test_weights_are_repacked_where_the_cpu_has_a_kernel_for_it(wide_file, tmp_path):
-    with loaded(converted(wide_file.parent, tmp_path / "q4.gguf", "Q4_0")) as model:
+def test_without_our_kernels_ggml_repacks_the_weights(wide_file, tmp_path):
+    with loaded(converted(wide_file.parent, tmp_path / "q4.gguf", "Q4_0"), kernels=False) as model:
         plan = model.runner.plan
     if not {"AVX2", "DOTPROD"} & set(plan.device.features):
         pytest.skip("ggml repacks nothing on this CPU")
@@ -149,7 +149,7 @@ def test_every_wrong_tensor_is_reported_together(tiny_file, tmp_path):
         ("llama.rope.freq_base", float("nan"), "llama.rope.freq_base is nan"),
         ("llama.rope.scaling.type", "longrope", "'longrope'"),
         ("llama.attention.layer_norm_rms_epsilon", -1.0, "epsilon is -1.0"),
-        ("llama.expert_count", 8, "mixture-of-experts models are not supported yet"),
+        ("llama.expert_count", 8, "0 of 8 experts cannot be used"),
         ("tokenizer.ggml.tokens", ["a", "b"], r"token_embd.weight has the shape \(320, 64\)"),
         ("tokenizer.ggml.model", None, "tokenizer.ggml.model is missing"),
     ],

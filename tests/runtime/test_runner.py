@@ -7,16 +7,16 @@ from llamaloom.errors import ContextOverflowError, InputError
 from llamaloom.memory import Batch
 from llamaloom.runtime.runner import Cancelled
 from tests.checkpoints import relative_error
-from tests.models import loaded, logits_of, random_tokens, run
+from tests.models import PATHS, loaded, logits_of, random_tokens, run
 
 
-@pytest.mark.parametrize("flash_attn", [None, True, False])
-def test_mixed_sequences_give_the_logits_that_each_gives_alone(tiny_file, flash_attn):
+@pytest.mark.parametrize("path", PATHS)
+def test_mixed_sequences_give_the_logits_that_each_gives_alone(tiny_file, path):
     """Sequences grow and shrink at random, so their pages interleave and are reused."""
     choose = random.Random(0)
     texts = {sequence: random_tokens(200, seed=sequence) for sequence in (3, 7, 8, 40)}
-    alone = {s: logits_of(tiny_file, tokens, flash_attn=flash_attn) for s, tokens in texts.items()}
-    with loaded(tiny_file, n_ctx=1024, flash_attn=flash_attn) as model:
+    alone = {s: logits_of(tiny_file, tokens, **PATHS[path]) for s, tokens in texts.items()}
+    with loaded(tiny_file, n_ctx=1024, **PATHS[path]) as model:
         pages = model.runner.pages
         for _ in range(40):
             shortened = choose.choice(list(texts))
@@ -47,7 +47,8 @@ def test_a_reused_graph_gives_the_logits_of_a_new_one(tiny_file):
         fresh = []
         for token in tokens:
             fresh.append(run(model, [token]))
-            run(model, [1, 2], sequence=1)  # Another shape, so the next step builds its graph anew.
+            # Another shape, so the next step builds its graph anew.
+            model.runner.run(Batch([1], [0], [1], []))
             model.runner.pages.truncate(1, 0)
     assert np.array_equal(np.concatenate(fresh), logits_of(tiny_file, tokens, chunk=1))
 
@@ -89,6 +90,6 @@ def test_a_cancelled_step_leaves_its_sequence_as_it_was(tiny_file):
         run(model, tokens[:10])
         with pytest.raises(Cancelled):
             batch = Batch([9] * 40, range(10, 50), [0] * 40, [39])
-            model.runner.run(batch, cancelled=lambda: next(polls) == 12)
+            model.runner.run(batch, cancelled=lambda: next(polls) == 8)
         rest = run(model, tokens[10:])
     assert relative_error(rest, logits_of(tiny_file, tokens)[10:]) < 0.005

@@ -161,7 +161,7 @@ public:
         for (int page = pages.first; page < pages.end; page++) {
             const Half* keys = tile(pool.keys(sequence, page, kv_head), a.key_type, true);
             const uint8_t* later = pool.values(sequence, page, kv_head);
-            each_tile(0, count, [&](int r, auto rows) __attribute__((always_inline)) {
+            each_tile(0, count, [&](int r, auto rows) INLINED {
                 score<rows>(keys, later, queries + r * size, size, scores[r] + page * PAGE - start);
             });
         }
@@ -175,7 +175,7 @@ public:
             const Half* values = tile(pool.values(sequence, page, kv_head), a.value_type, false);
             int next = std::min(page + SEGMENT / PAGE, (span.end - 1) / PAGE);
             const uint8_t* later = pool.keys(sequence, next, kv_head);
-            each_tile(0, count, [&](int r, auto rows) __attribute__((always_inline)) {
+            each_tile(0, count, [&](int r, auto rows) INLINED {
                 mix<rows>(values, later, scores[r] + page * PAGE - start, size, mixed + r * size);
             });
         }

@@ -23,6 +23,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // For lambdas.
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace loom {
@@ -66,9 +67,9 @@ template <class Vector>
 INLINE void pin([[maybe_unused]] Vector& value) {
 #if defined(LOOM_EMULATED)
 #elif defined(LOOM_NEON)
-    asm("" : "+w"(value));
+    asm volatile("" : "+w"(value));
 #else
-    asm("" : "+v"(value));
+    asm volatile("" : "+v"(value));
 #endif
 }
 

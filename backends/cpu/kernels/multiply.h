@@ -3,7 +3,7 @@
 // The registers hold a tile of sums, | 16 weight rows | x TILE tokens. Each step loads a word of
 // weights for every row, and broadcasts the same four columns of each token to meet it.
 //
-// One token reads the panel directly. More tokens share a copy of each chunk that is unpacked to
+// A few tokens read the panel directly. More tokens share a copy of each chunk that is unpacked to
 // bytes. Both run the same template, so a token's sum has the same order in any company.
 #pragma once
 
@@ -14,7 +14,9 @@
 namespace loom {
 
 // How far ahead of their use the weights are asked for.
-constexpr int LOOKAHEAD = 2048;
+constexpr int LOOKAHEAD = 4096;
+// Up to this many tokens, unpacking the weights anew for each pair costs less than storing them.
+constexpr int MOST_DIRECT = 4;
 
 template <class K>
 struct Unpacked {
@@ -37,11 +39,10 @@ INLINE void each_block(int blocks, Body body) {
         _Pragma("GCC unroll 1") for (int b = 0; b < blocks; b++) body(b);
     }
 }
-#define BLOCK_BODY(b) [&](int b) __attribute__((always_inline))
 
 template <class Format, class K = typename Format::K>
 INLINE void unpack(Format w, int blocks, Unpacked<K>& __restrict to) {
-    each_block<K::SUPER>(blocks, BLOCK_BODY(b) {
+    each_block<K::SUPER>(blocks, [&](int b) INLINED {
         _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) {
             UNROLL for (int j = 0; j < WORDS; j++) {
                 UNROLL for (int plane = 0; plane < K::PLANES; plane++) {
@@ -69,6 +70,17 @@ INLINE Sum starting_sum(const ByteChunk& x, int b, int half, int plane) {
     return Sum{};
 }
 
+// Before word j of block b, asks for that word's share of the lines that lie LOOKAHEAD further on.
+template <class Format>
+INLINE void look_ahead(const Format& w, int b, int j) {
+    constexpr int BYTES = PANEL * Format::SIZE * BLOCK / Format::COLUMNS;
+    constexpr int LINES = (BYTES + LINE - 1) / LINE;
+    int first = j * LINES / WORDS, end = (j + 1) * LINES / WORDS;
+    prefetch(w.chunk, LOOKAHEAD + b * BYTES + first * LINE, (end - first) * LINE);
+}
+template <class K>
+INLINE void look_ahead(const Unpacked<K>&, int, int) {}
+
 // Adds the exact integer products of block b, times its factors, to `totals`.
 template <class K, int T, class Weights>
 INLINE void add_block(const Weights& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]) {
@@ -84,6 +96,7 @@ INLINE void add_block(const Weights& w, int b, const ByteChunk* const* x, Ints (
                 }
             }
             UNROLL for (int j = half * RUN; j < (half + 1) * RUN; j++) {
+                if (first == 0) look_ahead(w, b, j);
                 Words weights[PARTS];
                 UNROLL for (int s = 0; s < PARTS; s++) {
                     weights[s] = w.word(b, j, part(s), s % K::PLANES);
@@ -108,8 +121,8 @@ INLINE void add_block(const Weights& w, int b, const ByteChunk* const* x, Ints (
                     totals[t][part(s)] += products;
                 }
             }
-            // Or the compiler would keep this round's broadcasts for the next one, on the stack.
-            if (T > 1) asm volatile("" ::: "memory");
+            // Or the compiler would keep what this round loaded for a later one, on the stack.
+            asm volatile("" ::: "memory");
         }
     }
 }
@@ -120,7 +133,7 @@ INLINE void multiply_chunk(
 ) {
     constexpr bool DIRECT = !std::is_same_v<Weights, Unpacked<K>>;
     Ints totals[T][PARTS] = {};
-    auto add_scaled = BLOCK_BODY(b) {
+    auto add_scaled = [&](int b) INLINED {
         UNROLL for (int part = 0; part < PARTS; part++) {
             Floats scale = w.scale(b, part);
             UNROLL for (int t = 0; t < T; t++) {
@@ -129,17 +142,13 @@ INLINE void multiply_chunk(
             }
         }
     };
-    each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, BLOCK_BODY(b) {
-        if constexpr (DIRECT) {
-            constexpr int SHARE = PANEL * Weights::SIZE * BLOCK / Weights::COLUMNS;
-            prefetch(w.chunk, LOOKAHEAD + b * SHARE, SHARE);
-        }
+    each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
         add_block<K, T>(w, b, x, totals);
         if (!K::SUPER) add_scaled(b);
     });
     if (K::SUPER) add_scaled(0);
     if constexpr (K::MINS) {
-        each_block<K::SUPER>(blocks, BLOCK_BODY(b) {
+        each_block<K::SUPER>(blocks, [&](int b) INLINED {
             UNROLL for (int part = 0; part < PARTS; part++) {
                 Floats min = w.min(b, part);
                 UNROLL for (int t = 0; t < T; t++) {
@@ -150,13 +159,24 @@ INLINE void multiply_chunk(
     }
 }
 
-// Covers `count` tokens with tiles of TILE, 2 and 1.
-template <class Tile>
+// Covers `count` tokens with tiles of SIZE, 2 and 1.
+template <int SIZE, class Tile>
 INLINE void each_tile(int count, Tile tile) {
     int t = 0;
-    for (; t + TILE <= count; t += TILE) tile(t, std::integral_constant<int, TILE>{});
+    if constexpr (SIZE > 2) {
+        for (; t + SIZE <= count; t += SIZE) tile(t, std::integral_constant<int, SIZE>{});
+    }
     for (; t + 2 <= count; t += 2) tile(t, std::integral_constant<int, 2>{});
     if (t < count) tile(t, std::integral_constant<int, 1>{});
+}
+
+template <class K, int T, class Weights>
+INLINE void multiply_tile(
+    const Weights& w, int chunk, int blocks, const Rows& rows, int first, PanelSums* sums
+) {
+    const ByteChunk* x[T];
+    UNROLL for (int t = 0; t < T; t++) x[t] = rows.at<ByteChunk>(chunk, first + t);
+    multiply_chunk<K, T>(w, blocks, x, sums + first);
 }
 
 // `later` is `bytes` of weights to ask for, a share with each tile.
@@ -166,64 +186,75 @@ __attribute__((noinline)) void multiply_unpacked(
     uintptr_t later, int bytes
 ) {
     int share = divide_up(bytes, rows.count), asked = 0;
-    each_tile(rows.count, [&](int first, auto size) __attribute__((always_inline)) {
+    each_tile<TILE>(rows.count, [&](int first, auto size) INLINED {
         for (; asked < share * (first + size); asked += LINE) {
             __builtin_prefetch(reinterpret_cast<const void*>(later + asked));
         }
-        const ByteChunk* x[size];
-        UNROLL for (int t = 0; t < size; t++) x[t] = rows.at<ByteChunk>(chunk, first + t);
-        multiply_chunk<K, size>(w, blocks, x, sums + first);
+        multiply_tile<K, size>(w, chunk, blocks, rows, first, sums);
     });
 }
 
 template <class Format>
 constexpr int CHUNK_BYTES = PANEL * CHUNK / Format::COLUMNS * Format::SIZE;
 
+// Calls `body(weights, number, columns)` for each chunk of a panel.
+template <class Format, class Body>
+INLINE void each_chunk(const uint8_t* panel, int columns, Body body) {
+    for (int chunk = 0; chunk * CHUNK < columns; chunk++) {
+        Format w = {};
+        w.chunk = panel + size_t(chunk) * CHUNK_BYTES<Format>;
+        body(w, chunk, Format::COLUMNS == CHUNK ? CHUNK : std::min(CHUNK, columns - chunk * CHUNK));
+    }
+}
+
 // Both add to `sums`.
 
 template <class Format, class K = typename Format::K>
 void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
-    for (int chunk = 0; chunk * CHUNK < columns; chunk++) {
-        Format w = {};
-        w.chunk = panel + size_t(chunk) * CHUNK_BYTES<Format>;
-        int blocks = std::min(BLOCKS, columns / BLOCK - chunk * BLOCKS);
-        if (rows.count == 1) {
-            const ByteChunk* x = rows.at<ByteChunk>(chunk, 0);
-            multiply_chunk<K, 1>(w, blocks, &x, sums);
-        } else {
-            Unpacked<K> unpacked;
-            unpack(w, blocks, unpacked);
-            uintptr_t later = uintptr_t(w.chunk) + 2 * CHUNK_BYTES<Format>;
-            int bytes = CHUNK_BYTES<Format> / BLOCKS * blocks;
-            multiply_unpacked(unpacked, chunk, blocks, rows, sums, later, bytes);
+    if (rows.count <= MOST_DIRECT) {
+        return each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
+            each_tile<2>(rows.count, [&](int first, auto size) INLINED {
+                multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums);
+            });
+        });
+    }
+    each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
+        Unpacked<K> unpacked;
+        unpack(w, count / BLOCK, unpacked);
+        uintptr_t later = uintptr_t(w.chunk) + 2 * CHUNK_BYTES<Format>;
+        int bytes = CHUNK_BYTES<Format> * count / CHUNK;
+        multiply_unpacked(unpacked, chunk, count / BLOCK, rows, sums, later, bytes);
+    });
+}
+
+template <int T, class Format>
+INLINE void multiply_float_tile(Format w, int count, const FloatChunk* const* x, PanelSums* sums) {
+    Floats tile[T][PARTS] = {};
+    for (int c = 0; c < count; c++) {
+        prefetch(w.chunk, LOOKAHEAD + c * PANEL * Format::SIZE, 1);
+        Floats weights[PARTS];
+        UNROLL for (int part = 0; part < PARTS; part++) weights[part] = w.column(c, part);
+        UNROLL for (int t = 0; t < T; t++) {
+            Floats value = splat(x[t]->values[c]);
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                tile[t][part] = fma(weights[part], value, tile[t][part]);
+            }
         }
+    }
+    UNROLL for (int t = 0; t < T; t++) {
+        UNROLL for (int part = 0; part < PARTS; part++) sums[t][part] += tile[t][part];
     }
 }
 
 template <class Format>
 void multiply_floats(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
-    for (int chunk = 0; chunk * CHUNK < columns; chunk++) {
-        Format w = {};
-        w.chunk = panel + size_t(chunk) * CHUNK_BYTES<Format>;
-        int count = std::min(CHUNK, columns - chunk * CHUNK);
-        each_tile(rows.count, [&](int first, auto size) __attribute__((always_inline)) {
+    each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
+        each_tile<std::max(TILE, 6)>(rows.count, [&](int first, auto size) INLINED {
             const FloatChunk* x[size];
-            UNROLL for (int t = 0; t < size; t++) x[t] = rows.at<FloatChunk>(chunk, first + t);
-            Floats tile[size][PARTS] = {};
-            _Pragma("GCC unroll 2") for (int c = 0; c < count; c++) {
-                prefetch(w.chunk, LOOKAHEAD + c * PANEL * Format::SIZE, 1);
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    Floats weights = w.column(c, part);
-                    UNROLL for (int t = 0; t < size; t++) {
-                        tile[t][part] = fma(weights, splat(x[t]->values[c]), tile[t][part]);
-                    }
-                }
-            }
-            UNROLL for (int t = 0; t < size; t++) {
-                UNROLL for (int part = 0; part < PARTS; part++) sums[first + t][part] += tile[t][part];
-            }
+            for (int t = 0; t < size; t++) x[t] = rows.at<FloatChunk>(chunk, first + t);
+            multiply_float_tile<size>(w, count, x, sums + first);
         });
-    }
+    });
 }
 
 }  // namespace loom

@@ -92,10 +92,12 @@ INLINE Half float_to_half(float value) {
     return halves[0];
 }
 
-// Asks for the lines of a range, which need not exist.
+// Asks for the lines of a range, which need not exist. Spread the requests among the arithmetic:
+// a CPU drops those that come in a burst.
 INLINE void prefetch(const void* start, ptrdiff_t offset, int bytes) {
     UNROLL for (int line = 0; line < bytes; line += LINE) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(start) + offset + line));
+        asm volatile("");  // Keeps the compiler from gathering them.
     }
 }
 

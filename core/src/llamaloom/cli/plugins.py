@@ -34,10 +34,16 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _devices(plugins: Plugins, name: str) -> list[str]:
-    return [
-        f"{device.name}: {device.description} ({device.library}: {' '.join(device.features)})"
-        for device in start_backend(plugins, name)[1]
-    ]
+    backend, devices = start_backend(plugins, name)
+    details = []
+    for device in devices:
+        features = device.features
+        details.append(
+            f"{device.name}: {device.description} ({device.library}: {' '.join(features)})"
+        )
+        own = {"products": backend.products(features), "attention": backend.attention(features)}
+        details += [f"{kernels.name} {job}" for job, kernels in own.items() if kernels]
+    return details
 
 
 def _show(catalog: Catalog[Any], details: Callable[[str], list[str]]) -> bool:

@@ -20,7 +20,7 @@ _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
 
 @dataclass
 class Deferred:
-    """An operation that a later one may fuse with itself. It is built only for those that do not."""
+    """An operation that a later one may fuse with itself. It is built for those that do not."""
 
     node: Tensor
     inputs: tuple[Any, ...]

@@ -1,0 +1,74 @@
+"""Which kernels a CPU and a model get."""
+
+import json
+import shutil
+
+import pytest
+
+from llamaloom.errors import PluginError
+from llamaloom.runtime.masked import FlashAttention
+from llamaloom.runtime.paged import OwnAttention
+from llamaloom_backend_cpu.backend import CpuBackend
+from tests.checkpoints import relative_error, save_checkpoint
+from tests.models import converted, loaded, random_tokens, requantized, run
+
+NEEDS = {
+    "avx2": ["AVX2"],
+    "avx512vnni": ["AVX2", "AVX512", "AVX512_VNNI"],
+    "avxvnni": ["AVX2", "AVX_VNNI"],
+}
+
+
+@pytest.fixture
+def release(library_path, tmp_path):
+    """A backend that seems to have been built for every CPU."""
+    built = {f"kernels-{n}": {"file": f"lib-{n}.so", "needs": NEEDS[n]} for n in NEEDS}
+    for entry in built.values():
+        shutil.copy(library_path, tmp_path / entry["file"])
+    (tmp_path / "build.json").write_text(json.dumps({"libraries": built}))
+    return type("Release", (CpuBackend,), {"native": tmp_path})()
+
+
+@pytest.mark.parametrize(
+    ("features", "products", "attention"),
+    [
+        ("SSE3 AVX", None, None),
+        ("AVX2 AVX512", "avx2", "avx2"),
+        ("AVX2 AVX_VNNI", "avxvnni", "avxvnni"),
+        ("AVX2 AVX_VNNI AVX512 AVX512_VNNI", "avx512vnni", "avx512vnni"),
+        ("AVX2 AVX512 AVX512_VNNI AMX_INT8", None, "avx512vnni"),
+    ],
+)
+def test_a_cpu_gets_the_best_that_it_can_run(release, features, products, attention):
+    chosen = release.products(features.split()), release.attention(features.split())
+    assert [kernels and kernels.name for kernels in chosen] == [products, attention]
+
+
+def test_a_damaged_library_says_how_to_go_on(release):
+    (release.native / "lib-avx2.so").write_text("not a library")
+    with pytest.raises(PluginError, match=r"lib-avx2\.so.*--no-kernels"):
+        release.products(["AVX2"])
+
+
+def test_the_setting_turns_them_off(library_path, tiny_file):
+    with loaded(tiny_file) as on, loaded(tiny_file, kernels=False) as off:
+        assert isinstance(on.runner.plan.attention, OwnAttention)
+        assert isinstance(off.runner.plan.attention, FlashAttention)
+        assert not any(p.panel for p in off.runner.plan.placements.values())
+
+
+def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 8}
+    save_checkpoint(tmp_path, **sizes, num_hidden_layers=1)
+    unusual = ("blk.0.attn_k.weight", "blk.0.ffn_up.weight")
+    path = requantized(
+        converted(tmp_path, tmp_path / "f32.gguf"),
+        tmp_path / "mixed.gguf",
+        lambda name: "Q3_K" if name in unusual else "F16",
+    )
+    tokens = random_tokens(30)
+    with loaded(path) as mixed, loaded(path, kernels=False) as plain:
+        assert isinstance(mixed.runner.plan.attention, FlashAttention)
+        unpacked = {p.tensor.name for p in mixed.runner.plan.placements.values() if not p.panel}
+        assert unpacked >= set(unusual)
+        assert relative_error(run(mixed, tokens), run(plain, tokens)) < 0.01

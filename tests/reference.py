@@ -1,0 +1,20 @@
+"""Operations in a few lines of numpy, in F64."""
+
+import numpy as np
+
+
+def attention(layer, q, k, v, sinks=None):
+    """For one whole sequence of (tokens, heads, size)."""
+    k, v = (np.repeat(x, layer.heads // layer.kv_heads, 1).astype(np.float64) for x in (k, v))
+    scores = q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * layer.scale
+    if layer.soft_cap:
+        scores = layer.soft_cap * np.tanh(scores / layer.soft_cap)
+    behind = np.arange(len(q))[:, None] - np.arange(len(q))
+    hidden = (layer.causal & (behind < 0)) | (np.abs(behind) >= (layer.window or len(q)))
+    scores[:, hidden] = -np.inf
+    peaks = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - peaks)
+    totals = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        totals += np.exp(sinks[:, None, None] - peaks)
+    return (weights / totals @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(q), -1)
