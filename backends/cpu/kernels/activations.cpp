@@ -1,5 +1,7 @@
 #include "activations.h"
 
+#include <functional>
+
 namespace loom {
 namespace {
 
@@ -71,11 +73,22 @@ void quantize(const float* values, int blocks, Form form, ByteChunk& chunk) {
     }
 }
 
+void widen_chunk(const ByteChunk& from, int blocks, WideChunk& to) {
+    for (int b = 0; b < blocks; b++) {
+#ifdef LOOM_AVX2
+        Split words = split_bytes(load<Words>(from.values + b * BLOCK));
+        store(to.even + b * LANES, words.even);
+        store(to.odd + b * LANES, words.odd);
+        to.less_pairs[b] = -fold<uint32_t>(multiply_pairs(words.even, words.odd), std::plus<>());
+#endif
+        to.scales[b] = from.scales[b];
+    }
+}
+
 }  // namespace
 
-void prepare_row(
-    const float* row, int columns, Norm norm, Form form, void* chunks, int number, int all
-) {
+void prepare_row(const float* row, Norm norm, Form form, bool wide, Prepared into, int number) {
+    int columns = into.columns;
     float factor = norm.weight ? inverse_rms(row, columns, norm.epsilon) : 1;
     for (int start = 0; start < columns; start += CHUNK) {
         int count = std::min(CHUNK, columns - start);
@@ -87,12 +100,13 @@ void prepare_row(
             }
             values = normalized;
         }
-        size_t place = size_t(start / CHUNK) * all + number;
         if (form == Form::FLOATS) {
-            std::copy_n(values, count, static_cast<FloatChunk*>(chunks)[place].values);
-        } else {
-            quantize(values, count / BLOCK, form, static_cast<ByteChunk*>(chunks)[place]);
+            std::copy_n(values, count, into.at<FloatChunk>(start / CHUNK, number)->values);
+            continue;
         }
+        ByteChunk& bytes = *into.at<ByteChunk>(start / CHUNK, number);
+        quantize(values, count / BLOCK, form, bytes);
+        if (wide) widen_chunk(bytes, count / BLOCK, *into.at<WideChunk>(start / CHUNK, number));
     }
 }
 

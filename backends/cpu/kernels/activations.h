@@ -5,11 +5,15 @@
 // A row is prepared from its own values alone. Its last chunk may be short.
 #pragma once
 
+#include <type_traits>
+
 #include "vector.h"
 
 namespace loom {
 
 constexpr int CHUNK = 256, BLOCK = 32, BLOCKS = CHUNK / BLOCK;
+// Up to this many rows, unpacking the weights anew for each pair costs less than storing them.
+constexpr int MOST_DIRECT = 4;
 
 enum class Form : int32_t {
     FLOATS,           // For float weights.
@@ -31,20 +35,38 @@ struct ByteChunk {
     uint32_t less_32[2 * BLOCKS];  // For each half of a block.
 };
 
+// The same values for wide.h. There is room for these after all the ByteChunks.
+struct WideChunk {
+    uint32_t even[CHUNK / 4], odd[CHUNK / 4];
+    float scales[BLOCKS];
+    uint32_t less_pairs[BLOCKS];  // Minus the sum of a0 a1.
+};
+
 INLINE int chunk_bytes(Form form) {
-    return form == Form::FLOATS ? sizeof(FloatChunk) : sizeof(ByteChunk);
+    return form == Form::FLOATS ? sizeof(FloatChunk) : sizeof(ByteChunk) + sizeof(WideChunk);
 }
+
+struct Prepared {
+    void* memory;
+    int rows, columns;
+
+    template <class Chunk>
+    INLINE Chunk* at(int chunk, int row) const {
+        ByteChunk* start = static_cast<ByteChunk*>(memory);
+        if (std::is_same_v<Chunk, WideChunk>) start += size_t(rows) * divide_up(columns, CHUNK);
+        return reinterpret_cast<Chunk*>(start) + size_t(chunk) * rows + row;
+    }
+};
 
 // The rows of a prepared input that one call multiplies.
 struct Rows {
-    const void* chunks;
-    int all;             // How many rows were prepared.
-    const int* numbers;  // Which of them to use.
+    Prepared input;
+    const int* numbers;
     int count;
 
     template <class Chunk>
     INLINE const Chunk* at(int chunk, int index) const {
-        return static_cast<const Chunk*>(chunks) + size_t(chunk) * all + numbers[index];
+        return input.at<Chunk>(chunk, numbers[index]);
     }
 };
 
@@ -53,6 +75,6 @@ struct Norm {
     float epsilon;
 };
 
-void prepare_row(const float* row, int columns, Norm, Form, void* chunks, int number, int all);
+void prepare_row(const float* row, Norm, Form, bool wide, Prepared into, int number);
 
 }  // namespace loom

@@ -26,7 +26,7 @@ using PanelSums = Floats[PARTS];
 constexpr int WORDS = BLOCK / 4;
 constexpr uint32_t BYTES = 0x01010101;
 
-// An OFFSET that stands for weights of eight bits.
+// An OFFSET that stands for weights of eight bits, which have BYTE_OFFSET added.
 constexpr int FULL_BYTE = 128;
 
 // The arithmetic that a format needs. Formats of one Kind share their kernels for many tokens.
@@ -37,17 +37,10 @@ struct Kind {
     static constexpr bool SUPER = SUPER_;
     static constexpr bool MINS = MINS_;
     // A narrow Sum holds 16 products of up to 16 * 127, or 8 of up to 32 * 127. So 6-bit weights
-    // are summed in halves of a block, and 8-bit ones as two planes: 16 * (high - 8) + low.
+    // are summed in halves of a block, and 8-bit ones have ways of their own.
     static constexpr int HALVES = OFFSET == 32 ? 2 : 1;
-    static constexpr int PLANES = OFFSET == FULL_BYTE && NARROW_SUMS ? 2 : 1;
+    static constexpr bool WIDE = OFFSET == FULL_BYTE && NARROW_SUMS;
 };
-
-// Plane `plane` of signed bytes.
-template <class T>
-constexpr INLINE T plane_of(T bytes, int plane) {
-    if (!NARROW_SUMS) return bytes ^ BYTE_OFFSET * BYTES;
-    return (plane ? (bytes ^ 0x80 * BYTES) >> 4 : bytes) & 15 * BYTES;
-}
 
 // `count` values of `size` bytes each in a ggml block.
 struct Field {
@@ -59,6 +52,7 @@ template <int COLUMNS_, int SIZE_>
 struct Blocks {
     static constexpr int COLUMNS = COLUMNS_, SIZE = SIZE_;
     static constexpr int FIFTH_BITS = 0;  // The offset of a word that `pack` transposes, if any.
+    using Chunk = ByteChunk;
     const uint8_t* chunk;
 
     INLINE const uint8_t* at(int b, int offset, int size, int part) const {
@@ -86,7 +80,7 @@ struct Q4_0 : Blocks<32, 18> {
     using K = Kind<8, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
     INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Words word(int b, int j, int part, int) const { return nibbles(b, 2, j, part); }
+    INLINE Words word(int b, int j, int part) const { return nibbles(b, 2, j, part); }
 };
 
 struct Q4_1 : Blocks<32, 20> {
@@ -94,7 +88,7 @@ struct Q4_1 : Blocks<32, 20> {
     static constexpr Field FIELDS[] = {{2, 2}, {4, 4}};
     INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
     INLINE Floats min(int b, int part) const { return half_at(b, 2, part); }
-    INLINE Words word(int b, int j, int part, int) const { return nibbles(b, 4, j, part); }
+    INLINE Words word(int b, int j, int part) const { return nibbles(b, 4, j, part); }
 };
 
 // ggml has column c's fifth bit at bit c of a word. Here it is at bit c / 4 of byte c % 4.
@@ -103,7 +97,7 @@ struct Q5_0 : Blocks<32, 22> {
     static constexpr Field FIELDS[] = {{2, 1}, {4, 5}};
     static constexpr int FIFTH_BITS = 2;
     INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Words word(int b, int j, int part, int) const {
+    INLINE Words word(int b, int j, int part) const {
         return nibbles(b, 6, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
     }
 };
@@ -116,7 +110,7 @@ struct Q5_1 : Blocks<32, 24> {
     INLINE Floats min(int b, int part) const {
         return fma(scale(b, part), splat(16.0f), half_at(b, 2, part));
     }
-    INLINE Words word(int b, int j, int part, int) const {
+    INLINE Words word(int b, int j, int part) const {
         return nibbles(b, 8, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
     }
 };
@@ -125,8 +119,8 @@ struct Q8_0 : Blocks<32, 34> {
     using K = Kind<FULL_BYTE, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 8}};
     INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Words word(int b, int j, int part, int plane) const {
-        return plane_of(word_at(b, 2 + 4 * j, part), plane);
+    INLINE Words word(int b, int j, int part) const {
+        return word_at(b, 2 + 4 * j, part) ^ BYTE_OFFSET * BYTES;
     }
 };
 
@@ -139,25 +133,24 @@ struct MXFP4 : Blocks<32, 17> {
         Words exponent = as<Words>(load_bytes(at(b, 0, 1, part))) & 255;
         return as<Floats>(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
     }
-    INLINE Words word(int b, int j, int part, int) const {
+    INLINE Words word(int b, int j, int part) const {
         return look_up(LEVELS, nibbles(b, 1, j, part));
     }
 };
 
-constexpr std::array<uint8_t, 16> nonlinear_levels(int plane) {
+constexpr std::array<uint8_t, 16> NONLINEAR = [] {
     int values[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     std::array<uint8_t, 16> levels = {};
-    for (int i = 0; i < 16; i++) levels[i] = uint8_t(plane_of(uint32_t(values[i]), plane));
+    for (int i = 0; i < 16; i++) levels[i] = uint8_t(values[i] + BYTE_OFFSET);
     return levels;
-}
-constexpr std::array<uint8_t, 16> NONLINEAR[] = {nonlinear_levels(0), nonlinear_levels(1)};
+}();
 
 struct IQ4_NL : Blocks<32, 18> {
     using K = Kind<FULL_BYTE, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
     INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Words word(int b, int j, int part, int plane) const {
-        return look_up(&NONLINEAR[plane], nibbles(b, 2, j, part));
+    INLINE Words word(int b, int j, int part) const {
+        return look_up(&NONLINEAR, nibbles(b, 2, j, part));
     }
 };
 
@@ -170,8 +163,8 @@ struct IQ4_XS : Blocks<256, 136> {
         Words high = load_shorts(at(0, 2, 2, part)) >> 2 * b & 3;
         return as_factor(as<Ints>(low | high << 4) - 32);
     }
-    INLINE Words word(int b, int j, int part, int plane) const {
-        return look_up(&NONLINEAR[plane], nibbles(0, 8 + 16 * b, j, part));
+    INLINE Words word(int b, int j, int part) const {
+        return look_up(&NONLINEAR, nibbles(0, 8 + 16 * b, j, part));
     }
 };
 
@@ -201,7 +194,7 @@ struct SixBitHead : Blocks<256, SIZE> {
 struct Q4_K : SixBitHead<144> {
     using K = Kind<0, true, true>;
     INLINE Floats min(int b, int part) const { return stored_min(b, part); }
-    INLINE Words word(int b, int j, int part, int) const { return low_bits(b, j, part); }
+    INLINE Words word(int b, int j, int part) const { return low_bits(b, j, part); }
 };
 
 struct Q5_K : SixBitHead<176> {
@@ -209,7 +202,7 @@ struct Q5_K : SixBitHead<176> {
     INLINE Floats min(int b, int part) const {
         return fma(scale(b, part) * 16.0f, to_floats(six_bits(b, 0, part)), stored_min(b, part));
     }
-    INLINE Words word(int b, int j, int part, int) const {
+    INLINE Words word(int b, int j, int part) const {
         return low_bits(b, j, part) | move_bits(word_at(0, 16 + 4 * j, part), b, 4);
     }
 };
@@ -221,7 +214,7 @@ struct Q6_K : Blocks<256, 210> {
     INLINE Ints factor(int b, int half, int part) const {
         return as_factor(load_bytes(at(0, 192 + 2 * b + half, 1, part)));
     }
-    INLINE Words word(int b, int j, int part, int) const {
+    INLINE Words word(int b, int j, int part) const {
         Words low = word_at(0, 64 * (b / 4) + 32 * (b % 2) + 4 * j, part);
         Words high = word_at(0, 128 + 32 * (b / 4) + 4 * j, part);
         return move_bits(low, 4 * (b / 2 % 2), 0, 4) | move_bits(high, 2 * (b % 4), 4, 2);

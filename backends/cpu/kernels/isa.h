@@ -7,7 +7,7 @@
 //   NARROW_SUMS   a lane of a Sum is two 16-bit halves, which wrap around:
 //                 | bytes 0 and 1 of every word | bytes 2 and 3 of every word |
 //                 Otherwise it is one 32-bit integer.
-//   BYTE_OFFSET   what `dot` needs added to a weight that uses all eight bits
+//   BYTE_OFFSET   what must be added to a weight that uses all eight bits
 //   TILE          how many tokens' sums for 16 rows the registers hold
 #pragma once
 
@@ -29,7 +29,7 @@
 namespace loom {
 
 #if defined(LOOM_AVX2)
-constexpr int LANES = 8, TILE = 4, BYTE_OFFSET = 128;
+constexpr int LANES = 8, TILE = 4, BYTE_OFFSET = 0;
 #elif defined(LOOM_AVXVNNI)
 constexpr int LANES = 8, TILE = 6, BYTE_OFFSET = 128;
 #elif defined(LOOM_AVX512VNNI)
@@ -141,6 +141,18 @@ INLINE Sum dot(Sum sum, Words weights, Words activations) {
 INLINE Ints as_factor(Ints v) { return as<Ints>((as<Words>(v) & 0xffff) | as<Words>(v) << 16); }
 INLINE Ints widen(Sum sum, Ints factor) {
     return as<Ints>(_mm256_madd_epi16(as<__m256i>(sum), as<__m256i>(factor)));
+}
+
+// For wide.h.
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+struct Split {
+    Shorts even, odd;
+};
+INLINE Split split_bytes(Words bytes) { return {as<Shorts>(bytes << 8) >> 8, as<Shorts>(bytes) >> 8}; }
+INLINE Words multiply_pairs(Shorts a, Shorts b) { return as<Words>(widen(as<Sum>(a), as<Ints>(b))); }
+INLINE Sum dot_signed(Words weights, Words activations) {
+    __m256i w = as<__m256i>(weights), a = as<__m256i>(activations);
+    return as<Sum>(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)));
 }
 
 #else

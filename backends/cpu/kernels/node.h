@@ -30,9 +30,10 @@ public:
             int begin = int(int64_t(items) * owner / threads);
             int length = int(int64_t(items) * (owner + 1) / threads) - begin;
             std::atomic<int>& taken = runs[owner].value;
-            while (taken.load(std::memory_order_relaxed) < length) {
-                int item = taken.fetch_add(1, std::memory_order_relaxed);
-                if (item < length) work(begin + item);
+            // Bites shrink with what is left, so that they are few and the threads end together.
+            for (int left; (left = length - taken.load(std::memory_order_relaxed)) > 0;) {
+                int bite = 1 + left / 4, first = taken.fetch_add(bite, std::memory_order_relaxed);
+                for (int i = first; i < std::min(first + bite, length); i++) work(begin + i);
             }
         }
         // The last to leave tidies up. The barrier that follows orders this before the next node.

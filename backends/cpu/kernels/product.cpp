@@ -35,7 +35,7 @@ struct Group {
 
 class Multiplier {
 public:
-    Multiplier(const ggml_tensor* node, const Product& p, const void* chunks)
+    Multiplier(const ggml_tensor* node, const Product& p, void* chunks)
         : node(node), p(p), chunks(chunks), routes(source<int32_t>(node, ROUTES)) {}
 
     int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
@@ -89,13 +89,13 @@ private:
         size_t row = (size_t(group.expert) * panels(matrix) + panel) * PANEL;
         const uint8_t* weights = source<uint8_t>(node, MATRICES + matrix);
         __builtin_memset(sums, 0, group.count * sizeof(PanelSums));
-        Rows rows = {chunks, p.inputs, input_rows, group.count};
+        Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
         type.multiply(weights + row * type.row_bytes(p.columns), p.columns, rows, sums);
     }
 
     const ggml_tensor* node;
     const Product& p;
-    const void* chunks;
+    void* chunks;
     const int32_t* routes;
     int selected = -1;
     Group group = {};
@@ -105,7 +105,11 @@ private:
 void prepare(const ggml_tensor* node, const Product& p, int row, void* chunks) {
     const float* values = source<float>(node, INPUT) + size_t(row) * p.columns;
     Norm norm = {source<float>(node, NORM), p.epsilon};
-    prepare_row(values, p.columns, norm, p.form, chunks, row, p.inputs);
+    bool wide = false;
+    for (int matrix = 0; matrix < 3 && p.outputs > MOST_DIRECT; matrix++) {
+        wide |= p.widths[matrix] && weight_type(p.types[matrix])->wide;
+    }
+    prepare_row(values, norm, p.form, wide, {chunks, p.inputs, p.columns}, row);
 }
 
 }  // namespace

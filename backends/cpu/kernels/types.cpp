@@ -9,11 +9,12 @@ namespace {
 
 template <class Format>
 constexpr WeightType describe() {
-    WeightType type = {Format::COLUMNS, Format::SIZE, Form::FLOATS, pack_panel<Format>, extract_row<Format>, nullptr};
+    WeightType type = {Format::COLUMNS, Format::SIZE, Form::FLOATS, false, pack_panel<Format>, extract_row<Format>, nullptr};
     if constexpr (Format::COLUMNS == 1) {
         type.multiply = multiply_floats<Format>;
     } else {
         type.form = Format::K::SUPER ? Form::SCALE_PER_CHUNK : Form::SCALE_PER_BLOCK;
+        type.wide = Format::K::WIDE;
         type.multiply = multiply_quantized<Format>;
     }
     return type;

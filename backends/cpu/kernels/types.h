@@ -9,6 +9,7 @@ namespace loom {
 struct WeightType {
     int block_columns, block_bytes;
     Form form;
+    bool wide;  // Whether more than MOST_DIRECT rows need WideChunks.
     void (*pack_panel)(const uint8_t* rows, int count, int columns, uint8_t* panel);
     void (*extract_row)(const uint8_t* panel, int row, int columns, uint8_t* to);
     void (*multiply)(const uint8_t* panel, int columns, const Rows&, PanelSums* sums);
