@@ -108,7 +108,7 @@ def _load(vocabulary: Path) -> float:
 
 
 def _python_share(path: Path, threads: int) -> float:
-    """All of a streamed step but ggml's computing: inputs, sampling, text, building graphs."""
+    """All of a streamed step but ggml's computing: inputs, sampling and text."""
     compute, inside = Executor.compute, []
 
     def timed(*arguments: Any, **options: Any) -> bool:
@@ -118,6 +118,7 @@ def _python_share(path: Path, threads: int) -> float:
         return finished
 
     with Llama(path, n_threads=threads, verbose=False) as model:
+        model("A", max_tokens=2)  # Builds the graph for one token, which a model keeps.
         chunks = iter(model("Once upon a time, there", max_tokens=129, seed=1, stream=True))
         next(chunks)
         with mock.patch.object(Executor, "compute", timed):

@@ -1,5 +1,7 @@
 """Stages that settle on one token, and the temperature that sharpens the draw."""
 
+import bisect
+
 import numpy as np
 from pydantic import Field
 
@@ -30,8 +32,12 @@ class Temperature(Sampler):
         return None if self.temperature == 1 else self._scale
 
     def _scale(self, candidates: Candidates) -> Candidates:
+        logits = candidates.logits
+        ordinary = 0.01 < self.temperature < 100
+        if ordinary and candidates.ranked and max(logits.item(0), -logits.item(-1)) < 1e4:
+            return Candidates(candidates.ids, logits / self.temperature, True)
         # With the largest logit moved to 0, a tiny temperature can overflow only to -inf.
-        shifted = np.subtract(candidates.logits, candidates.logits.max(), dtype=np.float64)
+        shifted = np.subtract(logits, candidates.largest(), dtype=np.float64)
         with np.errstate(over="ignore"):
             logits = (shifted / self.temperature).astype(np.float32)
         return Candidates(candidates.ids, logits, candidates.ranked)
@@ -42,10 +48,10 @@ class Draw(Sampler):
 
     def start(self, context: SamplerContext) -> Stage:
         def draw(candidates: Candidates) -> Candidates:
-            totals = candidates.probabilities().cumsum()
+            totals = candidates.running_totals()
             # Searching from the right never lands on a candidate whose probability is 0.
             point = context.random.random() * totals[-1]
-            return _only(candidates, int(totals.searchsorted(point, side="right")))
+            return _only(candidates, bisect.bisect_right(totals, point))
 
         return draw
 

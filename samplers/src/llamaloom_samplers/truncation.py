@@ -1,5 +1,6 @@
 """Stages that drop the unlikely candidates. Each keeps the most likely one."""
 
+import bisect
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from pydantic import Field
 
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
-_LOWEST = np.finfo(np.float32).min
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class TopK(Sampler):
@@ -42,13 +43,16 @@ class TopP(Sampler):
         return self._truncate if self.top_p < 1 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
-        probabilities = candidates.probabilities()
-        if not candidates.ranked:
+        if candidates.ranked:
+            totals = candidates.running_totals()
+            last = bisect.bisect_left(totals, self.top_p * totals[-1])
+        else:
+            probabilities = candidates.probabilities()
             # All that lie below this bound add up to less than 1 - p, so they need no sorting.
             likely = (probabilities >= (1 - self.top_p) / (2 * len(probabilities))).nonzero()[0]
             likely = likely[np.argsort(-candidates.logits[likely], kind="stable")]
-            candidates, probabilities = candidates.take(likely, ranked=True), probabilities[likely]
-        last = probabilities.cumsum().searchsorted(self.top_p)
+            candidates = candidates.take(likely, ranked=True)
+            last = int(probabilities[likely].cumsum().searchsorted(self.top_p))
         return candidates.take(slice(last + 1), ranked=True)
 
 
@@ -67,18 +71,20 @@ class MinP(Sampler):
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         logits = candidates.logits
-        floor = float(logits[0] if candidates.ranked else logits.max()) + math.log(self.min_p)
-        return candidates.take((logits >= floor).nonzero()[0], ranked=candidates.ranked)
+        floor = candidates.largest() + math.log(self.min_p)
+        if not candidates.ranked:
+            return candidates.take((logits >= floor).nonzero()[0], ranked=False)
+        count = bisect.bisect_right(range(len(logits)), -floor, key=lambda i: -logits.item(i))
+        return candidates.take(slice(count), ranked=True)
 
 
-def _floor_of_top(logits: NDArray[np.float32], k: int) -> np.float32:
+def _floor_of_top(logits: NDArray[np.float32], k: int) -> float:
     """A value that at least `k` logits reach, and usually only a few more.
 
     Fold the logits into rows. If k columns have a maximum that reaches a value, k logits do.
     Maxima of columns take one vectorized pass, a fraction of the cost of a partition.
     """
     width = min(len(logits), max(1024, 8 * k))
-    maxima = logits[: len(logits) // width * width].reshape(-1, width).max(axis=0)
+    maxima = np.maximum.reduce(logits[: len(logits) // width * width].reshape(-1, width))
     maxima.partition(width - k)
-    floor: np.float32 = maxima[width - k]
-    return floor
+    return float(maxima.item(width - k))

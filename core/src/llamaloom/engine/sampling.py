@@ -90,7 +90,7 @@ class SamplerChain:
                 raise ComputeError(
                     f"The sampler {name} left no token to choose. Relax its options."
                 )
-        return int(candidates.ids[candidates.logits.argmax()])
+        return int(candidates.ids.item(0 if candidates.ranked else candidates.logits.argmax()))
 
 
 @functools.lru_cache(maxsize=4)

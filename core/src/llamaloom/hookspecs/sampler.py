@@ -1,6 +1,8 @@
 """What a sampler plugin provides."""
 
 import abc
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +12,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from .tokenizer import Tokenizer
+
+# A step leaves the caches cold, and each numpy routine then takes some ten microseconds to start.
+# Up to this many candidates, Python's own loops are quicker.
+_FEW = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +35,20 @@ class Candidates:
         """The same candidates, most likely first. Of equals, the lower id leads."""
         if self.ranked:
             return self
-        return self.take(np.argsort(-self.logits, kind="stable"), ranked=True)
+        if len(self.ids) > _FEW:
+            return self.take(np.argsort(-self.logits, kind="stable"), ranked=True)
+        order = sorted(range(len(self.ids)), key=self.logits.tolist().__getitem__, reverse=True)
+        return self.take(np.array(order, np.intp), ranked=True)
+
+    def largest(self) -> float:
+        return float(self.logits.item(0 if self.ranked else self.logits.argmax()))
+
+    def running_totals(self) -> Sequence[float] | NDArray[np.float64]:
+        """The cumulative probabilities, all times one factor."""
+        if len(self.ids) > _FEW:
+            return self.probabilities().cumsum()
+        largest = self.largest()
+        return list(itertools.accumulate([math.exp(x - largest) for x in self.logits.tolist()]))
 
     def probabilities(self) -> NDArray[np.float64]:
         weights: NDArray[np.float64] = self.logits.astype(np.float64) - self.logits.max()
