@@ -21,7 +21,9 @@ double seconds(int threads, Work work) {
         std::vector<std::thread> team;
         for (int thread = 0; thread < threads; thread++) team.emplace_back(work, thread);
         for (auto& member : team) member.join();
-        best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+        best = std::min(
+            best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()
+        );
     }
     return best;
 }
@@ -30,33 +32,33 @@ template <int STREAMS>
 double bandwidth(const char* memory, size_t bytes, int threads) {
     size_t length = bytes / threads / STREAMS / 4096 * 4096 - 17 * LINE;
     return threads * STREAMS * length / 1e9 / seconds(threads, [=](int thread) {
-        Words sum = {};
-        for (size_t offset = 0; offset < length; offset += LINE) {
-            UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-                const char* line = memory + (thread * STREAMS + stream) * length + offset;
-                prefetch(line, 2048, LINE);
-                sum += load<Words>(line);
-                pin(sum);
-            }
-        }
-        asm volatile("" ::"m"(sum));
-    });
+               Words sum = {};
+               for (size_t offset = 0; offset < length; offset += LINE) {
+                   UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+                       const char* line = memory + (thread * STREAMS + stream) * length + offset;
+                       prefetch(line, 2048, LINE);
+                       sum += load<Words>(line);
+                       pin(sum);
+                   }
+               }
+               asm volatile("" ::"m"(sum));
+           });
 }
 
 double integer_peak(int threads) {
     constexpr int ROUNDS = 10'000'000, SUMS = 12;
     return threads * 4.0 * LANES * SUMS * ROUNDS / 1e9 / seconds(threads, [](int thread) {
-        Sum sums[SUMS] = {};
-        Words operand = splat(uint32_t(thread));
-        for (int round = 0; round < ROUNDS; round++) {
-            UNROLL for (int i = 0; i < SUMS; i++) {
-                pin(operand);
-                sums[i] = dot(sums[i], operand, operand);
-                pin(sums[i]);
-            }
-        }
-        UNROLL for (Sum sum : sums) asm volatile("" ::"m"(sum));
-    });
+               Sum sums[SUMS] = {};
+               Words operand = splat(uint32_t(thread));
+               for (int round = 0; round < ROUNDS; round++) {
+                   UNROLL for (int i = 0; i < SUMS; i++) {
+                       pin(operand);
+                       sums[i] = dot(sums[i], operand, operand);
+                       pin(sums[i]);
+                   }
+               }
+               UNROLL for (Sum sum : sums) asm volatile("" ::"m"(sum));
+           });
 }
 
 int main(int, char** arguments) {

@@ -20,7 +20,8 @@ struct Buffer {
     size_t size = read_number();
     void* data = nullptr;
     Buffer() {
-        if (size && (posix_memalign(&data, 32, size) || fread(data, 1, size, stdin) != size)) exit(1);
+        if (size && (posix_memalign(&data, 32, size) || fread(data, 1, size, stdin) != size))
+            exit(1);
     }
     ~Buffer() { free(data); }
 };
@@ -45,7 +46,10 @@ int main(int, char** arguments) {
         void* function = dlsym(library, static_cast<char*>(name.data));
         if (!strcmp(static_cast<char*>(name.data), "loom_pack")) {
             auto pack = reinterpret_cast<void (*)(int, void*, int, int, void*)>(function);
-            pack(tensors[1].type, tensors[1].data, tensors[1].ne[1], tensors[1].ne[0], tensors[0].data);
+            pack(
+                tensors[1].type, tensors[1].data, tensors[1].ne[1], tensors[1].ne[0],
+                tensors[0].data
+            );
         } else {
             std::vector<std::thread> running;
             for (int thread = 0; thread < threads; thread++) {

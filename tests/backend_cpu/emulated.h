@@ -25,7 +25,8 @@ typedef int8_t EightBytes __attribute__((vector_size(8)));
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi8
-#define BY_HALVES(To, From, Half, v, convert) by_halves<To, From, Half>(v, [](Half h) { return convert; })
+#define BY_HALVES(To, From, Half, v, convert) \
+    by_halves<To, From, Half>(v, [](Half h) { return convert; })
 #define _mm512_cvtph_ps(v) BY_HALVES(__m512, __m256i, __m128i, v, _mm256_cvtph_ps(h))
 #define _mm512_cvtps_ph(v, mode) BY_HALVES(__m256i, __m512, __m256, v, _mm256_cvtps_ph(h, mode))
 #define _mm512_cvtepu16_epi32(v) BY_HALVES(__m512i, __m256i, __m128i, v, _mm256_cvtepu16_epi32(h))

@@ -125,6 +125,16 @@ def test_queries_and_keys_are_rotated(g, library, interleaved):
     assert_close(ours, attention(layer, rotated(q), stored(rotated(k), "F16"), stored(v, "F16")))
 
 
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("where", [1, 2], ids=["key", "value"])
+def test_a_nan_reaches_exactly_the_tokens_that_see_it(g, library, kind, where):
+    layer = nn.Attention(1, 1, 64, window=5)
+    qkv = inputs(layer, 30)
+    qkv[where][19, 0, 40] = np.nan
+    ours = Layer(g, library, layer, [kind] * 2).step([0] * 30, *qkv)
+    assert np.flatnonzero(np.isnan(ours).any(1)).tolist() == [19, 20, 21, 22, 23]
+
+
 def test_scores_far_apart_overflow_nothing(g, library):
     layer = nn.Attention(2, 1, 16, scale=1.0)
     q, k, v = (np.round(x) for x in inputs(layer, 300))

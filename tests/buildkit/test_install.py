@@ -117,9 +117,8 @@ def test_a_release_build_has_every_variant_and_each_cpu_gets_its_own(clone, scri
     x86 = listed.partition("if (GGML_CPU_ALL_VARIANTS)")[2].partition('"ARM"')[0]
     built = list(scripts.parent.rglob("libggml-cpu-*.so"))
     assert len(built) == x86.count("ggml_add_cpu_backend_variant(")
-    for cpu, variant in {
-        "Nehalem": "sse42",
-        "IvyBridge": "ivybridge",
-        "Haswell": "haswell",
-    }.items():
-        assert f"libggml-cpu-{variant}.so" in answers("qemu-x86_64", "-cpu", cpu)
+    assert len(list(scripts.parent.rglob("libllamaloom-kernels-*.so"))) == 3
+    for cpu in ("Nehalem", "IvyBridge", "Haswell"):
+        listing = answers("qemu-x86_64", "-cpu", cpu)
+        assert f"libggml-cpu-{'sse42' if cpu == 'Nehalem' else cpu.lower()}.so" in listing
+        assert ("avx2 products" in listing) == (cpu == "Haswell")

@@ -71,44 +71,60 @@ INLINE void each_tile(int first, int rows, Tile tile) {
 // Both loops go through a tile 16 values at a time, and ask for the same part of a `later` tile.
 
 template <int R>
-INLINE void score(const Half* keys, const uint8_t* later, const float* queries, int size, float* scores) {
+INLINE void score(
+    const Half* keys, const uint8_t* later, const float* queries, int size, float* scores
+) {
     Floats sums[R][PAGE_PARTS] = {};
-    _Pragma("GCC unroll 1") for (int start = 0; start < size; start += 4) {
+    ROLLED for (int start = 0; start < size; start += 4) {
         prefetch(later, start * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
         UNROLL for (int d = start; d < start + 4; d++) {
             Floats key[PAGE_PARTS];
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++) key[p] = load_halves(keys + d * PAGE + p * LANES);
+            UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
+                key[p] = load_halves(keys + d * PAGE + p * LANES);
+            }
             UNROLL for (int r = 0; r < R; r++) {
                 Floats query = splat(queries[r * size + d]);
-                UNROLL for (int p = 0; p < PAGE_PARTS; p++) sums[r][p] = fma(query, key[p], sums[r][p]);
+                UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
+                    sums[r][p] = fma(query, key[p], sums[r][p]);
+                }
             }
         }
     }
     UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int p = 0; p < PAGE_PARTS; p++) store(scores + r * SEGMENT + p * LANES, sums[r][p]);
+        UNROLL for (int p = 0; p < PAGE_PARTS; p++)
+            store(scores + r * SEGMENT + p * LANES, sums[r][p]);
     }
 }
 
 template <int R>
-INLINE void mix(const Half* values, const uint8_t* later, const float* weights, int size, float* mixed) {
-    _Pragma("GCC unroll 1") for (int d = 0; d < size; d += PAGE) {
+INLINE void mix(
+    const Half* values, const uint8_t* later, const float* weights, int size, float* mixed
+) {
+    ROLLED for (int d = 0; d < size; d += PAGE) {
         Floats sums[R][PAGE_PARTS];
         UNROLL for (int r = 0; r < R; r++) {
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++) sums[r][p] = load<Floats>(mixed + r * size + d + p * LANES);
+            UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
+                sums[r][p] = load<Floats>(mixed + r * size + d + p * LANES);
+            }
         }
-        _Pragma("GCC unroll 1") for (int start = 0; start < PAGE; start += 4) {
+        ROLLED for (int start = 0; start < PAGE; start += 4) {
             prefetch(later, (d + start) * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
             UNROLL for (int slot = start; slot < start + 4; slot++) {
                 Floats value[PAGE_PARTS];
-                UNROLL for (int p = 0; p < PAGE_PARTS; p++) value[p] = load_halves(values + slot * size + d + p * LANES);
+                UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
+                    value[p] = load_halves(values + slot * size + d + p * LANES);
+                }
                 UNROLL for (int r = 0; r < R; r++) {
                     Floats weight = splat(weights[r * SEGMENT + slot]);
-                    UNROLL for (int p = 0; p < PAGE_PARTS; p++) sums[r][p] = fma(weight, value[p], sums[r][p]);
+                    UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
+                        sums[r][p] = fma(weight, value[p], sums[r][p]);
+                    }
                 }
             }
         }
         UNROLL for (int r = 0; r < R; r++) {
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++) store(mixed + r * size + d + p * LANES, sums[r][p]);
+            UNROLL for (int p = 0; p < PAGE_PARTS; p++)
+                store(mixed + r * size + d + p * LANES, sums[r][p]);
         }
     }
 }
@@ -157,7 +173,10 @@ public:
     template <class Take>
     INLINE void attend(int segment, Take take) {
         int start = segment * SEGMENT, size = a.head_size;
-        Range pages = {std::max(span.first, start) / PAGE, divide_up(std::min(span.end - start, SEGMENT) + start, PAGE)};
+        Range pages = {
+            std::max(span.first, start) / PAGE,
+            divide_up(std::min(span.end - start, SEGMENT) + start, PAGE)
+        };
         for (int page = pages.first; page < pages.end; page++) {
             const Half* keys = tile(pool.keys(sequence, page, kv_head), a.key_type, true);
             const uint8_t* later = pool.values(sequence, page, kv_head);
@@ -168,7 +187,8 @@ public:
         Softmax softmaxes[MOST_ROWS];
         Range computed = {pages.first * PAGE - start, pages.end * PAGE - start};
         for (int r = 0; r < count; r++) {
-            softmaxes[r] = weigh(a, scores[r], computed, {seen[r].first - start, seen[r].end - start});
+            softmaxes[r] =
+                weigh(a, scores[r], computed, {seen[r].first - start, seen[r].end - start});
         }
         std::fill_n(mixed, count * size, 0.0f);
         for (int page = pages.first; page < pages.end; page++) {
@@ -216,7 +236,9 @@ void run(RowBlock& block, const ggml_tensor* node, const Attention& a, int share
     split(segments, share, shares, [&](int i) {
         block.attend(lowest + i, [&](int r, Softmax softmax, const float* values) {
             if (!a.segments) {
-                return merge(wholes[r], result + size_t(block.outputs[r]) * size, softmax, values, size);
+                return merge(
+                    wholes[r], result + size_t(block.outputs[r]) * size, softmax, values, size
+                );
             }
             float* to = partial(result, a, block.outputs[r], lowest + i);
             store(to, softmax);
@@ -264,7 +286,8 @@ NODE(loom_merge) {
         Range seen = visible(a, pool.token(output / a.heads));
         float* mixed = static_cast<float*>(node->data) + size_t(output) * a.head_size;
         Softmax whole;
-        for (int segment = seen.first / SEGMENT; segment < divide_up(seen.end, SEGMENT); segment++) {
+        for (int segment = seen.first / SEGMENT; segment < divide_up(seen.end, SEGMENT);
+             segment++) {
             const float* from = partial(source<float>(node, PARTIALS), a, output, segment);
             merge(whole, mixed, load<Softmax>(from), from + 2, a.head_size);
         }

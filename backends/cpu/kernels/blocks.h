@@ -18,7 +18,7 @@ INLINE void each_block(int blocks, Body body) {
     if constexpr (UNROLLED) {
         UNROLL for (int b = 0; b < BLOCKS; b++) body(b);
     } else {
-        _Pragma("GCC unroll 1") for (int b = 0; b < blocks; b++) body(b);
+        ROLLED for (int b = 0; b < blocks; b++) body(b);
     }
 }
 
@@ -74,7 +74,9 @@ INLINE Sum starting_sum(const ByteChunk& x, int b, int half) {
 
 // Adds the products of block b, times its factors, to `totals`.
 template <class K, int T, class Weights>
-INLINE void add_block(const Weights& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]) {
+INLINE void add_block(
+    const Weights& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]
+) {
     constexpr int RUN = WORDS / K::HALVES;
     UNROLL for (int half = 0; half < K::HALVES; half++) {
         Sum sums[T][PARTS];

@@ -6,7 +6,7 @@
 //   ggml, Q4_0:  row 0: | d | w0 w1 w2 w3 | d | ...     row 1: | d | w0 w1 w2 w3 | d | ...
 //   a panel:     | d of 16 rows | w0 of 16 rows | w1 of 16 rows | w2 ... | w3 ... | next block ...
 //
-// So what is at offset n in ggml's block is at 16 n here. The rows that pad the last panel are zeros.
+// So what is at offset n in ggml's block is at 16 n here. Rows of zeros pad the last panel.
 //
 // A format shows a chunk of 256 columns, for the LANES rows of one `part` of the panel, as
 //
@@ -73,7 +73,8 @@ struct Blocks {
 
 // Moves bit `from` of each byte to bit `to`, and `width` - 1 bits above it. Clears the rest.
 INLINE Words move_bits(Words bytes, int from, int to, int width = 1) {
-    return (from < to ? bytes << (to - from) : bytes >> (from - to)) & ((1 << width) - 1 << to) * BYTES;
+    return (from < to ? bytes << (to - from) : bytes >> (from - to)) &
+           (((1 << width) - 1) << to) * BYTES;
 }
 
 struct Q4_0 : Blocks<32, 18> {
@@ -128,7 +129,8 @@ struct MXFP4 : Blocks<32, 17> {
     using K = Kind<16, false, false>;
     static constexpr Field FIELDS[] = {{1, 1}, {4, 4}};
     // 16 plus twice the E2M1 values. The scale is halved to match.
-    static constexpr uint8_t LEVELS[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+    static constexpr uint8_t LEVELS[] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                         16, 15, 14, 13, 12, 10, 8,  4};
     INLINE Floats scale(int b, int part) const {
         Words exponent = as<Words>(load_bytes(at(b, 0, 1, part))) & 255;
         return as<Floats>(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
@@ -187,7 +189,9 @@ struct SixBitHead : Blocks<256, SIZE> {
     }
     // Two blocks share 32 bytes, as their low and their high nibbles.
     INLINE Words low_bits(int b, int j, int part) const {
-        return move_bits(this->word_at(0, SIZE - 128 + 32 * (b / 2) + 4 * j, part), 4 * (b % 2), 0, 4);
+        return move_bits(
+            this->word_at(0, SIZE - 128 + 32 * (b / 2) + 4 * j, part), 4 * (b % 2), 0, 4
+        );
     }
 };
 

@@ -25,6 +25,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // For lambdas.
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace loom {
 
@@ -80,7 +81,9 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 }
 INLINE Floats load_halves(const void* p) { return as<Floats>(_mm256_cvtph_ps(load<__m128i>(p))); }
 INLINE void store_halves(void* p, Floats v) { store(p, _mm256_cvtps_ph(as<__m256>(v), 0)); }
-INLINE Words load_shorts(const void* p) { return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+INLINE Words load_shorts(const void* p) {
+    return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(p)));
+}
 INLINE Ints load_bytes(const void* p) {
     return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
 }
@@ -100,7 +103,9 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 }
 INLINE Floats load_halves(const void* p) { return as<Floats>(_mm512_cvtph_ps(load<__m256i>(p))); }
 INLINE void store_halves(void* p, Floats v) { store(p, _mm512_cvtps_ph(as<__m512>(v), 0)); }
-INLINE Words load_shorts(const void* p) { return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
+INLINE Words load_shorts(const void* p) {
+    return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(p)));
+}
 INLINE Ints load_bytes(const void* p) { return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
 INLINE void store_low_bytes(void* p, Words v) { store(p, _mm512_cvtepi32_epi8(as<__m512i>(v))); }
 INLINE Words look_up(const void* table, Words nibbles) {
@@ -148,8 +153,12 @@ typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 struct Split {
     Shorts even, odd;
 };
-INLINE Split split_bytes(Words bytes) { return {as<Shorts>(bytes << 8) >> 8, as<Shorts>(bytes) >> 8}; }
-INLINE Words multiply_pairs(Shorts a, Shorts b) { return as<Words>(widen(as<Sum>(a), as<Ints>(b))); }
+INLINE Split split_bytes(Words bytes) {
+    return {as<Shorts>(bytes << 8) >> 8, as<Shorts>(bytes) >> 8};
+}
+INLINE Words multiply_pairs(Shorts a, Shorts b) {
+    return as<Words>(widen(as<Sum>(a), as<Ints>(b)));
+}
 INLINE Sum dot_signed(Words weights, Words activations) {
     __m256i w = as<__m256i>(weights), a = as<__m256i>(activations);
     return as<Sum>(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)));

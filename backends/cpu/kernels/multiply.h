@@ -56,7 +56,9 @@ INLINE void multiply_tile(
         each_block<K::SUPER>(blocks, [&](int b) INLINED {
             UNROLL for (int p = 0; p < PARTS; p++) {
                 Floats min = w.min(b, p);
-                UNROLL for (int t = 0; t < T; t++) sums[t][p] = fma(min, splat(x[t]->sums[b]), sums[t][p]);
+                UNROLL for (int t = 0; t < T; t++) {
+                    sums[t][p] = fma(min, splat(x[t]->sums[b]), sums[t][p]);
+                }
             }
         });
     }
@@ -76,8 +78,8 @@ INLINE void each_tile(int count, Tile tile) {
 // `later` is `bytes` of weights to ask for, a share with each tile.
 template <class K>
 __attribute__((noinline)) void multiply_unpacked(
-    const Copy<K>& w, int chunk, int blocks, const Rows& rows, PanelSums* sums,
-    uintptr_t later, int bytes
+    const Copy<K>& w, int chunk, int blocks, const Rows& rows, PanelSums* sums, uintptr_t later,
+    int bytes
 ) {
     int share = divide_up(bytes, rows.count), asked = 0;
     each_tile<TILE>(rows.count, [&](int first, auto size) INLINED {
@@ -115,7 +117,7 @@ void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, Pan
     each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
         Copy<K> unpacked;
         each_block<K::SUPER>(count / BLOCK, [&](int b) INLINED {
-            _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) unpacked.fill(w, b, part);
+            ROLLED for (int part = 0; part < PARTS; part++) unpacked.fill(w, b, part);
         });
         uintptr_t later = uintptr_t(w.chunk) + 2 * CHUNK_BYTES<Format>;
         int bytes = CHUNK_BYTES<Format> * count / CHUNK;

@@ -55,7 +55,8 @@ private:
 // For even work, which needs no Team: one fixed run for each thread.
 template <class Work>
 INLINE void split(int64_t items, int thread, int threads, Work work) {
-    for (int64_t i = items * thread / threads; i < items * (thread + 1) / threads; i++) work(int(i));
+    for (int64_t i = items * thread / threads; i < items * (thread + 1) / threads; i++)
+        work(int(i));
 }
 
 }  // namespace loom

@@ -13,8 +13,14 @@ INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
 
 // Bit 4j + i goes to bit 8i + j, or back. Each swap exchanges two binary digits of a bit's number.
 INLINE uint32_t transpose_fifth_bits(uint32_t word, bool forward) {
-    constexpr struct { uint32_t mask; int distance; } SWAPS[] = {
-        {0x0a0a0a0a, 3}, {0x00cc00cc, 6}, {0x0000f0f0, 12}, {0x0000ff00, 8},
+    constexpr struct {
+        uint32_t mask;
+        int distance;
+    } SWAPS[] = {
+        {0x0a0a0a0a, 3},
+        {0x00cc00cc, 6},
+        {0x0000f0f0, 12},
+        {0x0000ff00, 8},
     };
     UNROLL for (int i = 0; i < 4; i++) {
         auto swap = SWAPS[forward ? i : 3 - i];
@@ -28,7 +34,7 @@ template <class Format, bool INTO_PANEL>
 INLINE void move_block(const uint8_t* from, uint8_t* to, int row) {
     int offset = 0;
     UNROLL for (Field field : Format::FIELDS) {
-        _Pragma("GCC unroll 8") for (int i = 0; i < field.count; i++, offset += field.size) {
+        UNROLL for (int i = 0; i < field.count; i++, offset += field.size) {
             int packed = PANEL * offset + row * field.size;
             const uint8_t* value = from + (INTO_PANEL ? offset : packed);
             uint8_t* place = to + (INTO_PANEL ? packed : offset);

@@ -4,6 +4,7 @@ namespace loom {
 namespace {
 
 constexpr float LARGEST_HALF = 65504;
+constexpr Half HALF_NAN = 0x7e00;
 
 // Where dimension d of a slot is in a tile's sequence of `size` values for each slot.
 INLINE int place(bool transposed, int size, int slot, int d) {
@@ -11,7 +12,9 @@ INLINE int place(bool transposed, int size, int slot, int d) {
 }
 
 // Rounds as ggml does: Q8_0 to -127..127, and Q4_0 so that the largest magnitude is -8.
-void write_quantized(const float* head, int type, int size, bool transposed, int slot, uint8_t* tile) {
+void write_quantized(
+    const float* head, int type, int size, bool transposed, int slot, uint8_t* tile
+) {
     int blocks = size / 32;
     uint8_t* quants = tile + PAGE * blocks * sizeof(Half);
     for (int b = 0; b < blocks; b++) {
@@ -36,8 +39,13 @@ void write_quantized(const float* head, int type, int size, bool transposed, int
     }
 }
 
-// Memory holds finite values only: a slot that a row does not see still meets a weight of 0.
-// A NaN is not hidden by that, for the token's own residual carries it to the logits.
+bool has_nan(const float* head, int size) {
+    Ints found = {};
+    for (int d = 0; d < size; d += LANES) found |= load<Floats>(head + d) != load<Floats>(head + d);
+    return max_of(-found);
+}
+
+// Writes finite values only: a slot that a row does not see still meets a weight of 0.
 void write_head(float* head, int type, int size, bool transposed, int slot, uint8_t* tile) {
     // Leaves room for a scale to round up.
     Floats limit = splat(type == GGML_TYPE_F16 ? LARGEST_HALF : LARGEST_HALF - 512);
@@ -80,7 +88,9 @@ void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, 
     expand<GGML_TYPE_Q4_0>(tile, head_size, transposed, to);
 }
 
-void rotate(const Attention& a, const float* rotations, int token, const float* head, float* __restrict to) {
+void rotate(
+    const Attention& a, const float* rotations, int token, const float* head, float* __restrict to
+) {
     int pairs = rotations ? a.rotated / 2 : 0;
     std::copy(head + 2 * pairs, head + a.head_size, to + 2 * pairs);
     if (!rotations) return;
@@ -109,9 +119,13 @@ NODE(loom_remember) {
         size_t offset = (size_t(row) * a.kv_heads + head) * a.head_size;
         alignas(LINE) float copy[LARGEST_HEAD];
         rotate(a, source<float>(node, ROTATIONS), row, source<float>(node, KEYS) + offset, copy);
+        bool spoiled = has_nan(copy, a.head_size);
         write_head(copy, a.key_type, a.head_size, true, slot, pool.keys(token, page, head));
         std::copy_n(source<float>(node, VALUES) + offset, a.head_size, copy);
+        spoiled |= has_nan(copy, a.head_size);
         write_head(copy, a.value_type, a.head_size, false, slot, pool.values(token, page, head));
+        // In the key's first value or scale, a NaN reaches exactly the rows that see this token.
+        if (spoiled) store(pool.keys(token, page, head) + slot * sizeof(Half), HALF_NAN);
     });
 }
 

@@ -44,7 +44,9 @@ INLINE int tile_bytes(int type, int head_size) {
 
 struct Pool {
     Pool(const Attention& a, uint8_t* start, const int32_t* table)
-        : start(start), table(table), kv_heads(a.kv_heads),
+        : start(start),
+          table(table),
+          kv_heads(a.kv_heads),
           key_bytes(tile_bytes(a.key_type, a.head_size)),
           value_bytes(tile_bytes(a.value_type, a.head_size)) {}
 
@@ -52,7 +54,8 @@ struct Pool {
 
     // `page` counts within the token's sequence.
     uint8_t* keys(Token token, int page, int head) const {
-        return start + (size_t(table[token.pages + page]) * kv_heads + head) * (key_bytes + value_bytes);
+        return start +
+               (size_t(table[token.pages + page]) * kv_heads + head) * (key_bytes + value_bytes);
     }
     uint8_t* values(Token token, int page, int head) const {
         return keys(token, page, head) + key_bytes;

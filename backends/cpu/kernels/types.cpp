@@ -9,7 +9,8 @@ namespace {
 
 template <class Format>
 constexpr WeightType describe() {
-    WeightType type = {Format::COLUMNS, Format::SIZE, Form::FLOATS, false, pack_panel<Format>, extract_row<Format>, nullptr};
+    WeightType type = {Format::COLUMNS,    Format::SIZE,        Form::FLOATS, false,
+                       pack_panel<Format>, extract_row<Format>, nullptr};
     if constexpr (Format::COLUMNS == 1) {
         type.multiply = multiply_floats<Format>;
     } else {
@@ -27,21 +28,36 @@ constexpr WeightType TYPE = describe<Format>();
 
 const WeightType* weight_type(int id) {
     switch (id) {
-        case GGML_TYPE_F32: return &TYPE<F32>;
-        case GGML_TYPE_F16: return &TYPE<F16>;
-        case GGML_TYPE_BF16: return &TYPE<BF16>;
-        case GGML_TYPE_Q4_0: return &TYPE<Q4_0>;
-        case GGML_TYPE_Q4_1: return &TYPE<Q4_1>;
-        case GGML_TYPE_Q5_0: return &TYPE<Q5_0>;
-        case GGML_TYPE_Q5_1: return &TYPE<Q5_1>;
-        case GGML_TYPE_Q8_0: return &TYPE<Q8_0>;
-        case GGML_TYPE_Q4_K: return &TYPE<Q4_K>;
-        case GGML_TYPE_Q5_K: return &TYPE<Q5_K>;
-        case GGML_TYPE_Q6_K: return &TYPE<Q6_K>;
-        case GGML_TYPE_IQ4_NL: return &TYPE<IQ4_NL>;
-        case GGML_TYPE_IQ4_XS: return &TYPE<IQ4_XS>;
-        case GGML_TYPE_MXFP4: return &TYPE<MXFP4>;
-        default: return nullptr;
+        case GGML_TYPE_F32:
+            return &TYPE<F32>;
+        case GGML_TYPE_F16:
+            return &TYPE<F16>;
+        case GGML_TYPE_BF16:
+            return &TYPE<BF16>;
+        case GGML_TYPE_Q4_0:
+            return &TYPE<Q4_0>;
+        case GGML_TYPE_Q4_1:
+            return &TYPE<Q4_1>;
+        case GGML_TYPE_Q5_0:
+            return &TYPE<Q5_0>;
+        case GGML_TYPE_Q5_1:
+            return &TYPE<Q5_1>;
+        case GGML_TYPE_Q8_0:
+            return &TYPE<Q8_0>;
+        case GGML_TYPE_Q4_K:
+            return &TYPE<Q4_K>;
+        case GGML_TYPE_Q5_K:
+            return &TYPE<Q5_K>;
+        case GGML_TYPE_Q6_K:
+            return &TYPE<Q6_K>;
+        case GGML_TYPE_IQ4_NL:
+            return &TYPE<IQ4_NL>;
+        case GGML_TYPE_IQ4_XS:
+            return &TYPE<IQ4_XS>;
+        case GGML_TYPE_MXFP4:
+            return &TYPE<MXFP4>;
+        default:
+            return nullptr;
     }
 }
 
@@ -66,7 +82,9 @@ NODE(loom_get_rows) {
     split(node->ne[1], thread, threads, [&](int i) {
         int row = source<int32_t>(node, 1)[i];
         const uint8_t* panel = source<uint8_t>(node, 0) + (row - row % PANEL) * bytes;
-        type.extract_row(panel, row % PANEL, columns, static_cast<uint8_t*>(node->data) + i * bytes);
+        type.extract_row(
+            panel, row % PANEL, columns, static_cast<uint8_t*>(node->data) + i * bytes
+        );
     });
 }
 

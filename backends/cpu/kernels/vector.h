@@ -19,9 +19,13 @@ INLINE int divide_up(int64_t a, int64_t b) { return int((a + b - 1) / b); }
 
 // Both give their second argument if either is NaN.
 template <class T>
-INLINE T larger(T a, T b) { return a > b ? a : b; }
+INLINE T larger(T a, T b) {
+    return a > b ? a : b;
+}
 template <class T>
-INLINE T smaller(T a, T b) { return a < b ? a : b; }
+INLINE T smaller(T a, T b) {
+    return a < b ? a : b;
+}
 
 INLINE Floats lane_numbers() {
     Floats numbers;
@@ -55,14 +59,21 @@ INLINE Value fold(Vector v, Combine combine) {
     }
 }
 
-INLINE float sum_of(Floats v) { return fold<float>(v, [](auto a, auto b) { return a + b; }); }
-INLINE float max_of(Floats v) { return fold<float>(v, [](auto a, auto b) { return larger(a, b); }); }
-INLINE int32_t max_of(Ints v) { return fold<int32_t>(v, [](auto a, auto b) { return larger(a, b); }); }
+INLINE float sum_of(Floats v) {
+    return fold<float>(v, [](auto a, auto b) { return a + b; });
+}
+INLINE float max_of(Floats v) {
+    return fold<float>(v, [](auto a, auto b) { return larger(a, b); });
+}
+INLINE int32_t max_of(Ints v) {
+    return fold<int32_t>(v, [](auto a, auto b) { return larger(a, b); });
+}
 
 // Adding this to a small float rounds it, and leaves the integer in the low bits.
 constexpr float ROUNDER = 12582912.0f;
 
-// Within 2 ulp, and exactly 1 at 0. It is 0 below -60, so that no product with it is subnormal.
+// Within 3e-7 of the truth, relatively, and exactly 1 at 0. It is 0 below -60, so that no product
+// with it is subnormal.
 INLINE Floats exp(Floats x) {
     Floats bounded = larger(splat(-61.0f), smaller(splat(88.0f), x));
     Floats rounded = fma(bounded, splat(1.44269504f), splat(ROUNDER));
@@ -78,7 +89,7 @@ INLINE Floats exp(Floats x) {
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 
-// The absolute error is under 2e-7, which is all that a soft cap needs.
+// The absolute error is under 1e-6, which is all that a soft cap needs.
 INLINE Floats tanh(Floats x) { return 1.0f - 2.0f / (1.0f + exp(x + x)); }
 
 INLINE float half_to_float(Half half) {

@@ -38,7 +38,9 @@ struct Widened {
 };
 
 template <class K, int T>
-INLINE void add_wide_block(const Widened<K>& w, int b, const WideChunk* const* x, Ints (&totals)[T][PARTS]) {
+INLINE void add_wide_block(
+    const Widened<K>& w, int b, const WideChunk* const* x, Ints (&totals)[T][PARTS]
+) {
     Words sums[T][PARTS];
     UNROLL for (int t = 0; t < T; t++) {
         UNROLL for (int p = 0; p < PARTS; p++) {
@@ -66,7 +68,9 @@ INLINE void add_wide_block(const Widened<K>& w, int b, const WideChunk* const* x
 }
 
 template <class K, int T, class Format>
-INLINE void add_wide_block(const Format& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]) {
+INLINE void add_wide_block(
+    const Format& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]
+) {
     Ints factors[PARTS];
     UNROLL for (int p = 0; p < PARTS; p++) factors[p] = factor_of<K>(w, b, 0, p);
     UNROLL for (int j = 0; j < WORDS; j++) {
