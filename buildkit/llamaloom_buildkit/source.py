@@ -59,9 +59,12 @@ def _download(folder: Path) -> Path:
     requirements.write_text(f"{pin.REQUIREMENT} --hash=sha256:{pin.SHA256}\n")
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", ":all:"]
     command += ["--no-build-isolation", "-r", str(requirements), "-d", str(folder)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    # The frontend's settings for our own build backend would be taken for those of the sdist's.
+    hooks = ("_PYPROJECT_HOOKS_", "PEP517_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(hooks)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode != 0:
-        reason = "\n".join(done.stderr.strip().splitlines()[-6:])
+        reason = "\n".join(done.stderr.strip().splitlines()[-15:])
         raise BuildError(
             f"pip could not download the ggml source ({pin.REQUIREMENT}). Check the network and "
             f"pip's index settings, or set {VARIABLE} to a copy of that sdist. pip said:\n{reason}"

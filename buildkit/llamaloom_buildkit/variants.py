@@ -1,6 +1,7 @@
 """Chooses which of ggml's CPU variants to compile."""
 
 import ctypes
+import itertools
 import os
 
 from .support import BuildError
@@ -14,12 +15,8 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
     """Compile the wanted variants and their companions. Return the CPU features that each needs."""
     features, companions = _read_needs(cmake, "variants.txt"), _read_needs(cmake, "companions.txt")
 
-    def with_companions(*variants: str) -> list[str]:
-        targets = list(variants)
-        for variant in variants:
-            has = set(features[variant])
-            targets += [target for target, needs in companions.items() if has >= set(needs)][:1]
-        return targets
+    def suitable(variant: str) -> list[str]:
+        return [name for name, needs in companions.items() if set(needs) <= set(features[variant])]
 
     baseline = next(iter(features))
 
@@ -28,7 +25,7 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
         better = [target for target in _runnable(cmake, list(features)) if target != baseline]
         cmake.configure({"LLAMALOOM_FALLBACK": baseline if better else ""})
         # An old compiler may lack the newest instructions; the next best variant then serves.
-        best = (v for v in better if cmake.builds(with_companions(baseline, v)))
+        best = (v for v in better if cmake.builds([baseline, v]))
         targets = [baseline, next(best, baseline)]
     elif wanted == "all":
         targets = list(features)
@@ -39,7 +36,11 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
         raise BuildError(f"{VARIABLE}={wanted} is not known. Use native, all, or some of {known}.")
     if wanted != "native" or targets == [baseline, baseline]:
         cmake.configure({"LLAMALOOM_FALLBACK": ""})
-    targets = with_companions(*targets)
+    cmake.build(targets)
+    for variant in list(targets):
+        # A source install goes on without a companion that its compiler refuses. A release stops.
+        usable = (c for c in suitable(variant) if wanted != "native" or cmake.builds([c]))
+        targets += itertools.islice(usable, 1)
     cmake.build(targets)
     return {target: (features | companions)[target] for target in targets}
 

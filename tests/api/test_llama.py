@@ -197,3 +197,12 @@ def test_loading_imports_one_architecture_and_no_heavy_library(tiny_file):
         "llamaloom_architectures.llama"
     ]
     assert not {"torch", "transformers", "huggingface_hub", "gguf", "pycparser"} & set(modules)
+
+
+def test_tokens_may_come_from_an_iterator_but_not_from_nothing(tiny_file):
+    with Llama(tiny_file, verbose=False) as model:
+        assert model.detokenize(iter(model.tokenize("The fox"))) == "The fox"
+        with pytest.raises(InputError, match="Expected token ids"):
+            model.detokenize(None)
+        with pytest.raises(InputError, match="Expected a function"):
+            model("The fox", logits_processor=5)

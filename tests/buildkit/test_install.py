@@ -91,6 +91,8 @@ def test_sdists_install_with_no_clone(clone, scripts, answers, tmp_path):
 
 
 def test_a_compiler_is_all_that_the_system_needs(clone, scripts, answers, tmp_path):
+    """With an empty cache too, so this is also the download of ggml, by the newest pip."""
+    call(scripts / "pip", "install", "--upgrade", "pip")
     (tmp_path / "bin").mkdir()
     for tool in ("cc", "c++", "as", "ld", "ar", "ranlib", "uname"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))

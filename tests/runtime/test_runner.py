@@ -1,9 +1,11 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from llamaloom.errors import ContextOverflowError, InputError
+from llamaloom.errors import ContextOverflowError, InputError, LlamaloomWarning
 from llamaloom.memory import Batch
 from llamaloom.runtime.runner import Cancelled
 from tests.checkpoints import relative_error
@@ -93,3 +95,34 @@ def test_a_cancelled_step_leaves_its_sequence_as_it_was(tiny_file):
             model.runner.run(batch, cancelled=lambda: next(polls) == 8)
         rest = run(model, tokens[10:])
     assert relative_error(rest, logits_of(tiny_file, tokens)[10:]) < 0.005
+
+
+def test_a_forked_child_runs_the_parents_model(tiny_file):
+    script = f"""
+import os, signal, llamaloom
+model = llamaloom.Llama({str(tiny_file)!r}, verbose=False)
+def answer():
+    model.reset()
+    return model("The quick", temperature=0)["choices"][0]["text"]
+expected = answer()
+if os.fork() == 0:
+    signal.alarm(60)
+    same = answer() == expected
+    model.close()
+    os._exit(0 if same else 1)
+assert os.wait()[1] == 0 and answer() == expected
+"""
+    assert subprocess.run([sys.executable, "-W", "ignore", "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"yarn_beta_fast": 8}, "yarn_beta_fast has no effect without YaRN"),
+        ({"rope_scaling": "none", "rope_freq_scale": 0.5}, "rope_freq_scale has no effect"),
+        ({"kv_overrides": {"llama.contxt_length": 5}}, "Did you mean 'llama.context_length'"),
+    ],
+)
+def test_an_option_that_does_nothing_says_so(tiny_file, options, message):
+    with pytest.warns(LlamaloomWarning, match=message), loaded(tiny_file, **options):
+        pass

@@ -137,7 +137,7 @@ Softmax weigh(const Attention& a, float* scores, Range computed, Range seen) {
         if (a.soft_cap != 0) s = tanh(s / a.soft_cap) * a.soft_cap;
         if (i < seen.first || i + LANES > seen.end) {
             Floats at = lane_numbers() + float(i);
-            s = (at >= float(seen.first)) & (at < float(seen.end)) ? s : splat(UNSEEN);
+            s = ((at >= float(seen.first)) & (at < float(seen.end))) ? s : splat(UNSEEN);
         }
         store(scores + i, s);
         peaks = larger(s, peaks);

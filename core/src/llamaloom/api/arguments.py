@@ -1,6 +1,6 @@
 """Translates llama-cpp-python's arguments, and refuses by name those that do nothing here yet."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,4 +112,9 @@ def make_callbacks(
 
 
 def _listed(callbacks: Callback | Sequence[Callback] | None) -> list[Callback]:
-    return [callbacks] if callable(callbacks) else list(callbacks or ())
+    if callbacks is None:
+        return []
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    if not all(map(callable, listed)):
+        raise InputError(f"Expected a function or a list of them, not {callbacks!r:.40}.")
+    return [callbacks] if callable(callbacks) else listed

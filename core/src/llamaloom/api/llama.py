@@ -107,9 +107,10 @@ class Llama:
         **kwargs: Any,
     ) -> "Llama":
         """Load `repo[:quant]` from Hugging Face, or the file of it that matches `filename`."""
-        kwargs.pop(
-            "local_dir_use_symlinks", None
-        )  # huggingface-hub always writes real files there.
+        if not isinstance(repo_id, str):
+            raise InputError(f"repo_id is {repo_id!r:.40}. Give a name like 'owner/model'.")
+        # huggingface-hub always writes real files there.
+        kwargs.pop("local_dir_use_symlinks", None)
         path = fetch_model(
             repo_id,
             filename=filename,
@@ -147,7 +148,7 @@ class Llama:
     ) -> CreateCompletionResponse | Iterator[CompletionChunk]:
         """Continue a text or a list of tokens. No chat template is applied.
 
-        A `max_tokens` of None or below 1 means until the model stops or the context is full.
+        A `max_tokens` of None, 0 or -1 means until the model stops or the context is full.
         Further keywords are options of sampler plugins.
         """
         kwargs |= {"suffix": suffix, "typical_p": typical_p, "logprobs": logprobs}

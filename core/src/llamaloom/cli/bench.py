@@ -1,4 +1,4 @@
-"""Measure speed as llama-bench does. A flag with several values, as in `-p 128,512`, runs each."""
+"""Measure speed as llama-bench does. -m, -hf, -p, -n, -d, -t and -fa take lists: `-p 128,512`."""
 
 import argparse
 import contextlib

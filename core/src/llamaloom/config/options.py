@@ -57,7 +57,9 @@ class LoadOptions(Options):
     rope_freq_scale: float = option(
         0.0, "--rope-freq-scale", "stretches the context by 1/N; 0 is the model's", ge=0
     )
-    yarn_orig_ctx: int = option(0, "--yarn-orig-ctx", "YaRN: trained context; 0 is the model's")
+    yarn_orig_ctx: int = option(
+        0, "--yarn-orig-ctx", "YaRN: trained context; 0 is the model's", ge=0
+    )
     yarn_ext_factor: float = option(-1.0, "--yarn-ext-factor", "YaRN: mix; -1 is the model's")
     yarn_attn_factor: float = option(-1.0, "--yarn-attn-factor", "YaRN: scale; -1 is the model's")
     yarn_beta_fast: float = option(-1.0, "--yarn-beta-fast", "YaRN: beta; -1 is the model's")

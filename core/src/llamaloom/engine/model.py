@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,8 +58,11 @@ class LoadedModel:
             tokens.append(eos)
         return tokens
 
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> bytes:
+    def decode(self, tokens: Iterable[int], *, special: bool = False) -> bytes:
         """A whole text, without the space that encoding put before it."""
+        if not isinstance(tokens, Iterable):
+            raise InputError(f"Expected token ids, not {tokens!r:.40}.")
+        tokens = list(tokens)
         check_tokens(tokens, self.vocab_size)
         text = b"".join(self.tokenizer.piece(int(token), special=special) for token in tokens)
         return text.removeprefix(b" ") if self.tokenizer.adds_space else text

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import PluginError
+from ..errors import ComputeError, PluginError
 from .library import Handle, ffi, lib
 from .types import TYPES, TYPES_BY_NAME, TensorType
 
@@ -26,7 +26,10 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         size = capacity * _TENSOR_BYTES + lib.ggml_graph_overhead_custom(capacity, False)
         # ggml would abort if its own allocation failed. Pages that are not used cost nothing.
-        self._memory = np.empty(size, np.uint8)
+        try:
+            self._memory = np.empty(size, np.uint8)
+        except MemoryError:
+            raise ComputeError("Not enough memory to describe a graph. Free some.") from None
         address = ffi.from_buffer(self._memory)
         self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
         self._parameters: list[Handle] = []

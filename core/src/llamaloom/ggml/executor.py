@@ -1,15 +1,17 @@
 """Runs graphs on a device, with one lasting pool of threads."""
 
+import os
 from collections.abc import Callable
 
 from ..errors import ComputeError
-from .buffers import out_of_memory
+from .buffers import HostBuffer, out_of_memory
 from .devices import Device
 from .library import Handle, ffi, lib
 
 # After a graph, idle threads spin for this many times 131,072 pauses, a few milliseconds each.
 # One outlasts the gap between two steps. ggml's 50 would keep other Python threads off the cores.
 _POLL = 1
+_SCHEDULER_BYTES_PER_TENSOR = 24 << 10  # Of address space. Little of it is touched.
 
 
 class Workspace:
@@ -24,10 +26,13 @@ class Workspace:
         """Give a graph of up to `size` tensors its memory. The graph before it becomes unusable."""
         if size > self._capacity:
             self.close()
-            self._capacity = size + size // 4
+            capacity = size + size // 4
+            # ggml aborts if it cannot have this much, so it is tried first.
+            HostBuffer.anonymous(capacity * _SCHEDULER_BYTES_PER_TENSOR, purpose="a graph").close()
             self.scheduler = lib.ggml_backend_sched_new(
-                [self._backend], ffi.NULL, 1, self._capacity, False, False
+                [self._backend], ffi.NULL, 1, capacity, False, False
             )
+            self._capacity = capacity
         lib.ggml_backend_sched_reset(self.scheduler)
         # Allocating would grow the memory by itself, but would not survive a failure to do so.
         reserved = lib.ggml_backend_sched_reserve(self.scheduler, graph)
@@ -46,13 +51,8 @@ class Executor:
             raise ComputeError(f"The device {device.name} did not start. See `llamaloom plugins`.")
         self._set_threads = device.function("ggml_backend_set_n_threads")
         self._set_abort = device.function("ggml_backend_set_abort_callback")
-        self._free_pool = device.function("ggml_threadpool_free")
-        # Without a pool, ggml starts and joins its threads for every graph.
-        settings = ffi.new("struct ggml_threadpool_params *")
-        lib.ggml_threadpool_params_init(settings, threads)
-        settings.poll = _POLL
-        self._pool = device.function("ggml_threadpool_new")(settings)
-        device.function("ggml_backend_cpu_set_threadpool")(self._backend, self._pool)
+        self._device, self._most_threads = device, threads
+        self._start_pool()
         self._workspaces: list[Workspace] = []
         self._settings: tuple[int, Handle] | None = None
 
@@ -69,6 +69,8 @@ class Executor:
         cancelled: Callable[[], bool] | None = None,
     ) -> bool:
         """Run an allocated graph. Return False if `cancelled`, asked after each node, ended it."""
+        if self._process != os.getpid():  # A fork keeps no thread but its caller.
+            self._start_pool()
         poll = None
         if cancelled is not None:
             poll = ffi.callback("ggml_abort_callback", lambda _: cancelled(), error=True)
@@ -86,5 +88,15 @@ class Executor:
         for workspace in self._workspaces:
             workspace.close()
         lib.ggml_backend_free(self._backend)
-        self._free_pool(self._pool)
+        if self._process == os.getpid():
+            self._device.function("ggml_threadpool_free")(self._pool)
         del self._backend, self._pool
+
+    def _start_pool(self) -> None:
+        """Without a pool, ggml starts and joins its threads for every graph."""
+        settings = ffi.new("struct ggml_threadpool_params *")
+        lib.ggml_threadpool_params_init(settings, self._most_threads)
+        settings.poll = _POLL
+        self._pool = self._device.function("ggml_threadpool_new")(settings)
+        self._device.function("ggml_backend_cpu_set_threadpool")(self._backend, self._pool)
+        self._process = os.getpid()

@@ -68,7 +68,7 @@ def _read_config(
     except ValidationError as error:
         raise ModelFileError(
             f"{file.path} has settings that cannot be run: {describe(error, prefix=prefix)}. "
-            "Use another file of this model, or correct a key with --override-kv."
+            "Check any RoPE options, correct a key with --override-kv, or use another file."
         ) from None
 
 

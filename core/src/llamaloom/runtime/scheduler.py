@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .. import nn
 from ..config import host
 from ..config.options import MAX_CONTEXT, LoadOptions
-from ..errors import LlamaloomError, LlamaloomWarning, PluginError, UnsupportedError
+from ..errors import LlamaloomError, LlamaloomWarning, PluginError, UnsupportedError, did_you_mean
 from ..ggml.buffers import repacking_buffer_type
 from ..ggml.devices import Device
 from ..ggml.types import TYPES_BY_NAME
@@ -63,6 +63,7 @@ def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
 
 def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
     model = bind_model(file, plugins, options.config_overrides())
+    _warn_of_idle_options(model, file, options)
     backend_name, backend, device = find_cpu(plugins)
     if options.n_gpu_layers:
         _warn(f"n_gpu_layers is {options.n_gpu_layers}, but GPUs are not supported yet: using CPU.")
@@ -83,6 +84,22 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
         batch_threads=_threads(options.n_threads_batch, threads),
         lock=options.use_mlock,
     )
+
+
+def _warn_of_idle_options(model: nn.Model, file: ModelFile, options: LoadOptions) -> None:
+    prefix, fields = architecture_name(file) + ".", type(model.config).model_fields.values()
+    known = [prefix + str(field.alias) for field in fields]
+    for key in options.kv_overrides:
+        if key.startswith(prefix) and key not in (*known, prefix + "rope.scale_linear"):
+            _warn(
+                f"The override of {key} has no effect: nothing reads it.{did_you_mean(key, known)}"
+            )
+    scaling = getattr(model.config, "rope_scaling", None)
+    for key in options.config_overrides():
+        if ("yarn" in key or "original_context" in key) and scaling != "yarn":
+            _warn(f"The option for {key} has no effect without YaRN. Add --rope-scaling yarn.")
+        elif key == "rope.scaling.factor" and scaling == "none":
+            _warn("rope_freq_scale has no effect without scaling. Add --rope-scaling linear.")
 
 
 def _choose_attention(

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..engine.model import LoadedModel
 from ..runtime.masked import PlainAttention
+from ..runtime.paged import OwnAttention
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Test:
 
 
 def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, Any]:
-    """The result, under llama-bench's field names."""
+    """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
     model.truncate(0)
     model.logits_after(tokens[: test.depth + (test.prompt or 1)])
@@ -58,6 +59,8 @@ def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, A
         "flash_attn": not isinstance(plan.attention, PlainAttention),
         "type_k": plan.attention.key_type.name.lower(),
         "type_v": plan.attention.value_type.name.lower(),
+        "own_products": any(placement.panel for placement in plan.placements.values()),
+        "own_attention": isinstance(plan.attention, OwnAttention),
         "test": test.name,
         "n_prompt": test.prompt,
         "n_gen": test.generate,
