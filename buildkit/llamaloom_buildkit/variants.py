@@ -24,6 +24,8 @@ def build_variants(cmake: CMake) -> dict[str, list[str]]:
     if wanted == "native":
         better = [target for target in _runnable(cmake, list(features)) if target != baseline]
         cmake.configure({"LLAMALOOM_FALLBACK": baseline if better else ""})
+        if better:  # All at once, which keeps the cores busy. A failure is met again below.
+            cmake.builds([*suitable(better[0])[:1], better[0], baseline])
         # An old compiler may lack the newest instructions; the next best variant then serves.
         best = (v for v in better if cmake.builds([baseline, v]))
         targets = [baseline, next(best, baseline)]
