@@ -1,6 +1,6 @@
 """How far a quantized file's predictions are from the F16 model's, on our kernels and on ggml's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pydoc_data.topics import topics
 
@@ -13,30 +13,39 @@ from llamaloom.memory import Batch
 
 from .models import as_quant, label, model_path
 
-_TOKENS = 512
-_TEXT = topics["objects"] + topics["execmodel"]
+_TOKENS = 256
+_PASSAGES = ("objects", "execmodel", "calls", "assignment", "formatstrings", "debugger")
 
 
 def report(models: Iterable[str], *, threads: int) -> None:
     print("\n| Model | Mean KL, our kernels | Mean KL, ggml's | Ratio |\n|---|---|---|---|")
-    references: dict[str, NDArray[np.float64]] = {}
+    references: dict[str, list[NDArray[np.float64]]] = {}
     for model in models:
         if (name := as_quant(model, "F16")) not in references:
-            references[name] = _log_probabilities(name, threads, kernels=True)
-        exact = references[name]
+            references = {name: list(_predictions(name, threads, kernels=True))}
         ours, ggmls = (
-            (np.exp(exact) * (exact - _log_probabilities(model, threads, kernels=on))).sum(1).mean()
+            _divergence(references[name], _predictions(model, threads, kernels=on))
             for on in (True, False)
         )
         print(f"| {label(model)} | {ours:.5f} | {ggmls:.5f} | {ours / ggmls:.2f} |", flush=True)
 
 
-def _log_probabilities(name: str, threads: int, *, kernels: bool) -> NDArray[np.float64]:
+def _divergence(
+    exact: Iterable[NDArray[np.float64]], rounded: Iterable[NDArray[np.float64]]
+) -> float:
+    each = [(np.exp(p) * (p - q)).sum(1) for p, q in zip(exact, rounded, strict=True)]
+    return float(np.mean(each))
+
+
+def _predictions(name: str, threads: int, *, kernels: bool) -> Iterator[NDArray[np.float64]]:
+    """The log-probabilities after each token of each passage."""
     options = LoadOptions(n_ctx=_TOKENS, n_threads=threads, kernels=kernels)
     with closing(LoadedModel(model_path(name), options)) as model:
-        rows = range(_TOKENS)
-        batch = Batch(model.encode(_TEXT)[:_TOKENS], rows, [0] * _TOKENS, rows)
-        logits = model.runner.run(batch).astype(np.float64)
-    logits -= logits.max(1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-    return logits
+        for passage in _PASSAGES:
+            rows = range(_TOKENS)
+            batch = Batch(model.encode(topics[passage])[:_TOKENS], rows, [0] * _TOKENS, rows)
+            logits = model.runner.run(batch).astype(np.float64)
+            model.runner.pages.truncate(0, 0)
+            logits -= logits.max(1, keepdims=True)
+            logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+            yield logits

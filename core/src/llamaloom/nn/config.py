@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -29,10 +29,18 @@ class Config(BaseModel):
 
     model_config = ConfigDict(populate_by_name=True, allow_inf_nan=False, defer_build=True)
 
+    old_keys: ClassVar[Mapping[str, str]] = {}
+    """Keys that older files have, each with the key that replaced it."""
+
     vocab_size: int = key("vocab_size", hf="vocab_size", gt=0, le=_MAX_SIZE)
     context_length: int = key("context_length", hf="max_position_embeddings", gt=0, lt=1 << 31)
     width: int = key("embedding_length", hf="hidden_size", gt=0, le=_MAX_SIZE)
     layers: int = key("block_count", hf="num_hidden_layers", gt=0, le=_MAX_LAYERS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_old_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return {new: keys[old] for old, new in cls.old_keys.items() if old in keys} | keys
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,6 +68,8 @@ class Config(BaseModel):
 class DecoderConfig(Config):
     """A transformer decoder with RMS norms, grouped-query attention and rotary positions."""
 
+    old_keys: ClassVar[Mapping[str, str]] = {"rope.scale_linear": "rope.scaling.factor"}
+
     hidden_width: int = key("feed_forward_length", hf="intermediate_size", gt=0, le=_MAX_SIZE)
     epsilon: float = key("attention.layer_norm_rms_epsilon", hf="rms_norm_eps", ge=0, le=1)
     heads: int = key("attention.head_count", hf="num_attention_heads", gt=0, le=_MAX_SIZE)
@@ -79,13 +89,6 @@ class DecoderConfig(Config):
     yarn_mix: float = key("rope.scaling.yarn_ext_factor", default=1.0, ge=0, le=_MAX_FLOAT)
     yarn_beta_fast: float = key("rope.scaling.yarn_beta_fast", default=32.0, gt=0, le=_MAX_FLOAT)
     yarn_beta_slow: float = key("rope.scaling.yarn_beta_slow", default=1.0, gt=0, le=_MAX_FLOAT)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_old_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        if "rope.scale_linear" in keys:
-            return {"rope.scaling.factor": keys["rope.scale_linear"], **keys}
-        return keys
 
     @model_validator(mode="after")
     def _fill_in(self) -> "DecoderConfig":

@@ -27,7 +27,7 @@ class OwnProducts:
             "project": self._project,
             "gate": self._gate,
             "add": self._add,
-            "experts": self._experts,
+            "experts": lambda g, node, *inputs: self._experts(g, node, node.subject, *inputs),
             "expert_gate": self._expert_gate,
         }
 
@@ -62,9 +62,6 @@ class OwnProducts:
                 return fused
         return g.op("swiglu_split", *self._linears(g, node, x, node.subject))
 
-    def _experts(self, g: Graph, node: Tensor, x: Handle, chosen: Handle) -> Handle:
-        return self._expert_product(g, node, node.subject, x, chosen)
-
     @takes_deferred
     def _expert_gate(self, g: Graph, node: Tensor, x: Any, chosen: Handle) -> Handle:
         if matrices := self._matrices(g, node.subject):
@@ -72,10 +69,10 @@ class OwnProducts:
             fused = self._products.gate(g, inputs, *matrices, choices=choices)
             if fused is not None:
                 return g.reshape(fused, node.shape)
-        both = (self._expert_product(g, node, experts, x, chosen) for experts in node.subject)
+        both = (self._experts(g, node, experts, x, chosen) for experts in node.subject)
         return g.op("swiglu_split", *both)
 
-    def _expert_product(
+    def _experts(
         self, g: Graph, node: Tensor, experts: nn.Experts, x: Any, chosen: Handle
     ) -> Handle:
         if not (matrices := self._matrices(g, [experts])):

@@ -89,8 +89,9 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
 def _warn_of_idle_options(model: nn.Model, file: ModelFile, options: LoadOptions) -> None:
     prefix, fields = architecture_name(file) + ".", type(model.config).model_fields.values()
     known = [prefix + str(field.alias) for field in fields]
+    known += [prefix + key for key in model.config.old_keys]
     for key in options.kv_overrides:
-        if key.startswith(prefix) and key not in (*known, prefix + "rope.scale_linear"):
+        if key.startswith(prefix) and key not in known:
             _warn(
                 f"The override of {key} has no effect: nothing reads it.{did_you_mean(key, known)}"
             )
