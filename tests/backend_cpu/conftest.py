@@ -37,7 +37,7 @@ def library(library_path):
     scope="session",
     params=["installed", *(pytest.param(name, marks=pytest.mark.emulated) for name in BUILDS)],
 )
-def driver_command(request, library_path, ggml_headers, tmp_path_factory):
+def build(request, library, library_path, ggml_headers, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     compiler, emulator = BUILDS.get(request.param, (["c++"], []))
     if request.param in BUILDS and platform.machine() != "x86_64":
@@ -45,19 +45,20 @@ def driver_command(request, library_path, ggml_headers, tmp_path_factory):
     for program in compiler[:1] + emulator[:1]:
         assert shutil.which(program), f"{program} is missing: see docs/installing.md"
 
-    def build(*arguments):
+    def compile_(*arguments):
         flags = ["-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-I", ggml_headers]
         subprocess.run([*compiler, *flags, *arguments], cwd=folder, check=True)
 
-    build(HERE / "driver.cpp", "-pthread", "-ldl", "-o", "driver")
+    compile_(HERE / "driver.cpp", "-pthread", "-ldl", "-o", "driver")
     if request.param in BUILDS:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda source: build("-c", source), KERNELS.glob("*.cpp")))
-        build("-shared", *folder.glob("*.o"), "-o", library_path := folder / "kernels.so")
-    return [*emulator, folder / "driver", library_path]
+            list(pool.map(lambda source: compile_("-c", source), KERNELS.glob("*.cpp")))
+        compile_("-shared", *folder.glob("*.o"), "-o", library_path := folder / "kernels.so")
+    panel = {"installed": library.constant("panel"), "avx512vnni": 32}.get(request.param, 16)
+    return [*emulator, folder / "driver", library_path], panel
 
 
 @pytest.fixture
-def g(driver_command):
-    with closing(Driver(driver_command)) as driver:
+def g(build):
+    with closing(Driver(*build)) as driver:
         yield driver

@@ -39,7 +39,8 @@ class Driver:
 
     threads = 3
 
-    def __init__(self, command):
+    def __init__(self, command, panel):
+        self._panel = panel
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def custom(self, function, parameters, sources, shape, kind="F32"):
@@ -56,7 +57,7 @@ class Driver:
         shape = rows, size // kind.block_bytes * kind.block
         packed = []
         for matrix in data.reshape(-1, rows, size):
-            panels = Node(np.zeros((rows + -rows % 16) * size, np.uint8), ())
+            panels = Node(np.zeros((rows + -rows % self._panel) * size, np.uint8), ())
             self._run("pack", None, panels, [Node(matrix.reshape(-1), shape, kind.name)])
             packed.append(panels.data)
         node = Node(np.concatenate(packed), (), kind.name)

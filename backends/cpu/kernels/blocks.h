@@ -1,6 +1,6 @@
 // The exact integer products of one block: 32 columns of a panel, times T tokens.
 //
-// The registers hold a tile of sums, | 16 weight rows | x T tokens. Each step loads a word of
+// The registers hold a tile of sums, | a panel's rows | x T tokens. Each step loads a word of
 // weights for every row, and broadcasts the same four columns of each token to meet it. The weights
 // come from a format, or from a copy of its chunk that many tokens share.
 #pragma once

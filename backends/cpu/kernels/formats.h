@@ -1,7 +1,8 @@
 // ggml's block formats, read from panels.
 //
-// A panel is 16 rows of a matrix. Their blocks are interleaved one field at a time, and the quants
-// one 4-byte word at a time, so that each lane of a vector owns a row. Nothing grows or is lost.
+// A panel is PANEL rows of a matrix, 16 in this picture. Their blocks are interleaved one field at
+// a time, and the quants one 4-byte word at a time, so that each lane of a vector owns a row.
+// Nothing grows or is lost.
 //
 //   ggml, Q4_0:  row 0: | d | w0 w1 w2 w3 | d | ...     row 1: | d | w0 w1 w2 w3 | d | ...
 //   a panel:     | d of 16 rows | w0 of 16 rows | w1 of 16 rows | w2 ... | w3 ... | next block ...
@@ -21,7 +22,7 @@
 
 namespace loom {
 
-constexpr int PANEL = 16, PARTS = PANEL / LANES;
+constexpr int PARTS = PANEL / LANES;
 using PanelSums = Floats[PARTS];
 constexpr int WORDS = BLOCK / 4;
 constexpr uint32_t BYTES = 0x01010101;

@@ -8,7 +8,8 @@
 //                 | bytes 0 and 1 of every word | bytes 2 and 3 of every word |
 //                 Otherwise it is one 32-bit integer.
 //   BYTE_OFFSET   what must be added to a weight that uses all eight bits
-//   TILE          how many tokens' sums for 16 rows the registers hold
+//   PANEL         how many rows of weights share each load of an activation
+//   TILE          how many tokens' sums for a panel the registers hold
 #pragma once
 
 #include <cstddef>
@@ -30,13 +31,13 @@
 namespace loom {
 
 #if defined(LOOM_AVX2)
-constexpr int LANES = 8, TILE = 4, BYTE_OFFSET = 0;
+constexpr int LANES = 8, PANEL = 16, TILE = 4, BYTE_OFFSET = 0;
 #elif defined(LOOM_AVXVNNI)
-constexpr int LANES = 8, TILE = 6, BYTE_OFFSET = 128;
+constexpr int LANES = 8, PANEL = 16, TILE = 6, BYTE_OFFSET = 128;
 #elif defined(LOOM_AVX512VNNI)
-constexpr int LANES = 16, TILE = 8, BYTE_OFFSET = 128;
+constexpr int LANES = 16, PANEL = 32, TILE = 6, BYTE_OFFSET = 128;
 #elif defined(LOOM_NEON)
-constexpr int LANES = 4, TILE = 4, BYTE_OFFSET = 0;
+constexpr int LANES = 4, PANEL = 16, TILE = 4, BYTE_OFFSET = 0;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));

@@ -61,6 +61,8 @@ const WeightType* weight_type(int id) {
     }
 }
 
+EXPORT const int32_t loom_panel = PANEL;
+
 // The Form of the activations that a type is multiplied by, or -1 if it has no kernel.
 EXPORT int loom_form(int id) { return weight_type(id) ? int(weight_type(id)->form) : -1; }
 

@@ -32,10 +32,9 @@ class _Product(ctypes.Structure):
 
 
 class CpuProducts(kernels.Products):
-    panel = 16
-
     def __init__(self, library: Library) -> None:
         self.name = library.name
+        self.panel = library.constant("panel")
         self._library = library
         self._team = library.new_team()
         self._own_input_bytes = library.constant("own_input_bytes")

@@ -8,7 +8,7 @@ instances. Shapes are in numpy's order, and all nodes are contiguous.
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,7 +92,7 @@ class Products(abc.ABC):
 
     name: str
     """For users: which kernels these are."""
-    panel: ClassVar[int]
+    panel: int
     """The rows that are packed together. Packing keeps their size, and pads the last panel."""
 
     @abc.abstractmethod
