@@ -7,10 +7,10 @@ from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
-from . import footprint, machine, quality, speed
+from . import engine, footprint, machine, quality, speed
 from .models import LARGE, MEDIUM, RANDOM, SMALL, model_path
 
-_PARTS = ("speed", "footprint", "quality")
+_PARTS = ("speed", "engine", "footprint", "quality")
 
 
 def main() -> None:
@@ -47,6 +47,8 @@ def main() -> None:
             )
         rounds, ggml = arguments.rounds, arguments.ggml
         speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
+    if "engine" in parts:
+        engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
     if "footprint" in parts:
         footprint.report(models or [SMALL, LARGE], threads=threads, rounds=arguments.rounds)
     if "quality" in parts:

@@ -109,22 +109,20 @@ def _load(vocabulary: Path) -> float:
 
 def _python_share(path: Path, threads: int) -> float:
     """All of a streamed step but ggml's computing: inputs, sampling and text."""
-    compute, inside = Executor.compute, []
+    compute, inside, ends = Executor.compute, [], []
 
     def timed(*arguments: Any, **options: Any) -> bool:
         started = time.perf_counter()
         finished = compute(*arguments, **options)
-        inside.append(time.perf_counter() - started)
+        ends.append(time.perf_counter())
+        inside.append(ends[-1] - started)
         return finished
 
     with Llama(path, n_threads=threads, verbose=False) as model:
         model("A", max_tokens=2)  # Builds the graph for one token, which a model keeps.
-        chunks = iter(model("Once upon a time, there", max_tokens=129, seed=1, stream=True))
-        next(chunks)
         with mock.patch.object(Executor, "compute", timed):
-            started = time.perf_counter()
-            list(chunks)
-            return 100 * (1 - sum(inside) / (time.perf_counter() - started))
+            list(model("Once upon a time, there", max_tokens=129, seed=1, stream=True))
+    return 100 * (1 - sum(inside[1:]) / (ends[-1] - ends[0]))
 
 
 def _extra_memory(path: Path, threads: int) -> int:

@@ -1,16 +1,11 @@
-"""Times llamaloom, through its public API for all but several sequences. See `workers.Worker`."""
+"""Times llamaloom through its public API. See `workers.Worker`."""
 
 import json
 import sys
 import time
 from typing import Any
 
-import numpy as np
-
-from llamaloom import Llama
-from llamaloom.engine.sampling import SamplerChain, configure_samplers
-from llamaloom.hookspecs import SamplerContext
-from llamaloom.memory import Batch
+from llamaloom import Engine, Llama
 
 
 def generate(model: Llama, prompt: list[int], steps: int, silent: list[int]) -> float:
@@ -26,39 +21,32 @@ def generate(model: Llama, prompt: list[int], steps: int, silent: list[int]) -> 
     return moments[steps] - moments[0]
 
 
-def together(model: Llama, tokens: list[int], steps: int) -> float:
-    """Continue a sequence from each token. No public API does so yet."""
-    loaded, rows = model._model, range(len(tokens))
-    context = SamplerContext(loaded.tokenizer, [], np.random.default_rng(0))
-    choose = SamplerChain(configure_samplers(loaded.plugins, {}), context)
-    for sequence in rows:
-        loaded.runner.pages.truncate(sequence, 0)
-    for position in range(steps + 1):
-        logits = loaded.runner.run(Batch(tokens, [position] * len(rows), rows, rows))
-        tokens = list(map(choose, logits))
-        if position == 0:
-            started = time.perf_counter()
-    return time.perf_counter() - started
+def together(engine: Engine, tokens: list[int], steps: int) -> float:
+    """A request from each token, from their first tokens to their last."""
+    answers = engine.generate([[t] for t in tokens], max_tokens=steps + 1, seed=0, ignore_eos=True)
+    return max(answer.timings.generation for answer in answers)
 
 
 def main() -> None:
     settings = json.loads(input())
-    started = time.perf_counter()
-    model = Llama(
-        settings["path"],
-        n_ctx=settings["context"],
-        n_threads=settings["threads"],
-        verbose=False,
+    options = {
+        "n_ctx": settings["context"],
+        "n_threads": settings["threads"],
         **settings["options"],
-    )
+    }
+    started = time.perf_counter()
+    if settings["sequences"] > 1:
+        engine = Engine(settings["path"], **options)
+        print(time.perf_counter() - started, flush=True)
+        for test in map(json.loads, sys.stdin):
+            print(together(engine, test["tokens"], test["steps"]), flush=True)
+        return
+    model = Llama(settings["path"], verbose=False, **options)
     loaded = time.perf_counter() - started
     silent = [token for token in range(model.n_vocab) if not model.detokenize([token])]
     print(loaded, flush=True)
-    for line in sys.stdin:
-        test = json.loads(line)
-        if settings["sequences"] > 1:
-            seconds = together(model, test["tokens"], test["steps"])
-        elif test["steps"]:
+    for test in map(json.loads, sys.stdin):
+        if test["steps"]:
             seconds = generate(model, test["before"] + test["tokens"], test["steps"], silent)
         else:
             # Its own tokens differ from one test to the next, so only `before` is reused.

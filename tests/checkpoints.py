@@ -57,16 +57,58 @@ def save_checkpoint(folder, model_type="llama", *, max_shard_size="1GB", **setti
     }
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name:
-                weight.uniform_(0.7, 1.5)
-            else:
-                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[-1] ** -0.5)
+    model = scramble(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return model
+
+
+def save_hybrid(folder, **settings):
+    """Qwen3.5, with two value heads for each key head."""
+    hybrid = {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    return save_checkpoint(folder, "qwen3_5_text", **hybrid | settings)
+
+
+def save_bert(folder, kind="BertModel", **settings):
+    import torch
+    import transformers
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "fox", ".", "?", *letters]
+    words += ["##" + letter for letter in letters]
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 64}
+    config = transformers.BertConfig(
+        vocab_size=len(words), num_hidden_layers=2, num_attention_heads=4, **sizes | settings
+    )
+    torch.manual_seed(0)
+    model = scramble(getattr(transformers, kind)(config))
+    model.save_pretrained(folder)
+    tokenizer = transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)})
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def scramble(model):
+    import torch
+
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" in name.lower() and "bias" not in name:
+                weight.uniform_(0.7, 1.5)
+                # Qwen3.5 adds 1 to these.
+                weight -= float("qwen3_5" in model.config.model_type and "linear_" not in name)
+            elif name.endswith("A_log"):  # Heads that remember for long, and for short.
+                weight.uniform_(-5, 0)
+            else:
+                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[-1] ** -0.5)
+    return model.eval()
 
 
 def reference_logits(model, tokens):

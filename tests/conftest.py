@@ -3,13 +3,15 @@ from pathlib import Path
 import pytest
 
 from llamaloom.ggml.devices import load_devices
+from llamaloom.hub import fetch_model
 from llamaloom_backend_cpu.backend import CpuBackend
 from llamaloom_buildkit.source import find_source
 from llamaloom_buildkit.support import cache_folder
-from tests.checkpoints import save_checkpoint
-from tests.models import converted
+from tests.checkpoints import save_checkpoint, save_hybrid
+from tests.models import converted, loaded
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,6 +63,31 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_file(tiny_folder, tmp_path_factory):
     return converted(tiny_folder, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def hybrid_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid")
+    save_hybrid(folder)
+    return converted(folder, folder / "hybrid.gguf")
+
+
+@pytest.fixture(scope="session", params=["tiny_file", "hybrid_file"])
+def any_file(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def own_products(library_path, tiny_file):
+    """For a test of bits that only our kernels promise."""
+    with loaded(tiny_file) as model:
+        if not model.runner.plan.products:
+            pytest.skip("ggml's products serve on this CPU")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return fetch_model(f"{MINILM}:F16")
 
 
 @pytest.fixture(scope="session")

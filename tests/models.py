@@ -127,3 +127,22 @@ def logits_of(path, tokens, *, chunk=None, **options):
 
 def random_tokens(count, *, seed=0, below=300):
     return np.random.default_rng(seed).integers(below, size=count).tolist()
+
+
+def first_logits(model, prompt):
+    """Those that a `Llama` or an `Engine` samples its first token from."""
+    seen = []
+    generate = model if callable(model) else model.generate
+    generate(prompt, max_tokens=1, logits_processor=lambda _, row: seen.append(row.copy()) or row)
+    return seen[0]
+
+
+def force(tokens):
+    """A logits processor that makes the model say these tokens."""
+    remaining = iter(tokens)
+
+    def processor(_, logits):
+        logits[next(remaining)] = 1e9
+        return logits
+
+    return processor

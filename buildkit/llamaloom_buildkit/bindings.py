@@ -5,7 +5,7 @@ from pathlib import Path
 
 import cffi
 
-_HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h")
+_HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h")
 
 
 def _parse(declarations: str) -> cffi.FFI:

@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from llamaloom import Llama
 from llamaloom.errors import ContextOverflowError, InputError, UnsupportedError
 from tests.checkpoints import relative_error
-from tests.models import logits_of, random_tokens
+from tests.models import force, logits_of, random_tokens
 
 STORY = "Once upon a time, there was a little girl who"
 
@@ -29,17 +30,6 @@ def tiny(tiny_file):
 
 def text(response):
     return response["choices"][0]["text"]
-
-
-def force(tokens):
-    """A logits processor that makes the model say these tokens."""
-    remaining = iter(tokens)
-
-    def processor(_, logits):
-        logits[next(remaining)] = 1e9
-        return logits
-
-    return processor
 
 
 def test_a_completion_has_openais_shape_and_exact_counts(smollm):
@@ -125,7 +115,8 @@ def test_threads_and_interleaved_streams_each_get_their_own_answer(smollm):
         ({"top_q": 1}, InputError, "top_q"),
         ({"max_tokens": "many"}, InputError, "max_tokens is 'many'"),
         ({"grammar": "root"}, UnsupportedError, "grammar='root': not supported yet"),
-        ({"logprobs": 0}, UnsupportedError, "logprobs=0"),
+        ({"logprobs": -1}, InputError, "logprobs is -1"),
+        ({"logit_bias": {"999": 1}}, InputError, "names the token 999"),
         ({"logits_processor": lambda *_: [1.0]}, InputError, "each of the 320 tokens"),
     ],
 )
@@ -182,11 +173,14 @@ def test_threads_and_files_are_given_back(tiny_file, end):
         return len(os.listdir("/proc/self/task")) + len(os.listdir("/proc/self/fd"))
 
     before = in_use()
-    for _ in range(20):
+    for _ in range(50):
         model = Llama(tiny_file, verbose=False)
         model("fox", max_tokens=2)
         end(model)
     del model
+    for thread in threading.enumerate():
+        if thread.name == "llamaloom":
+            thread.join()
     assert in_use() <= before + 1  # A joined thread can linger in /proc for a moment.
 
 

@@ -5,9 +5,20 @@ import random
 import numpy as np
 import pytest
 
+from llamaloom import Llama
 from llamaloom.memory import Batch
 from tests.checkpoints import save_checkpoint
-from tests.models import converted, loaded, logits_of, random_tokens, requantized, save_mixtral
+from tests.models import (
+    converted,
+    first_logits,
+    loaded,
+    logits_of,
+    random_tokens,
+    requantized,
+    save_mixtral,
+)
+
+pytestmark = pytest.mark.usefixtures("own_products")
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 MIXED = {"attn_q": "Q4_K", "attn_k": "Q5_1", "attn_v": "Q6_K", "gate_inp": "F32", "gate": "IQ4_XS"}
@@ -27,13 +38,6 @@ def f32_file(request, tmp_path_factory):
     )
     save_checkpoint(folder, request.param.split()[0], **WIDE, **settings)
     return converted(folder, folder / "model.gguf")
-
-
-@pytest.fixture(autouse=True)
-def own_products(library_path, tiny_file):
-    with loaded(tiny_file) as model:
-        if not model.runner.plan.products:
-            pytest.skip("ggml's products serve on this CPU")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +70,24 @@ def test_a_real_model_with_any_chunks_and_a_reused_prefix(smollm_folder, tmp_pat
     path = converted(smollm_folder, tmp_path / "model.gguf", "Q4_K_M")
     tokens = random_tokens(140, below=40000)
     expected = logits_of(path, tokens)
-    with loaded(path, n_ubatch=37) as model:
+    with Llama(path, n_ubatch=37, verbose=False) as model:
         for length in (131, 132, 133, 140, 20):
-            assert np.array_equal(model.logits_after(tokens[:length]), expected[length - 1])
+            assert np.array_equal(first_logits(model, tokens[:length]), expected[length - 1])
+
+
+def test_recurrent_layers_in_any_rectangles_on_any_threads(hybrid_file):
+    choose = random.Random(0)
+    texts = [random_tokens(100, seed=sequence) for sequence in range(4)]
+    alone = [logits_of(hybrid_file, tokens, n_threads=1) for tokens in texts]
+    with loaded(hybrid_file) as model:
+        pages = model.runner.pages
+        while left := [s for s in range(4) if pages.length(s) < 100]:
+            some = choose.sample(left, choose.randint(1, len(left)))
+            rows = [
+                (s, position)
+                for s in some
+                for position in range(pages.length(s), 100)[: choose.choice([1, 1, 2, 9])]
+            ]
+            owners, positions = zip(*rows, strict=True)
+            batch = Batch([texts[s][p] for s, p in rows], positions, owners, range(len(rows)))
+            assert np.array_equal(model.runner.run(batch), [alone[s][p] for s, p in rows])

@@ -1,5 +1,8 @@
 """The products, against numpy on weights that the gguf package decodes."""
 
+import dataclasses
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -177,3 +180,19 @@ def test_each_choice_meets_its_own_expert(g, products, random, kind, tokens, sha
     for expert in range(5):
         rows = np.flatnonzero(chosen == expert)
         assert_product(ours.values[rows], x[rows // 2 if shared else rows], w[expert])
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_fused_biases_and_gelu_are_numpys(g, products, random, tokens):
+    kind, x = TYPES_BY_NAME["F32"], random.standard_normal((tokens, 40))
+    matrices, expected = [], []
+    for _ in range(3):
+        (data, w), bias = weights(random, kind, 37, 40), 4 * random.standard_normal(37, np.float32)
+        matrices.append(dataclasses.replace(g.pack(kind, data), bias=Node.of(bias)))
+        expected.append(x @ w.T + bias)
+    ours = [*products.project(g, given(x), matrices), products.gate(g, given(x), *matrices[:2])]
+    ours.append(products.gelu(g, given(x), matrices[2]))
+    first, second, third = expected
+    expected += [silu(first) * second, third * (1 + np.vectorize(math.erf)(third / 2**0.5)) / 2]
+    for node, values in zip(ours, expected, strict=True):
+        assert np.abs(node.values - values).max() < 1e-6 * np.abs(values).max()

@@ -39,3 +39,12 @@ def test_markdown_and_csv_have_a_row_for_each_test(tiny_file):
 )
 def test_bad_flags_are_named(flags, message):
     assert message in llamaloom("bench", *flags).stderr
+
+
+@pytest.mark.parametrize(("flags", "held"), [([], [24, 72]), (["-pps"], [24, 32])])
+def test_batched_bench_runs_separate_and_shared_prompts(any_file, flags, held):
+    sizes = ["-npp", 20, "-ntg", 4, "-npl", "1,3", "--output-format", "jsonl"]
+    done = llamaloom("batched-bench", "-m", any_file, *sizes, *flags)
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [row["n_kv"] for row in rows] == held
+    assert rows[1]["speed_tg"] == pytest.approx(12 / rows[1]["t_tg"])

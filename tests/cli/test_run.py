@@ -154,3 +154,26 @@ def test_help_imports_no_heavy_library():
     assert "bench" in done.stdout
     assert "argparse" in done.stderr
     assert not re.search("numpy|pydantic|cffi|pluggy", done.stderr)
+
+
+def test_a_prompt_cache_spares_the_prompt_and_is_written_only_when_asked(any_file, tmp_path):
+    cache = tmp_path / "prompt.state"
+    common = ["run", "-m", any_file, "--temp", 0, "-n", 5, "--prompt-cache", cache]
+    first, again = (llamaloom(*common, "-p", QUESTION * 3) for _ in range(2))
+    assert again.stdout == first.stdout
+    assert prompt_tokens(again.stderr) == [1] != prompt_tokens(first.stderr)
+    saved = cache.read_bytes()
+    assert llamaloom(*common, "-p", "fox", "--prompt-cache-ro").returncode == 0
+    assert cache.read_bytes() == saved
+
+
+def test_a_prompt_cache_never_overwrites_another_file(tiny_file, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    done = llamaloom("run", "-m", tiny_file, "-p", "fox", "--prompt-cache", notes)
+    assert (done.returncode, notes.read_text()) == (1, "mine")
+    assert "is not a llamaloom state" in done.stderr
+
+
+def test_a_bias_and_a_shift_have_llama_cpps_flags(tiny_file):
+    flags = ["-c", 32, "-n", 80, "--context-shift", "--keep", 2, "-l", "67+99", "-l", "2-inf"]
+    assert llamaloom("run", "-m", tiny_file, "-no-cnv", "-p", "a", *flags).stdout == "a" * 80 + "\n"

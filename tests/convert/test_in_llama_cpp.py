@@ -6,8 +6,9 @@ import ctypes
 import numpy as np
 import pytest
 
+from llamaloom import Engine
 from llamaloom.convert import QUANTS, convert_checkpoint
-from tests.checkpoints import reference_logits, relative_error, save_checkpoint
+from tests.checkpoints import reference_logits, relative_error, save_checkpoint, save_hybrid
 from tests.convert import tokenizer_files as files
 from tests.convert.helpers import TEXTS, Converted
 
@@ -110,3 +111,18 @@ def test_a_real_tokenizer_tokenizes_like_transformers(smollm_folder, output):
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(smollm_folder)
     texts = [*TEXTS, "<|im_start|>user\nHi<|im_end|>\n"]
     assert_tokenizes_as(reference.encode, smollm_folder, output, texts)
+
+
+def test_llama_cpp_runs_our_hybrid_file(tmp_path, output):
+    model = save_hybrid(tmp_path)
+    convert_checkpoint(tmp_path, output, quant="F32")
+    tokens = np.random.default_rng(0).integers(3, 300, 100).tolist()
+    with load(output, logits_all=True, n_ctx=256) as peer:
+        peer.eval(tokens)
+        assert relative_error(peer.scores[:100], reference_logits(model, tokens)) < 0.01
+
+
+def test_llama_cpp_embeds_with_our_bert_file_as_we_do(minilm):
+    texts = ["Où est la gare ?", "A man is eating food."]
+    with load(minilm, embedding=True) as peer, Engine(minilm) as engine:
+        assert (engine.embed(texts) * peer.embed(texts, normalize=True)).sum(1).min() > 0.9999

@@ -10,7 +10,8 @@ from llamaloom.errors import ComputeError, InputError, LlamaloomWarning, PluginE
 from llamaloom.hookspecs import Sampler, SamplerContext, Spec, hookimpl
 from llamaloom.plugins import Plugins
 
-OURS = ["Penalties", "Greedy", "TopK", "TopP", "MinP", "Temperature", "Draw"]
+OURS = ["LogitBias", "Penalties", "Greedy", "TopK", "TailFree", "Typical", "TopP", "MinP"]
+OURS += ["Temperature", "Mirostat", "Draw"]
 
 
 class Ban(Sampler):
@@ -67,6 +68,13 @@ def test_stages_run_in_llama_cpps_order_with_its_defaults():
     samplers = configure_samplers(plugins_with(), {})
     assert [type(sampler).__name__ for sampler in samplers] == OURS
     assert {name: value for sampler in samplers for name, value in sampler} == {
+        "logit_bias": {},
+        "penalize_nl": True,
+        "tfs_z": 1.0,
+        "typical_p": 1.0,
+        "mirostat_mode": 0,
+        "mirostat_tau": 5.0,
+        "mirostat_eta": 0.1,
         "repeat_penalty": 1,
         "frequency_penalty": 0,
         "presence_penalty": 0,

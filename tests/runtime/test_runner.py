@@ -85,16 +85,16 @@ def test_a_full_pool_refuses_the_whole_batch(tiny_file):
         assert model.runner.pages.free_pages == 1
 
 
-def test_a_cancelled_step_leaves_its_sequence_as_it_was(tiny_file):
+def test_a_cancelled_step_leaves_its_sequence_as_it_was(any_file):
     tokens = random_tokens(50)
-    polls = iter(range(1000))
-    with loaded(tiny_file) as model:
+    with loaded(any_file) as model:
         run(model, tokens[:10])
+        model.runner.brake.set(True)
         with pytest.raises(Cancelled):
-            batch = Batch([9] * 40, range(10, 50), [0] * 40, [39])
-            model.runner.run(batch, cancelled=lambda: next(polls) == 8)
+            model.runner.run(Batch([9] * 40, range(10, 50), [0] * 40, [39]))
+        model.runner.brake.set(False)
         rest = run(model, tokens[10:])
-    assert relative_error(rest, logits_of(tiny_file, tokens)[10:]) < 0.005
+    assert relative_error(rest, logits_of(any_file, tokens)[10:]) < 0.005
 
 
 def test_a_forked_child_runs_the_parents_model(tiny_file):
@@ -126,3 +126,25 @@ assert os.wait()[1] == 0 and answer() == expected
 def test_an_option_that_does_nothing_says_so(tiny_file, options, message):
     with pytest.warns(LlamaloomWarning, match=message), loaded(tiny_file, **options):
         pass
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_copies_of_a_sequence_go_their_own_ways(any_file, path):
+    start = random_tokens(21)
+    with loaded(any_file, **PATHS[path]) as model:
+        run(model, start)
+        for copy in (1, 2):
+            model.runner.pages.adopt(copy, model.runner.pages.prefix(0))
+        for sequence in (1, 0, 2):
+            ending = random_tokens(20, seed=sequence + 1)
+            expected = logits_of(any_file, start + ending, **PATHS[path])[21:]
+            assert relative_error(run(model, ending, sequence=sequence), expected) < 0.01
+
+
+def test_a_recurrent_state_is_not_wound_back_or_interleaved(hybrid_file):
+    with loaded(hybrid_file) as model:
+        run(model, [1, 2, 3])
+        with pytest.raises(InputError, match="wound back"):
+            model.runner.pages.truncate(0, 2)
+        with pytest.raises(InputError, match="adjacent rows"):
+            model.runner.run(Batch([1, 1, 1], [3, 0, 4], [0, 1, 0], []))

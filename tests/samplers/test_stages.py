@@ -1,13 +1,16 @@
 """Each stage against probabilities worked out by hand, or against a plain implementation."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llamaloom.hookspecs import Candidates, SamplerContext
 from llamaloom_samplers.choice import Draw, Greedy, Temperature
+from llamaloom_samplers.mirostat import Mirostat
 from llamaloom_samplers.penalties import Penalties
+from llamaloom_samplers.shape import TailFree, Typical
 from llamaloom_samplers.truncation import MinP, TopK, TopP
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
@@ -167,3 +170,41 @@ def test_the_draw_follows_the_probabilities():
     expected = draws * np.array(PROBABILITIES)
     # Chi-square with 3 degrees of freedom passes 16.27 once in a thousand.
     assert ((counts[1:5] - expected) ** 2 / expected).sum() < 16.27
+
+
+@pytest.mark.parametrize("ranked", [False, True])
+@pytest.mark.parametrize("mass", [0.1, 0.5, 0.9])
+def test_typical_keeps_what_transformers_keeps(mass, ranked):
+    import torch
+    from transformers import TypicalLogitsWarper
+
+    logits = np.random.default_rng(0).normal(size=200).astype(np.float32) * 2
+    expected = TypicalLogitsWarper(mass)(None, torch.tensor(logits)[None])[0].isfinite().nonzero()
+    kept = start(Typical(typical_p=mass))(candidates(logits, ranked=ranked))
+    assert sorted(kept.ids) == expected[:, 0].tolist()
+
+
+@pytest.mark.parametrize(("z", "kept"), [(0.0, 1), (0.8, 2), (0.97, 3)])
+def test_tail_free_cuts_where_the_curve_flattens(z, kept):
+    """The second differences are 0.05, 0.1, 0.04 and 0.01, which add up to 25, 75, 95 and 100%."""
+    logits = np.log([0.49, 0.28, 0.12, 0.06, 0.04, 0.03])
+    assert start(TailFree(tfs_z=z))(candidates(logits)).ids.tolist() == list(range(kept))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("target", [2, 5])
+def test_mirostat_holds_the_surprise_at_its_target(version, target):
+    zipf = np.arange(1, 2001) ** -1.1
+    tokenizer = SimpleNamespace(vocabulary=SimpleNamespace(tokens=zipf))
+    context = SamplerContext(tokenizer, [], np.random.default_rng(0))
+    stage = Mirostat(mirostat_mode=version, mirostat_tau=target).start(context)
+    drawn = [stage(candidates(np.log(zipf), ranked=True)).ids.item() for _ in range(1500)][300:]
+    # The surprise is measured among the tokens that were kept, which is near the draws' entropy.
+    shares = np.unique(drawn, return_counts=True)[1] / len(drawn)
+    assert -(shares * np.log2(shares)).sum() == pytest.approx(target, abs=0.35)
+
+
+def test_a_line_break_may_be_spared_its_penalty():
+    context = SamplerContext(SimpleNamespace(encode=lambda _: [1]), [0, 1], None)
+    stage = Penalties(presence_penalty=1, penalize_nl=False).start(context)
+    assert stage(candidates([0, 0, 0])).logits.tolist() == [-1, 0, 0]

@@ -12,7 +12,7 @@ from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
 from tests.tokenizers_.helpers import ALPHABET, CORPUS_VOCABULARIES, awkward_texts, build, load
 
 
-@pytest.mark.parametrize("name", CORPUS_VOCABULARIES)
+@pytest.mark.parametrize("name", [*CORPUS_VOCABULARIES, "bert-bge"])
 def test_published_vectors(corpus, name):
     stem = corpus / "vocabs" / f"ggml-vocab-{name}.gguf"
     tokenizer = load(stem)

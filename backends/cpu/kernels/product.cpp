@@ -15,6 +15,9 @@ constexpr int GROUP = 120;
 // The room that each thread has to prepare a lone row by itself, which saves a barrier.
 constexpr int OWN_INPUT_BYTES = 64 << 10;
 
+// GATED gives silu(first) * second. The others give each product in turn.
+enum class Ending : int32_t { PLAIN, GATED, GELU };
+
 // products.py mirrors this.
 struct Product {
     Team* team;
@@ -22,11 +25,13 @@ struct Product {
     Form form;
     float epsilon;
     int32_t prepared;  // Whether the input has been through loom_prepare. If not, it is one row.
-    int32_t gated;     // The result is silu(first) * second, and not each product in turn.
-    int32_t outputs;   // The rows of a product: one for each input, or for each choice of expert.
+    Ending ending;
+    int32_t routed;   // Whether the matrices are experts.
+    int32_t outputs;  // The rows of a product: one for each input, or for each choice of expert.
     int32_t types[3], widths[3];  // Of each matrix. The width of an absent one is 0.
 };
-enum { INPUT, NORM, RESIDUAL, ROUTES, MATRICES };
+// EXTRA is the routes, or else any residual. Each matrix is followed by its bias.
+enum { INPUT, NORM, EXTRA, MATRICES };
 
 // What loom_route makes: | count of groups | the choices, sorted by expert | Group | Group | ...
 struct Group {
@@ -36,10 +41,15 @@ struct Group {
 class Multiplier {
 public:
     Multiplier(const ggml_tensor* node, const Product& p, void* chunks)
-        : node(node), p(p), chunks(chunks), routes(source<int32_t>(node, ROUTES)) {}
+        : node(node),
+          p(p),
+          chunks(chunks),
+          routes(p.routed ? source<int32_t>(node, EXTRA) : nullptr) {}
 
     int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
-    int panels() const { return panels(0) + (p.gated ? 0 : panels(1) + panels(2)); }
+    int panels() const {
+        return panels(0) + (p.ending == Ending::GATED ? 0 : panels(1) + panels(2));
+    }
 
     void run(int group_number, int panel) {
         if (group_number != selected) select(group_number);
@@ -51,16 +61,18 @@ public:
         }
         PanelSums sums[GROUP], ups[GROUP];
         multiply(matrix, panel, sums);
-        if (p.gated) multiply(1, panel, ups);
+        if (p.ending == Ending::GATED) multiply(1, panel, ups);
 
-        const float* residual = source<float>(node, RESIDUAL);
+        const float* residual = routes ? nullptr : source<float>(node, EXTRA);
         int width = p.widths[matrix];
         for (int t = 0; t < group.count; t++) {
             UNROLL for (int part = 0; part < PARTS; part++) {
                 int column = panel * PANEL + part * LANES;
                 if (column >= width) break;
                 size_t place = size_t(output_rows[t]) * width + column;
-                Floats value = p.gated ? silu(sums[t][part]) * ups[t][part] : sums[t][part];
+                Floats value = sums[t][part];
+                if (p.ending == Ending::GATED) value = silu(value) * ups[t][part];
+                if (p.ending == Ending::GELU) value = gelu(value);
                 if (residual) value += load_up_to(residual + place, width - column);
                 store_up_to(result + place, value, width - column);
             }
@@ -87,8 +99,13 @@ private:
     void multiply(int matrix, int panel, PanelSums* sums) const {
         const WeightType& type = *weight_type(p.types[matrix]);
         size_t row = (size_t(group.expert) * panels(matrix) + panel) * PANEL;
-        const uint8_t* weights = source<uint8_t>(node, MATRICES + matrix);
-        __builtin_memset(sums, 0, group.count * sizeof(PanelSums));
+        const uint8_t* weights = source<uint8_t>(node, MATRICES + 2 * matrix);
+        const float* bias = source<float>(node, MATRICES + 2 * matrix + 1);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            int column = panel * PANEL + part * LANES, left = p.widths[matrix] - column;
+            Floats start = bias && left > 0 ? load_up_to(bias + column, left) : Floats{};
+            for (int t = 0; t < group.count; t++) sums[t][part] = start;
+        }
         Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
         type.multiply(weights + row * type.row_bytes(p.columns), p.columns, rows, sums);
     }

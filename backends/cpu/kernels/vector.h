@@ -89,6 +89,18 @@ INLINE Floats exp(Floats x) {
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 
+// x times the normal distribution function, whose tail is Abramowitz and Stegun's 7.1.26. The error
+// is under 3e-7 |x|.
+INLINE Floats gelu(Floats x) {
+    Floats t = 1.0f / fma(larger(-x, x), splat(0.231641888f), splat(1.0f));
+    Floats series = splat(1.061405429f);
+    for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+        series = fma(series, t, splat(term));
+    }
+    Floats tail = 0.5f * t * series * exp(-0.5f * x * x);
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
 // The absolute error is under 1e-6, which is all that a soft cap needs.
 INLINE Floats tanh(Floats x) { return 1.0f - 2.0f / (1.0f + exp(x + x)); }
 

@@ -16,6 +16,14 @@ class ContextOverflowError(InputError):
     """More tokens than the context holds."""
 
 
+class StateError(InputError):
+    """A saved state that is damaged, is another model's, or cannot be read or written."""
+
+
+class QueueFullError(LlamaloomError):
+    """More calls are waiting than `max_queue` allows."""
+
+
 class UnsupportedError(LlamaloomError, NotImplementedError):
     """A valid option or model feature that llamaloom does not implement."""
 

@@ -1,14 +1,47 @@
-"""Makes tokens that came up lately less likely."""
+"""Stages that make chosen tokens, or those that came up lately, more or less likely."""
 
 import functools
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from llamaloom.errors import InputError
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+class LogitBias(Sampler):
+    order = 50
+
+    logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=True, le=1e30)]] = Field(
+        default={},
+        description="Add to a token's logit, as in 15043+1; 15043-inf forbids it",
+        json_schema_extra={"flags": ["-l"]},
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        if not self.logit_bias:
+            return None
+        size = len(context.tokenizer.vocabulary.tokens)
+        if unknown := [token for token in self.logit_bias if not 0 <= token < size]:
+            raise InputError(f"logit_bias names the token {unknown[0]}. Use 0 to {size - 1}.")
+        biases = np.zeros(size, np.float32)
+        biases[list(self.logit_bias)] = [
+            b if b > -1e30 else -np.inf for b in self.logit_bias.values()
+        ]
+
+        def add(candidates: Candidates) -> Candidates:
+            ids, logits = candidates.ids, candidates.logits + biases[candidates.ids]
+            if logits.max() == -np.inf:
+                return candidates.take(slice(0), ranked=False)
+            return Candidates(ids, logits).take(
+                ids.argsort() if candidates.ranked else slice(None), ranked=False
+            )
+
+        return add
 
 
 class Penalties(Sampler):
@@ -34,20 +67,23 @@ class Penalties(Sampler):
         ge=-1,
         description="How many tokens count as recent, the prompt's included (0 = none, -1 = all)",
     )
+    penalize_nl: bool = Field(default=True, description="Penalize line breaks like other tokens")
 
     def start(self, context: SamplerContext) -> Stage | None:
         penalizes = self.repeat_penalty != 1 or self.frequency_penalty or self.presence_penalty
         if not penalizes or self.repeat_last_n == 0:
             return None
-        return functools.partial(self._penalize, context.history)
+        spared = -1 if self.penalize_nl else [-1, *context.tokenizer.encode("\n")][-1]
+        return functools.partial(self._penalize, context.history, spared)
 
-    def _penalize(self, history: Sequence[int], candidates: Candidates) -> Candidates:
+    def _penalize(self, history: Sequence[int], spared: int, candidates: Candidates) -> Candidates:
         if candidates.ranked:
             candidates = candidates.take(candidates.ids.argsort(), ranked=False)
         recent = history if self.repeat_last_n < 0 else history[-self.repeat_last_n :]
         tokens, counts = np.unique(np.array(recent, np.intp), return_counts=True)
         places = candidates.ids.searchsorted(tokens).clip(max=len(candidates.ids) - 1)
         alive = (candidates.ids[places] == tokens) & (candidates.logits[places] > -np.inf)
+        alive &= tokens != spared
         places, counts = places[alive], counts[alive]
 
         values = candidates.logits[places].astype(np.float64)

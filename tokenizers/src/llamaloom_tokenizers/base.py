@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from llamaloom.errors import InputError
 from llamaloom.hookspecs import Tokenizer, TokenKind, Vocabulary
 
-from .roles import end_and_control_tokens, tokens_of_kind
+from .roles import end_and_control_tokens, infill_tokens, tokens_of_kind
 from .specials import SpecialTokens
 
 CACHED_WORDS = 50_000
@@ -42,6 +42,7 @@ class WordTokenizer(Tokenizer):
         self.end_tokens, self.control_tokens = end_and_control_tokens(
             vocabulary, self._ids, self.eos
         )
+        self.infill = infill_tokens(vocabulary, self._ids)
         self._byte_values = _byte_values(vocabulary)
         # Merging plain text must never arrive at one of these.
         for token in (*self.control_tokens, *self._byte_values):

@@ -54,6 +54,18 @@ def tokens_of_kind(vocabulary: Vocabulary, kind: TokenKind) -> list[int]:
     return tokens
 
 
+def infill_tokens(vocabulary: Vocabulary, ids: Mapping[str, int]) -> tuple[int, int, int] | None:
+    def find(role: str, old_role: str) -> int | None:
+        spelled = next((ids[name] for name in _INFILL[role] if name in ids), None)
+        return vocabulary.token_id(role, vocabulary.token_id(old_role, spelled))
+
+    found = find("fim_pre", "prefix"), find("fim_suf", "suffix"), find("fim_mid", "middle")
+    match found:
+        case int(prefix), int(suffix), int(middle):
+            return prefix, suffix, middle
+    return None
+
+
 def end_and_control_tokens(
     vocabulary: Vocabulary, ids: Mapping[str, int], eos: int | None
 ) -> tuple[frozenset[int], frozenset[int]]:

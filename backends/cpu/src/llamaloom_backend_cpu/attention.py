@@ -3,11 +3,14 @@
 import ctypes
 from ctypes import c_float, c_int32, c_void_p
 
+import numpy as np
+
 from llamaloom import nn
 from llamaloom.hookspecs import kernels
-from llamaloom.hookspecs.kernels import Graph, Heads, Node, Pages, TensorType
+from llamaloom.hookspecs.kernels import Bytes, Graph, Heads, Node, Pages, TensorType
 
 from .library import Library
+from .tiles import PAGE, rows_to_tiles, tiles_to_rows
 
 _MEMORY_TYPES = {"F16", "Q8_0", "Q4_0"}
 # With fewer key-value heads than this for each thread, some threads would wait for the others.
@@ -46,6 +49,28 @@ class CpuAttention(kernels.PagedAttention):
             and layer.head_size % 16 == 0
             and layer.head_size <= self._library.constant("largest_head")
         )
+
+    def to_rows(
+        self, layer: nn.Attention, key_type: TensorType, value_type: TensorType, pages: Bytes
+    ) -> tuple[Bytes, Bytes]:
+        heads = pages.reshape(len(pages), layer.kv_heads, -1)
+        keys, values = np.split(heads, [key_type.nbytes((PAGE, layer.head_size))], axis=2)
+        return (
+            tiles_to_rows(keys, key_type, transposed=True),
+            tiles_to_rows(values, value_type, transposed=False),
+        )
+
+    def from_rows(
+        self,
+        layer: nn.Attention,
+        key_type: TensorType,
+        value_type: TensorType,
+        keys: Bytes,
+        values: Bytes,
+    ) -> Bytes:
+        keys = rows_to_tiles(keys, key_type, layer.kv_heads, transposed=True)
+        values = rows_to_tiles(values, value_type, layer.kv_heads, transposed=False)
+        return np.concatenate([keys, values], axis=2).reshape(len(keys), -1)
 
     def remember(self, g: Graph, layer: nn.Attention, pages: Pages, k: Heads, v: Node) -> Node:
         sources = [pages.pool, pages.table, k.rotations, k.node, v]

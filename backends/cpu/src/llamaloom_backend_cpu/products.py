@@ -14,6 +14,7 @@ from llamaloom.hookspecs.kernels import Activations, Choices, Graph, Matrix, Nod
 from .library import Library
 
 _MOST_MATRICES = 3
+_PLAIN, _GATED, _GELU = range(3)
 
 
 class _Product(ctypes.Structure):
@@ -24,7 +25,8 @@ class _Product(ctypes.Structure):
         ("form", c_int32),
         ("epsilon", c_float),
         ("prepared", c_int32),
-        ("gated", c_int32),
+        ("ending", c_int32),
+        ("routed", c_int32),
         ("outputs", c_int32),
         ("types", c_int32 * _MOST_MATRICES),
         ("widths", c_int32 * _MOST_MATRICES),
@@ -64,7 +66,7 @@ class CpuProducts(kernels.Products):
         results = []
         for _, alike in itertools.groupby(matrices, lambda matrix: self._form(matrix.type)):
             while some := list(itertools.islice(alike, _MOST_MATRICES)):
-                whole = self._multiply(g, x, some, residual, choices, gated=False)
+                whole = self._multiply(g, x, some, residual, choices, ending=_PLAIN)
                 offset = 0
                 for matrix in some:
                     part = (rows, matrix.rows)
@@ -77,7 +79,10 @@ class CpuProducts(kernels.Products):
     ) -> Node | None:
         if self._form(gate.type) != self._form(up.type):
             return None
-        return self._multiply(g, x, [gate, up], None, choices, gated=True)
+        return self._multiply(g, x, [gate, up], None, choices, ending=_GATED)
+
+    def gelu(self, g: Graph, x: Activations, matrix: Matrix) -> Node:
+        return self._multiply(g, x, [matrix], None, None, ending=_GELU)
 
     def _form(self, kind: TensorType) -> int:
         return int(self._library.calls.loom_form(kind.id))
@@ -90,7 +95,7 @@ class CpuProducts(kernels.Products):
         residual: Node | None,
         choices: Choices | None,
         *,
-        gated: bool,
+        ending: int,
     ) -> Node:
         library, form = self._library, self._form(matrices[0].type)
         row_bytes = library.calls.loom_prepared_row_bytes(form, matrices[0].columns)
@@ -102,7 +107,8 @@ class CpuProducts(kernels.Products):
             form=form,
             epsilon=x.epsilon,
             prepared=x.rows > 1 or row_bytes > self._own_input_bytes,
-            gated=gated,
+            ending=ending,
+            routed=choices is not None,
             outputs=choices.count if choices else x.rows,
             types=tuple(matrix.type.id for matrix in matrices),
             widths=widths,
@@ -111,10 +117,10 @@ class CpuProducts(kernels.Products):
         if product.prepared:
             prepared = g.custom(library.node("prepare"), product, inputs, (x.rows, row_bytes), "I8")
             inputs = [prepared, None]
-        routes = None
+        extra = residual
         if choices:
             words = (1 + 4 * choices.count,)
-            routes = g.custom(library.node("route"), None, [choices.node], words, "I32")
-        sources = [*inputs, residual, routes, *(matrix.node for matrix in matrices)]
-        shape = product.outputs, widths[0] if gated else sum(widths)
+            extra = g.custom(library.node("route"), None, [choices.node], words, "I32")
+        sources = [*inputs, extra, *(node for m in matrices for node in (m.node, m.bias))]
+        shape = product.outputs, widths[0] if ending == _GATED else sum(widths)
         return g.custom(library.node("multiply"), product, sources, shape)

@@ -12,7 +12,9 @@ from ..errors import LlamaloomError
 
 _COMMANDS = {
     "run": "answer a prompt, or chat",
+    "embed": "turn texts into vectors, or rank them against a query",
     "bench": "measure prompt and generation speed",
+    "batched-bench": "measure the speed of several requests at once",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -57,7 +59,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if argv and argv[0] == name:
-            module = importlib.import_module(f".{name}", __name__)
+            module = importlib.import_module("." + name.replace("-", "_"), __name__)
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)

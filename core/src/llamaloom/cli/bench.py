@@ -31,18 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add("-m --model", str, "PATH", "a GGUF file or safetensors folder")
     add("-hf --hf-repo", str, "REPO[:QUANT]", "a Hugging Face model")
-    add("-p --n-prompt", _count, "N", "prompt tokens; 0 skips the test (default: 512)")
-    add("-n --n-gen", _count, "N", "generated tokens; 0 skips the test (default: 128)")
-    add("-d --n-depth", _count, "N", "tokens already in the context (default: 0)")
-    add("-t --threads", _count, "N", "threads (default: one per physical core)")
+    add("-p --n-prompt", flags.count, "N", "prompt tokens; 0 skips the test (default: 512)")
+    add("-n --n-gen", flags.count, "N", "generated tokens; 0 skips the test (default: 128)")
+    add("-d --n-depth", flags.count, "N", "tokens already in the context (default: 0)")
+    add("-t --threads", flags.count, "N", "threads (default: one per physical core)")
     add("-fa --flash-attn", flags.switch, "on|off|auto", "fused attention (default: auto)")
     parser.add_argument(
-        "-r", "--repetitions", type=_count, default=5, metavar="N", help="timed runs (default: 5)"
+        "-r",
+        "--repetitions",
+        type=flags.count,
+        default=5,
+        metavar="N",
+        help="timed runs (default: 5)",
     )
     parser.add_argument(
         "-o", "--output", choices=list(_WRITERS), default="md", help="(default: md)"
     )
-    flags.add_options(parser, "loading", [LoadOptions], skip=(*_SWEPT, "n_ctx"))
+    flags.add_options(
+        parser,
+        "loading",
+        [LoadOptions],
+        skip=(*_SWEPT, "n_ctx", "n_parallel", "max_queue", "cache_ram"),
+    )
     flags.add_hub_flags(parser)
 
 
@@ -59,17 +69,11 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
-    return int(text)
-
-
 def _measure(arguments: argparse.Namespace, tests: list[Test]) -> Iterator[Row]:
     paths = [flags.find_model(arguments, path=path, repo=None) for path in arguments.model or ()]
     paths += [flags.find_model(arguments, path=None, repo=repo) for repo in arguments.hf_repo or ()]
     given = flags.given_options(arguments, [LoadOptions])
-    given["n_ctx"] = max(test.context for test in tests)
+    given["n_ctx"] = max(test.room for test in tests)
     sweeps = itertools.product(paths, arguments.threads or [0], arguments.flash_attn or [None])
     for path, *swept in sweeps:
         options = validate(LoadOptions, given | dict(zip(_SWEPT, swept, strict=True)))

@@ -1,6 +1,7 @@
 """Makes flags from the pydantic models that declare options, and reads the values back."""
 
 import argparse
+import re
 import typing
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -55,6 +56,8 @@ def _behaviour(field: FieldInfo) -> dict[str, Any]:
         return {**choice, "help": f"{summary} (default: auto)"}
     if typing.get_origin(kind) is list:
         return {"action": "append", "metavar": "TEXT", "help": f"{summary} (may be repeated)"}
+    if typing.get_origin(kind) is dict and typing.get_args(kind)[0] is int:
+        return {"action": _Bias, "metavar": "TOKEN+N", "help": f"{summary} (may be repeated)"}
     if typing.get_origin(kind) is dict:
         return {"action": _Override, "metavar": "KEY=TYPE:VALUE", "help": summary}
     if default is not None:
@@ -89,6 +92,27 @@ class _Override(argparse.Action):
             raise argparse.ArgumentError(
                 self, f"{text!r} is not KEY=TYPE:VALUE with int, float, bool or str, like {example}"
             ) from None
+
+
+class _Bias(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, *_: Any
+    ) -> None:
+        if not (match := re.fullmatch(r"(\d+)([-+].+)", text)):
+            raise argparse.ArgumentError(self, f"{text!r} is not like 15043+1 or 15043-inf")
+        vars(namespace).setdefault(self.dest, {})[match[1]] = match[2]
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("-m", "--model", metavar="PATH", help="a GGUF file or safetensors folder")
+    source.add_argument("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model")
 
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:

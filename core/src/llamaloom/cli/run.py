@@ -6,27 +6,26 @@ import io
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from ..chat import ChatTemplate
-from ..config.options import GenerationOptions, LoadOptions
+from ..config.options import GenerationOptions, LoadOptions, RequestOptions
 from ..config.validation import validate
-from ..engine.generation import Callbacks, Generation
+from ..engine.generation import Prompt, Recipe, generations
 from ..engine.model import LoadedModel
+from ..engine.results import describe_speed
 from ..engine.sampling import configure_samplers, sampler_types
 from ..errors import ChatTemplateError, InputError
-from ..hookspecs import Sampler
 from ..plugins import installed_plugins
 from . import flags, prompts, say
+from .prompt_file import PromptFile
 
 _INTERRUPTED = 130
 _CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D quits."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("-m", "--model", metavar="PATH", help="a GGUF file or safetensors folder")
-    source.add_argument("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model")
+    flags.add_model_flags(parser)
     add = parser.add_argument
     add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
     add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
@@ -37,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="continue the prompt as it stands, with no chat template",
     )
+    add("--prompt-cache", metavar="PATH", help="a file that keeps the prompt's state between runs")
+    add("--prompt-cache-all", action="store_true", help="keep the answers in it too")
+    add("--prompt-cache-ro", action="store_true", help="use that file, but do not change it")
     turns = parser.add_mutually_exclusive_group()
     turns.add_argument(
         *("-i", "-cnv", "--interactive", "--conversation"),
@@ -46,15 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
     flags.add_options(parser, "generating", [GenerationOptions])
     flags.add_options(parser, "sampling", sampler_types(installed_plugins()))
-    flags.add_options(parser, "loading", [LoadOptions])
+    flags.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     plugins = installed_plugins()
-    load = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]))
-    options = validate(GenerationOptions, flags.given_options(arguments, [GenerationOptions]))
+    load = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]) | {"n_parallel": 1})
+    options = validate(RequestOptions, flags.given_options(arguments, [GenerationOptions]))
     samplers = configure_samplers(plugins, flags.given_options(arguments, sampler_types(plugins)))
+    saved = PromptFile.from_flags(arguments)
     given = [arguments.prompt, arguments.file and prompts.read_text(arguments.file)]
     no_prompt = given == [None, None]
     chat = arguments.interactive or (no_prompt and prompts.at_terminal())
@@ -69,8 +72,12 @@ def execute(arguments: argparse.Namespace) -> int:
         )
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
+        model.require("logits")
+        if saved:
+            saved.load(model)
         template = _template(model, arguments, chat=chat)
-        dialogue = _Dialogue(model, template, arguments.system_prompt, options, samplers)
+        recipe = Recipe(options, samplers, stream=True)
+        dialogue = _Dialogue(model, template, arguments.system_prompt, recipe, saved)
         if not chat and arguments.file != "-":
             given.append(prompts.read_text("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
@@ -117,11 +124,11 @@ class _Dialogue:
         model: LoadedModel,
         template: ChatTemplate | None,
         system: str | None,
-        options: GenerationOptions,
-        samplers: Sequence[Sampler],
+        recipe: Recipe,
+        saved: PromptFile | None,
     ) -> None:
         self._model, self._template = model, template
-        self._options, self._samplers = options, samplers
+        self._recipe, self._saved = recipe, saved
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = self._opening
 
@@ -133,28 +140,29 @@ class _Dialogue:
         messages = [*self._messages, {"role": "user", "content": text}]
         model, template = self._model, self._template
         tokens = template.encode(messages) if template else model.encode(text, special=True)
-        pieces = []
-        with _catching_interrupt() as interrupted:
-            callbacks = Callbacks(cancelled=interrupted)
-            generation = Generation(model, tokens, self._options, self._samplers, callbacks)
-            for piece in generation:
-                pieces.append(piece)
-                print(piece, end="", flush=True)
+        [job] = generations(model, [Prompt(tokens)], self._recipe)
+        call = model.submit([job])
+        with _on_interrupt(call.cancel):
+            for chunk in call:
+                print(chunk.text, end="", flush=True)
             print(flush=True)
-        if pieces or generation.finish != "cancelled":
-            self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
-        if len(generation.tokens) == model.runner.plan.context:
-            say(f"the answer was cut off: the context of {len(generation.tokens)} is full (see -c)")
-        say(str(generation.timings))
-        return generation.finish != "cancelled"
+        answer, context = job.completion, model.runner.plan.context
+        finished = answer.finish_reason != "cancelled"
+        if answer.text or finished:
+            self._messages = [*messages, {"role": "assistant", "content": answer.text}]
+        if answer.finish_reason == "length" and len(job.tokens) + 1 >= context:
+            say(f"the answer was cut off: the context of {context} is full (see -c)")
+        say(describe_speed(answer))
+        if self._saved and (answer.tokens or finished):
+            self._saved.update(model, tokens, job.tokens)
+        return finished
 
 
 @contextlib.contextmanager
-def _catching_interrupt() -> Iterator[Callable[[], bool]]:
-    caught: list[int] = []
-    before = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
+    before = signal.signal(signal.SIGINT, lambda *_: action())
     try:
-        yield lambda: bool(caught)
+        yield
     finally:
         signal.signal(signal.SIGINT, before)
 

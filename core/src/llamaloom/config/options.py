@@ -23,9 +23,14 @@ class LoadOptions(Options):
     n_ctx: int = option(
         0,
         "-c --ctx-size",
-        "context size in tokens; 0 is the model's own, as far as memory allows",
+        "tokens that all requests hold together; 0 gives each the model's own, as memory allows",
         ge=0,
         le=MAX_CONTEXT,
+    )
+    n_parallel: int = option(16, "-np --parallel", "requests that run together", gt=0, le=4096)
+    max_queue: int = option(4096, "--max-queue", "calls that may wait their turn", ge=0)
+    cache_ram: int = option(
+        2048, "-cram --cache-ram", "MiB in which finished requests are kept for reuse", ge=0
     )
     n_batch: int = option(2048, "-b --batch-size", "upper limit for -ub", gt=0)
     n_ubatch: int = option(512, "-ub --ubatch-size", "tokens that run together", gt=0)
@@ -46,6 +51,9 @@ class LoadOptions(Options):
     cache_type_v: CacheType = option("f16", "-ctv --cache-type-v", "type of the values in memory")
     use_mmap: bool = option(True, "--mmap", "map the weights that are not repacked, not read them")
     use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
+    numa: Literal["distribute", "isolate", "numactl"] | None = option(
+        None, "--numa", "how the process's threads are tied to NUMA nodes"
+    )
     repack: bool = option(True, "--repack", "lay weights out for faster products at load")
     kv_overrides: dict[str, bool | int | float | str] = option(
         {}, "--override-kv", "replace a metadata value; TYPE is int, float, bool or str"
@@ -84,12 +92,32 @@ class GenerationOptions(Options):
     """Those that no sampler stage owns."""
 
     max_tokens: int = option(
-        -1, "-n --predict --n-predict", "tokens to generate; -1 is until the context is full", ge=-2
+        -1,
+        "-n --predict --n-predict",
+        "most tokens to generate; -1 is no limit, and -2 ends at a full context without a shift",
+        ge=-2,
     )
     seed: int | None = option(None, "-s --seed", "random seed; -1 is a new one each time", ge=-1)
     stop: list[str] = option([], "-r --reverse-prompt --stop", "stop before this text")
+    ignore_eos: bool = option(False, "--ignore-eos", "never choose a token that ends the answer")
+    context_shift: bool = option(
+        False, "--context-shift", "when the context is full, forget its older half and go on"
+    )
+    keep: int = option(
+        0, "--keep", "first tokens that a shift spares, beside BOS; -1 is the whole prompt", ge=-1
+    )
 
     @field_validator("seed")
     @classmethod
     def _random_is_none(cls, seed: int | None) -> int | None:
         return None if seed in _RANDOM_SEEDS else seed
+
+
+class RequestOptions(GenerationOptions):
+    """With those that a terminal has no use for."""
+
+    n: int = Field(1, gt=0, le=4096, description="answers to each prompt")
+    logprobs: int | None = Field(
+        None, ge=0, description="give each token's log-probability, and this many of the likeliest"
+    )
+    prompt_logprobs: int | None = Field(None, ge=0, description="the same for the prompt")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .. import nn
 from ..errors import InputError, ModelNotFoundError, PluginError
+from ..ggml.types import F32
 from ..plugins import Plugins, installed_plugins
 from .family import Family, read_family
 from .files import interpreting, is_settings_file, weight_files
@@ -53,7 +54,10 @@ def convert_checkpoint(
         gguf.Keys.General.NAME: (name or folder.resolve().name).encode(errors="replace"),
         gguf.Keys.General.FILE_TYPE: int(target.file_type),
         gguf.Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
-        **{f"{family.architecture}.{key}": value for key, value in config.to_gguf().items()},
+        **{
+            key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
+            for key, value in config.to_gguf().items()
+        },
         **tokenizer_metadata(folder, family.hf_config, config.vocab_size),
     }
     tensors = _output_tensors(family, stored, target)
@@ -70,24 +74,27 @@ def _output_tensors(
     family: Family, stored: dict[str, StoredTensor], quant: Quant
 ) -> list[OutputTensor]:
     shapes = {name: values.shape for name, values in family.derived.items()}
-    shapes |= {name: tensor.shape for name, tensor in stored.items()}
-    types = choose_types(quant, shapes)
+    weights = dict(family.model.weights())
+    shapes |= {name: weights[name].shape for name in stored}
+    types = choose_types(quant, shapes) | {name: F32 for name in stored if weights[name].exact}
     tensors = [
         OutputTensor(name, values.shape, types[name], values.copy, f"{name} from config.json")
         for name, values in family.derived.items()
     ]
     for name, tensor in stored.items():
-        load = functools.partial(_load, family.model, name, tensor)
+        load = functools.partial(_load, family.model, name, tensor, shapes[name])
         origin = f"{tensor.name} in {tensor.path}"
-        tensors.append(OutputTensor(name, tensor.shape, types[name], load, origin))
+        tensors.append(OutputTensor(name, shapes[name], types[name], load, origin))
     return tensors
 
 
-def _load(model: nn.Model, name: str, tensor: StoredTensor) -> NDArray[np.float32]:
-    values = model.from_hf(name, tensor.read())
-    if values.shape != tensor.shape:
+def _load(
+    model: nn.Model, name: str, tensor: StoredTensor, shape: tuple[int, ...]
+) -> NDArray[np.float32]:
+    values = model.from_hf(name, tensor.read().reshape(shape))
+    if values.shape != shape:
         raise PluginError(
-            f"{type(model).__module__} turns {name} from the declared shape {tensor.shape} into "
+            f"{type(model).__module__} turns {name} from the declared shape {shape} into "
             f"{values.shape}. This is a mistake in the architecture's plugin."
         )
     return values

@@ -14,6 +14,7 @@ from ..config.validation import describe
 from ..errors import ConversionError, PluginError, UnsupportedError
 from ..plugins import Plugins
 from .files import interpreting, read_json
+from .pooling import read_pooling
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ def read_family(folder: Path, plugins: Plugins) -> Family:
         )
     hf_config = read_json(path)
     with interpreting(path):
+        # A model that sees images too has its language model's settings in a table of their own.
+        outer = {name: value for name, value in hf_config.items() if value is not None}
+        hf_config |= (hf_config.get("text_config") or {}) | outer | read_pooling(folder)
         if quantization := hf_config.get("quantization_config"):
             raise ConversionError(
                 f"{path} describes a checkpoint that is already quantized "

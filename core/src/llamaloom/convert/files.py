@@ -15,6 +15,7 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
+_NESTED_SETTINGS = re.compile(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja|\d+_Pooling/config\.json")
 _SETTINGS = {
     _INDEX,
     "added_tokens.json",
@@ -22,6 +23,7 @@ _SETTINGS = {
     "chat_template.json",
     "config.json",
     "generation_config.json",
+    "modules.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -31,7 +33,7 @@ _SETTINGS = {
 
 def is_settings_file(name: str) -> bool:
     """Whether conversion reads the file at this path in a checkpoint, the weights aside."""
-    return name in _SETTINGS or bool(re.fullmatch(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja", name))
+    return name in _SETTINGS or bool(_NESTED_SETTINGS.fullmatch(name))
 
 
 def weight_files(folder: Path, available: Collection[str], *, source: str) -> list[str]:
@@ -79,14 +81,18 @@ def read_text(path: Path) -> str:
         return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
 
 
+def read_json_value(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ConversionError(f"{path} is not valid JSON: {error}. {DOWNLOAD_AGAIN}") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, which is empty if there is no such file."""
     if not path.exists():
         return {}
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise ConversionError(f"{path} is not valid JSON: {error}. {DOWNLOAD_AGAIN}") from None
+    content = read_json_value(path)
     if not isinstance(content, dict):
         raise ConversionError(f"{path} does not hold a JSON object. {DOWNLOAD_AGAIN}")
     return content

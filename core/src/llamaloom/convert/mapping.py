@@ -20,8 +20,11 @@ def match_tensors(
     family: Family, stored: Mapping[str, StoredTensor], folder: Path
 ) -> dict[str, StoredTensor]:
     """The checkpoint's tensors by their names in GGUF, in the order of the declarations."""
-    weights = dict(family.model.weights())
-    sources = {weight: _hf_name(name, family.model.hf_names) for name, weight in weights.items()}
+    model = family.model
+    stored = {usual: t for name, t in stored.items() if (usual := model.usual_hf_name(name))}
+    model.drop_absent(lambda name: _hf_name(name, model.hf_names) in stored)
+    weights = dict(model.weights())
+    sources = {weight: _hf_name(name, model.hf_names) for name, weight in weights.items()}
     unused = dict(stored)
     tie = family.hf_config.get("tie_word_embeddings")
     for weight in weights.values():
@@ -51,7 +54,7 @@ def match_tensors(
             continue
         tensor = matched[name] = stored[source]
         unused.pop(source, None)
-        if tensor.shape != weight.shape:
+        if _squeezed(tensor.shape) != _squeezed(weight.shape):
             unfit.append(f"{source} has the shape {tensor.shape}, not {weight.shape}")
         elif tensor.dtype not in FLOAT_TYPES:
             unfit.append(f"{source} is {tensor.dtype}, not one of {', '.join(FLOAT_TYPES)}")
@@ -70,9 +73,15 @@ def match_tensors(
 
 
 def _hf_name(name: str, hf_names: Mapping[str, str]) -> str | None:
+    if own := hf_names.get(_NUMBER.sub("{}", name)):
+        return own.format(*_NUMBER.findall(name))
     module, _, attribute = name.rpartition(".")
     pattern = hf_names.get(_NUMBER.sub("{}", module))
     return pattern and f"{pattern.format(*_NUMBER.findall(module))}.{attribute}"
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _list(kind: str, items: list[str]) -> str:

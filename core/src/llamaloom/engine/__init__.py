@@ -1,1 +1,1 @@
-"""From a prompt to text: a loaded model, sampling and the rules for stopping."""
+"""From requests to results: batching, sampling, the rules for stopping, and saved states."""

@@ -1,23 +1,22 @@
-"""A model that is ready to use: its tokenizer, its metadata, and one running sequence."""
+"""A model that is ready to use: its metadata, its tokenizer, and the worker that runs its jobs."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterable, Sequence
 
 from ..config.options import LoadOptions
-from ..errors import ContextOverflowError, InputError
-from ..memory import Batch
+from ..errors import ContextOverflowError, InputError, did_you_mean
 from ..modelfile import ModelFile
 from ..plugins import Plugins, installed_plugins
 from ..runtime.runner import Runner, check_tokens
 from ..runtime.scheduler import make_plan, make_tokenizer
+from .jobs import Call, Job
+from .state import identify
+from .worker import Worker
 
-_SEQUENCE = 0
-# Asking whether to cancel costs a Python call for each node, which only a long step can hide.
-_LEAST_CANCELLABLE_BATCH = 16
+_ABSENT = {
+    "logits": "is an embedding or reranking model, and cannot generate. Use a language model.",
+    "scores": "has no classifier, so it cannot rank. Use a reranking model.",
+}
 
 
 class LoadedModel:
@@ -33,19 +32,31 @@ class LoadedModel:
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
             self.tokenizer = make_tokenizer(self.file, self.plugins)
+            self.identity = identify(self.file, plan, options) if plan else ""
             self._runner = Runner(self.file, plan) if plan else None
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)
-        self.lock = threading.RLock()
-        """Held for each step. Hold it longer to keep other threads' steps from coming between."""
-        self._held: list[int] = []
+        self._worker = Worker(self._runner, max_queue=options.max_queue) if self._runner else None
 
     @property
     def runner(self) -> Runner:
+        """For its plan. Run batches on it directly only while no job is submitted."""
         if self._runner is None:
-            raise InputError(
-                f"{self.file.path} was loaded with vocab_only, so it cannot run. Load it without."
-            )
+            raise self._no_weights()
         return self._runner
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None:
+            raise self._no_weights()
+        return self._worker
+
+    def submit(self, jobs: Sequence[Job]) -> Call:
+        return self.worker.submit(jobs)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Wait until they have all ended."""
+        for _ in self.submit(jobs):
+            pass
 
     def encode(self, text: str, *, add_special: bool = True, special: bool = False) -> list[int]:
         """Tokens, with the BOS and EOS that the model expects around a text if `add_special`."""
@@ -60,54 +71,45 @@ class LoadedModel:
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> bytes:
         """A whole text, without the space that encoding put before it."""
-        if not isinstance(tokens, Iterable):
+        text = self.pieces(tokens, special=special)
+        return text.removeprefix(b" ") if self.tokenizer.adds_space else text
+
+    def pieces(self, tokens: Iterable[int], *, special: bool = False) -> bytes:
+        return b"".join(self.tokenizer.piece(t, special=special) for t in self.checked(tokens))
+
+    def checked(self, tokens: Iterable[int]) -> list[int]:
+        """A list of its own, of this model's tokens."""
+        if not isinstance(tokens, Iterable) or isinstance(tokens, str | bytes):
             raise InputError(f"Expected token ids, not {tokens!r:.40}.")
         tokens = list(tokens)
         check_tokens(tokens, self.vocab_size)
-        text = b"".join(self.tokenizer.piece(int(token), special=special) for token in tokens)
-        return text.removeprefix(b" ") if self.tokenizer.adds_space else text
+        return list(map(int, tokens))
 
-    def reusable(self, tokens: list[int]) -> int:
-        """How many leading tokens need not run again. The last one always does, for its logits."""
-        held = self._held
-        count = min(len(held), len(tokens) - 1)
-        if held[:count] == tokens[:count]:
-            return count
-        return next(index for index in range(count) if held[index] != tokens[index])
+    def require(self, name: str) -> None:
+        """That the model has a result of this name."""
+        known = self.runner.plan.survey.shapes
+        if not isinstance(name, str) or name not in known:
+            hint = f"has no result named {name!r}.{did_you_mean(str(name), known)}"
+            raise InputError(f"{self.file.path} {_ABSENT.get(str(name), hint)}")
 
-    def logits_after(
-        self, tokens: list[int], *, cancelled: Callable[[], bool] | None = None
-    ) -> NDArray[np.float32]:
-        """The logits that follow these tokens. Only what differs from the last call is run."""
-        runner = self.runner
-        if len(tokens) > runner.plan.context:
-            raise self.overflow(len(tokens))
-        with self.lock:
-            self.truncate(self.reusable(tokens))
-            while True:
-                start = len(self._held)
-                chunk = tokens[start : start + runner.plan.batch]
-                end = start + len(chunk)
-                outputs = [len(chunk) - 1] if end == len(tokens) else []
-                batch = Batch(chunk, range(start, end), [_SEQUENCE] * len(chunk), outputs)
-                slow = len(chunk) >= _LEAST_CANCELLABLE_BATCH
-                logits = runner.run(batch, cancelled=cancelled if slow else None)
-                self._held += chunk
-                if outputs:
-                    return logits.reshape(-1)
-
-    def truncate(self, length: int) -> None:
-        with self.lock:
-            del self._held[length:]
-            self.runner.pages.truncate(_SEQUENCE, length)
-
-    def overflow(self, count: int) -> ContextOverflowError:
-        return ContextOverflowError(
-            f"The prompt has {count} tokens, but the context holds {self.runner.plan.context}, "
-            "answer included. Shorten the prompt, or raise the context size (-c, n_ctx)."
-        )
+    def check_length(self, tokens: Sequence[int], *, what: str, spare: int = 0) -> None:
+        """`spare` is the room that must be left for an answer."""
+        context = self.runner.plan.context
+        if not tokens:
+            raise InputError(f"{what} is empty, and the model has no start token. Give a text.")
+        if len(tokens) + spare > context:
+            table = self.runner.plan.survey.limits.get("positions")
+            remedy = "" if table == context else ", or raise the context size (-c, n_ctx)"
+            raise ContextOverflowError(
+                f"{what} has {len(tokens)} tokens, but the context holds {context}"
+                f"{', answer included' if spare else ''}. Shorten it{remedy}."
+            )
 
     def close(self) -> None:
-        with self.lock:
-            if self._runner is not None:
-                self._runner.close()
+        if self._worker is not None:
+            self._worker.close()
+
+    def _no_weights(self) -> InputError:
+        return InputError(
+            f"{self.file.path} was loaded with vocab_only, so it cannot run. Load it without."
+        )

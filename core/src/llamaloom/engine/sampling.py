@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,10 @@ def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
     return usable
 
 
-def configure_samplers(plugins: Plugins, options: Mapping[str, Any]) -> list[Sampler]:
-    """Every usable stage, with those of the options that are its own."""
+def configure_samplers(
+    plugins: Plugins, options: Mapping[str, Any], *, others: Iterable[str] = ()
+) -> list[Sampler]:
+    """Every usable stage with its own options. `others` are what a mistyped one may have meant."""
     stages = sampler_types(plugins)
     if not stages:
         raise plugins.samplers.absent("a sampler that works")
@@ -53,7 +55,7 @@ def configure_samplers(plugins: Plugins, options: Mapping[str, Any]) -> list[Sam
     for option in options:
         if option not in known:
             raise InputError(
-                f"{option!r} is not a sampling option.{did_you_mean(option, known)} "
+                f"{option!r} is not a sampling option.{did_you_mean(option, [*known, *others])} "
                 f"The installed samplers take: {', '.join(known)}."
             )
     return [
@@ -66,10 +68,12 @@ class SamplerChain:
     """The stages of one generation. If they leave several candidates, the likeliest is chosen."""
 
     def __init__(self, samplers: Sequence[Sampler], context: SamplerContext) -> None:
+        replaced = [orders for sampler in samplers if (orders := sampler.replaces())]
         self._stages = [
             (type(sampler).__name__, stage)
             for sampler in samplers
-            if (stage := sampler.start(context)) is not None
+            if not any(sampler.order in orders for orders in replaced)
+            and (stage := sampler.start(context)) is not None
         ]
 
     def __call__(self, logits: NDArray[np.float32]) -> int:

@@ -12,12 +12,15 @@ class TextStream:
         self._stop = [text for text in stop if text]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self.latest = ""
+        """The characters that the last piece completed, held back or not."""
 
     def push(self, piece: bytes, *, final: bool = False) -> str:
         """The text that is now certain. With `final`, that is all the rest."""
         if self.stopped:
             return ""
-        text = self._held + self._decoder.decode(piece, final)
+        self.latest = self._decoder.decode(piece, final)
+        text = self._held + self.latest
         if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]

@@ -7,6 +7,7 @@ enum ggml_status { GGML_STATUS_FAILED = -1, GGML_STATUS_SUCCESS = 0, GGML_STATUS
 enum ggml_log_level { GGML_LOG_LEVEL_WARN = 3, GGML_LOG_LEVEL_ERROR = 4 };
 enum ggml_sched_priority { GGML_SCHED_PRIO_LOW = -1 };
 enum ggml_backend_dev_type { GGML_BACKEND_DEVICE_TYPE_CPU = 0, GGML_BACKEND_DEVICE_TYPE_ACCEL = 3 };
+enum ggml_numa_strategy { GGML_NUMA_STRATEGY_DISTRIBUTE = 1, GGML_NUMA_STRATEGY_ISOLATE = 2, GGML_NUMA_STRATEGY_NUMACTL = 3 };
 enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1 };
 
 typedef struct ggml_backend * ggml_backend_t;
@@ -76,6 +77,7 @@ typedef struct ggml_backend_feature * (* ggml_backend_get_features_t)(ggml_backe
 typedef ggml_threadpool_t (* ggml_threadpool_new_t)(struct ggml_threadpool_params *);
 typedef void (* ggml_threadpool_free_t)(ggml_threadpool_t);
 typedef void (* ggml_backend_cpu_set_threadpool_t)(ggml_backend_t, ggml_threadpool_t);
+typedef void (* ggml_backend_cpu_numa_init_t)(enum ggml_numa_strategy);
 
 // Exported by each backend's library.
 int ggml_backend_score(void);
@@ -92,6 +94,8 @@ size_t ggml_quantize_chunk(enum ggml_type, const float *, void *, int64_t, int64
 // Contexts, tensors and graphs
 struct ggml_context * ggml_init(struct ggml_init_params);
 void ggml_free(struct ggml_context *);
+bool ggml_get_no_alloc(struct ggml_context *);
+void ggml_set_no_alloc(struct ggml_context *, bool);
 size_t ggml_used_mem(const struct ggml_context *);
 size_t ggml_tensor_overhead(void);
 size_t ggml_graph_overhead_custom(size_t, bool);
@@ -126,6 +130,15 @@ void ggml_flash_attn_ext_set_prec(struct ggml_tensor *, enum ggml_prec);
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 void ggml_soft_max_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_tanh(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_sigmoid(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_silu(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_softplus(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_gelu_erf(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_transpose(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_norm(struct ggml_context *, struct ggml_tensor *, float);
+struct ggml_tensor * ggml_concat(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, int);
+struct ggml_tensor * ggml_ssm_conv(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_gated_delta_net(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int64_t);
 struct ggml_tensor * ggml_cast(struct ggml_context *, struct ggml_tensor *, enum ggml_type);
 struct ggml_tensor * ggml_argsort_top_k(struct ggml_context *, struct ggml_tensor *, int);
 struct ggml_tensor * ggml_mul_mat_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);

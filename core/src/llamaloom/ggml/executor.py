@@ -1,9 +1,9 @@
 """Runs graphs on a device, with one lasting pool of threads."""
 
 import os
-from collections.abc import Callable
 
 from ..errors import ComputeError
+from .arena import Arena
 from .buffers import HostBuffer, out_of_memory
 from .devices import Device
 from .library import Handle, ffi, lib
@@ -44,41 +44,55 @@ class Workspace:
         lib.ggml_backend_sched_free(scheduler)
 
 
+class Brake:
+    """While it is on, a graph ends after its current node. Any thread may set it.
+
+    ggml asks a C function after each node. A Python one would wait for the GIL each time, so the
+    flag is a boolean of an empty ggml context, and the function is ggml's getter for it.
+    """
+
+    def __init__(self) -> None:
+        self._arena = Arena(1)
+        self.set(False)
+
+    def set(self, on: bool) -> None:
+        lib.ggml_set_no_alloc(self._arena.context, on)
+
+    def callback(self) -> tuple[Handle, Handle]:
+        return ffi.cast("ggml_abort_callback", lib.ggml_get_no_alloc), self._arena.context
+
+
+def spread_over_numa_nodes(device: Device, strategy: str) -> None:
+    """This holds for the whole process, and only the first call counts."""
+    device.function("ggml_backend_cpu_numa_init")(
+        getattr(lib, f"GGML_NUMA_STRATEGY_{strategy.upper()}")
+    )
+
+
 class Executor:
-    def __init__(self, device: Device, *, threads: int) -> None:
+    def __init__(self, device: Device, brake: Brake, *, threads: int) -> None:
         self._backend = lib.ggml_backend_dev_init(device.handle, ffi.NULL)
         if not self._backend:
             raise ComputeError(f"The device {device.name} did not start. See `llamaloom plugins`.")
         self._set_threads = device.function("ggml_backend_set_n_threads")
-        self._set_abort = device.function("ggml_backend_set_abort_callback")
+        self._brake = brake
+        device.function("ggml_backend_set_abort_callback")(self._backend, *brake.callback())
         self._device, self._most_threads = device, threads
         self._start_pool()
         self._workspaces: list[Workspace] = []
-        self._settings: tuple[int, Handle] | None = None
+        self._threads = 0
 
     def workspace(self) -> Workspace:
         self._workspaces.append(Workspace(self._backend))
         return self._workspaces[-1]
 
-    def compute(
-        self,
-        graph: Handle,
-        workspace: Workspace,
-        *,
-        threads: int,
-        cancelled: Callable[[], bool] | None = None,
-    ) -> bool:
-        """Run an allocated graph. Return False if `cancelled`, asked after each node, ended it."""
+    def compute(self, graph: Handle, workspace: Workspace, *, threads: int) -> bool:
+        """Run an allocated graph. Return False if the brake ended it."""
         if self._process != os.getpid():  # A fork keeps no thread but its caller.
             self._start_pool()
-        poll = None
-        if cancelled is not None:
-            poll = ffi.callback("ggml_abort_callback", lambda _: cancelled(), error=True)
-        if self._settings != (threads, poll):
-            self._settings = None
+        if self._threads != threads:
             self._set_threads(self._backend, threads)
-            self._set_abort(self._backend, poll or ffi.NULL, ffi.NULL)
-            self._settings = threads, poll
+            self._threads = threads
         status = lib.ggml_backend_sched_graph_compute(workspace.scheduler, graph)
         if status not in (lib.GGML_STATUS_SUCCESS, lib.GGML_STATUS_ABORTED):
             raise ComputeError(f"ggml failed to run the model (status {status}). Free some memory.")

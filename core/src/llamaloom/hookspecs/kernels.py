@@ -18,6 +18,7 @@ from ..ggml.types import TensorType
 
 __all__ = [
     "Activations",
+    "Bytes",
     "Choices",
     "Graph",
     "Heads",
@@ -29,6 +30,7 @@ __all__ = [
     "TensorType",
 ]
 
+Bytes = NDArray[np.uint8]
 Node = Any
 """A tensor of the graph. It is opaque in Python, and a `ggml_tensor` to a kernel."""
 
@@ -63,6 +65,8 @@ class Matrix:
     type: TensorType
     rows: int
     columns: int
+    bias: Node | None = None
+    """F32, to add to each row of the product. Experts have none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,12 +121,16 @@ class Products(abc.ABC):
         residual: Node | None = None,
         choices: Choices | None = None,
     ) -> list[Node]:
-        """x @ matrix.T for each matrix. A residual comes with one matrix, and is added."""
+        """x @ matrix.T + bias for each matrix. A residual comes with one, and no choices."""
+
+    def gelu(self, g: Graph, x: Activations, matrix: Matrix) -> Node | None:
+        """The exact GELU of a projection, or None to have it made from `project`."""
+        return None
 
     def gate(
         self, g: Graph, x: Activations, gate: Matrix, up: Matrix, *, choices: Choices | None = None
     ) -> Node | None:
-        """silu(x @ gate.T) * (x @ up.T), or None to have it made from `project`."""
+        """silu of one projection times the other, or None to have it made from `project`."""
         return None
 
 
@@ -160,6 +168,23 @@ class PagedAttention(abc.ABC):
     @abc.abstractmethod
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
         """It serves a model only if it supports every layer."""
+
+    @abc.abstractmethod
+    def to_rows(
+        self, layer: nn.Attention, key_type: TensorType, value_type: TensorType, pages: Bytes
+    ) -> tuple[Bytes, Bytes]:
+        """From (pages, bytes) to the keys and the values as ggml's rows, one for each slot."""
+
+    @abc.abstractmethod
+    def from_rows(
+        self,
+        layer: nn.Attention,
+        key_type: TensorType,
+        value_type: TensorType,
+        keys: Bytes,
+        values: Bytes,
+    ) -> Bytes:
+        """The reverse of `to_rows`."""
 
     @abc.abstractmethod
     def remember(self, g: Graph, layer: nn.Attention, pages: Pages, k: Heads, v: Node) -> Node:

@@ -86,3 +86,7 @@ class Sampler(BaseModel, abc.ABC):
     @abc.abstractmethod
     def start(self, context: SamplerContext) -> Stage | None:
         """The stage for one generation, or None if these options leave it nothing to do."""
+
+    def replaces(self) -> range:
+        """The orders of other stages that are left out, given these options."""
+        return range(0)

@@ -23,6 +23,8 @@ class Tokenizer(abc.ABC):
     """The tokens that end a generation."""
     control_tokens: frozenset[int] = frozenset()
     """The tokens that only `special=True` reads and writes."""
+    infill: tuple[int, int, int] | None = None
+    """The tokens before a prefix, a suffix and the middle, if the model can fill in a middle."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary

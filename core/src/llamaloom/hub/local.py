@@ -53,8 +53,10 @@ def convert_folder(
 ) -> Path:
     state = {}
     for file in files:
-        # Sub-folders hold other checkpoints and logs, and only their templates are ours.
-        if file.endswith(".jinja" if "/" in file else _CHECKPOINT_SUFFIXES):
+        # Sub-folders hold other checkpoints and logs, and only these are ours.
+        if file.endswith(
+            (".jinja", "_Pooling/config.json") if "/" in file else _CHECKPOINT_SUFFIXES
+        ):
             status = (folder / file).stat()
             state[file] = [status.st_size, status.st_mtime_ns]
     return converted(

@@ -1,5 +1,6 @@
 """A batch of tokens, and its place in the pool."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +9,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..errors import ContextOverflowError, InputError
 from .pages import PAGE_SIZE, PageTable
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One entry for each token. Sequences may be mixed, but each one's tokens come in order."""
+    """One entry for each token. A sequence's come in order, and if it is recurrent, together."""
 
     tokens: Sequence[int]
     positions: Sequence[int]
     sequences: Sequence[int]
     outputs: Sequence[int]
-    """The rows whose logits are wanted, ascending."""
+    """The rows whose results are wanted, ascending."""
+    segments: Sequence[int] | None = None
+    """Which text of a pair each token is in. By default, the first."""
 
     def rows_by_sequence(self) -> dict[int, list[int]]:
         rows: dict[int, list[int]] = {}
@@ -50,8 +53,20 @@ class Step:
         self.tokens = array("i", batch.tokens)
         self.positions = array("i", batch.positions)
         self.outputs = array("i", batch.outputs)
-        table.extend({sequence: len(own) for sequence, own in rows.items()})
+        self.segments = array("i", batch.segments or [0] * len(self.tokens))
+        self.copies = table.extend({sequence: len(own) for sequence, own in rows.items()})
+        """Pages to copy before the step runs, each (from, to)."""
         self.members = [Member(s, own, table.pages(s)) for s, own in rows.items()]
+        recurrent = rows if table.recurrent else ()
+        self.old_states = array("i", map(table.state, recurrent))
+        self.new_states = array("i", [table.states.take() for _ in recurrent])
+
+    def rectangles(self) -> tuple[tuple[int, int], ...]:
+        """Each run of sequences that have equally many tokens: (sequences, tokens of each)."""
+        if not self.new_states:
+            return ()
+        runs = itertools.groupby(len(member.rows) for member in self.members)
+        return tuple((len(list(run)), tokens) for tokens, run in runs)
 
     def slots(self) -> "array[int]":
         """Where each token's key and value go."""
@@ -89,10 +104,16 @@ class Step:
             visible[rows] = seen & (np.abs(held - own) < window) if window else seen
         return visible
 
+    def commit(self, table: PageTable) -> None:
+        for member, state in zip(self.members, self.new_states, strict=False):
+            table.set_state(member.sequence, state)
+
     def undo(self, table: PageTable) -> None:
         """Give the slots back, because the step did not run to its end."""
         for member in self.members:
-            table.truncate(member.sequence, self.positions[member.rows[0]])
+            table.take_back(member.sequence, self.positions[member.rows[0]])
+        for state in self.new_states:
+            table.states.release(state)
 
 
 def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:
@@ -101,6 +122,13 @@ def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:
         raise InputError(
             f"A batch has {count} tokens, {len(batch.positions)} positions and "
             f"{len(batch.sequences)} sequence ids. Give one of each for at least one token."
+        )
+    if table.recurrent and any(own[-1] - own[0] >= len(own) for own in rows.values()):
+        raise InputError("A recurrent model needs each sequence's tokens in adjacent rows.")
+    if table.recurrent and len(rows) > table.states.free:
+        raise ContextOverflowError(
+            f"{len(rows)} sequences each need a recurrent state, and {table.states.free} are free. "
+            "Raise the number of sequences (-np, n_parallel)."
         )
     outputs = list(batch.outputs)
     if outputs != sorted({row for row in outputs if 0 <= row < count}):

@@ -19,6 +19,7 @@ _MAX_FLOAT = 1e30
 def key(gguf: str, *, hf: str | None = None, **field: Any) -> Any:
     """Declare a setting: its GGUF key after the architecture's name, and its name in config.json.
 
+    A key that starts with `tokenizer.` stands without that name.
     Further arguments go to `pydantic.Field`.
     """
     return Field(alias=gguf, json_schema_extra={"hf": hf}, **field)
@@ -36,6 +37,8 @@ class Config(BaseModel):
     context_length: int = key("context_length", hf="max_position_embeddings", gt=0, lt=1 << 31)
     width: int = key("embedding_length", hf="hidden_size", gt=0, le=_MAX_SIZE)
     layers: int = key("block_count", hf="num_hidden_layers", gt=0, le=_MAX_LAYERS)
+    pooling: int | None = key("pooling_type", hf="pooling_type", default=None, ge=0, le=4)
+    """How tokens' embeddings become a text's: 0 none, 1 mean, 2 first, 3 last, 4 rank."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +65,8 @@ class Config(BaseModel):
 
     def to_gguf(self) -> dict[str, Any]:
         """The keys to write, without the architecture's name. Untouched defaults are left out."""
-        return self.model_dump(by_alias=True, exclude_unset=True)
+        keys = self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+        return {key: value for key, value in keys.items() if value != []}
 
 
 class DecoderConfig(Config):
@@ -128,6 +132,13 @@ def _rope_settings(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     rope = hf_rope(hf_config)
     kind = rope["rope_type"]
     settings = {"rope_base": rope["rope_theta"]}
+    share = rope.get("partial_rotary_factor", hf_config.get("partial_rotary_factor")) or 1
+    if share != 1:
+        size = (
+            hf_config.get("head_dim")
+            or hf_config["hidden_size"] // hf_config["num_attention_heads"]
+        )
+        settings["rope_size"] = int(size * share)
     if kind in ("default", "llama3"):  # Llama 3's scaling is a tensor: see Rope.derive_weights.
         return settings
     if kind not in ("linear", "yarn"):

@@ -1,16 +1,27 @@
 """The layers that model families share."""
 
-from .module import Module, Weight
+from .module import Module, Weight, note
 from .tensor import Tensor, require
 
 
 class Embedding(Module):
-    def __init__(self, vocab_size: int, width: int) -> None:
-        self.weight = Weight(vocab_size, width)
+    """A row for each token, position or segment. `exact` is as in `Weight`."""
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        require(tokens.op == "tokens", "an embedding, which takes the batch's tokens,", tokens)
-        return Tensor("embed", (tokens,), (*tokens.shape, self.weight.shape[1]), self)
+    def __init__(self, rows: int, width: int, *, exact: bool = False) -> None:
+        self.weight = Weight(rows, width, exact=exact)
+
+    def __call__(self, numbers: Tensor) -> Tensor:
+        fits = numbers.op in ("tokens", "positions", "segments")
+        require(fits, "an embedding, which takes a part of the batch,", numbers)
+        return Tensor("embed", (numbers,), (*numbers.shape, self.weight.shape[1]), self)
+
+
+class Bias(Module):
+    def __init__(self, width: int) -> None:
+        self.bias = Weight(width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x + self.bias
 
 
 class Linear(Module):
@@ -20,9 +31,24 @@ class Linear(Module):
         self.inputs, self.outputs = inputs, outputs
         self.weight = Weight(outputs, inputs, tied_to=tied_to.weight if tied_to else None)
         self.bias: Weight | None = Weight(outputs, optional=True)
+        self._within: tuple[Stacked, ...] = ()  # A tuple is no part of the tree of modules.
 
     def __call__(self, x: Tensor) -> Tensor:
         return project(x, self)[0]
+
+
+class Stacked(Linear):
+    """Projections of one input that some files store as one. Call the parts, in either case."""
+
+    optional = True
+
+    def __init__(self, *parts: Linear) -> None:
+        super().__init__(parts[0].inputs, sum(part.outputs for part in parts))
+        self._parts = parts
+
+    def found(self) -> None:
+        for part in self._parts:
+            vars(part).update(weight=None, bias=None, _within=(self,))
 
 
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
@@ -30,11 +56,17 @@ def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     for layer in layers:
         require(x.shape[1:] == (layer.inputs,), f"a linear layer of {layer.inputs} inputs", x)
     tokens = x.shape[0]
-    whole = Tensor("project", (x,), (tokens, sum(layer.outputs for layer in layers)), layers)
-    return tuple(
-        Tensor("part", (whole,), (tokens, layer.outputs), index)
-        for index, layer in enumerate(layers)
-    )
+    stored = tuple(dict.fromkeys(layer._within[0] if layer._within else layer for layer in layers))
+    whole = Tensor("project", (x,), (tokens, sum(layer.outputs for layer in stored)), stored)
+    results = {}
+    for index, layer in enumerate(stored):
+        results[layer] = Tensor("part", (whole,), (tokens, layer.outputs), index)
+        if isinstance(layer, Stacked):
+            pieces = results[layer].split(*(part.outputs for part in layer._parts))
+            results.update(zip(layer._parts, pieces, strict=True))
+    for layer in layers:
+        note(layer, results[layer])
+    return tuple(results[layer] for layer in layers)
 
 
 def gated_mlp(x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
@@ -55,6 +87,19 @@ class RMSNorm(Module):
         fits = len(x.shape) > 1 and x.shape[-1:] == self.weight.shape
         require(fits, f"a norm of width {self.weight.shape[0]}", x)
         return Tensor("rms_norm", (x,), x.shape, self)
+
+
+class LayerNorm(Module):
+    """Centres and normalizes the last axis."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.weight = Weight(width)
+        self.bias: Weight | None = Weight(width, optional=True)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scaled = Tensor("standardize", (x,), x.shape, self.epsilon) * self.weight
+        return scaled + self.bias if self.bias else scaled
 
 
 class Sinks(Module):

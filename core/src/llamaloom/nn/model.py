@@ -37,6 +37,18 @@ class Inputs:
 
     tokens: Tensor
     positions: Tensor
+    segments: Tensor
+    """0, or 1 for the tokens of a pair's second text."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The result of a model that does not predict tokens."""
+
+    embeddings: Tensor
+    """(tokens, width), before pooling."""
+    scores: Tensor | None = None
+    """(tokens, labels). A text's are those of its first token."""
 
 
 class Model(Module, abc.ABC):
@@ -46,14 +58,20 @@ class Model(Module, abc.ABC):
     hf_classes: ClassVar[tuple[str, ...]] = ()
     """The entries of `architectures` in config.json that convert to this family."""
     hf_names: ClassVar[Mapping[str, str]] = DECODER_NAMES
-    """Each module's path here, and in a checkpoint."""
+    """Each module's path here, and in a checkpoint. A weight may have an entry of its own."""
+    spare: tuple[str, ...] = ()
+    """The starts of the names of tensors that a file may have, and that are of no use here."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
 
     @abc.abstractmethod
-    def __call__(self, batch: Inputs) -> Tensor:
-        """Every token's logits. The runtime computes only the rows that are wanted."""
+    def __call__(self, batch: Inputs) -> Tensor | Encoding:
+        """Every token's logits or encoding. The runtime computes only the rows that are wanted."""
+
+    def usual_hf_name(self, stored: str) -> str | None:
+        """For conversion: a tensor's name as `hf_names` spells it, or None to leave it out."""
+        return stored
 
     def from_hf(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
         """For conversion: a checkpoint's tensor as GGUF stores it under `name`."""

@@ -1,6 +1,8 @@
 """Weight declarations, and the tree of modules whose attribute paths name them."""
 
-from collections.abc import Container, Iterator, Mapping
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,24 +10,53 @@ from numpy.typing import NDArray
 
 _Layer = TypeVar("_Layer", bound="Module")
 
+calls: ContextVar[list[tuple["Module", Any]] | None] = ContextVar("calls", default=None)
+"""If set, each module that runs is noted here with its result. That is what names the results."""
+
+
+def note(module: "Module", result: Any) -> None:
+    if (noted := calls.get()) is not None:
+        noted.append((module, result))
+
 
 class Weight:
     """A tensor that the model file must hold, unless it is optional or tied to another."""
 
     def __init__(
-        self, *shape: int, optional: bool = False, tied_to: "Weight | None" = None
+        self,
+        *shape: int,
+        optional: bool = False,
+        tied_to: "Weight | None" = None,
+        exact: bool = False,
     ) -> None:
         self.shape = shape
         self.optional = optional
         """If the file lacks it, the attribute that holds it becomes None."""
         self.tied_to = tied_to
         """The weight that stands in if the file lacks this one."""
+        self.exact = exact or len(shape) == 1
+        """It is never quantized, and is F32 in memory whatever the file has."""
         self.name = ""
         """Its name in the file. `Module.bind` sets it."""
 
 
 class Module:
     """A part of a model. `model.blk[0].attn_q.weight` is the tensor `blk.0.attn_q.weight`."""
+
+    optional = False
+    """If the file has none of its weights, the attribute that holds it becomes None."""
+
+    def __init_subclass__(cls) -> None:
+        if (forward := vars(cls).get("__call__")) is None:
+            return
+
+        @functools.wraps(forward)
+        def noted(self: Module, *arguments: Any, **options: Any) -> Any:
+            result = forward(self, *arguments, **options)
+            note(self, result)
+            return result
+
+        cls.__call__ = noted  # type: ignore[method-assign]
 
     def modules(self, path: str = "") -> Iterator[tuple[str, "Module"]]:
         """This module and all below it, each with the prefix of its weights' names."""
@@ -47,8 +78,23 @@ class Module:
         for path, _, attribute, weight in self._declarations():
             yield path + attribute, weight
 
+    def drop_absent(self, has: Callable[[str], bool]) -> None:
+        """Remove each optional module of whose weights' names `has` knows none."""
+        for path, parent in list(self.modules()):
+            for attribute, child in vars(parent).items():
+                if isinstance(child, Module) and child.optional:
+                    names = (f"{path}{attribute}.{name}" for name, _ in child.weights())
+                    if any(map(has, names)):
+                        child.found()
+                    else:
+                        setattr(parent, attribute, None)
+
+    def found(self) -> None:
+        """This optional module is in the file."""
+
     def bind(self, available: Container[str]) -> None:
         """Name each weight, given the names that a file has, and drop absent optional ones."""
+        self.drop_absent(available.__contains__)
         declarations = list(self._declarations())
         for path, _, attribute, weight in declarations:
             weight.name = path + attribute
@@ -69,3 +115,9 @@ class Module:
             for attribute, value in vars(module).items():
                 if isinstance(value, Weight):
                     yield path, module, attribute, value
+
+
+def optional(module: _Layer) -> _Layer | None:
+    """The attribute that holds it becomes None if the file has none of its weights."""
+    module.optional = True
+    return module

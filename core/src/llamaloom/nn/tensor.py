@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from ..errors import PluginError
+from .module import Weight
 
 _serials = itertools.count()
 
@@ -28,11 +29,11 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.op}, {self.shape})"
 
-    def __add__(self, other: "Tensor") -> "Tensor":
+    def __add__(self, other: "Tensor | Weight") -> "Tensor":
         return self._elementwise("add", other)
 
-    def __mul__(self, other: "Tensor | float") -> "Tensor":
-        if isinstance(other, Tensor):
+    def __mul__(self, other: "Tensor | Weight | float") -> "Tensor":
+        if isinstance(other, Tensor | Weight):
             return self._elementwise("multiply", other)
         return Tensor("scale", (self,), self.shape, float(other))
 
@@ -42,7 +43,24 @@ class Tensor:
         require(head_size > 0 and width % head_size == 0, f"heads of size {head_size}", self)
         return Tensor("reshape", (self,), (self.shape[0], width // head_size, head_size))
 
-    def _elementwise(self, op: str, other: "Tensor") -> "Tensor":
+    def join_heads(self) -> "Tensor":
+        return Tensor("reshape", (self,), (self.shape[0], math.prod(self.shape[1:])))
+
+    def split(self, *widths: int) -> tuple["Tensor", ...]:
+        """Cut the last axis into parts."""
+        fits = len(self.shape) > 1 and sum(widths) == self.shape[-1] and min(widths) > 0
+        require(fits, f"a split into {widths}", self)
+        starts = itertools.accumulate(widths, initial=0)
+        return tuple(
+            Tensor("slice", (self,), (*self.shape[:-1], width), start)
+            for start, width in zip(starts, widths, strict=False)
+        )
+
+    def _elementwise(self, op: str, other: "Tensor | Weight") -> "Tensor":
+        if isinstance(other, Weight):
+            fits = len(self.shape) > 1 and other.shape == self.shape[-1:]
+            require(fits, f"{op} with a weight of {other.shape}", self)
+            return Tensor(f"{op}_weight", (self,), self.shape, other)
         require(other.shape == self.shape, op, self, other)
         return Tensor(op, (self, other), self.shape)
 

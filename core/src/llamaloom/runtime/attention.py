@@ -2,17 +2,22 @@
 
 import abc
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .. import nn
 from ..ggml.arena import Shape
 from ..ggml.library import Handle
 from ..ggml.types import TensorType
-from ..memory import Step
+from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
 from .graph import Graph
 from .lowering import Rule
 
 BLOCK = 256
 """The pool is whole blocks of this many slots."""
+BLOCK_PAGES = BLOCK // PAGE_SIZE
+Bytes = NDArray[np.uint8]
 
 
 def whole_blocks(slots: int) -> int:
@@ -34,6 +39,22 @@ class Attention(abc.ABC):
     @abc.abstractmethod
     def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
         """The tensors of a layer's memory."""
+
+    def by_page(self, layer: nn.Attention, pools: list[Bytes]) -> list[Bytes]:
+        """Views of the layer's tensors, whose first two axes are (block, page in the block)."""
+        sizes = [kind.nbytes(shape) for kind, shape in self.pools(layer, BLOCK)]
+        return [
+            pool.reshape(-1, BLOCK_PAGES, size // BLOCK_PAGES)
+            for pool, size in zip(pools, sizes, strict=True)
+        ]
+
+    def to_rows(self, layer: nn.Attention, pages: list[Bytes]) -> list[Bytes]:
+        """From some pages of each view to keys and values in ggml's types, a row for each slot."""
+        return [some.reshape(len(some) * PAGE_SIZE, -1) for some in pages]
+
+    def from_rows(self, layer: nn.Attention, keys: Bytes, values: Bytes) -> list[Bytes]:
+        """The reverse, in any shape that has the values in order."""
+        return [keys, values]
 
     @abc.abstractmethod
     def extent(self, step: Step) -> int:

@@ -58,7 +58,7 @@ def _read_config(
     keys = {
         key.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in file.metadata.items()
-        if key.startswith(prefix)
+        if key.startswith(prefix) or (key.startswith("tokenizer.") and key in known)
     }
     # The embedding has a row for each token, whatever the vocab_size key says.
     if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), list):
@@ -89,7 +89,8 @@ def _check_tensors(model: nn.Model, file: ModelFile, name: str) -> None:
                 f"{weight.name} has the type {tensor.type.name}, which is not for weights"
             )
     # A tensor that the forward pass ignored would make the answers quietly wrong.
-    problems += [f"{unused} is not part of it" for unused in file.tensors if unused not in used]
+    unused = (name for name in file.tensors if not (name in used or name.startswith(model.spare)))
+    problems += [f"{name} is not part of it" for name in unused]
     if problems:
         shown = problems[:_MOST_PROBLEMS_SHOWN]
         if len(problems) > len(shown):

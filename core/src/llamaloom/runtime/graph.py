@@ -15,19 +15,27 @@ Fill = Callable[[Step], buffers.Data]
 
 class Graph(Arena):
     def __init__(
-        self, capacity: int, *, stored: Mapping[object, Handle], extent: int, threads: int
+        self,
+        capacity: int,
+        *,
+        stored: Mapping[object, Handle],
+        extent: int,
+        threads: int,
+        rectangles: tuple[tuple[int, int], ...] = (),
     ) -> None:
         super().__init__(capacity + len(stored))
         self.extent = extent
         """How many slots of KV memory attention can read. See `Attention.extent`."""
         self.threads = threads
+        self.rectangles = rectangles
+        """See `Step.rectangles`."""
         self.shared: dict[object, Handle] = {}
         """What rules make once for all layers."""
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 
-    def stored(self, owner: nn.Weight | nn.Attention) -> Handle:
-        """A weight's tensor, or an attention layer's memory."""
+    def stored(self, owner: nn.Weight | nn.Module) -> Handle:
+        """A weight's tensor, or a layer's memory."""
         try:
             return self._stored[owner]
         except KeyError:

@@ -57,10 +57,7 @@ def lower(g: Graph, operations: Iterable[Tensor], rules: Mapping[str, Rule]) -> 
 
 
 def linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
-    return add_bias(g, layer, g.op("mul_mat", g.stored(layer.weight), x))
-
-
-def add_bias(g: Graph, layer: nn.Linear, y: Handle) -> Handle:
+    y = g.op("mul_mat", g.stored(layer.weight), x)
     return y if layer.bias is None else g.op("add", y, g.stored(layer.bias))
 
 
@@ -97,6 +94,18 @@ def _rms_norm(g: Graph, node: Tensor, x: Handle) -> Handle:
     return g.op("mul", g.op("rms_norm", x, norm.epsilon), g.stored(norm.weight))
 
 
+def _unit_length(g: Graph, node: Tensor, x: Handle) -> Handle:
+    # ggml's own l2_norm takes epsilon as a least length, which is not the same for short vectors.
+    width = node.shape[-1]
+    return g.op("scale", g.op("rms_norm", x, node.subject / width), width**-0.5)
+
+
+def _slice(g: Graph, node: Tensor, x: Handle) -> Handle:
+    *outer, width = node.inputs[0].shape
+    part = g.view(x, (math.prod(outer), node.shape[-1]), (width,), offset=node.subject)
+    return g.reshape(part, node.shape)
+
+
 def _rope(g: Graph, node: Tensor, x: Handle, positions: Handle) -> Handle:
     return rotate(g, node.subject, x, positions, interleaved=node.subject.interleaved)
 
@@ -127,9 +136,17 @@ def _select(g: Graph, node: Tensor, x: Handle) -> Handle:
 RULES: dict[str, Rule] = {
     "tokens": lambda g, node: g.step_input("tokens", I32, node.shape, lambda s: s.tokens),
     "positions": lambda g, node: g.step_input("positions", I32, node.shape, lambda s: s.positions),
+    "segments": lambda g, node: g.step_input("segments", I32, node.shape, lambda s: s.segments),
     "embed": lambda g, node, tokens: g.op("get_rows", g.stored(node.subject.weight), tokens),
     "add": lambda g, node, a, b: g.op("add", a, b),
     "multiply": lambda g, node, a, b: g.op("mul", a, b),
+    "add_weight": lambda g, node, x: g.op("add", x, g.stored(node.subject)),
+    "multiply_weight": lambda g, node, x: g.op("mul", x, g.stored(node.subject)),
+    "each": lambda g, node, x: g.op(node.subject, x),
+    "gelu": lambda g, node, x: g.op("gelu_erf", x),
+    "standardize": lambda g, node, x: g.op("norm", x, node.subject),
+    "unit_length": _unit_length,
+    "slice": _slice,
     "scale": lambda g, node, x: g.op("scale", x, node.subject),
     "reshape": lambda g, node, x: g.reshape(x, node.shape),
     "project": lambda g, node, x: [linear(g, layer, x) for layer in node.subject],

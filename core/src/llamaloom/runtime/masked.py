@@ -10,9 +10,9 @@ from ..ggml.arena import Shape
 from ..ggml.buffers import Data
 from ..ggml.library import Handle
 from ..ggml.types import F16, F32, I64, TensorType
-from ..memory import Step
+from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
-from .attention import BLOCK, Attention, whole_blocks
+from .attention import BLOCK, BLOCK_PAGES, Attention, Bytes, whole_blocks
 from .graph import Graph
 
 _F16_MINUS_INFINITY = np.uint16(0xFC00)
@@ -82,6 +82,11 @@ class PlainAttention(MaskedAttention):
     The second product needs the slots innermost. Transposing block by block, and not the whole
     pool, leaves the memory of unused blocks untouched.
     """
+
+    def by_page(self, layer: nn.Attention, pools: list[Bytes]) -> list[Bytes]:
+        keys, values = super().by_page(layer, pools)
+        shape = len(values), -1, BLOCK_PAGES, PAGE_SIZE, self.value_type.block_bytes
+        return [keys, values.reshape(shape).transpose(0, 2, 3, 1, 4)]
 
     def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
         layer, sinks = node.subject

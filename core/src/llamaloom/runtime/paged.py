@@ -12,7 +12,7 @@ from ..hookspecs.kernels import Heads, PagedAttention, Pages
 from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
 from . import lowering
-from .attention import Attention
+from .attention import Attention, Bytes
 from .graph import Graph
 from .lowering import Deferred, Rule, settle, takes_deferred
 
@@ -30,6 +30,12 @@ class OwnAttention(Attention):
 
     def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
         return [(I8, (slots // PAGE_SIZE, PAGE_SIZE * self.bytes_per_token(layer)))]
+
+    def to_rows(self, layer: nn.Attention, pages: list[Bytes]) -> list[Bytes]:
+        return list(self.kernels.to_rows(layer, self.key_type, self.value_type, pages[0]))
+
+    def from_rows(self, layer: nn.Attention, keys: Bytes, values: Bytes) -> list[Bytes]:
+        return [self.kernels.from_rows(layer, self.key_type, self.value_type, keys, values)]
 
     def extent(self, step: Step) -> int:
         """Room for the slots that the table lists. Spare room costs no work."""

@@ -27,6 +27,7 @@ class OwnProducts:
             "project": self._project,
             "gate": self._gate,
             "add": self._add,
+            "gelu": self._gelu,
             "experts": lambda g, node, *inputs: self._experts(g, node, node.subject, *inputs),
             "expert_gate": self._expert_gate,
         }
@@ -40,7 +41,7 @@ class OwnProducts:
     @takes_deferred
     def _project(self, g: Graph, node: Tensor, x: Any) -> list[Any]:
         layers: Sequence[nn.Linear] = node.subject
-        if len(layers) == 1 and layers[0].bias is None and layers[0].weight in self._packed:
+        if len(layers) == 1 and layers[0].weight in self._packed:
             return [Deferred(node, (x,), lambda: self._linears(g, node, x, layers)[0])]
         return self._linears(g, node, x, layers)
 
@@ -54,9 +55,17 @@ class OwnProducts:
         return RULES["add"](g, node, settle(a), settle(b))
 
     @takes_deferred
+    def _gelu(self, g: Graph, node: Tensor, x: Any) -> Handle:
+        if isinstance(x, Deferred) and x.node.op == "project":
+            inputs = _activations(g, x.inputs[0], node.shape[0])
+            fused = self._products.gelu(g, inputs, *self._matrices(g, x.node.subject))
+            if fused is not None:
+                return fused
+        return RULES["gelu"](g, node, settle(x))
+
+    @takes_deferred
     def _gate(self, g: Graph, node: Tensor, x: Any) -> Handle:
-        matrices = self._matrices(g, node.subject)
-        if matrices and all(layer.bias is None for layer in node.subject):
+        if matrices := self._matrices(g, node.subject):
             fused = self._products.gate(g, _activations(g, x, node.shape[0]), *matrices)
             if fused is not None:
                 return fused
@@ -86,20 +95,23 @@ class OwnProducts:
         inputs = _activations(g, x, node.shape[0])
         products = iter(self._products.project(g, inputs, self._matrices(g, packed)))
         return [
-            lowering.add_bias(g, layer, next(products))
-            if layer in packed
-            else lowering.linear(g, layer, settle(x))
+            next(products) if layer in packed else lowering.linear(g, layer, settle(x))
             for layer in layers
         ]
 
     def _matrices(self, g: Graph, layers: Sequence[Any]) -> list[Matrix]:
         """The layers' weights if all are packed, and otherwise none."""
-        weights = [layer.weight for layer in layers]
-        if not all(weight in self._packed for weight in weights):
+        if not all(layer.weight in self._packed for layer in layers):
             return []
         return [
-            Matrix(node=g.stored(w), type=self._packed[w], rows=w.shape[-2], columns=w.shape[-1])
-            for w in weights
+            Matrix(
+                node=g.stored(layer.weight),
+                type=self._packed[layer.weight],
+                rows=layer.weight.shape[-2],
+                columns=layer.weight.shape[-1],
+                bias=g.stored(layer.bias) if getattr(layer, "bias", None) else None,
+            )
+            for layer in layers
         ]
 
 

@@ -16,17 +16,23 @@ from ..ggml.devices import Device
 from ..ggml.types import TYPES_BY_NAME
 from ..hookspecs import Backend, Tokenizer
 from ..hookspecs.kernels import Products
+from ..memory import PAGE_SIZE
 from ..modelfile import ModelFile, Vocabulary
 from ..plugins import Plugins
-from .attention import Attention
+from .attention import Attention, whole_blocks
 from .backends import find_cpu
 from .binding import architecture_name, bind_model
 from .masked import FlashAttention, PlainAttention
 from .paged import OwnAttention
+from .tracing import Survey, survey
 from .weights import Placement
 
 _MOST_THREADS = 512  # ggml's limit.
 _LEAST_FITTED_CONTEXT = 4096
+_LEAST_ENCODER_SLOTS = 2048  # Short texts fill their pages badly.
+_MOST_KEPT_STATES = 256
+# ggml's attention reads all of the pool up to the last page in use, kept pages included.
+_MOST_KEPT_MASKED_PAGES = 256
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,25 @@ class Plan:
     placements: dict[nn.Weight, Placement]
     products: Products | None
     attention: Attention
+    survey: Survey
+    causal: bool
+    """If not, a sequence must run in one step, and its start cannot be reused."""
     context: int
-    """The tokens that the KV pool holds, over all sequences."""
+    """The most tokens in one sequence."""
+    slots: int
+    """The tokens that the pool holds, over all sequences."""
+    parallel: int
+    """The most sequences that run together."""
+    states: int
+    """The recurrent states that the pool holds. 0 if the model has none."""
+    kept_pages: int
+    """How many pages that no sequence uses may stay, for later prompts that start alike."""
     batch: int
     """The most tokens in one step."""
     threads: int
     batch_threads: int
     lock: bool
+    numa: str | None
 
 
 def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
@@ -70,6 +88,15 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
     products = backend.products(device.features) if options.kernels and options.repack else None
     attention = _choose_attention(model, backend, device, options)
     threads = _threads(options.n_threads, host.default_threads())
+    surveyed = survey(model)
+    layers = model.layers_of(nn.Attention)
+    causal = all(layer.causal for layer in layers)
+    per_token = max(1, sum(map(attention.bytes_per_token, layers)))
+    context, slots = _fit_context(model, file, per_token, options)
+    context = min(context, surveyed.limits.get("positions", context))
+    kept_pages = (options.cache_ram << 20) // (per_token * PAGE_SIZE)
+    if not isinstance(attention, OwnAttention):
+        kept_pages = min(kept_pages, _MOST_KEPT_MASKED_PAGES)
     return Plan(
         architecture=architecture_name(file),
         model=model,
@@ -78,11 +105,18 @@ def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
         placements=_place_weights(model, file, device, products, options),
         products=products,
         attention=attention,
-        context=options.n_ctx or _fit_context(model, file, attention),
+        survey=surveyed,
+        causal=causal,
+        context=context,
+        slots=whole_blocks(slots if causal else max(slots, _LEAST_ENCODER_SLOTS)),
+        parallel=options.n_parallel,
+        states=_count_states(model, options),
+        kept_pages=kept_pages,
         batch=min(options.n_batch, options.n_ubatch),
         threads=threads,
         batch_threads=_threads(options.n_threads_batch, threads),
         lock=options.use_mlock,
+        numa=options.numa,
     )
 
 
@@ -99,7 +133,7 @@ def _warn_of_idle_options(model: nn.Model, file: ModelFile, options: LoadOptions
     for key in options.config_overrides():
         if ("yarn" in key or "original_context" in key) and scaling != "yarn":
             _warn(f"The option for {key} has no effect without YaRN. Add --rope-scaling yarn.")
-        elif key == "rope.scaling.factor" and scaling == "none":
+        elif key == "rope.scaling.factor" and scaling == "none" and options.rope_freq_scale != 1:
             _warn("rope_freq_scale has no effect without scaling. Add --rope-scaling linear.")
 
 
@@ -137,31 +171,49 @@ def _place_weights(
 ) -> dict[nn.Weight, Placement]:
     multiplied = {layer.weight for layer in model.layers_of(nn.Linear)}
     multiplied |= {layer.weight for layer in model.layers_of(nn.Experts)}
+    multiplied &= {weight for _, weight in model.weights()}  # Some are optional.
     # A tied embedding is looked up in the backend's own layout, but cannot be in ggml's.
     names = {weight.name for weight in multiplied}
     repacking = functools.cache(functools.partial(repacking_buffer_type, device))
 
     def place(weight: nn.Weight) -> Placement:
         tensor, shape = file.tensors[weight.name], weight.shape
+        if weight.exact:
+            # Touching a small tensor in the file would map its repacked neighbours in again.
+            return Placement(tensor, shape, exact=True)
         if products and weight.name in names and products.packs(tensor.type):
             return Placement(tensor, shape, panel=products.panel)
         if options.repack and weight in multiplied and (layout := repacking(tensor.type, shape)):
             return Placement(tensor, shape, buffer_type=layout)
-        # Touching a small tensor in the file would map its repacked neighbours in again.
-        return Placement(tensor, shape, mapped=options.use_mmap and len(shape) > 1)
+        return Placement(tensor, shape, mapped=options.use_mmap)
 
     return {weight: place(weight) for _, weight in model.weights()}
 
 
-def _fit_context(model: nn.Model, file: ModelFile, attention: Attention) -> int:
-    """The model's own context, or what fits in the memory that the weights leave."""
-    context = min(int(model.config.context_length), MAX_CONTEXT)
-    available = host.available_memory()
-    if available is None:
-        return context
-    spare = available - sum(tensor.nbytes for tensor in file.tensors.values())
-    per_token = sum(map(attention.bytes_per_token, model.layers_of(nn.Attention)))
-    return min(context, max(_LEAST_FITTED_CONTEXT, int(0.8 * spare) // max(per_token, 1)))
+def _fit_context(
+    model: nn.Model, file: ModelFile, per_token: int, options: LoadOptions
+) -> tuple[int, int]:
+    """The tokens of one sequence, and of all together.
+
+    Unless told, each has the model's own context, as far as the memory that the weights leave goes.
+    """
+    if options.n_ctx:
+        return options.n_ctx, options.n_ctx
+    own = int(model.config.context_length)
+    slots = min(own, MAX_CONTEXT)
+    if (available := host.available_memory()) is not None:
+        spare = available - sum(tensor.nbytes for tensor in file.tensors.values())
+        fitting = max(_LEAST_FITTED_CONTEXT, int(0.8 * spare) // per_token)
+        slots = min(own * options.n_parallel, MAX_CONTEXT, fitting)
+    return min(own, slots), slots
+
+
+def _count_states(model: nn.Model, options: LoadOptions) -> int:
+    """An old and a new one for each running sequence, and some for the prefix cache."""
+    size = 4 * sum(layer.state_size for layer in model.layers_of(nn.Recurrent))
+    if not size:
+        return 0
+    return 2 * options.n_parallel + min(_MOST_KEPT_STATES, (options.cache_ram << 20) // size)
 
 
 def _threads(asked: int, default: int) -> int:

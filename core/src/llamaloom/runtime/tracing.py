@@ -1,15 +1,19 @@
 """Records a model's forward pass for one shape of batch, without the work that no output needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .. import nn
 from ..errors import LlamaloomError, PluginError
 from ..nn import Tensor
+from ..nn.module import calls
 
 # Each row of their result depends on the same row of their inputs, and on no other.
 _ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "rms_norm"}
-_ROW_WISE |= {"choose", "expert_gate", "experts", "blend"}
+_ROW_WISE |= {"choose", "expert_gate", "experts", "blend", "add_weight", "multiply_weight"}
+_ROW_WISE |= {"each", "gelu", "standardize", "unit_length", "slice"}
+_STORES = {"remember", "convolve", "delta_rule"}
+_RESULTS = {"logits", "embeddings", "scores"}
 
 
 @dataclass(frozen=True)
@@ -17,35 +21,78 @@ class Trace:
     operations: list[Tensor]
     """Each after its inputs."""
     stores: list[Tensor]
-    """The writes to KV memory, which happen whether or not logits are wanted."""
-    logits: Tensor | None
+    """The writes to memory, which happen whether or not any result is wanted."""
+    results: list[Tensor]
 
 
-def trace(model: nn.Model, *, tokens: int, outputs: int) -> Trace:
-    logits = _forward(model, tokens)
-    operations = _ancestors([logits])
-    stores = [tensor for tensor in operations if tensor.op == "remember"]
-    if outputs == 0:
-        return Trace(_ancestors(stores), stores, None)
-    if outputs < tokens:
-        logits = _narrow(operations, outputs)
-        operations = _ancestors([logits])
-    return Trace(operations, stores, logits)
+@dataclass(frozen=True)
+class Survey:
+    """What a model can give and take."""
+
+    shapes: dict[str, tuple[int, ...]]
+    """Of one token's row, for "logits", "embeddings", "scores" and each module that runs once."""
+    limits: dict[str, int]
+    """The rows of its table, for each of "tokens", "positions" and "segments" that has one."""
 
 
-def _forward(model: nn.Model, tokens: int) -> Tensor:
-    name = f"{type(model).__module__}.{type(model).__name__}"
-    inputs = nn.Inputs(Tensor("tokens", (), (tokens,)), Tensor("positions", (), (tokens,)))
+def survey(model: nn.Model) -> Survey:
+    named, operations = _forward(model, 2, modules=True)
+    limits: dict[str, int] = {}
+    for tensor in operations:
+        if tensor.op == "embed":
+            numbers, rows = tensor.inputs[0].op, tensor.subject.weight.shape[0]
+            limits[numbers] = min(rows, limits.get(numbers, rows))
+    return Survey({name: tensor.shape[1:] for name, tensor in named.items()}, limits)
+
+
+def trace(model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int) -> Trace:
+    named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
+    stores = [tensor for tensor in operations if tensor.op in _STORES]
+    results = [named[name] for name in names] if outputs else []
+    if 0 < outputs < tokens:
+        results = _narrow(results, outputs)
+    return Trace(_ancestors(stores + results), stores, results)
+
+
+def _forward(
+    model: nn.Model, tokens: int, *, modules: bool
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """The tensors that have names, and all that the model's own results are made from."""
+    family = f"{type(model).__module__}.{type(model).__name__}"
+    inputs = nn.Inputs(*(Tensor(op, (), (tokens,)) for op in ("tokens", "positions", "segments")))
+    noted: list[tuple[nn.Module, object]] = []
+    before = calls.set(noted if modules else None)
     try:
-        logits = model(inputs)
+        result = model(inputs)
     except LlamaloomError:
         raise
     except Exception as error:
-        raise PluginError(f"The forward pass of {name} is broken: {error!r}.") from error
+        raise PluginError(f"The forward pass of {family} is broken: {error!r}.") from error
+    finally:
+        calls.reset(before)
+
     expected = (tokens, model.config.vocab_size)
-    if not isinstance(logits, Tensor) or logits.shape != expected:
-        raise PluginError(f"The forward pass of {name} gave {logits!r}, not logits of {expected}.")
-    return logits
+    if isinstance(result, nn.Encoding):
+        named = {name: tensor for name, tensor in vars(result).items() if tensor is not None}
+    elif isinstance(result, Tensor) and result.shape == expected:
+        named = {"logits": result}
+    else:
+        raise PluginError(
+            f"The forward pass of {family} gave {result!r}, not logits of {expected}."
+        )
+    operations = _ancestors(named.values())
+    if projections := [tensor for tensor in operations if tensor.op == "project"]:
+        named.setdefault("embeddings", projections[-1].inputs[0])
+    return (_by_path(model, noted) if modules else {}) | named, operations
+
+
+def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str, Tensor]:
+    paths = {module: path.removesuffix(".") for path, module in model.modules()}
+    results: dict[str, set[Tensor]] = {}
+    for module, result in noted:
+        if isinstance(result, Tensor) and paths.get(module):
+            results.setdefault(paths[module], set()).add(result)
+    return {path: tensors.pop() for path, tensors in results.items() if len(tensors) == 1}
 
 
 def _ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
@@ -59,8 +106,9 @@ def _ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
     return sorted(found, key=lambda tensor: tensor.serial)
 
 
-def _narrow(operations: list[Tensor], rows: int) -> Tensor:
+def _narrow(results: list[Tensor], rows: int) -> list[Tensor]:
     """Redo all that follows the last mixing of rows, on the wanted rows alone."""
+    operations = _ancestors(results)
     last_mixing = max(i for i, tensor in enumerate(operations) if tensor.op not in _ROW_WISE)
     narrowed: dict[Tensor, Tensor] = {}
 
@@ -80,4 +128,4 @@ def _narrow(operations: list[Tensor], rows: int) -> Tensor:
 
     for tensor in operations[last_mixing + 1 :]:
         redo(tensor)
-    return narrow(operations[-1])
+    return list(map(narrow, results))

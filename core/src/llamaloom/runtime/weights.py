@@ -36,6 +36,8 @@ class Placement:
     """The device's buffer type that repacks it."""
     panel: int = 0
     """If not 0, the backend's own products pack it, in panels of this many rows."""
+    exact: bool = False
+    """It is read as F32."""
 
     @property
     def stored_shape(self) -> Shape:
@@ -46,8 +48,7 @@ class Placement:
 
     @property
     def type(self) -> TensorType:
-        """Vectors are added and multiplied value by value, which ggml does in F32."""
-        return self.tensor.type if len(self.shape) > 1 else F32
+        return F32 if self.exact else self.tensor.type
 
 
 class Weights:

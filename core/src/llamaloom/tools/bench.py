@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..engine.model import LoadedModel
+from ..memory import PAGE_SIZE, Batch
 from ..runtime.masked import PlainAttention
 from ..runtime.paged import OwnAttention
+from ..runtime.runner import Runner
+
+_START, _TIMED = 0, 1  # Sequences.
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,30 @@ class Test:
     def context(self) -> int:
         return self.depth + self.prompt + self.generate
 
+    @property
+    def room(self) -> int:
+        """Each repetition starts from a copy of the last page."""
+        return self.context + PAGE_SIZE
+
 
 def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, Any]:
     """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
-    model.truncate(0)
-    model.logits_after(tokens[: test.depth + (test.prompt or 1)])
-    ends = [test.context] if test.prompt else range(test.depth + 1, test.context + 1)
+    model.require("logits")
+    pages = model.runner.pages
+    pages.truncate(_START, 0)
+    _extend(model.runner, _START, tokens[: test.depth])
     samples = []
-    for _ in range(repetitions):
-        model.truncate(test.depth)
+    for repetition in range(-1, repetitions):
+        pages.adopt(_TIMED, pages.prefix(_START))
+        rest = tokens[test.depth :]
+        parts = [rest] if test.prompt else [[token] for token in rest]
         started = time.perf_counter_ns()
-        for end in ends:
-            model.logits_after(tokens[:end])
+        for part in parts[: 1 if repetition < 0 else None]:
+            _extend(model.runner, _TIMED, part)
         samples.append(time.perf_counter_ns() - started)
+    pages.truncate(_TIMED, 0)
+    del samples[0]  # The warm-up.
     rates = [1e9 * (test.prompt + test.generate) / sample for sample in samples]
 
     plan, tensors = model.runner.plan, model.file.tensors.values()
@@ -72,6 +86,13 @@ def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, A
         "samples_ns": samples,
         "samples_ts": rates,
     }
+
+
+def _extend(runner: Runner, sequence: int, tokens: list[int]) -> None:
+    for start in range(0, len(tokens), runner.plan.batch):
+        chunk, first = tokens[start : start + runner.plan.batch], runner.pages.length(sequence)
+        last = [len(chunk) - 1] if start + len(chunk) == len(tokens) else []
+        runner.run(Batch(chunk, range(first, first + len(chunk)), [sequence] * len(chunk), last))
 
 
 def _deviation(values: list[int] | list[float]) -> float:

@@ -6,7 +6,13 @@ from typing import Any
 
 from ...errors import ConversionError
 from ..files import interpreting, read_bytes, read_json
-from .definition import from_byte_fallback, from_byte_level, is_byte_level
+from .definition import (
+    from_byte_fallback,
+    from_byte_level,
+    from_wordpiece,
+    is_byte_level,
+    is_wordpiece,
+)
 from .sentencepiece import from_sentencepiece
 from .special import special_keys
 from .table import TokenTable
@@ -50,6 +56,8 @@ def _read_vocabulary(
         # Beside a byte-level tokenizer.json, tokenizer.model is not SentencePiece but tiktoken.
         if is_byte_level(definition):
             return from_byte_level(definition, table, path)
+        if is_wordpiece(definition):
+            return from_wordpiece(definition, table, path)
         if definition and not model.exists():
             return from_byte_fallback(definition, table, path)
     if not model.exists():

@@ -1,4 +1,4 @@
-"""Reads tokenizer.json: BPE over bytes, or over characters with bytes as the fallback."""
+"""Reads tokenizer.json: byte-level BPE, BPE with bytes as the fallback, or WordPiece."""
 
 import json
 import re
@@ -78,6 +78,34 @@ def from_byte_fallback(
             kind = TokenKind.UNKNOWN
         table.put(id, text, kind, -float(ranks.get(text, len(merges))))
     return {"model": "llama", "pre": "default", "add_space_prefix": bool(space_prefix)}
+
+
+def is_wordpiece(definition: Mapping[str, Any]) -> bool:
+    return "max_input_chars_per_word" in definition.get("model", {})
+
+
+def from_wordpiece(definition: Mapping[str, Any], table: TokenTable, path: Path) -> dict[str, Any]:
+    model = definition["model"]
+    match steps(definition.get("normalizer")) + steps(definition.get("pre_tokenizer")):
+        case [
+            {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": True,
+            } as settings,
+            {"type": "BertPreTokenizer"},
+        ] if model["continuing_subword_prefix"] == "##":
+            lowercase, strip = bool(settings["lowercase"]), settings.get("strip_accents")
+        case others:
+            raise unsupported(path, f"a WordPiece model with the steps {_show(others)}")
+    for text, id in model["vocab"].items():
+        table.put(id, text[2:] if text.startswith("##") else SPACE + text, TokenKind.NORMAL)
+    return {
+        "model": "bert",
+        "pre": "default",
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip is None else bool(strip),
+    }
 
 
 def _bpe_model(definition: Mapping[str, Any], path: Path) -> Mapping[str, Any]:

@@ -13,6 +13,8 @@ _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SIGNS}[\r\n]*|{_SPACES}"
+_WORD = r"\p{L}\p{M}"
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[{_WORD}]+|{_DIGIT}| ?[^\s{_WORD}\p{{N}}]+[\r\n]*|{_SPACES}"
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACES}"
 )
@@ -24,6 +26,7 @@ _NAMES = {
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "dbrx",
     ((_QWEN2,), False): "qwen2",
+    ((_QWEN35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
 }
 

@@ -1,0 +1,92 @@
+"""Users' functions of (input_ids, scores), which change the scores or end an answer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..engine.generation import Callbacks
+from ..engine.jobs import Floats
+from ..errors import InputError
+
+Callback = Callable[[Any, Any], Any]
+SomeCallbacks = Callback | Sequence[Callback] | None
+
+
+class LogitsProcessor:
+    """A subclass returns the scores to sample from. Any function of this form does as well."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        return scores
+
+
+class StoppingCriteria:
+    """A subclass returns whether the last of `input_ids` ends the answer."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> bool:
+        return False
+
+
+class LogitsProcessorList(list[Callback]):
+    def __init__(self, processors: Iterable[Callback] = ()) -> None:
+        super().__init__(processors)
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
+class StoppingCriteriaList(list[Callback]):
+    def __init__(self, criteria: Iterable[Callback] = ()) -> None:
+        super().__init__(criteria)
+
+    def __call__(self, input_ids: Any, scores: Any) -> bool:
+        return any(criterion(input_ids, scores) for criterion in self)
+
+
+class MinTokensLogitsProcessor(LogitsProcessor):
+    """Forbids a token until the answer has `min_tokens`. One answer may use it at a time."""
+
+    def __init__(self, min_tokens: int, eos_token_id: int) -> None:
+        self.min_tokens, self.eos_token_id = min_tokens, eos_token_id
+        self._prompt_length = 0
+        self._seen: list[int] | None = None
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        ids = list(input_ids)
+        if ids[:-1] != self._seen:  # Another answer begins.
+            self._prompt_length = len(ids)
+        self._seen = ids
+        if len(ids) - self._prompt_length < self.min_tokens:
+            scores[self.eos_token_id] = -np.inf
+        return scores
+
+
+def make_callbacks(logits_processor: SomeCallbacks, stopping_criteria: SomeCallbacks) -> Callbacks:
+    processors, criteria = _listed(logits_processor), _listed(stopping_criteria)
+
+    def adjust(tokens: list[int], logits: Floats) -> Floats:
+        shape = logits.shape
+        for processor in processors:
+            logits = np.asarray(processor(np.array(tokens, np.intc), logits), np.float32)
+            if logits.shape != shape:
+                raise InputError(
+                    f"The logits processor {processor!r} returned the shape {logits.shape}. "
+                    f"Return one score for each of the {shape[0]} tokens."
+                )
+        return logits
+
+    def should_stop(tokens: list[int], logits: Floats) -> bool:
+        return any(criterion(np.array(tokens, np.intc), logits) for criterion in criteria)
+
+    return Callbacks(adjust if processors else None, should_stop if criteria else None)
+
+
+def _listed(callbacks: SomeCallbacks) -> list[Callback]:
+    if callbacks is None:
+        return []
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    if not all(map(callable, listed)):
+        raise InputError(f"Expected a function or a list of them, not {callbacks!r:.40}.")
+    return listed

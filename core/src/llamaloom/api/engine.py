@@ -1,0 +1,303 @@
+"""`Engine`: the native API."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+import numpy as np
+
+from ..config.options import LoadOptions
+from ..config.validation import validate
+from ..engine import reading, saving
+from ..engine.caches import PromptCache
+from ..engine.generation import Generation, Prompt, generations
+from ..engine.jobs import Floats, Job
+from ..engine.model import LoadedModel
+from ..engine.reading import Pooling, Reading
+from ..engine.results import Completion, Score
+from ..engine.state import State
+from ..errors import InputError
+from ..hub import fetch_model, local_model
+from ..memory import common_length
+from . import requests
+from .requests import Messages, Text, listed, text_prompt
+from .stream import Stream
+
+if TYPE_CHECKING:
+    from ..chat import ChatTemplate
+
+_T = TypeVar("_T")
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
+
+
+@dataclass(frozen=True)
+class _Work(Generic[_T]):
+    jobs: Sequence[Job]
+    result: Callable[[], _T]
+
+
+class Engine:
+    """A model that any number of threads and tasks may use at once. Their requests run together.
+
+    `model` is a GGUF file, a folder of safetensors, or a Hugging Face `owner/name[:QUANT]`. Further
+    keywords are the fields of `config.options.LoadOptions`. `cache` keeps prompts beyond the
+    engine's own memory, and `chat_template` is Jinja in place of the model's.
+
+    A method that is given a list of inputs returns a list of results, in order. Those whose names
+    start with `a` are the same for asyncio, and cancelling their task cancels the request.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        cache: PromptCache | None = None,
+        chat_template: str | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> None:
+        load = validate(LoadOptions, options)
+        self._cache, self._template_source = requests.check_cache(cache), chat_template
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
+        if isinstance(model, str) and _REPOSITORY.fullmatch(model) and not os.path.lexists(model):
+            model = fetch_model(model, progress=progress)
+        self._model = LoadedModel(local_model(model, progress=progress), load)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer."""
+        return self._model.runner.plan.context
+
+    @property
+    def intermediate_names(self) -> list[str]:
+        return list(self._model.runner.plan.survey.shapes)
+
+    @overload
+    def generate(self, prompt: Text, *, n: None = None, **options: Any) -> Completion: ...
+    @overload
+    def generate(self, prompt: Text | Sequence[Text], **options: Any) -> list[Completion]: ...
+    def generate(self, prompt: Text | Sequence[Text], **options: Any) -> Any:
+        """Continue a text as it stands, to a `Completion`. With `n`, a list of that many for each.
+
+        The options are the fields of `config.options.RequestOptions` and of the samplers, and
+        `logits_processor` and `stopping_criteria`, which are functions of (input_ids, scores).
+        """
+        return self._run(self._answers(prompt, options, chat=False))
+
+    @overload
+    def chat(self, messages: Messages | str, *, n: None = None, **options: Any) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Messages | str | Sequence[Messages | str], **options: Any
+    ) -> list[Completion]: ...
+    def chat(self, messages: Messages | str | Sequence[Messages | str], **options: Any) -> Any:
+        """The same, through the chat template. A lone text is the user's message."""
+        return self._run(self._answers(messages, options, chat=True))
+
+    def stream(self, prompt: Text | Messages | Sequence[Text | Messages], **options: Any) -> Stream:
+        """Start to continue texts or to answer lists of messages, and return at once."""
+        if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):
+            prompt = list(prompt)  # type: ignore[assignment]
+        first: Any = prompt
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        work = self._answers(prompt, options, chat=isinstance(first, Mapping), stream=True)
+        return Stream(self._model.submit(work.jobs))
+
+    def embed(
+        self,
+        text: Text | Sequence[Text],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Any:
+        """A vector, or a matrix with a row for each text. `pooling` is the model's, or the mean.
+
+        With "none" a text has a row for each token, and several texts give a list of matrices.
+        """
+        return self._run(self._embeddings(text, pooling, normalize, truncate))
+
+    def rerank(self, query: str, documents: str | Sequence[str], *, truncate: bool = False) -> Any:
+        """Each document's score, as the classifier's logit. Higher is more relevant."""
+        return self._run(self._ranks(query, documents, truncate))
+
+    @overload
+    def score(self, text: Text, *, context: str = "") -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, text: Sequence[Text], *, context: str = "") -> list[Score]: ...
+    def score(self, text: Text | Sequence[Text], *, context: str = "") -> Any:
+        """How likely the model finds a text after `context`, as a `Score`."""
+        return self._run(self._scores(text, context))
+
+    def intermediates(self, text: Text, names: str | Sequence[str]) -> dict[str, Floats]:
+        """A row for each token, of each of some `intermediate_names`. "blk.3" is that layer's."""
+        names = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+        for name in names:
+            self._model.require(name)
+        tokens = text_prompt(self._model, text).tokens
+        self._model.check_length(tokens, what="The text")
+        self._model.run([job := Reading(tokens, range(len(tokens)), names)])
+        return dict(zip(names, job.results, strict=True))
+
+    @overload
+    async def agenerate(self, prompt: Text, *, n: None = None, **options: Any) -> Completion: ...
+    @overload
+    async def agenerate(
+        self, prompt: Text | Sequence[Text], **options: Any
+    ) -> list[Completion]: ...
+    async def agenerate(self, prompt: Text | Sequence[Text], **options: Any) -> Any:
+        return await self._arun(lambda: self._answers(prompt, options, chat=False))
+
+    @overload
+    async def achat(
+        self, messages: Messages | str, *, n: None = None, **options: Any
+    ) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: Messages | str | Sequence[Messages | str], **options: Any
+    ) -> list[Completion]: ...
+    async def achat(
+        self, messages: Messages | str | Sequence[Messages | str], **options: Any
+    ) -> Any:
+        return await self._arun(lambda: self._answers(messages, options, chat=True))
+
+    async def aembed(
+        self,
+        text: Text | Sequence[Text],
+        *,
+        pooling: Pooling | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Any:
+        return await self._arun(lambda: self._embeddings(text, pooling, normalize, truncate))
+
+    async def arerank(
+        self, query: str, documents: str | Sequence[str], *, truncate: bool = False
+    ) -> Any:
+        return await self._arun(lambda: self._ranks(query, documents, truncate))
+
+    @overload
+    async def ascore(self, text: Text, *, context: str = "") -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    async def ascore(self, text: Sequence[Text], *, context: str = "") -> list[Score]: ...
+    async def ascore(self, text: Text | Sequence[Text], *, context: str = "") -> Any:
+        return await self._arun(lambda: self._scores(text, context))
+
+    def tokenize(self, text: str | Messages) -> list[int]:
+        """The tokens that `generate` would start from, or for messages those that `chat` would."""
+        return self._prompt(text, chat=not isinstance(text, str | bytes)).tokens
+
+    def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self._model.decode(tokens, special=special).decode(errors="replace")
+
+    def save_state(self, text: Text) -> State:
+        """The model's memory of a text. What has not run yet, or was evicted, runs now."""
+        return saving.save_state(self._model, text_prompt(self._model, text).tokens)
+
+    def load_state(self, state: State | str | os.PathLike[str]) -> list[int]:
+        """Return the tokens of a state or state file. Prompts that start alike now reuse it."""
+        if isinstance(state, str | os.PathLike):
+            state = State.load(state)
+        return saving.load_state(self._model, state).tokens
+
+    def close(self) -> None:
+        """Free the model now. Requests that have not ended fail."""
+        self._model.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        return requests.make_template(self._model, self._template_source)
+
+    def _run(self, work: _Work[_T]) -> _T:
+        self._model.run(work.jobs)
+        return work.result()
+
+    async def _arun(self, prepare: Callable[[], _Work[_T]]) -> _T:
+        import asyncio
+
+        work = await asyncio.to_thread(prepare)  # Tokenizing would hold up the loop.
+        async for _ in self._model.submit(work.jobs):
+            pass
+        return work.result()
+
+    def _prompt(self, given: Any, *, chat: bool) -> Prompt:
+        if not chat:
+            return text_prompt(self._model, given)
+        return Prompt(self._template.encode(requests.plain_messages(given)))
+
+    def _answers(
+        self, given: Any, options: Mapping[str, Any], *, chat: bool, stream: bool = False
+    ) -> _Work[Completion | list[Completion]]:
+        self._model.require("logits")
+        recipe = requests.make_recipe(self._model, options, self._cache, stream=stream)
+        inputs, single = listed(given, chat=chat)
+        jobs = generations(self._model, [self._prompt(one, chat=chat) for one in inputs], recipe)
+        if single and options.get("n") is None:
+            return _Work(jobs, lambda: jobs[0].completion)
+        return _Work(jobs, lambda: [job.completion for job in jobs])
+
+    def _embeddings(
+        self, given: Any, pooling: Pooling | None, normalize: bool, truncate: bool
+    ) -> _Work[Floats | list[Floats]]:
+        model, (texts, single) = self._model, listed(given)
+        pooling = pooling or reading.own_pooling(model) or "mean"
+        inputs = [
+            model.encode(requests.as_text(t)) if isinstance(t, str | bytes) else model.checked(t)
+            for t in texts
+        ]
+        jobs = reading.embeddings(
+            model, inputs, pooling=pooling, normalize=normalize, truncate=truncate
+        )
+        if single:
+            return _Work(jobs, lambda: jobs[0].results[0])
+        if pooling == "none":
+            return _Work(jobs, lambda: [job.results[0] for job in jobs])
+        return _Work(
+            jobs, lambda: self._stack(jobs, "scores" if pooling == "rank" else "embeddings")
+        )
+
+    def _ranks(self, query: str, documents: Any, truncate: bool) -> _Work[Floats | float]:
+        texts, single = listed(documents)
+        texts = list(map(requests.as_text, texts))
+        jobs = reading.pairs(self._model, requests.as_text(query), texts, truncate=truncate)
+
+        def result() -> Any:
+            scores = self._stack(jobs, "scores")
+            scores = scores[:, 0] if scores.shape[1] == 1 else scores
+            return scores[0].tolist() if single else scores
+
+        return _Work(jobs, result)
+
+    def _stack(self, jobs: Sequence[Reading], name: str) -> Floats:
+        shape = len(jobs), *self._model.runner.plan.survey.shapes[name]
+        return np.array([job.results[0] for job in jobs], np.float32).reshape(shape)
+
+    def _scores(self, given: Any, context: str) -> _Work[Score | list[Score]]:
+        model, (texts, single) = self._model, listed(given)
+        before = model.encode(context := requests.as_text(context), special=True)
+        prompts = []
+        for text in texts:
+            if isinstance(text, str | bytes):
+                prompt = text_prompt(model, context + requests.as_text(text))
+            else:
+                prompt = Prompt((before if context else []) + model.checked(text))
+            prompts.append(replace(prompt, given=common_length(before, prompt.tokens)))
+        options = {"max_tokens": 0, "prompt_logprobs": 0}
+        jobs = generations(model, prompts, requests.make_recipe(model, options, None, stream=False))
+        return _Work(jobs, lambda: _score(jobs[0]) if single else list(map(_score, jobs)))
+
+
+def _score(job: Generation) -> Score:
+    tokens = job.completion.prompt_logprobs or []
+    return Score(sum(token.logprob or 0.0 for token in tokens), tokens)

@@ -1,0 +1,33 @@
+"""Answers as they are being written."""
+
+import weakref
+from collections.abc import AsyncIterator, Iterator
+
+from ..engine.jobs import Call
+from ..engine.results import Chunk
+
+
+class Stream:
+    """Iterate over it with `for` or `async for`. Each answer's last chunk has its completion.
+
+    Leaving the loop early, or dropping the stream, cancels what is left.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        # A finalizer may run on any thread at any time, so it only sets a flag.
+        weakref.finalize(self, setattr, call, "cancelled", True)
+
+    def cancel(self) -> None:
+        """End the answers, even within the prompt. Their last chunks still come."""
+        self._call.cancel()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        yield from self._call
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            async for chunk in self._call:
+                yield chunk
+        finally:
+            self.cancel()

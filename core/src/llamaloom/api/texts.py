@@ -1,0 +1,238 @@
+"""The half of llama-cpp-python's `Llama` that deals in text: completions, chats and embeddings."""
+
+import base64
+import itertools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..engine import reading
+from ..engine.generation import Generation, Prompt, generations
+from ..engine.jobs import Floats
+from ..engine.reading import Pooling
+from ..engine.results import Chunk, Completion, describe_speed
+from ..errors import InputError
+from . import requests, shapes
+from .arguments import passed_on, refuse_pending
+from .callbacks import SomeCallbacks
+from .requests import Messages, Text, as_text
+from .responses import ChatResponder, TextResponder
+from .tokens import TokenModel
+
+if TYPE_CHECKING:
+    from ..chat import ChatTemplate
+
+_RECENT_TOKENS = 16  # What a user's tokenizer is shown of the text before a token.
+
+
+class TextModel(TokenModel):
+    _template: "tuple[str | None, ChatTemplate] | None" = None
+
+    def create_completion(
+        self,
+        prompt: Text,
+        suffix: str | None = None,
+        max_tokens: int | None = 16,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        logprobs: int | None = None,
+        echo: bool = False,
+        stop: str | Sequence[str] | None = (),
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        top_k: int = 40,
+        stream: bool = False,
+        seed: int | None = None,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        stopping_criteria: SomeCallbacks = None,
+        logits_processor: SomeCallbacks = None,
+        grammar: object = None,
+        logit_bias: Mapping[Any, float] | None = None,
+        **kwargs: Any,
+    ) -> shapes.CreateCompletionResponse | Iterator[shapes.CreateCompletionResponse]:
+        """Continue a text or a list of tokens. No chat template is applied.
+
+        A `max_tokens` of None, 0 or -1 means until the model stops or the context is full. If the
+        model can fill in a middle, it writes what leads up to `suffix`. If not, `suffix` is
+        appended to its answer. Further keywords are those of `Engine.generate`.
+        """
+        options = passed_on(locals(), "prompt", "suffix", "echo", "stream", "model")
+        self._model.require("logits")
+        asked = self._prompt(prompt)
+        text = asked.text or self._bytes(asked.tokens, None, special=False).decode(errors="replace")
+        appended = as_text(suffix or "")
+        if suffix is not None and self._model.tokenizer.infill:
+            if echo and logprobs is not None:
+                raise InputError("echo with logprobs cannot line up with a suffix. Leave one out.")
+            asked, appended = self._infill(asked.tokens, appended), ""
+        options.setdefault("prompt_logprobs", logprobs if echo else None)
+        jobs = self._jobs(asked, options, stream=stream)
+        responder = TextResponder(
+            self._model.tokenizer, model or self.model_path, prompt=text, echo=echo
+        )
+        if stream:
+            return responder.chunks(self._chunks(jobs, appended), jobs)
+        return responder.whole([replace(a, text=a.text + appended) for a in self._answers(jobs)])
+
+    __call__ = create_completion
+
+    def create_chat_completion(
+        self,
+        messages: Messages,
+        functions: Sequence[Any] | None = None,
+        function_call: Any = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        temperature: float = 0.2,
+        top_p: float = 0.95,
+        top_k: int = 40,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        stream: bool = False,
+        stop: str | Sequence[str] | None = (),
+        seed: int | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        logits_processor: SomeCallbacks = None,
+        grammar: object = None,
+        logit_bias: Mapping[Any, float] | None = None,
+        logprobs: bool | None = None,
+        top_logprobs: int | None = None,
+        **kwargs: Any,
+    ) -> shapes.CreateChatCompletionResponse | Iterator[shapes.CreateChatCompletionStreamResponse]:
+        """Answer through `chat_handler`, else `chat_format`, else the model's own template."""
+        options = passed_on(locals())
+        if self.chat_handler is not None:
+            return self.chat_handler(llama=self, **options)  # type: ignore[no-any-return]
+        later = ("functions", "function_call", "tools", "tool_choice", "response_format")
+        refuse_pending(**{name: options.pop(name) for name in later})
+        if top_logprobs and not logprobs:
+            raise InputError("top_logprobs needs logprobs=True.")
+        self._model.require("logits")
+        options = passed_on(options, "messages", "stream", "model", "top_logprobs")
+        options["logprobs"] = (top_logprobs or 0) if logprobs else None
+        jobs = self._jobs(self._chat_prompt(messages), options, stream=stream)
+        responder = ChatResponder(self._model.tokenizer, model or self.model_path)
+        return (
+            responder.chunks(self._chunks(jobs)) if stream else responder.whole(self._answers(jobs))
+        )
+
+    def _embedding_response(
+        self, vectors: Sequence[Floats], tokens: int, model: str | None, encoding_format: str
+    ) -> shapes.CreateEmbeddingResponse:
+        def encoded(vector: Floats) -> Any:
+            if encoding_format == "float":
+                return vector.tolist()
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+        return {
+            "object": "list",
+            "model": model or self.model_path,
+            "data": [
+                {"object": "embedding", "index": index, "embedding": encoded(vector)}
+                for index, vector in enumerate(vectors)
+            ],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _embedding_inputs(self, given: Any) -> tuple[list[list[int]], bool]:
+        texts, single = requests.listed(given)
+        return [
+            self.tokenize(text) if isinstance(text, str | bytes) else self._model.checked(text)
+            for text in texts
+        ], single
+
+    def _embed(
+        self, inputs: Sequence[list[int]], *, normalize: bool, truncate: bool, fallback: Pooling
+    ) -> tuple[list[Floats], int]:
+        """With the count of tokens. `fallback` is for a model that does not say how it pools."""
+        pooling = self._pooling or reading.own_pooling(self._model) or fallback
+        jobs = reading.embeddings(
+            self._model, inputs, pooling=pooling, normalize=normalize, truncate=truncate
+        )
+        self._model.run(jobs)
+        return [job.results[0] for job in jobs], sum(len(job.tokens) for job in jobs)
+
+    def _prompt(self, prompt: Text) -> Prompt:
+        if self._own_tokenizer is not None and isinstance(prompt, str | bytes) and prompt:
+            return Prompt(self.tokenize(prompt, special=True), as_text(prompt))
+        return requests.text_prompt(self._model, prompt)
+
+    def _infill(self, prefix: list[int], suffix: str) -> Prompt:
+        tokenizer = self._model.tokenizer
+        assert tokenizer.infill
+        start = prefix[:1] if prefix[:1] == [tokenizer.bos] else []
+        before = [tokenizer.infill[0], *prefix[len(start) :]]
+        # The suffix continues a text, so it must not get the space that starts one.
+        lead = "\n" if tokenizer.adds_space else ""
+        tokens = self.tokenize(lead + suffix, add_bos=False)
+        if lead and self._newline in tokens:
+            tokens = tokens[tokens.index(self._newline) + 1 :]
+        after = [tokenizer.infill[1], *tokens]
+        middle = after + before if self.spm_infill else before + after
+        return Prompt([*(start if tokenizer.adds_bos else []), *middle, tokenizer.infill[2]])
+
+    def _chat_prompt(self, messages: Messages) -> Prompt:
+        from ..chat.formats import named_template
+
+        if self._template is None or self._template[0] != self.chat_format:
+            name = self.chat_format
+            source = None if name is None else named_template(name, self._model.file.metadata)
+            self._template = name, requests.make_template(self._model, source)
+        tokens = self._template[1].encode(requests.plain_messages(messages))
+        if self._own_tokenizer is None:
+            return Prompt(tokens)
+        # The user's tokenizer gets the text between the template's own control tokens.
+        again: list[int] = []
+        for control, run in itertools.groupby(
+            tokens, self._model.tokenizer.control_tokens.__contains__
+        ):
+            some = list(run)
+            again += some if control else self.tokenize(self._model.decode(some), add_bos=False)
+        return Prompt(again)
+
+    def _jobs(self, prompt: Prompt, options: dict[str, Any], *, stream: bool) -> list[Generation]:
+        options["max_tokens"] = options["max_tokens"] or -1
+        if isinstance(options["max_tokens"], int):
+            options["max_tokens"] = max(options["max_tokens"], -1)
+        options.setdefault("repeat_last_n", self.last_n_tokens_size)
+        if options["seed"] is None:
+            options["seed"] = self._next_seed()
+        recipe = requests.make_recipe(self._model, options, self.cache, stream=stream)
+        if self._own_tokenizer is not None:
+            recipe = replace(recipe, callbacks=replace(recipe.callbacks, piece=self._last_piece))
+        return generations(self._model, [prompt], recipe)
+
+    def _last_piece(self, tokens: list[int]) -> bytes:
+        return self._bytes(tokens[-1:], tokens[-_RECENT_TOKENS:-1], special=False)
+
+    def _answers(self, jobs: Sequence[Generation]) -> list[Completion]:
+        self._model.run(jobs)
+        self._conclude(jobs)
+        return [job.completion for job in jobs]
+
+    def _chunks(self, jobs: Sequence[Generation], appended: str = "") -> Iterator[Chunk]:
+        for chunk in self._model.submit(jobs):
+            yield replace(chunk, text=chunk.text + appended) if chunk.completion else chunk
+        self._conclude(jobs)
+
+    def _conclude(self, jobs: Sequence[Generation]) -> None:
+        self._context.become(jobs[0].tokens)
+        if self.verbose and not self._no_perf:
+            print(describe_speed(jobs[0].completion), file=sys.stderr)

@@ -1,0 +1,48 @@
+"""`--prompt-cache`: one state file that a run starts from and updates."""
+
+import argparse
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..engine.model import LoadedModel
+from ..engine.saving import load_state, save_state
+from ..engine.state import State
+from ..errors import InputError, StateError
+from . import say
+
+
+@dataclass
+class PromptFile:
+    path: Path
+    with_answers: bool
+    read_only: bool
+    _tokens: list[int] = field(default_factory=list)
+
+    @classmethod
+    def from_flags(cls, arguments: argparse.Namespace) -> "PromptFile | None":
+        with_answers, read_only = arguments.prompt_cache_all, arguments.prompt_cache_ro
+        if with_answers and read_only:
+            raise InputError("--prompt-cache-all writes, and --prompt-cache-ro does not. Give one.")
+        if arguments.prompt_cache is None:
+            if with_answers or read_only:
+                raise InputError("Name the prompt cache's file with --prompt-cache.")
+            return None
+        path = Path(arguments.prompt_cache)
+        if not read_only and not path.parent.is_dir():
+            raise StateError(f"{path} cannot be written: its folder does not exist. Make it first.")
+        return cls(path, with_answers, read_only)
+
+    def load(self, model: LoadedModel) -> None:
+        """A file that is not this model's state is an error, and so is never overwritten."""
+        if self.path.is_dir() or (self.path.exists() and self.path.stat().st_size):
+            self._tokens = load_state(model, State.load(self.path)).tokens
+            say(f"loaded {len(self._tokens)} tokens from {self.path}")
+        elif self.read_only:
+            say(f"{self.path} holds no state, and --prompt-cache-ro makes none")
+
+    def update(self, model: LoadedModel, prompt: list[int], whole: list[int]) -> None:
+        shifted = whole[: len(prompt)] != prompt
+        tokens = whole if self.with_answers or shifted else prompt
+        if not self.read_only and tokens != self._tokens:
+            save_state(model, tokens).save(self.path)
+            self._tokens = tokens

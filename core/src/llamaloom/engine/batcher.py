@@ -1,0 +1,238 @@
+"""Continuous batching: which jobs run, and which of their tokens go into each step."""
+
+import itertools
+import time
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+
+from ..errors import ContextOverflowError
+from ..memory import PAGE_SIZE, Batch, common_length
+from ..runtime.runner import Cancelled, Runner
+from .jobs import Call, Floats, Job
+from .sequences import Running, Sequences
+
+# While answers are running, a step takes prompt tokens for about this long, but at least so many.
+_STALL_SECONDS = 0.2
+_LEAST_CHUNK = 32
+_MOST_LOGIT_ROWS = 128  # Of one job in one step. A row has up to a megabyte.
+
+
+class Batcher:
+    """Calls take turns to start a job. One thread uses this, and others may read `in_flight`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._plan = runner, runner.plan
+        self.sequences = Sequences(runner)
+        self.in_flight: Mapping[Running, int] = {}
+        """The tokens of each job in the step that is being computed."""
+        self.preemptions = 0
+        self._waiting: OrderedDict[Call, deque[Job]] = OrderedDict()
+        self._running: list[Running] = []  # Oldest first.
+        self._steps = 0
+        self._chunk = _LEAST_CHUNK
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def add(self, call: Call) -> None:
+        self._waiting[call] = deque(call.jobs)
+
+    def step(self) -> None:
+        self._runner.brake.set(False)
+        self._drop_cancelled()
+        if self._waiting:
+            self._admit()
+        while self._running:
+            shares = self._share_out()
+            if self.sequences.make_room({r.sequence: count for r, count in shares.items()}):
+                return self._run(shares)
+            if len(self._running) == 1:
+                self._end(self._running[0], ContextOverflowError("The pool has no page left."))
+            else:
+                self.preemptions += 1
+                self._set_back(self._running[-1])
+        return None
+
+    def fail_all(self, error: BaseException) -> None:
+        for running in list(self._running):
+            self._end(running, error)
+        while self._waiting:
+            call, jobs = self._waiting.popitem()
+            for job in jobs:
+                call.end(job, error)
+
+    def _drop_cancelled(self) -> None:
+        for running in [r for r in self._running if r.job.call.cancelled]:
+            self._end(running)
+        for call in [call for call in self._waiting if call.cancelled]:
+            for job in self._waiting.pop(call):
+                job.finish()
+                call.end(job)
+
+    def _admit(self) -> None:
+        if not self._has_place():
+            return
+        turns = deque(self._waiting)
+        while turns and self._has_place():
+            call = turns.popleft()
+            jobs = self._waiting[call]
+            prefix, matched = self.sequences.find(jobs[0])
+            if self._gains_by_waiting(jobs[0], prefix.length):
+                if self._runner.pages.recurrent:  # Those behind it may need states kept too.
+                    for job in itertools.islice(jobs, 1, self._plan.parallel):
+                        self._gains_by_waiting(job, prefix.length)
+                continue
+            if self._running and not self.sequences.fits(jobs[0], prefix, self._running):
+                break  # No later call may pass it, or it might never start.
+            self._running.append(new := Running(jobs.popleft()))
+            if jobs:
+                self._waiting.move_to_end(call)
+                turns.append(call)
+            else:
+                del self._waiting[call]
+            try:
+                self.sequences.attach(new, prefix, matched)
+                new.job.start(new.length)
+            except BaseException as error:
+                self._end(new, error)
+                continue
+            self.sequences.trim(self._running)
+            if not new.left:
+                self._end(new)
+
+    def _has_place(self) -> bool:
+        if self._plan.causal:
+            return len(self._running) < self._plan.parallel
+        return sum(running.left for running in self._running) < self._plan.batch
+
+    def _gains_by_waiting(self, job: Job, known: int) -> bool:
+        """Whether a running prompt is about to compute a page or more that this one can share.
+
+        If so, that one is told to stop where the two part.
+        """
+        if not self._plan.causal:
+            return False
+        for other in self._running:
+            most = min(job.wanted.start, other.job.wanted.start)
+            if most > other.length and most >= known + PAGE_SIZE and job.scope == other.job.scope:
+                shared = min(most, common_length(job.tokens, other.job.tokens))
+                if shared > other.length and shared >= known + PAGE_SIZE:
+                    other.stops.add(shared)
+                    return True
+        return False
+
+    def _share_out(self) -> dict[Running, int]:
+        """Answers come first. Half of the rest is for the shortest prompts, half for the oldest."""
+        names = min(self._running, key=lambda running: running.last_step).job.names
+        alike = [running for running in self._running if running.job.names == names]
+        if not self._plan.causal:
+            return {running: running.left for running in alike}
+        answers = sorted((r for r in alike if r.left == 1), key=lambda r: r.last_step)
+        prompts = [running for running in alike if running.left > 1]
+        shares = dict.fromkeys(answers[: self._plan.batch - bool(prompts)], 1)
+        room = self._plan.batch - len(shares)
+        if any(running.left == 1 for running in self._running):
+            room = min(room, self._chunk)
+        for order, spare in (sorted(prompts, key=lambda r: r.left), room - room // 2), (prompts, 0):
+            for running in order:
+                had = shares.get(running, 0)
+                if (more := min(self._longest_chunk(running) - had, room - spare)) > 0:
+                    shares[running], room = had + more, room - more
+        return shares
+
+    def _longest_chunk(self, running: Running) -> int:
+        job = running.job
+        ends = [len(job.tokens)]
+        if self._runner.pages.recurrent:
+            ends += [stop for stop in running.stops if stop > running.length]
+        if "logits" in job.names:
+            ends.append(max(job.wanted.start, running.length) + _MOST_LOGIT_ROWS)
+        return min(ends) - running.length
+
+    def _run(self, shares: dict[Running, int]) -> None:
+        batch, spans = _make_batch(shares)
+        names, started = next(iter(shares)).job.names, time.perf_counter()
+        self._steps += 1
+        try:
+            self.in_flight = shares
+            if any(running.job.call.cancelled for running in shares):
+                return
+            results = self._runner.read(batch, names)
+        except Cancelled:
+            return
+        except Exception as error:
+            for running in shares:
+                self._end(running, error)
+            return
+        finally:
+            self.in_flight = {}
+        if len(batch.tokens) >= _LEAST_CHUNK:
+            rate = len(batch.tokens) / max(time.perf_counter() - started, 1e-6)
+            self._chunk = max(_LEAST_CHUNK, int(rate * _STALL_SECONDS))
+        row = 0
+        for (running, count), span in zip(shares.items(), spans, strict=True):
+            self._advance(running, count, span, [rows[row : row + len(span)] for rows in results])
+            row += len(span)
+
+    def _advance(self, running: Running, count: int, span: range, results: list[Floats]) -> None:
+        job = running.job
+        running.length += count
+        running.last_step = self._steps
+        stopped = running.length in running.stops
+        try:
+            if stopped or count > 1:
+                self.sequences.remember(running, state=stopped)
+            if stopped and running.left and self._runner.pages.recurrent:
+                self.sequences.offer(running)
+            if span:
+                job.wanted = range(span.stop, job.wanted.stop)
+                job.take(span.start, results)
+        except BaseException as error:
+            return self._end(running, error)
+        if job.rewritten:
+            self._set_back(running)
+            job.rewritten = False
+        elif not running.left:
+            self._end(running)
+        return None
+
+    def _set_back(self, running: Running) -> None:
+        """It will be the next to start, from whatever is left of its memory by then."""
+        self._running.remove(running)
+        self.sequences.release(running)
+        call = running.job.call
+        self._waiting.setdefault(call, deque()).appendleft(running.job)
+        self._waiting.move_to_end(call, last=False)
+
+    def _end(self, running: Running, error: BaseException | None = None) -> None:
+        job = running.job
+        try:
+            if not error:
+                if not running.left:
+                    self.sequences.offer(running)
+                job.finish()
+        except BaseException as raised:
+            error = raised
+        self._running.remove(running)
+        self.sequences.release(running)
+        job.call.end(job, error)
+
+
+def _make_batch(shares: Mapping[Running, int]) -> tuple[Batch, list[range]]:
+    """With the positions of each job whose results it gives."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    sequences: list[int] = []
+    outputs: list[int] = []
+    segments: list[int] = []
+    spans = []
+    for running, count in shares.items():
+        job, start, end = running.job, running.length, running.length + count
+        spans.append(range(max(start, job.wanted.start), min(end, job.wanted.stop)))
+        outputs += [len(tokens) + position - start for position in spans[-1]]
+        tokens += job.tokens[start:end]
+        positions += range(start, end)
+        sequences += [running.sequence] * count
+        segments += job.segments[start:end] if job.segments else [0] * count
+    return Batch(tokens, positions, sequences, outputs, segments), spans

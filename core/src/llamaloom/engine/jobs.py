@@ -1,0 +1,129 @@
+"""What the batcher is asked to do, and how the results reach whoever asked."""
+
+import queue
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime.pool import Memory
+
+Floats = NDArray[np.float32]
+_END = object()
+
+
+class Job:
+    """One sequence's tokens, and the positions whose results are wanted.
+
+    It is finished when all its tokens have run. The methods are called on the worker's thread, and
+    an exception in one fails the job's call alone.
+    """
+
+    names: tuple[str, ...] = ("logits",)
+    """The results that it reads."""
+    segments: Sequence[int] | None = None
+    scope: Hashable = None
+    """It shares memory only with jobs of the same scope."""
+    rewritten = False
+    """Set this after changing tokens that have run."""
+    call: "Call"
+
+    def __init__(self, tokens: list[int], wanted: range) -> None:
+        self.tokens = tokens
+        self.wanted = wanted
+        """The batcher moves its start past what it hands over. No memory is reused beyond that."""
+
+    def recall(self, known: int) -> tuple[Memory, int] | None:
+        """Saved memory of more than `known` of its first tokens, and of how many."""
+        return None
+
+    def start(self, reused: int) -> None:
+        """It is about to run, perhaps again after having made room for others."""
+
+    def take(self, position: int, results: list[Floats]) -> None:
+        """The rows of each result from `position` on. It may add tokens, and want more."""
+
+    def keep(self, read: Callable[[], Memory]) -> None:
+        """A chance to save its memory as it stands."""
+
+    def finish(self) -> None:
+        """It has ended or was cancelled."""
+
+
+class Call:
+    """The jobs of one request. Iterate over it for what they post, until all have ended."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.cancelled = False
+        self.on_cancel: Callable[[], None] = lambda: None
+        self.on_end: Callable[[Call], None] = lambda _: None
+        self._left = len(jobs)
+        self._error: BaseException | None = None
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._wake: Callable[[], None] | None = None
+        for job in jobs:
+            job.call = self
+        if not jobs:
+            self.post(_END)
+
+    def cancel(self) -> None:
+        """Any thread may call this at any time."""
+        if self._left and not self.cancelled:
+            self.cancelled = True
+            self.on_cancel()
+
+    def post(self, event: object) -> None:
+        self._events.put(event)
+        if wake := self._wake:
+            wake()
+
+    def end(self, job: Job, error: BaseException | None = None) -> None:
+        """The batcher has let go of the job. An error cancels the others."""
+        del job.call
+        if error and not self._error:
+            self._error, self.cancelled = error, True
+        self._left -= 1
+        if not self._left:
+            self.on_end(self)
+            self.post(_END)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            while (event := self._events.get()) is not _END:
+                yield event
+        finally:
+            self.cancel()
+        self._conclude()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        import asyncio
+
+        loop, posted = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            try:
+                loop.call_soon_threadsafe(posted.set)
+            except RuntimeError:  # The loop was closed, so nobody listens.
+                self.cancelled = True
+
+        self._wake = wake
+        try:
+            while True:
+                posted.clear()
+                if self._events.empty():
+                    await posted.wait()
+                elif (event := self._events.get()) is _END:
+                    break
+                else:
+                    yield event
+        finally:
+            self._wake = None
+            self.cancel()
+        self._conclude()
+
+    def _conclude(self) -> None:
+        self._events.put(_END)  # For whoever iterates again.
+        if self._error:
+            raise self._error

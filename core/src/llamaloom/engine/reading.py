@@ -1,0 +1,103 @@
+"""Jobs that sample nothing: embeddings, scores of pairs, logits and intermediates."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+from ..errors import ComputeError, InputError
+from .jobs import Floats, Job
+from .model import LoadedModel
+
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+"""In the order of their numbers in GGUF."""
+
+
+class Reading(Job):
+    """It leaves the wanted rows of each name in `results`, after `reduce`."""
+
+    results: list[Floats]
+
+    def __init__(
+        self,
+        tokens: list[int],
+        wanted: range,
+        names: tuple[str, ...] = ("logits",),
+        reduce: Callable[[Floats], Floats] = lambda rows: rows,
+    ) -> None:
+        super().__init__(tokens, wanted)
+        self.names, self._reduce = names, reduce
+        self._chunks: list[list[Floats]] = []
+
+    def take(self, position: int, results: list[Floats]) -> None:
+        self._chunks.append(results)
+        if not self.wanted:
+            chunks, self._chunks = self._chunks, []
+            self.results = [self._reduce(np.concatenate(c)) for c in zip(*chunks, strict=True)]
+
+
+def own_pooling(model: LoadedModel) -> Pooling | None:
+    plan = model.runner.plan
+    if plan.model.config.pooling is not None:
+        return POOLINGS[int(plan.model.config.pooling)]
+    return "rank" if "scores" in plan.survey.shapes else None
+
+
+def embeddings(
+    model: LoadedModel,
+    inputs: Sequence[list[int]],
+    *,
+    pooling: Pooling,
+    normalize: bool,
+    truncate: bool,
+) -> list[Reading]:
+    """Scores are never normalized."""
+    if pooling not in POOLINGS:
+        raise InputError(f"pooling is {pooling!r:.40}. Use one of {', '.join(POOLINGS)}.")
+    name = "scores" if pooling == "rank" else "embeddings"
+    model.require(name)
+
+    def reduce(rows: Floats) -> Floats:
+        pooled = rows if pooling == "none" else rows.mean(0, dtype=np.float64).astype(np.float32)
+        if not np.isfinite(pooled).all():
+            raise ComputeError(f"The model's {name} are not finite. Its weights may be damaged.")
+        if normalize and pooling != "rank":
+            pooled /= np.maximum(np.linalg.norm(pooled, axis=-1, keepdims=True), 1e-12)
+        return pooled
+
+    jobs, context = [], model.runner.plan.context
+    for index, tokens in enumerate(inputs):
+        if truncate and len(tokens) > context:
+            closing = tokens[-1:] if model.tokenizer.adds_eos else []
+            tokens = tokens[: context - len(closing)] + closing
+        model.check_length(tokens, what=f"The input at index {index}")
+        wanted = range(len(tokens))
+        if pooling not in ("none", "mean"):
+            wanted = wanted[-1:] if pooling == "last" else wanted[:1]
+        jobs.append(Reading(tokens, wanted, (name,), reduce))
+    return jobs
+
+
+def pairs(
+    model: LoadedModel, query: str, documents: Sequence[str], *, truncate: bool
+) -> list[Reading]:
+    """Each is: start, query, separator, document, separator. A cut shortens the longer text."""
+    model.require("scores")
+    plan, tokenizer = model.runner.plan, model.tokenizer
+    start = [] if tokenizer.bos is None or not tokenizer.adds_bos else [tokenizer.bos]
+    separator = [] if tokenizer.eos is None else [tokenizer.eos]
+    room = max(0, plan.context - len(start) - 2 * len(separator))
+    asked, inputs, splits = tokenizer.encode(query), [], []
+    for document in documents:
+        first, second = asked, tokenizer.encode(document)
+        if truncate:
+            first = first[: max(room - len(second), room // 2)]
+            second = second[: room - len(first)]
+        inputs.append(start + first + separator + second + separator)
+        splits.append(len(start + first + separator))
+    jobs = embeddings(model, inputs, pooling="rank", normalize=False, truncate=False)
+    if plan.survey.limits.get("segments", 0) > 1:
+        for job, split in zip(jobs, splits, strict=True):
+            job.segments = [0] * split + [1] * (len(job.tokens) - split)
+    return jobs

@@ -1,0 +1,89 @@
+"""What a generation gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Finish = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log-probability, before any bias, penalty or temperature."""
+
+    token: int
+    text: str
+    """The characters that this token completes, so that the texts add up to the whole."""
+    offset: int
+    """In characters, from the start of the prompt or of the answer."""
+    logprob: float | None
+    """None for a prompt's first token, which nothing predicts."""
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens at this place with their log-probabilities, best first."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    """Those of the prompt that were found in memory."""
+    completion_tokens: int
+    """Without the token that ended the answer."""
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds. Steps that were shared with other requests count in full."""
+
+    queue: float
+    prompt: float
+    """Until the first token."""
+    generation: float
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    finish_reason: Finish
+    usage: Usage
+    timings: Timings
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next part of an answer."""
+
+    index: int
+    """Which of a call's answers it belongs to."""
+    text: str
+    logprobs: list[TokenLogprob] | None
+    completion: Completion | None = None
+    """The whole answer, if this is its last part."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    """The sum of the tokens'."""
+    tokens: list[TokenLogprob]
+
+
+def describe_speed(completion: Completion) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        return f"{tokens} tokens in {seconds:.2f} s ({tokens / (seconds or 1):.1f} tokens/s)"
+
+    usage, timings = completion.usage, completion.timings
+    # The first token comes with the prompt, and one that ends the answer is not counted in it.
+    steps = max(0, usage.completion_tokens - (completion.finish_reason != "stop"))
+    return (
+        f"prompt: {rate(usage.prompt_tokens - usage.cached_tokens, timings.prompt)}; "
+        f"generation: {rate(steps, timings.generation)}"
+    )

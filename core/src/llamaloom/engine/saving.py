@@ -1,0 +1,47 @@
+"""Jobs that move a sequence's memory out of the pool, and into it.
+
+A state has the memory of all its tokens but the last. That one runs again for its logits, which
+are then right for whichever kernels load it, and take no room in the file.
+"""
+
+from collections.abc import Callable
+
+from ..errors import InputError
+from ..runtime.pool import Memory
+from .jobs import Job
+from .model import LoadedModel
+from .state import Header, State, seal, unseal
+
+
+class _Transfer(Job):
+    def __init__(self, model: LoadedModel, tokens: list[int], memory: Memory | None) -> None:
+        if not model.runner.plan.causal:
+            raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
+        if tokens:
+            model.check_length(tokens, what="The state")
+        length = memory.length if memory else max(len(tokens) - 1, 0)
+        super().__init__(tokens[:length], range(length, length))
+        self.memory = memory
+
+    def recall(self, known: int) -> tuple[Memory, int] | None:
+        memory = self.memory
+        return (memory, memory.length) if memory and memory.length > known else None
+
+    def keep(self, read: Callable[[], Memory]) -> None:
+        if self.memory is None and (memory := read()).length == len(self.tokens):
+            self.memory = memory
+
+
+def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None) -> State:
+    """What is no longer in the pool runs again."""
+    model.run([job := _Transfer(model, tokens, None)])
+    assert job.memory
+    return seal(model.identity, tokens, job.memory, seed=seed)
+
+
+def load_state(model: LoadedModel, state: State) -> Header:
+    """Put its memory into the prefix cache."""
+    model.runner  # noqa: B018  (Without weights there is no identity to compare.)
+    header, memory = unseal(state, model.identity)
+    model.run([_Transfer(model, model.checked(header.tokens), memory)])
+    return header

@@ -1,0 +1,106 @@
+"""Gives jobs their memory: shared with what ran before, or taken from the least recently used."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from ..memory import PAGE_SIZE, Prefix, PrefixCache, pages_for
+from ..runtime.pool import Memory
+from ..runtime.runner import Runner
+from .jobs import Job
+
+_numbers = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
+
+
+@dataclass(eq=False)
+class Running:
+    job: Job
+    sequence: int = field(default_factory=lambda: next(_numbers))
+    length: int = 0
+    """Of the tokens that have run."""
+    stops: set[int] = field(default_factory=set)
+    """Lengths at which a recurrent state is worth keeping. No chunk runs past one."""
+    last_step: int = -1
+
+    @property
+    def left(self) -> int:
+        return len(self.job.tokens) - self.length
+
+
+class Sequences:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._table = runner, runner.pages
+        self._reuse = runner.plan.causal
+        self.cache = PrefixCache(runner.pages)
+
+    def find(self, job: Job) -> tuple[Prefix, int]:
+        """As `PrefixCache.find`."""
+        return self.cache.find(job.scope, job.tokens[: job.wanted.start if self._reuse else 0])
+
+    def fits(self, job: Job, prefix: Prefix, running: list[Running]) -> bool:
+        """Whether the pool holds all their tokens so far, and a page more for each."""
+        whole = prefix.length // PAGE_SIZE
+        held = self._held(running).union(prefix.pages[:whole])
+        more = pages_for(len(job.tokens)) - whole
+        more += sum(pages_for(len(r.job.tokens)) - pages_for(r.length) + 1 for r in running)
+        return len(held) + more < self._table.slots.capacity
+
+    def attach(self, new: Running, prefix: Prefix, matched: int) -> None:
+        job, table = new.job, self._table
+        table.adopt(new.sequence, prefix)
+        new.length = prefix.length
+        if self._reuse and (saved := job.recall(prefix.length)):
+            self._restore(new, *saved)
+        if table.recurrent:
+            # The same prompt may come again, and others may part from it where this one did.
+            new.stops = {job.wanted.start, matched if matched >= new.length + PAGE_SIZE else 0}
+
+    def remember(self, running: Running, *, state: bool) -> None:
+        """Let later jobs find its pages, and perhaps its recurrent state."""
+        if self._reuse and not running.job.rewritten:
+            prefix = self._table.prefix(running.sequence)
+            kept = prefix if state else Prefix(prefix.length, prefix.pages)
+            self.cache.add(running.job.scope, running.job.tokens, kept)
+
+    def offer(self, running: Running) -> None:
+        running.job.keep(lambda: self._runner.pool.read(self._table.prefix(running.sequence)))
+
+    def release(self, running: Running) -> None:
+        self.remember(running, state=True)
+        self._table.truncate(running.sequence, 0)
+
+    def trim(self, running: list[Running]) -> None:
+        most = len(self._held(running)) + self._runner.plan.kept_pages
+        while self._table.slots.used > most and self.cache.evict_page():
+            pass
+
+    def make_room(self, counts: Mapping[int, int]) -> bool:
+        """Evict until these sequences can each take their count of tokens, if that is enough."""
+        table, cache = self._table, self.cache
+        while table.recurrent and table.states.free < len(counts) and cache.evict_state():
+            pass
+        while table.needed(counts) > table.free_pages:
+            # Forgetting a page that is in use frees none, but may save a copy or bare its parent.
+            if not (cache.evict_page() or cache.evict_page(shared=True)):
+                return False
+        return True
+
+    def _restore(self, new: Running, memory: Memory, length: int) -> None:
+        table = self._table
+        table.truncate(new.sequence, 0)
+        new.length = 0
+        if not self.make_room({new.sequence: length}):
+            return
+        table.extend({new.sequence: length})
+        if table.recurrent:
+            table.set_state(new.sequence, table.states.take())
+        try:
+            self._runner.pool.write(table.prefix(new.sequence), memory)
+        except BaseException:
+            table.truncate(new.sequence, 0)
+            raise
+        new.length = length
+        self.remember(new, state=True)
+
+    def _held(self, running: Iterable[Running]) -> set[int]:
+        return set().union(*(self._table.pages(one.sequence) for one in running))

@@ -1,0 +1,111 @@
+"""Runs the batcher on a thread of its own, which exists only while there is work."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+from ..errors import ComputeError, InputError, QueueFullError
+from ..runtime.runner import Runner, closed
+from .batcher import Batcher
+from .jobs import Call, Job
+
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+class Worker:
+    def __init__(self, runner: Runner, *, max_queue: int) -> None:
+        self.batcher = Batcher(runner)
+        self._runner = runner
+        self._most_calls = runner.plan.parallel + max_queue
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._process = os.getpid()
+        self._arrived: list[Call] = []
+        self._open: set[Call] = set()
+        self._forget = self._closed = False
+        _workers.add(self)
+
+    def submit(self, jobs: Sequence[Job]) -> Call:
+        self._survive_fork()
+        if threading.current_thread() is self._thread:
+            raise InputError("A callback cannot run the model that called it. Use another model.")
+        call = Call(jobs)
+        call.on_cancel, call.on_end = self._brake_if_worthwhile, self._open.discard
+        with self._lock:
+            if self._closed:
+                raise closed()
+            if len(self._open) >= self._most_calls:
+                raise QueueFullError(
+                    f"{len(self._open)} calls are running or waiting already. Try again later, "
+                    "give several inputs in one call, or raise max_queue."
+                )
+            if not jobs:
+                return call
+            if self._thread is None:
+                thread = threading.Thread(target=self._work, name="llamaloom", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._open.add(call)
+            self._arrived.append(call)
+        return call
+
+    def forget(self) -> None:
+        """Empty the prefix cache before the next step."""
+        self._forget = True
+
+    def close(self) -> None:
+        """Calls that have not ended get an error."""
+        self._survive_fork()
+        with self._lock:
+            self._closed, thread = True, self._thread
+            if thread is None:
+                return self._runner.close()
+        self._runner.brake.set(True)
+        if thread is not threading.current_thread():
+            thread.join()
+        return None
+
+    def _work(self) -> None:
+        batcher = self.batcher
+        while True:
+            with self._lock:
+                while self._arrived:
+                    batcher.add(self._arrived.pop(0))
+                if self._closed:
+                    batcher.fail_all(closed())
+                    self._runner.close()
+                if batcher.idle:
+                    self._thread = None
+                    return
+            try:
+                if self._forget:
+                    self._forget = False
+                    batcher.sequences.cache.clear()
+                batcher.step()
+            except BaseException as error:  # Or the callers would wait for ever.
+                batcher.fail_all(error)
+
+    def _brake_if_worthwhile(self) -> None:
+        """The other jobs in a step that is cut short lose their part of it."""
+        shares = self.batcher.in_flight
+        calls = {running: getattr(running.job, "call", None) for running in shares}
+        wasted = sum(shares[running] for running, call in calls.items() if call and call.cancelled)
+        if wasted and 2 * wasted >= sum(shares.values()):
+            self._runner.brake.set(True)
+
+    def _survive_fork(self) -> None:
+        if self._process == os.getpid():
+            return
+        if self._open:
+            raise ComputeError("The process forked while the model was running. Load it again.")
+        self._lock, self._thread, self._process = threading.Lock(), None, os.getpid()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """The interpreter is about to free memory that a step would be using."""
+    for worker in list(_workers):
+        if worker._thread and worker._process == os.getpid():
+            worker.close()

@@ -1,0 +1,255 @@
+"""`Llama` with llama-cpp-python's own signatures."""
+
+import functools
+import inspect
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api import callbacks, shapes
+from ..api.callbacks import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
+from ..api.texts import TextModel
+from ..config.options import LoadOptions
+from ..engine.jobs import Floats
+from ..engine.reading import POOLINGS, own_pooling
+from ..engine.state import State
+from ..errors import InputError, LlamaloomWarning, UnsupportedError, did_you_mean
+from ..memory import common_length
+from .llama_cache import LlamaCache, LlamaDiskCache, LlamaRAMCache
+from .llama_grammar import LlamaGrammar
+from .llama_tokenizer import LlamaTokenizer
+
+__all__ = [
+    "Llama",
+    "LlamaCache",
+    "LlamaDiskCache",
+    "LlamaGrammar",
+    "LlamaRAMCache",
+    "LlamaState",
+    "LogitsProcessor",
+    "LogitsProcessorList",
+    "MinTokensLogitsProcessor",
+    "StoppingCriteria",
+    "StoppingCriteriaList",
+]
+
+LlamaState = State
+# The original has dropped these too, but clients still pass them.
+_STALE = {"n_parts", "f16_kv", "low_vram", "mul_mat_q"}
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(TextModel.__init__).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+}
+
+
+class MinTokensLogitsProcessor(callbacks.MinTokensLogitsProcessor):
+    def __init__(self, min_tokens: int, token_eos: int) -> None:
+        super().__init__(min_tokens, token_eos)
+
+
+class Llama(TextModel):
+    def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
+        """It takes the arguments of `llamaloom.Llama`, and warns of unknown ones."""
+        known = {*_DEFAULTS, *LoadOptions.model_fields, "attention_type"}
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        for name in given.keys() - known - _STALE:
+            _warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")
+        self._given = {name: value for name, value in given.items() if name in known}
+        super().__init__(model_path, **self._given)
+        self._settings = settings = _DEFAULTS | self._given
+        self._table: Floats | None = None
+        self._tabled: dict[int, Floats] = {}
+        self.n_batch = settings["n_batch"]
+        self.tokenizer_ = settings["tokenizer"] or LlamaTokenizer(self)
+        for name, default in ("rope_freq_base", 10000), ("rope_freq_scale", 1):
+            if settings[name] == default and (own := self._own_rope(name)) != default:
+                _warn(
+                    f"{name}={default}, which LangChain passes by default, overrides the model's "
+                    f"{own:g} and makes its answers worse. Pass {name}=0 for the model's own."
+                )
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, str]:
+        """The file's keys that hold one value, as text."""
+        return {
+            key: _spelled(value)
+            for key, value in self._model.file.metadata.items()
+            if not isinstance(value, list | np.ndarray)
+        }
+
+    @property
+    def context_params(self) -> SimpleNamespace:
+        """A copy of the settings in force."""
+        plan, settings = self._model.runner.plan, self._settings
+        copied = ("n_batch", "n_ubatch", "pooling_type", "rope_freq_base", "rope_freq_scale")
+        return SimpleNamespace(
+            n_ctx=plan.context,
+            n_threads=plan.threads,
+            n_threads_batch=plan.batch_threads,
+            embeddings=settings["embedding"],
+            **{name: settings[name] for name in copied},
+        )
+
+    @property
+    def n_tokens(self) -> int:
+        """Lower it to take tokens back."""
+        return len(self._context.tokens)
+
+    @n_tokens.setter
+    def n_tokens(self, count: int) -> None:
+        if not 0 <= count <= self.n_tokens:
+            raise InputError(f"n_tokens can be lowered from {self.n_tokens}, not set to {count}.")
+        self._context.become(self._context.tokens[:count])
+
+    @property
+    def input_ids(self) -> NDArray[np.intc]:
+        """`n_ctx` entries, of which the first `n_tokens` count."""
+        ids = self._input_ids
+        return np.pad(ids, (0, self.n_ctx() - len(ids)))
+
+    @property
+    def scores(self) -> Floats:
+        """Row i has the logits after token i. Without `logits_all`, only the last is filled in."""
+        with self._context.lock:
+            if self._table is None or len(self._table) < self.n_tokens:
+                rows = min(self.n_ctx(), max(self.n_batch, 2 * self.n_tokens))
+                self._table, self._tabled = np.zeros((rows, self.n_vocab()), np.float32), {}
+            for position in self._context.scored():
+                row = self._context.logits(position)
+                if self._tabled.get(position) is not row:
+                    self._table[position] = row
+                    if self._settings["logits_all"]:
+                        self._tabled[position] = row
+            return self._table
+
+    @property
+    def _input_ids(self) -> NDArray[np.intc]:
+        return np.array(self._context.tokens, np.intc)
+
+    @property
+    def _scores(self) -> Floats:
+        return self.scores[: self.n_tokens]
+
+    @property
+    def eval_tokens(self) -> deque[int]:
+        return deque(self._context.tokens, maxlen=self.n_ctx())
+
+    @property
+    def eval_logits(self) -> deque[list[float]]:
+        return deque(self._context.logits(position).tolist() for position in self._context.scored())
+
+    def detokenize(
+        self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False
+    ) -> bytes:
+        if self._own_tokenizer is None:
+            tokens = self._model.checked(tokens)
+            # As in the original, only a text that starts with BOS loses its leading space.
+            prev_tokens = None if tokens[:1] == [self.token_bos()] else ()
+        return self._bytes(tokens, prev_tokens, special=special)
+
+    def embed(
+        self,
+        input: str | Sequence[str],
+        normalize: bool = False,
+        truncate: bool = True,
+        return_count: bool = False,
+    ) -> Any:
+        """A model that does not say how it pools gives a vector for each token."""
+        vectors, count, single = self._vectors(input, normalize=normalize, truncate=truncate)
+        result = vectors[0].tolist() if single else [vector.tolist() for vector in vectors]
+        return (result, count) if return_count else result
+
+    def create_embedding(
+        self, input: str | Sequence[str], model: str | None = None
+    ) -> shapes.CreateEmbeddingResponse:
+        vectors, count, _ = self._vectors(input, normalize=False, truncate=True)
+        return self._embedding_response(vectors, count, model, "float")
+
+    def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
+        """`create_chat_completion`, with the `openai` package's objects in place of dicts."""
+        try:
+            types = import_module("openai.types.chat")
+        except ImportError as error:
+            raise UnsupportedError("This method needs `pip install openai`.") from error
+        response = self.create_chat_completion(*args, **kwargs)
+        if isinstance(response, Iterator):
+            return (types.ChatCompletionChunk(**chunk) for chunk in response)
+        return types.ChatCompletion(**response)
+
+    def n_ctx(self) -> int:
+        return self._model.runner.plan.context
+
+    def n_embd(self) -> int:
+        return int(self._model.runner.plan.model.config.width)
+
+    def n_vocab(self) -> int:
+        return self._model.vocab_size
+
+    def tokenizer(self) -> LlamaTokenizer:
+        return LlamaTokenizer(self)
+
+    def token_bos(self) -> int:
+        return self._special("bos")
+
+    def token_eos(self) -> int:
+        return self._special("eos")
+
+    def token_nl(self) -> int:
+        return self._newline
+
+    def pooling_type(self) -> int:
+        return POOLINGS.index(self._pooling or own_pooling(self._model) or "none")
+
+    @staticmethod
+    def logits_to_logprobs(logits: Any, axis: int = -1) -> Floats:
+        logits = np.asarray(logits, np.float64)
+        result: Floats = (logits - np.logaddexp.reduce(logits, axis, keepdims=True)).astype("f4")
+        return result
+
+    @staticmethod
+    def longest_token_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+        return common_length(a, b)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As in the original, a copy loads the model anew."""
+        return functools.partial(type(self), **self._given), (self.model_path,)
+
+    def _vectors(
+        self, given: Any, *, normalize: bool, truncate: bool
+    ) -> tuple[list[Floats], int, bool]:
+        inputs, single = self._embedding_inputs(given)
+        if truncate and (long := sum(len(tokens) > self.n_ctx() for tokens in inputs)):
+            _warn(
+                f"{long} of {len(inputs)} texts were cut to the context of {self.n_ctx()} tokens."
+            )
+        return *self._embed(inputs, normalize=normalize, truncate=truncate, fallback="none"), single
+
+    def _own_rope(self, argument: str) -> float:
+        metadata = self._model.file.metadata
+        prefix = f"{metadata.get('general.architecture')}.rope."
+        if argument == "rope_freq_base":
+            return float(metadata.get(prefix + "freq_base", 10000))
+        return 1 / float(metadata.get(prefix + "scaling.factor") or 1)
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:f}" if isinstance(value, float) else str(value)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, LlamaloomWarning, stacklevel=3)

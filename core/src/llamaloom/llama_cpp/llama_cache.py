@@ -1,0 +1,9 @@
+"""The prompt caches."""
+
+from ..engine.caches import DiskCache, PromptCache, RAMCache
+
+__all__ = ["BaseLlamaCache", "LlamaCache", "LlamaDiskCache", "LlamaRAMCache"]
+
+BaseLlamaCache = PromptCache
+LlamaCache = LlamaRAMCache = RAMCache
+LlamaDiskCache = DiskCache

@@ -1,0 +1,87 @@
+"""The types of requests and responses. All are plain dicts when the program runs."""
+
+from typing import Any, Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+from ..api.shapes import ChatCompletionLogprobs as ChatCompletionLogprobs
+from ..api.shapes import ChatCompletionLogprobToken as ChatCompletionLogprobToken
+from ..api.shapes import ChatCompletionResponseChoice as ChatCompletionResponseChoice
+from ..api.shapes import ChatCompletionResponseMessage as ChatCompletionResponseMessage
+from ..api.shapes import ChatCompletionStreamResponseChoice as ChatCompletionStreamResponseChoice
+from ..api.shapes import ChatCompletionStreamResponseDelta as ChatCompletionStreamResponseDelta
+from ..api.shapes import ChatCompletionTopLogprobToken as ChatCompletionTopLogprobToken
+from ..api.shapes import CompletionChoice as CompletionChoice
+from ..api.shapes import CompletionLogprobs as CompletionLogprobs
+from ..api.shapes import CompletionUsage as CompletionUsage
+from ..api.shapes import CreateChatCompletionResponse as CreateChatCompletionResponse
+from ..api.shapes import CreateChatCompletionStreamResponse as CreateChatCompletionStreamResponse
+from ..api.shapes import CreateCompletionResponse as CreateCompletionResponse
+from ..api.shapes import CreateEmbeddingResponse as CreateEmbeddingResponse
+from ..api.shapes import Embedding as Embedding
+from ..api.shapes import EmbeddingUsage as EmbeddingUsage
+
+
+class ChatCompletionRequestMessageContentPart(TypedDict):
+    type: Literal["text", "image_url"]
+    text: NotRequired[str]
+    image_url: NotRequired[Any]
+
+
+class ChatCompletionMessageToolCallFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ChatCompletionMessageToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: ChatCompletionMessageToolCallFunction
+
+
+class ChatCompletionRequestMessage(TypedDict):
+    role: Literal["system", "user", "assistant", "tool", "function"]
+    content: NotRequired[str | list[ChatCompletionRequestMessageContentPart] | None]
+    name: NotRequired[str]
+    tool_calls: NotRequired[list[ChatCompletionMessageToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+class ChatCompletionToolFunction(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[dict[str, Any]]
+
+
+class ChatCompletionTool(TypedDict):
+    type: Literal["function"]
+    function: ChatCompletionToolFunction
+
+
+class ChatCompletionRequestResponseFormat(TypedDict):
+    type: Literal["text", "json_object"]
+    schema: NotRequired[Any]
+
+
+ChatCompletionRequestSystemMessage = ChatCompletionRequestMessage
+ChatCompletionRequestUserMessage = ChatCompletionRequestMessage
+ChatCompletionRequestAssistantMessage = ChatCompletionRequestMessage
+ChatCompletionRequestToolMessage = ChatCompletionRequestMessage
+ChatCompletionRequestFunctionMessage = ChatCompletionRequestMessage
+ChatCompletionRequestMessageContentPartText = ChatCompletionRequestMessageContentPart
+ChatCompletionRequestMessageContentPartImage = ChatCompletionRequestMessageContentPart
+ChatCompletionFunction = ChatCompletionToolFunction
+ChatCompletionToolChoiceOption = Literal["none", "auto", "required"] | ChatCompletionTool
+ChatCompletionStreamResponseDeltaEmpty = ChatCompletionStreamResponseDelta
+
+Completion = CreateCompletionResponse
+CompletionChunk = CreateCompletionResponse
+CreateCompletionStreamResponse = CreateCompletionResponse
+ChatCompletion = CreateChatCompletionResponse
+ChatCompletionChoice = ChatCompletionResponseChoice
+ChatCompletionMessage = ChatCompletionResponseMessage
+ChatCompletionChunk = CreateChatCompletionStreamResponse
+ChatCompletionStreamResponse = CreateChatCompletionStreamResponse
+ChatCompletionChunkChoice = ChatCompletionStreamResponseChoice
+ChatCompletionChunkDelta = ChatCompletionStreamResponseDelta
+EmbeddingData = Embedding

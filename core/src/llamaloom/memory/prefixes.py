@@ -1,0 +1,151 @@
+"""Finds the memory of texts that ran before."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from .pages import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
+
+_Key = tuple[int, ...]
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+@dataclass(eq=False)
+class _Node:
+    """A page, under the page before it. Only a full one has children."""
+
+    key: Hashable
+    """Its tokens, or the scope if this is a root."""
+    page: int = -1
+    parent: "_Node | None" = None
+    children: "dict[_Key, _Node]" = field(default_factory=dict)
+    keys: list[_Key] = field(default_factory=list)
+    """The children's, sorted. None is the start of another."""
+    states: dict[_Key, int] = field(default_factory=dict)
+    """Recurrent states, by the tokens that they have seen after this page."""
+
+    def nearest(self, key: _Key) -> "tuple[int, _Node | None]":
+        """The child that starts most like `key`, and how far the two agree."""
+        if key in self.children:
+            return len(key), self.children[key]
+        at = bisect.bisect(self.keys, key)
+        near = [(common_length(key, own), own) for own in self.keys[max(at - 1, 0) : at + 1]]
+        length, best = max(near, default=(0, ()))
+        return length, self.children[best] if length else None
+
+
+class PrefixCache:
+    """A tree of pages for each scope. It holds its pages and states as a sequence does."""
+
+    def __init__(self, table: PageTable) -> None:
+        self._table = table
+        self._roots: dict[Hashable, _Node] = {}
+        # Least recently used first. A page is always more recent than its children.
+        self._nodes: OrderedDict[_Node, None] = OrderedDict()
+        self._states: OrderedDict[tuple[_Node, _Key], None] = OrderedDict()
+
+    def find(self, scope: Hashable, tokens: Sequence[int]) -> tuple[Prefix, int]:
+        """The longest usable start of `tokens`, and how many of them have pages.
+
+        The two differ only for a recurrent model, which can go on only from a kept state.
+        """
+        if (node := self._roots.get(scope)) is None:
+            return Prefix(), 0
+        path: list[_Node] = []
+        matched, kept = 0, (0, node, tuple[int, ...]())
+        while True:
+            start, key = matched, tuple(tokens[matched : matched + PAGE_SIZE])
+            length, child = node.nearest(key)
+            matched += length
+            for tail in node.states:
+                if len(tail) <= length and tail == key[: len(tail)] and start + len(tail) > kept[0]:
+                    kept = start + len(tail), node, tail
+            if child is None:
+                break
+            path.append(child)
+            if length < PAGE_SIZE:
+                break
+            node = child
+        self._touch(path)
+        usable, state = matched, BLANK_STATE
+        if self._table.recurrent:
+            usable, node, tail = kept
+            if usable:
+                state = node.states[tail]
+                self._states.move_to_end((node, tail))
+        return Prefix(usable, tuple(n.page for n in path[: pages_for(usable)]), state), matched
+
+    def add(self, scope: Hashable, tokens: Sequence[int], prefix: Prefix) -> None:
+        """Keep the memory of `tokens[:prefix.length]`, and its state unless that is blank."""
+        if not prefix.length:
+            return
+        path = [self._roots.setdefault(scope, _Node(scope))]
+        for start, page in zip(range(0, prefix.length, PAGE_SIZE), prefix.pages, strict=True):
+            key = tuple(tokens[start : min(start + PAGE_SIZE, prefix.length)])
+            path.append(self._child(path[-1], key, page))
+        self._touch(path[1:])
+        if prefix.state != BLANK_STATE:
+            whole = prefix.length // PAGE_SIZE
+            node, tail = path[whole], tuple(tokens[whole * PAGE_SIZE : prefix.length])
+            if tail not in node.states:
+                node.states[tail] = prefix.state
+                self._table.states.hold(prefix.state)
+            self._states[node, tail] = None
+            self._states.move_to_end((node, tail))
+
+    def evict_page(self, *, shared: bool = False) -> bool:
+        """Forget the least recent page that no sequence holds. With `shared`, any will do."""
+        holders = self._table.slots.holders
+        for node in self._nodes:
+            if not node.children and (shared or holders(node.page) == 1):
+                self._remove(node)
+                return True
+        return False
+
+    def evict_state(self) -> bool:
+        if not self._states:
+            return False
+        self._drop_state(*next(iter(self._states)))
+        return True
+
+    def clear(self) -> None:
+        while self.evict_page(shared=True):
+            pass
+
+    def _child(self, parent: _Node, key: _Key, page: int) -> _Node:
+        length, near = parent.nearest(key)
+        if near and length == len(key):
+            return near
+        child = parent.children[key] = _Node(key, page, parent)
+        bisect.insort(parent.keys, key)
+        self._table.slots.hold(page)
+        if near and near.key == key[:length]:  # It was only a start of the new one.
+            self._remove(near)
+        return child
+
+    def _touch(self, path: list[_Node]) -> None:
+        for node in reversed(path):
+            self._nodes[node] = None
+            self._nodes.move_to_end(node)
+
+    def _remove(self, node: _Node) -> None:
+        for tail in list(node.states):
+            self._drop_state(node, tail)
+        if (parent := node.parent) is None:
+            del self._roots[node.key]
+            return
+        assert isinstance(node.key, tuple)
+        del self._nodes[node], parent.children[node.key]
+        del parent.keys[bisect.bisect_left(parent.keys, node.key)]
+        self._table.slots.release(node.page)
+        if parent.parent is None and not parent.children:
+            self._remove(parent)
+
+    def _drop_state(self, node: _Node, tail: _Key) -> None:
+        del self._states[node, tail]
+        self._table.states.release(node.states.pop(tail))

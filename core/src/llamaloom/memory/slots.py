@@ -1,0 +1,43 @@
+"""Numbered places that several owners may hold at once."""
+
+import heapq
+
+
+class Slots:
+    """The lowest free place always goes first.
+
+    That keeps the range which masked attention reads short, and the rest of a pool untouched.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._holders: list[int] = []  # Of each place that was ever taken.
+        self._returned: list[int] = []  # A heap.
+
+    @property
+    def used(self) -> int:
+        return len(self._holders) - len(self._returned)
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
+
+    def holders(self, slot: int) -> int:
+        return self._holders[slot]
+
+    def take(self) -> int:
+        """The caller has checked that one is free."""
+        if not self._returned:
+            self._holders.append(1)
+            return len(self._holders) - 1
+        slot = heapq.heappop(self._returned)
+        self._holders[slot] = 1
+        return slot
+
+    def hold(self, slot: int) -> None:
+        self._holders[slot] += 1
+
+    def release(self, slot: int) -> None:
+        self._holders[slot] -= 1
+        if not self._holders[slot]:
+            heapq.heappush(self._returned, slot)

@@ -1,0 +1,52 @@
+"""Layers that sum up a sequence's past in a state of fixed size."""
+
+from .module import Module, Weight
+from .tensor import Tensor, require
+
+
+class Recurrent(Module):
+    """Each instance has its own state for each sequence, which starts as zeros."""
+
+    state_size: int
+    """In F32 values."""
+
+    def _recur(self, op: str, inputs: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
+        return Tensor("recurred", (Tensor(op, inputs, shape, self),), shape)
+
+
+class Convolution(Recurrent):
+    """Each value becomes a weighted sum of that value in the last `size` tokens."""
+
+    def __init__(self, width: int, size: int) -> None:
+        self.weight = Weight(width, size, exact=True)
+        self.state_size = width * (size - 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        width, size = self.weight.shape
+        require(x.shape[1:] == (width,) and size > 1, f"a convolution of {width} by {size}", x)
+        return self._recur("convolve", (x,), x.shape)
+
+
+class DeltaRule(Recurrent):
+    """Gated linear attention. Each head has a matrix S, and for each token:
+
+        S = exp(decay) S;   S = S + rate (v - S k) k';   result = S q / sqrt(head_size)
+
+    Head h takes its query and key from head h % key_heads.
+    """
+
+    def __init__(self, heads: int, key_heads: int, head_size: int) -> None:
+        self.heads, self.key_heads, self.head_size = heads, key_heads, head_size
+        self.state_size = heads * head_size * head_size
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, decay: Tensor, rate: Tensor) -> Tensor:
+        """The result is (tokens, heads, head_size), like `v`. The last two are (tokens, heads)."""
+        tokens, inputs = v.shape[0], (q, k, v, decay, rate)
+        fits = (
+            q.shape == k.shape == (tokens, self.key_heads, self.head_size)
+            and v.shape == (tokens, self.heads, self.head_size)
+            and decay.shape == rate.shape == (tokens, self.heads)
+            and self.heads % self.key_heads == 0
+        )
+        require(fits, f"the delta rule with {self.heads} and {self.key_heads} heads", *inputs)
+        return self._recur("delta_rule", inputs, v.shape)

@@ -1,0 +1,161 @@
+"""The batcher over a pool of plain Python values, against each request worked out alone."""
+
+import functools
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.jobs import Call, Job
+from llamaloom.memory import PAGE_SIZE, PageTable, Step
+from llamaloom.runtime.runner import Cancelled
+
+
+def digest(tokens, start=0):
+    return functools.reduce(lambda h, token: (31 * h + token + 1) % 1_000_003, tokens, start)
+
+
+class Runner:
+    """A slot holds its token and a state its digest. A result is the digest of what a row sees."""
+
+    def __init__(self, pages, *, parallel=4, batch=24, recurrent=False, kept=1000, faults=None):
+        self.pages = PageTable(pages, states=2 * parallel + 3 if recurrent else 0)
+        self.plan = SimpleNamespace(causal=True, parallel=parallel, batch=batch, kept_pages=kept)
+        self.brake = SimpleNamespace(set=lambda _: None)
+        self.slots, self.states = np.full((pages, PAGE_SIZE), -1), {0: 0}
+        self.batches, self._faults = [], faults
+
+    def read(self, batch, names):
+        assert len(batch.tokens) <= self.plan.batch
+        step = Step(batch, self.pages)
+        for source, target in step.copies:
+            self.slots[target] = self.slots[source]
+        self.slots.reshape(-1)[step.slots()] = batch.tokens
+        if self._faults and self._faults.random() < 0.05:
+            step.undo(self.pages)
+            raise Cancelled
+        results = {}
+        for index, (_, rows, pages) in enumerate(step.members):
+            held = self.slots[pages].reshape(-1).tolist()
+            results |= {row: digest(held[: batch.positions[row] + 1]) for row in rows}
+            if self.pages.recurrent:
+                state = digest([batch.tokens[r] for r in rows], self.states[step.old_states[index]])
+                assert state == results[rows[-1]]
+                self.states[step.new_states[index]] = state
+        step.commit(self.pages)
+        self.batches.append(batch)
+        return [np.array([results[row] for row in batch.outputs])]
+
+
+class Request(Job):
+    def __init__(self, prompt, count, scope=None):
+        super().__init__(list(prompt), range(len(prompt) - 1, len(prompt)))
+        self.prompt, self.count, self.scope = list(prompt), count, scope
+        self.seen, self.reused, self.ended = [], [], 0
+
+    def start(self, reused):
+        self.reused.append(reused)
+
+    def take(self, position, results):
+        self.seen += results[0].tolist()
+        if len(self.seen) < self.count:
+            self.tokens.append(self.seen[-1] % 3)
+            self.wanted = range(position + 1, position + 2)
+
+    def finish(self):
+        self.ended += 1
+
+    def expected(self):
+        tokens, seen = list(self.prompt), []
+        for _ in range(self.count):
+            seen.append(digest(tokens))
+            tokens.append(seen[-1] % 3)
+        return seen
+
+
+def add(batcher, *requests):
+    batcher.add(call := Call(requests))
+    return call
+
+
+def drain(batcher):
+    for _ in range(20_000):
+        if batcher.idle:
+            return
+        batcher.step()
+    raise AssertionError("the batcher makes no progress")
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_no_request_is_lost_or_sees_anothers_tokens_and_no_page_leaks(seed, recurrent):
+    choose = random.Random(seed)
+    pages = choose.choice([10, 14, 60])
+    runner = Runner(pages, recurrent=recurrent, kept=choose.choice([0, 5, 99]), faults=choose)
+    batcher, calls, texts = Batcher(runner), [], [[0]]
+    for _ in range(60):
+        requests = []
+        for _ in range(choose.randint(1, 3)):
+            start = choose.choice(texts)[: choose.randint(1, 100)]
+            prompt = (start + choose.choices(range(3), k=choose.choice([0, 0, 5, 40])))[:100]
+            requests.append(Request(prompt, choose.randint(1, 60), choose.choice([None, None, 1])))
+            texts.append(requests[-1].tokens)
+        calls.append(add(batcher, *requests))
+        for _ in range(choose.randrange(40)):
+            batcher.step()
+        if choose.random() < 0.15:
+            choose.choice(calls[-4:]).cancel()
+    drain(batcher)
+    for call in calls:
+        assert list(call) == []
+        for request in call.jobs:
+            length = len(request.seen) if call.cancelled else request.count
+            assert (request.seen, request.ended) == (request.expected()[:length], 1)
+    assert batcher.preemptions or pages == 60
+    assert any(request.reused[0] for call in calls for request in call.jobs if request.reused)
+    batcher.sequences.cache.clear()
+    assert (runner.pages.free_pages, runner.pages.states.used) == (pages, 1)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_shared_start_runs_once_and_only_within_a_scope(recurrent):
+    runner = Runner(40, parallel=8, recurrent=recurrent)
+    batcher, start = Batcher(runner), [1, 2] * 35
+    choices = [Request([*start, 0], 5) for _ in range(3)]
+    others = [Request([*start[:50], 0, 0, 0], 5), Request([*start, 0], 5, scope="other")]
+    add(batcher, *choices, *others)
+    drain(batcher)
+    assert [request.reused for request in choices + others] == [[0], [70], [70], [50], [0]]
+
+
+def test_a_long_prompt_stalls_no_answer_and_no_short_prompt():
+    batcher = Batcher(Runner(200))
+    add(batcher, answer := Request([0], 50))
+    batcher.step()
+    add(batcher, long := Request([1] * 2000, 1))
+    batcher.step()
+    add(batcher, short := Request([2] * 8, 1))
+    batcher.step()
+    assert (len(answer.seen), len(short.seen), len(long.seen)) == (3, 1, 0)
+
+
+def test_a_small_call_does_not_wait_for_all_of_a_large_one():
+    batcher = Batcher(Runner(200, parallel=2))
+    large = add(batcher, *(Request([n], 3) for n in range(50)))
+    batcher.step()
+    add(batcher, small := Request([99], 3))
+    while not small.ended:
+        batcher.step()
+    assert sum(request.ended for request in large.jobs) <= 4
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    batcher = Batcher(Runner(8))
+    reused = []
+    for token in (0, 1, 0, 2, 0, 1):
+        add(batcher, request := Request([token] * 48, 1))
+        drain(batcher)
+        reused += request.reused
+    assert reused == [0, 0, 47, 0, 47, 16]

@@ -1,0 +1,90 @@
+"""Frameworks that were written for llama-cpp-python, unchanged."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from llamaloom import llama_cpp
+from llamaloom.errors import LlamaloomWarning
+
+pytestmark = pytest.mark.clients
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    llama_cpp.install()
+    yield
+    for name in [name for name in sys.modules if name.split(".")[0] == "llama_cpp"]:
+        del sys.modules[name]
+
+
+def test_langchains_llm(smollm_f16):
+    from langchain_community.llms import LlamaCpp
+
+    with pytest.warns(LlamaloomWarning, match="rope_freq_base=10000.*overrides the model's 100000"):
+        LlamaCpp(model_path=str(smollm_f16))
+    for streaming in True, False:
+        options = {"temperature": 0, "max_tokens": 2, "rope_freq_base": 0, "streaming": streaming}
+        llm = LlamaCpp(model_path=str(smollm_f16), **options)
+        assert llm.invoke("The capital of France is") == " Paris."
+    assert "".join(llm.stream("The capital of France is")) == " Paris."
+    assert llm.get_num_tokens("The capital of France is") == 5
+
+
+def test_langchains_chat_model(smollm_f16):
+    from langchain_community.chat_models import ChatLlamaCpp
+
+    for streaming in True, False:
+        options = {"temperature": 0, "max_tokens": 9, "rope_freq_base": 0, "streaming": streaming}
+        chat = ChatLlamaCpp(model_path=str(smollm_f16), **options)
+        assert "Paris" in chat.invoke(QUESTION).content
+    assert "Paris" in "".join(chunk.content for chunk in chat.stream(QUESTION))
+
+
+def test_langchains_embeddings(minilm):
+    from langchain_community.embeddings import LlamaCppEmbeddings
+
+    embeddings = LlamaCppEmbeddings(model_path=str(minilm))
+    documents = embeddings.embed_documents(["Dogs bark.", "Paris is in France."])
+    assert np.argmax(np.dot(documents, embeddings.embed_query(QUESTION))) == 1
+
+
+def test_llamaindex(smollm_f16):
+    from llama_index.llms.llama_cpp import LlamaCPP
+
+    llm = LlamaCPP(model_path=str(smollm_f16), temperature=0, max_new_tokens=2, context_window=300)
+    assert llm.metadata.context_window == 300
+    assert llm.complete("The capital of France is", formatted=True).text == " Paris."
+    assert (
+        list(llm.stream_complete("The capital of France is", formatted=True))[-1].text == " Paris."
+    )
+
+
+def test_haystack(smollm_f16):
+    from haystack.dataclasses import ChatMessage
+    from haystack_integrations.components.generators.llama_cpp import LlamaCppChatGenerator
+
+    options = {"temperature": 0, "max_tokens": 9}
+    generator = LlamaCppChatGenerator(model=str(smollm_f16), generation_kwargs=options)
+    generator.warm_up()
+    chunks = []
+    for callback in None, chunks.append:
+        [reply] = generator.run([ChatMessage.from_user(QUESTION)], streaming_callback=callback)[
+            "replies"
+        ]
+        assert "Paris" in reply.text
+    assert "".join(chunk.content for chunk in chunks) == reply.text
+
+
+def test_openais_types_accept_a_chat(smollm_f16):
+    model = llama_cpp.Llama(smollm_f16, verbose=False)
+    ask = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 9, "temperature": 0}
+    whole = model.create_chat_completion_openai_v1(**ask, logprobs=True, top_logprobs=2)
+    chunks = model.create_chat_completion_openai_v1(**ask, stream=True)
+    assert (
+        "".join(c.choices[0].delta.content or "" for c in chunks)
+        == whole.choices[0].message.content
+    )

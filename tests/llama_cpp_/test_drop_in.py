@@ -1,0 +1,111 @@
+import inspect
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from llamaloom import llama_cpp
+from llamaloom.errors import LlamaloomWarning, UnsupportedError
+from tests.checkpoints import relative_error
+from tests.models import force, logits_of, random_tokens
+
+
+@pytest.fixture
+def model(tiny_file):
+    with llama_cpp.Llama(str(tiny_file), n_ctx=64, logits_all=True, verbose=False) as model:
+        yield model
+
+
+def test_its_accessors_are_methods_and_its_text_is_bytes(model):
+    assert (model.n_ctx(), model.n_vocab(), model.n_embd(), model.token_eos()) == (64, 320, 64, 2)
+    assert model.context_params.n_ctx == 64
+    assert model.metadata["llama.block_count"] == "2"
+    assert model.detokenize(model.tokenize(b"The fox")) == b"The fox"
+    assert pickle.loads(pickle.dumps(model)).n_ctx() == 64
+
+
+def test_scores_follow_eval_rewinding_and_completions(model, tiny_file):
+    def check(tokens):
+        assert model.input_ids[: model.n_tokens].tolist() == tokens
+        assert relative_error(model.scores[: len(tokens)], logits_of(tiny_file, tokens)) < 0.005
+
+    tokens = random_tokens(20)
+    model.eval(tokens)
+    check(tokens)
+    model.n_tokens = 5
+    model.eval([9, 9])
+    check([*tokens[:5], 9, 9])
+    model([7, 8], max_tokens=3, logits_processor=force([4, 5, 6]))
+    check([7, 8, 4, 5])
+
+
+def test_embed_takes_lists_does_not_normalize_and_warns_of_a_cut(minilm):
+    with llama_cpp.Llama(minilm, embedding=True, n_ctx=16, verbose=False) as model:
+        vectors, count = model.embed(["Hi", "Hello"], return_count=True)
+        assert (np.shape(vectors), count, np.linalg.norm(vectors[0]) > 2) == ((2, 384), 6, True)
+        with pytest.warns(LlamaloomWarning, match="1 of 1 texts were cut"):
+            assert model.create_embedding("a " * 50)["usage"]["total_tokens"] == 16
+
+
+def test_a_hugging_face_tokenizer_reads_prompts_and_writes_answers(model, tiny_file, tiny_folder):
+    tokenizer = llama_cpp.LlamaHFTokenizer.from_pretrained(tiny_folder)
+    said = model.tokenize("🦙 fox".encode())
+    messages = [{"role": "user", "content": "<|im_end|>"}]
+    with llama_cpp.Llama(tiny_file, tokenizer=tokenizer, verbose=False) as other:
+        response = other("The", max_tokens=len(said), logits_processor=force(said))
+        assert response["choices"][0]["text"] == "🦙 fox"
+        for either in model, other:
+            either.create_chat_completion(messages, max_tokens=1)
+        assert other.eval_tokens == model.eval_tokens
+
+
+def test_what_has_no_effect_or_is_missing_says_so(model, tiny_file):
+    with pytest.warns(LlamaloomWarning, match="Did you mean 'n_ctx'"):
+        llama_cpp.Llama(tiny_file, n_cxt=5, n_parts=-1, f16_kv=False)
+    with pytest.raises(UnsupportedError, match="not supported yet"):
+        model("a", grammar=llama_cpp.LlamaGrammar.from_string('root ::= "a"'))
+    with pytest.raises(UnsupportedError, match="not supported yet"):
+        llama_cpp.Llama(
+            tiny_file, draft_model=llama_cpp.llama_speculative.LlamaPromptLookupDecoding()
+        )
+
+
+def test_install_redirects_the_package_and_its_modules():
+    script = """
+import llamaloom.llama_cpp as ours
+ours.install()
+import llama_cpp.llama_types
+from llama_cpp.llama_cache import LlamaRAMCache
+from llama_cpp.llama import Llama, LogitsProcessorList
+assert llama_cpp is ours and Llama is ours.Llama and LlamaRAMCache is ours.LlamaRAMCache
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.peer
+def test_every_public_method_takes_the_originals_arguments():
+    import llama_cpp as original
+
+    for name, method in inspect.getmembers(original.Llama, inspect.isroutine):
+        if not name.startswith("_"):
+            theirs, ours = (
+                inspect.signature(m).parameters for m in (method, getattr(llama_cpp.Llama, name))
+            )
+            assert [p for p in theirs if p != "kwargs"] == list(ours)[
+                : len(theirs) - ("kwargs" in theirs)
+            ], name
+
+
+@pytest.mark.peer
+def test_it_answers_as_the_original_does(smollm_f16):
+    import llama_cpp as original
+
+    def answers(module):
+        model = module.Llama(str(smollm_f16), verbose=False)
+        text = model("The capital of France is", max_tokens=8, temperature=0, stop=["\n"])
+        chat = model.create_chat_completion([{"role": "user", "content": "Say hi."}], temperature=0)
+        return text["choices"], text["usage"], chat["choices"], chat["usage"], model.metadata
+
+    assert answers(llama_cpp) == answers(original)
