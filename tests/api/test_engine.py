@@ -258,3 +258,22 @@ def test_ggmls_attention_reuses_prefixes_too(any_file, flash):
             assert (
                 relative_error(first_logits(engine, prompt), logits_of(any_file, prompt)[-1]) < 0.01
             )
+
+
+def test_an_interrupt_while_the_thread_starts_leaves_one_worker(engine, monkeypatch):
+    start, gate, started = threading.Thread.start, Gate(), []
+
+    def interrupted(thread):
+        start(thread)
+        started.append(thread)
+        if len(started) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("a")
+    stream = engine.stream("a", max_tokens=3, logits_processor=gate, **STEADY)
+    started[0].join(60)
+    assert gate.reached.wait(60) and not started[0].is_alive()
+    gate.opened.set()
+    assert len(list(stream)[-1].completion.tokens) == 3

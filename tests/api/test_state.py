@@ -160,12 +160,13 @@ def test_a_cache_keeps_to_its_size_by_dropping_the_least_recent(tiny_file, make_
     assert 40_000 < cache.cache_size <= 50_000
 
 
-def test_a_damaged_file_in_a_cache_costs_only_time_and_others_files_stay(tiny_file, tmp_path):
+@pytest.mark.parametrize("kept", [20, -9])
+def test_a_damaged_file_in_a_cache_costs_only_time_and_others_files_stay(tiny_file, tmp_path, kept):
     with Engine(tiny_file, cache=DiskCache(tmp_path)) as engine:
         cached(engine, TOKENS)
     [path] = tmp_path.iterdir()
     (tmp_path / "mine.state").write_bytes(path.read_bytes())
-    path.write_bytes(path.read_bytes()[:-9])
+    path.write_bytes(path.read_bytes()[:kept])
     with Engine(tiny_file, cache=DiskCache(tmp_path, 0)) as engine:
         with pytest.warns(LlamaloomWarning, match="damaged"):
             assert cached(engine, TOKENS) == 0

@@ -73,8 +73,8 @@ int measure(struct pair *, enum kind);
 )
 def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new):
     (tmp_path / "ggml.h").write_text(DECLARATIONS.replace(old, new))
-    (tmp_path / "ggml-alloc.h").touch()
-    (tmp_path / "ggml-backend.h").touch()
+    for other in ("alloc", "backend", "cpu"):
+        (tmp_path / f"ggml-{other}.h").touch()
     (tmp_path / "check.c").write_text(bindings.header_check(DECLARATIONS))
     command = [
         toolchain.find_compilers()[1],

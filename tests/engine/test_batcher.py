@@ -159,3 +159,22 @@ def test_the_least_recently_used_prefix_goes_first():
         drain(batcher)
         reused += request.reused
     assert reused == [0, 0, 47, 0, 47, 16]
+
+
+def test_a_supply_of_jobs_that_read_other_results_stalls_no_answer():
+    batcher = Batcher(Runner(200))
+    add(batcher, answer := Request([0], 10))
+    others = [Request([n, n], 1) for n in range(500)]
+    for other in others:
+        other.names = ("embeddings",)
+    add(batcher, *others)
+    for _ in range(20):
+        batcher.step()
+    assert answer.ended
+
+
+def test_finished_requests_keep_only_their_share_of_pages():
+    runner = Runner(200, kept=6)
+    add(batcher := Batcher(runner), *(Request([n], 64) for n in range(4)))
+    drain(batcher)
+    assert runner.pages.slots.used == 6 + 4  # And the latest.

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -20,25 +21,29 @@ class Context:
 
     def __init__(self, model: LoadedModel, *, logits_all: bool) -> None:
         self.tokens: list[int] = []
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._model, self._logits_all = model, logits_all
         self._rows: dict[int, Floats] = {}  # The logits after a position.
         self._chain: tuple[dict[str, Any], SamplerChain] | None = None
 
+    def locked(self) -> AbstractContextManager[object]:
+        self._model.worker.refuse_callbacks()
+        return self._lock
+
     def become(self, tokens: Sequence[int]) -> None:
-        with self.lock:
+        with self.locked():
             kept = common_length(self.tokens, tokens) if self._rows else 0
             self._rows = {position: row for position, row in self._rows.items() if position < kept}
             self.tokens[:] = tokens
 
     def extend(self, tokens: Sequence[int]) -> None:
-        with self.lock:
+        with self.locked():
             if tokens:
                 self._compute([*self.tokens, *tokens], len(self.tokens) if self._logits_all else -1)
                 self.tokens += tokens
 
     def logits(self, position: int = -1) -> Floats:
-        with self.lock:
+        with self.locked():
             if not -len(self.tokens) <= position < len(self.tokens):
                 raise InputError(
                     f"The context has {len(self.tokens)} tokens, and so no logits at {position}. "

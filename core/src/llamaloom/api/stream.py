@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
 
 from ..engine.jobs import Call
 from ..engine.results import Chunk
@@ -26,8 +27,6 @@ class Stream:
         yield from self._call
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
-        try:
-            async for chunk in self._call:
+        async with aclosing(aiter(self._call)) as chunks:
+            async for chunk in chunks:
                 yield chunk
-        finally:
-            self.cancel()

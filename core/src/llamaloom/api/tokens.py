@@ -282,7 +282,7 @@ class TokenModel:
         options["temperature"] = options.pop("temp")
         refuse_pending(grammar=options.pop("grammar"))
         adjust = make_callbacks(options.pop("logits_processor"), None).adjust
-        with context.lock:
+        with context.locked():
             logits = context.logits(position)
             if adjust:
                 logits = adjust(context.tokens[: position + 1 or None], logits.copy())

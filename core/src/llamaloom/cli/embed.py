@@ -60,10 +60,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _texts(arguments: argparse.Namespace) -> list[str]:
-    """A blank line is a text too, so that the output's lines match the input's."""
+    """A blank line between texts is one too, so that the output's lines match the input's."""
     given = list(arguments.prompt or ())
     if arguments.file or not (given or prompts.at_terminal()):
-        given.append(prompts.read_text(arguments.file or "-"))
+        given.append(prompts.read_text(arguments.file or "-").rstrip())
     if not any(given):
         raise InputError("There is no text. Give some with -p, -f or a pipe.")
     separator = arguments.embd_separator

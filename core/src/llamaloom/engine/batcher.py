@@ -28,6 +28,8 @@ class Batcher:
         self.preemptions = 0
         self._waiting: OrderedDict[Call, deque[Job]] = OrderedDict()
         self._running: list[Running] = []  # Oldest first.
+        self._deferred: dict[Call, tuple[Running, int]] = {}  # Until that one has this length.
+        self._turns: dict[tuple[str, ...], int] = {}  # The last step that read these results.
         self._steps = 0
         self._chunk = _LEAST_CHUNK
 
@@ -57,6 +59,7 @@ class Batcher:
     def fail_all(self, error: BaseException) -> None:
         for running in list(self._running):
             self._end(running, error)
+        self._deferred.clear()
         while self._waiting:
             call, jobs = self._waiting.popitem()
             for job in jobs:
@@ -66,6 +69,7 @@ class Batcher:
         for running in [r for r in self._running if r.job.call.cancelled]:
             self._end(running)
         for call in [call for call in self._waiting if call.cancelled]:
+            self._deferred.pop(call, None)
             for job in self._waiting.pop(call):
                 job.finish()
                 call.end(job)
@@ -77,11 +81,14 @@ class Batcher:
         while turns and self._has_place():
             call = turns.popleft()
             jobs = self._waiting[call]
+            if self._still_deferred(call):
+                continue
             prefix, matched = self.sequences.find(jobs[0])
-            if self._gains_by_waiting(jobs[0], prefix.length):
+            if awaited := self._worth_awaiting(jobs[0], prefix.length):
+                self._deferred[call] = awaited
                 if self._runner.pages.recurrent:  # Those behind it may need states kept too.
                     for job in itertools.islice(jobs, 1, self._plan.parallel):
-                        self._gains_by_waiting(job, prefix.length)
+                        self._worth_awaiting(job, prefix.length)
                 continue
             if self._running and not self.sequences.fits(jobs[0], prefix, self._running):
                 break  # No later call may pass it, or it might never start.
@@ -106,25 +113,33 @@ class Batcher:
             return len(self._running) < self._plan.parallel
         return sum(running.left for running in self._running) < self._plan.batch
 
-    def _gains_by_waiting(self, job: Job, known: int) -> bool:
-        """Whether a running prompt is about to compute a page or more that this one can share.
+    def _still_deferred(self, call: Call) -> bool:
+        if call in self._deferred:
+            other, length = self._deferred[call]
+            if other.length < length and other in self._running:
+                return True
+            del self._deferred[call]
+        return False
 
-        If so, that one is told to stop where the two part.
+    def _worth_awaiting(self, job: Job, known: int) -> tuple[Running, int] | None:
+        """A running prompt that is about to compute a page or more of this one, and up to where.
+
+        It is told to stop there.
         """
         if not self._plan.causal:
-            return False
+            return None
         for other in self._running:
             most = min(job.wanted.start, other.job.wanted.start)
             if most > other.length and most >= known + PAGE_SIZE and job.scope == other.job.scope:
                 shared = min(most, common_length(job.tokens, other.job.tokens))
                 if shared > other.length and shared >= known + PAGE_SIZE:
                     other.stops.add(shared)
-                    return True
-        return False
+                    return other, shared
+        return None
 
     def _share_out(self) -> dict[Running, int]:
         """Answers come first. Half of the rest is for the shortest prompts, half for the oldest."""
-        names = min(self._running, key=lambda running: running.last_step).job.names
+        names = min((r.job.names for r in self._running), key=lambda n: self._turns.get(n, -1))
         alike = [running for running in self._running if running.job.names == names]
         if not self._plan.causal:
             return {running: running.left for running in alike}
@@ -153,7 +168,7 @@ class Batcher:
     def _run(self, shares: dict[Running, int]) -> None:
         batch, spans = _make_batch(shares)
         names, started = next(iter(shares)).job.names, time.perf_counter()
-        self._steps += 1
+        self._turns[names] = self._steps = self._steps + 1
         try:
             self.in_flight = shares
             if any(running.job.call.cancelled for running in shares):
@@ -204,6 +219,7 @@ class Batcher:
         call = running.job.call
         self._waiting.setdefault(call, deque()).appendleft(running.job)
         self._waiting.move_to_end(call, last=False)
+        self._deferred.pop(call, None)
 
     def _end(self, running: Running, error: BaseException | None = None) -> None:
         job = running.job
@@ -214,6 +230,7 @@ class Batcher:
                 job.finish()
         except BaseException as raised:
             error = raised
+        self.sequences.trim(self._running)  # Before it leaves, so that the latest always stays.
         self._running.remove(running)
         self.sequences.release(running)
         job.call.end(job, error)

@@ -3,24 +3,25 @@
 import abc
 import contextlib
 import hashlib
+import math
 import os
 import re
 import threading
 import time
 import warnings
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import InputError, LlamaloomWarning, StateError
 from ..memory import PAGE_SIZE, common_length
 from ..runtime.pool import Memory
-from .state import PARTIAL_SUFFIX, Header, State, header_of, read_header, seal, unseal
+from .index import Index
+from .state import PARTIAL_SUFFIX, Header, LaterFormat, State, header_of, read_header, seal, unseal
 
 _DEFAULT_CAPACITY = 2 << 30
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.state")
 _ABANDONED_SECONDS = 3600
+_RESCAN_SECONDS = 5
 
 
 class PromptCache(abc.ABC):
@@ -54,71 +55,69 @@ class PromptCache(abc.ABC):
         """It turned out to be damaged."""
 
 
-class _Entry(NamedTuple):
-    header: Header
-    size: int
-
-
 class _Indexed(PromptCache):
     """Evicts the least recently used. Several models and threads may share one."""
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
         super().__init__(capacity_bytes)
         self._lock = threading.RLock()
+        self._index = Index()
 
     @property
     def cache_size(self) -> int:
-        with self._lock:
-            return sum(entry.size for entry in self._entries().values())
+        with self._current() as index:
+            return index.size
 
     def __contains__(self, key: Sequence[int]) -> bool:
-        with self._lock:
-            return any(common_length(e.header.tokens, key) for e in self._entries().values())
+        with self._current() as index:
+            return any(common_length(header.tokens, key) for _, header in index.near(key))
 
     def __getitem__(self, key: Sequence[int]) -> State:
-        with self._lock:
-            entries = self._entries().items()
-            return self._pick({n: common_length(e.header.tokens, key) for n, e in entries}, 0)
+        with self._current() as index:
+            return self._pick({n: common_length(h.tokens, key) for n, h in index.near(key)}, 0)
 
     def __setitem__(self, key: Sequence[int], value: State) -> None:
         if not isinstance(value, State):
             raise InputError(f"Expected a state from save_state, not {value!r:.40}.")
-        new = header_of(value)
+        new, size = header_of(value), value.llama_state_size
         if common_length(new.tokens, key) < min(len(new.tokens), len(key)):
             raise InputError("A state is found by its own tokens. Give them as the key.")
-        if value.llama_state_size > self.capacity_bytes:
+        if size > self.capacity_bytes:
             return
-        with self._lock:
-            entries = self._entries()
-            for name, (old, _) in list(entries.items()):
-                if old.model == new.model and new.usable(old.tokens[: old.length]) == old.length:
-                    self._delete(name)  # The new one has all that it has.
-                    entries.pop(name, None)
-            size = value.llama_state_size + sum(entry.size for entry in entries.values())
-            for name, entry in list(entries.items()):
-                if size > self.capacity_bytes:
-                    self._delete(name)
-                    size -= entry.size
-            self._write(_name(value), value)
+        with self._current() as index:
+            for name, old in dict(index.near(new.tokens, new.model)).items():
+                covered = new.usable(old.tokens[: old.length]) == old.length
+                if covered and old.tokens == new.tokens[: len(old.tokens)]:
+                    self._remove(name)
+            while index.size + size > self.capacity_bytes:
+                self._remove(next(iter(index.entries)))
+            self._write(name := _name(value), value)
+            index.add(name, new, size)
 
     def _best(self, model: str, tokens: Sequence[int], known: int) -> State:
-        with self._lock:
-            own = {n: e.header for n, e in self._entries().items() if e.header.model == model}
-            return self._pick({name: header.usable(tokens) for name, header in own.items()}, known)
+        with self._current() as index:
+            return self._pick({n: h.usable(tokens) for n, h in index.near(tokens, model)}, known)
 
     def _discard(self, state: State) -> None:
-        with self._lock:
-            self._delete(Path(state._source).name)
+        with self._current() as index:
+            for name in {Path(state._source).name, _name(state)} & index.entries.keys():
+                self._remove(name)
 
     def _pick(self, lengths: dict[str, int], known: int) -> State:
         name = max(lengths, key=lengths.__getitem__, default=None)
         if name is None or lengths[name] <= known:
             raise KeyError("No state starts with these tokens.")
+        self._index.entries.move_to_end(name)
         return self._read(name)
 
-    @abc.abstractmethod
-    def _entries(self) -> dict[str, _Entry]:
-        """A copy, with the least recently used first."""
+    def _remove(self, name: str) -> None:
+        self._delete(name)
+        self._index.remove(name)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Index]:
+        with self._lock:
+            yield self._index
 
     @abc.abstractmethod
     def _read(self, name: str) -> State: ...
@@ -133,20 +132,16 @@ class _Indexed(PromptCache):
 class RAMCache(_Indexed):
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
         super().__init__(capacity_bytes)
-        self._states: OrderedDict[str, tuple[_Entry, State]] = OrderedDict()
-
-    def _entries(self) -> dict[str, _Entry]:
-        return {name: entry for name, (entry, _) in self._states.items()}
+        self._states: dict[str, State] = {}
 
     def _read(self, name: str) -> State:
-        self._states.move_to_end(name)
-        return self._states[name][1]
+        return self._states[name]
 
     def _write(self, name: str, state: State) -> None:
-        self._states[name] = _Entry(header_of(state), state.llama_state_size), state
+        self._states[name] = state
 
     def _delete(self, name: str) -> None:
-        self._states.pop(name, None)
+        del self._states[name]
 
 
 class DiskCache(_Indexed):
@@ -159,7 +154,7 @@ class DiskCache(_Indexed):
     ) -> None:
         super().__init__(capacity_bytes)
         self._folder = Path(cache_dir).absolute()
-        self._headers: dict[str, Header] = {}  # A name is made from the content.
+        self._scanned, self._changed = -math.inf, 0
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -169,17 +164,35 @@ class DiskCache(_Indexed):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                     partial.unlink()
 
-    def _entries(self) -> dict[str, _Entry]:
-        found = []
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Index]:
+        """The folder's time misses another process's changes that come close to ours."""
+        with self._lock:
+            stale = time.monotonic() - self._scanned > _RESCAN_SECONDS
+            if stale or self._changed != self._folder_time():
+                self._scan()
+            try:
+                yield self._index
+            finally:
+                self._changed = self._folder_time()
+
+    def _folder_time(self) -> int:
+        with contextlib.suppress(OSError):
+            return self._folder.stat().st_mtime_ns
+        return 0
+
+    def _scan(self) -> None:
+        found, known = [], self._index.entries
         for path in self._folder.glob("*.state"):
             # Another process may have just evicted it, or a later release written it.
-            with contextlib.suppress(OSError, StateError):
+            with contextlib.suppress(OSError, LaterFormat):
                 if _FILE_NAME.fullmatch(path.name):
                     status = path.stat()
-                    entry = _Entry(self._headers.get(path.name) or _header(path), status.st_size)
-                    found.append((status.st_mtime_ns, path.name, entry))
-        self._headers = {name: entry.header for _, name, entry in found}
-        return {name: entry for _, name, entry in sorted(found)}
+                    if header := known[path.name][0] if path.name in known else _header(path):
+                        found.append((status.st_mtime_ns, path.name, header, status.st_size))
+        self._index, self._scanned = Index(), time.monotonic()
+        for _, name, header, size in sorted(found):
+            self._index.add(name, header, size)
 
     def _read(self, name: str) -> State:
         with contextlib.suppress(OSError):
@@ -227,9 +240,17 @@ def store_in(cache: PromptCache, model: str, tokens: list[int], memory: Memory) 
         _warn(error)
 
 
-def _header(path: Path) -> Header:
-    with path.open("rb") as file:
-        return read_header(file)
+def _header(path: Path) -> Header | None:
+    """A damaged file is deleted."""
+    try:
+        with path.open("rb") as file:
+            return read_header(file)
+    except LaterFormat:
+        raise
+    except StateError as error:
+        _warn(error)
+        path.unlink()
+        return None
 
 
 def _name(state: State) -> str:

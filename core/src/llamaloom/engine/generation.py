@@ -89,7 +89,7 @@ class Generation(Job):
         self._logprobs: list[TokenLogprob] = []
         self._sent_logprobs = 0
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
-        self._finish: Finish = "cancelled" if options.max_tokens else "length"
+        self._finish: Finish | None = None
         self._cached = 0
         self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
 
@@ -149,7 +149,7 @@ class Generation(Job):
         self.completion = Completion(
             text="".join(self._parts) + rest,
             tokens=answer,
-            finish_reason=self._finish,
+            finish_reason=self._finish or ("cancelled" if self.call.cancelled else "length"),
             usage=Usage(len(self._prompt.tokens), self._cached, len(answer)),
             timings=Timings(started - made, first - started, ended - first),
             logprobs=None if self._options.logprobs is None else self._logprobs,

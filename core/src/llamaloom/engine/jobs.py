@@ -1,16 +1,22 @@
 """What the batcher is asked to do, and how the results reach whoever asked."""
 
+import os
 import queue
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import ComputeError, InputError
 from ..runtime.pool import Memory
 
 Floats = NDArray[np.float32]
 _END = object()
+
+
+def forked() -> ComputeError:
+    return ComputeError("The process forked while the model was running. Load it again.")
 
 
 class Job:
@@ -59,7 +65,7 @@ class Call:
         self.cancelled = False
         self.on_cancel: Callable[[], None] = lambda: None
         self.on_end: Callable[[Call], None] = lambda _: None
-        self._left = len(jobs)
+        self._left, self._process = len(jobs), os.getpid()
         self._error: BaseException | None = None
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake: Callable[[], None] | None = None
@@ -91,13 +97,13 @@ class Call:
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            while (event := self._events.get()) is not _END:
+            while (event := self._next()) is not _END:
                 yield event
         finally:
             self.cancel()
         self._conclude()
 
-    async def __aiter__(self) -> AsyncIterator[Any]:
+    async def __aiter__(self) -> AsyncGenerator[Any, None]:
         import asyncio
 
         loop, posted = asyncio.get_running_loop(), asyncio.Event()
@@ -108,13 +114,15 @@ class Call:
             except RuntimeError:  # The loop was closed, so nobody listens.
                 self.cancelled = True
 
+        if self._wake:
+            raise InputError("Another task is reading this stream. Give each its own.")
         self._wake = wake
         try:
             while True:
                 posted.clear()
-                if self._events.empty():
+                if self._events.empty() and self._process == os.getpid():
                     await posted.wait()
-                elif (event := self._events.get()) is _END:
+                elif (event := self._next()) is _END:
                     break
                 else:
                     yield event
@@ -122,6 +130,11 @@ class Call:
             self._wake = None
             self.cancel()
         self._conclude()
+
+    def _next(self) -> object:
+        if self._process != os.getpid() and self._left:
+            raise forked()
+        return self._events.get()
 
     def _conclude(self) -> None:
         self._events.put(_END)  # For whoever iterates again.

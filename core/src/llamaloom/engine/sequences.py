@@ -70,6 +70,8 @@ class Sequences:
         self._table.truncate(running.sequence, 0)
 
     def trim(self, running: list[Running]) -> None:
+        if self._table.slots.used <= self._runner.plan.kept_pages:
+            return
         most = len(self._held(running)) + self._runner.plan.kept_pages
         while self._table.slots.used > most and self.cache.evict_page():
             pass

@@ -31,6 +31,10 @@ _CHECKSUM_BYTES = 32
 _SAMPLE_BYTES = 256
 
 
+class LaterFormat(StateError):
+    """It may well be whole."""
+
+
 class Header(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -179,7 +183,7 @@ def _header_size(start: bytes, source: str) -> int:
         )
     _, version, size = _START.unpack_from(start)
     if version != VERSION:
-        raise StateError(
+        raise LaterFormat(
             f"{source} has the format version {version}, and this release reads {VERSION}. "
             "Upgrade llamaloom, or make the state again."
         )

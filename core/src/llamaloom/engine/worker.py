@@ -6,10 +6,10 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from ..errors import ComputeError, InputError, QueueFullError
+from ..errors import InputError, QueueFullError
 from ..runtime.runner import Runner, closed
 from .batcher import Batcher
-from .jobs import Call, Job
+from .jobs import Call, Job, forked
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -29,8 +29,7 @@ class Worker:
 
     def submit(self, jobs: Sequence[Job]) -> Call:
         self._survive_fork()
-        if threading.current_thread() is self._thread:
-            raise InputError("A callback cannot run the model that called it. Use another model.")
+        self.refuse_callbacks()
         call = Call(jobs)
         call.on_cancel, call.on_end = self._brake_if_worthwhile, self._open.discard
         with self._lock:
@@ -47,9 +46,14 @@ class Worker:
                 thread = threading.Thread(target=self._work, name="llamaloom", daemon=True)
                 thread.start()
                 self._thread = thread
-            self._open.add(call)
             self._arrived.append(call)
+            self._open.add(call)
         return call
+
+    def refuse_callbacks(self) -> None:
+        """Call this before waiting for anything that may itself be waiting for the worker."""
+        if threading.current_thread() is self._thread:
+            raise InputError("A callback cannot run the model that called it. Use another model.")
 
     def forget(self) -> None:
         """Empty the prefix cache before the next step."""
@@ -57,7 +61,9 @@ class Worker:
 
     def close(self) -> None:
         """Calls that have not ended get an error."""
-        self._survive_fork()
+        if self._process != os.getpid():
+            self._open.clear()  # They are the parent's.
+            self._survive_fork()
         with self._lock:
             self._closed, thread = True, self._thread
             if thread is None:
@@ -71,6 +77,8 @@ class Worker:
         batcher = self.batcher
         while True:
             with self._lock:
+                if self._thread is not threading.current_thread():
+                    return  # Ctrl-C came while it was being started.
                 while self._arrived:
                     batcher.add(self._arrived.pop(0))
                 if self._closed:
@@ -99,7 +107,7 @@ class Worker:
         if self._process == os.getpid():
             return
         if self._open:
-            raise ComputeError("The process forked while the model was running. Load it again.")
+            raise forked()
         self._lock, self._thread, self._process = threading.Lock(), None, os.getpid()
 
 

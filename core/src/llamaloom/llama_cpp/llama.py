@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -55,6 +55,20 @@ _DEFAULTS = {
 }
 
 
+def _with_tail(method: Callable[..., Any], *tail: str) -> Any:
+    """The method, with these as its last parameters. The original has them in another order."""
+    signature = inspect.signature(method)
+    order = [*(name for name in signature.parameters if name not in tail), *tail]
+    signature = signature.replace(parameters=[signature.parameters[name] for name in order])
+
+    @functools.wraps(method)
+    def reordered(*args: Any, **kwargs: Any) -> Any:
+        return method(**signature.bind(*args, **kwargs).arguments)
+
+    reordered.__signature__ = signature  # type: ignore[attr-defined]
+    return reordered
+
+
 class MinTokensLogitsProcessor(callbacks.MinTokensLogitsProcessor):
     def __init__(self, min_tokens: int, token_eos: int) -> None:
         super().__init__(min_tokens, token_eos)
@@ -80,6 +94,11 @@ class Llama(TextModel):
                     f"{name}={default}, which LangChain passes by default, overrides the model's "
                     f"{own:g} and makes its answers worse. Pass {name}=0 for the model's own."
                 )
+
+    sample = _with_tail(
+        TextModel.sample, "mirostat_tau", "penalize_nl", "logits_processor", "grammar", "idx"
+    )
+    generate = _with_tail(TextModel.generate, "logits_processor", "stopping_criteria", "grammar")
 
     @functools.cached_property
     def metadata(self) -> dict[str, str]:
@@ -123,7 +142,7 @@ class Llama(TextModel):
     @property
     def scores(self) -> Floats:
         """Row i has the logits after token i. Without `logits_all`, only the last is filled in."""
-        with self._context.lock:
+        with self._context.locked():
             if self._table is None or len(self._table) < self.n_tokens:
                 rows = min(self.n_ctx(), max(self.n_batch, 2 * self.n_tokens))
                 self._table, self._tabled = np.zeros((rows, self.n_vocab()), np.float32), {}

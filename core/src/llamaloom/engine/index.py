@@ -1,0 +1,42 @@
+"""The headers of a prompt cache's states, found by their tokens in logarithmic time."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+from ..memory import common_length
+from .state import Header
+
+
+class Index:
+    def __init__(self) -> None:
+        self.size = 0
+        self.entries: OrderedDict[str, tuple[Header, int]] = OrderedDict()
+        """Each name's header and size, the least recently used first."""
+        self._sorted: dict[str, list[tuple[list[int], str]]] = {}  # For each model.
+
+    def add(self, name: str, header: Header, size: int) -> None:
+        self.remove(name)
+        self.entries[name] = header, size
+        self.size += size
+        bisect.insort(self._sorted.setdefault(header.model, []), (header.tokens, name))
+
+    def remove(self, name: str) -> None:
+        if name in self.entries:
+            header, size = self.entries.pop(name)
+            self.size -= size
+            keys = self._sorted[header.model]
+            del keys[bisect.bisect_left(keys, (header.tokens, name))]
+
+    def near(self, tokens: Sequence[int], model: str | None = None) -> Iterator[tuple[str, Header]]:
+        """Among these are those that start most like the tokens, and all that are a start of them."""
+        for keys in self._sorted.values() if model is None else [self._sorted.get(model, [])]:
+            start = list(tokens)
+            at = bisect.bisect(keys, (start, "~"))
+            while True:
+                for _, name in keys[max(at - 1, 0) : at + 1]:
+                    yield name, self.entries[name][0]
+                if at == 0:
+                    break
+                del start[common_length(start, keys[at - 1][0]) :]
+                at = bisect.bisect(keys, (start, "~"), hi=at - 1)
