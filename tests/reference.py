@@ -18,3 +18,13 @@ def attention(layer, q, k, v, sinks=None):
     if sinks is not None:
         totals += np.exp(sinks[:, None, None] - peaks)
     return (weights / totals @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(q), -1)
+
+
+def hadamard(x):
+    """Of each head. In F32 and by butterflies, so that a rounding to 4 bits falls alike."""
+    run = x.shape[-1] & -x.shape[-1]
+    runs = x.reshape(-1, *[2] * (run.bit_length() - 1))
+    for axis in range(runs.ndim - 1, 0, -1):
+        a, b = np.split(runs, 2, axis)
+        runs = np.concatenate([a + b, a - b], axis)
+    return runs.reshape(x.shape) * (1 / np.sqrt(np.float32(run)))

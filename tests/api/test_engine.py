@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llamaloom import Engine
-from llamaloom.errors import ContextOverflowError, InputError, QueueFullError
+from llamaloom.errors import ChatTemplateError, ContextOverflowError, InputError, QueueFullError
 from tests.checkpoints import relative_error, save_checkpoint
 from tests.models import converted, first_logits, force, logits_of, random_tokens
 
@@ -277,3 +277,33 @@ def test_an_interrupt_while_the_thread_starts_leaves_one_worker(engine, monkeypa
     assert gate.reached.wait(60) and not started[0].is_alive()
     gate.opened.set()
     assert len(list(stream)[-1].completion.tokens) == 3
+
+
+def test_a_stream_can_be_read_one_chunk_at_a_time(engine):
+    async def first(stream):
+        return await anext(stream)
+
+    stream = engine.stream("a", max_tokens=5, logit_bias={67: 99})
+    assert [next(stream).text, "".join(map(str, stream))] == ["a", "aaaa"]
+    assert asyncio.run(first(engine.stream("a", logit_bias={67: 99}))).tokens == [67]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda e: e.chat([{"role": "user", "contents": "a"}]), "has no content"),
+        (lambda e: e.generate([{"role": "user", "content": "a"}]), "chat with messages"),
+        (lambda e: e.generate("a", keep=3), "no effect without context_shift"),
+        (lambda e: e.generate("a", logits_processor=lambda _, x: x * np.nan), "logits processor"),
+        (lambda e: e.embed(["a", None]), "index 1 is None"),
+    ],
+)
+def test_a_slip_is_named(engine, call, message):
+    with pytest.raises(InputError, match=message):
+        call(engine)
+
+
+def test_a_templates_name_is_not_taken_for_its_source(tiny_file):
+    refused = pytest.raises(ChatTemplateError, match="never reads `messages`")
+    with Engine(tiny_file, chat_template="chatml") as engine, refused:
+        engine.chat("a")

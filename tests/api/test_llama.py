@@ -144,6 +144,7 @@ def test_no_load_argument_is_ignored(tiny_file, arguments, message):
 def test_a_vocabulary_alone_tokenizes_but_does_not_run(corpus):
     model = Llama(corpus / "vocabs" / "ggml-vocab-llama-spm.gguf", vocab_only=True)
     assert model.tokenize("Hello world") == model.tokenize(b"Hello world") == [1, 15043, 3186]
+    assert (model.n_ctx, model.n_embd) == (512, 4096)
     assert model.detokenize([1, 15043, 3186]) == "Hello world"
     assert model.detokenize(np.array([15043]), decode=False) == b"Hello"
     with pytest.raises(InputError, match="token id 32000"):

@@ -81,8 +81,10 @@ def test_the_lists_of_callbacks_and_a_least_length(tiny):
     for prompt in ("fox", "the lazy dog"):
         response = tiny(prompt, logit_bias={tiny.token_eos: 99, 0: -99}, logits_processor=least)
         assert response["usage"]["completion_tokens"] == 5
+    both = tiny("a", n=2, logit_bias={tiny.token_eos: 99, 0: -99}, logits_processor=least)
+    assert both["usage"]["completion_tokens"] == 10
     enough = llamaloom.StoppingCriteriaList([lambda ids, _: len(ids) == 4])
-    assert len(list(tiny.generate([5], stopping_criteria=enough))) == 2
+    assert len(list(tiny.generate([5], stopping_criteria=enough))) == 3
 
 
 def test_eval_sample_and_generate_agree_with_the_logits(tiny, tiny_file):
@@ -172,3 +174,10 @@ def test_the_other_arguments_and_properties(tiny_file):
         assert np.shape(model.embed("The fox")) == (3, 64)
         assert model.detokenize([model.token_nl]) == "\n"
         assert model.tokenizer.decode(model.tokenizer.encode(PROMPT)) == PROMPT
+
+
+def test_a_stream_that_is_left_leaves_the_context_where_its_reader_was(tiny):
+    chunks = tiny([5, 6], max_tokens=50, logit_bias={67: 99}, stream=True)
+    assert [next(chunks)["choices"][0]["text"] for _ in range(3)] == ["a"] * 3
+    chunks.close()
+    assert tiny.save_state().input_ids.tolist() == [5, 6, 67, 67]

@@ -13,6 +13,7 @@ from llamaloom import DiskCache, Engine, Llama, RAMCache, State
 from llamaloom.errors import LlamaloomWarning, StateError
 from tests.checkpoints import relative_error
 from tests.models import PATHS, first_logits, logits_of, random_tokens, rewritten
+from tests.reference import hadamard
 
 TOKENS = random_tokens(45)
 
@@ -71,6 +72,7 @@ def test_version_1_is_as_the_docs_describe_it(tiny_file, memory):
     assert len(data) == 16 + size + sum(header["sizes"]) + 32
     stored = np.frombuffer(data, np.uint8, header["sizes"][1], 16 + size + header["sizes"][0])
     kind = gguf.GGMLQuantizationType[memory]
+    values = values if memory == "F16" else hadamard(values.reshape(44, 2, 32)).reshape(44, 64)
     expected = gguf.dequantize(gguf.quantize(values, kind), kind)
     assert relative_error(gguf.dequantize(stored.reshape(44, -1), kind), expected) < 0.01
 

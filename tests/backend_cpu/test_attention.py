@@ -10,7 +10,7 @@ from llamaloom.hookspecs.kernels import Heads, Pages
 from llamaloom.memory import Batch, PageTable, Step
 from llamaloom_backend_cpu.attention import CpuAttention
 from tests.backend_cpu.driver import Node
-from tests.reference import attention
+from tests.reference import attention, hadamard
 
 PAGES = 64
 
@@ -54,7 +54,9 @@ def inputs(layer, tokens, seed=0):
 
 def stored(x, name):
     kind = gguf.GGMLQuantizationType[name]
-    return gguf.dequantize(gguf.quantize(x, kind), kind).astype(np.float16)
+    turn = np.asarray if name == "F16" else hadamard
+    rounded = gguf.dequantize(gguf.quantize(turn(x), kind), kind).astype(np.float16)
+    return turn(rounded.astype(np.float32))
 
 
 def assert_close(ours, expected):
@@ -94,8 +96,9 @@ def test_masks_caps_and_sinks(g, library, options, sinks):
 
 
 @pytest.mark.parametrize("types", [("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"), ("Q8_0", "F16")], ids=str)
-def test_quantized_memory_rounds_as_ggml_does(g, library, types):
-    layer = nn.Attention(4, 2, 96)
+@pytest.mark.parametrize("size", [96, 128])
+def test_quantized_memory_rounds_as_ggml_does(g, library, types, size):
+    layer = nn.Attention(4, 2, size)
     q, k, v = inputs(layer, 70)
     ours = Layer(g, library, layer, types).step([0] * 70, q, k, v)
     assert_close(ours, attention(layer, q, stored(k, types[0]), stored(v, types[1])))

@@ -52,14 +52,15 @@ void merge(Softmax& whole, float* mixed, Softmax part, const float* values, int 
 }
 
 // A sink is a score that has no value.
-void finish(Softmax whole, float* mixed, const float* sinks, int head, int size) {
+void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks, int head) {
     float factor = 1 / whole.total;
     if (sinks) {
         float peak = larger(whole.peak, sinks[head]);
         Floats factors = exp(Floats{whole.peak, sinks[head]} - peak);
         factor = factors[0] / (whole.total * factors[0] + factors[1]);
     }
-    for (int d = 0; d < size; d++) mixed[d] *= factor;
+    for (int d = 0; d < a.head_size; d++) mixed[d] *= factor;
+    spread(mixed, a.value_type, a.head_size);
 }
 
 template <int SIZE = ROW_TILE, class Tile>
@@ -164,6 +165,7 @@ public:
             outputs[r] = token * a.heads + kv_head * group + (rows.first + r) % group;
             const float* query = source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
             rotate(a, source<float>(node, ROTATIONS), token, query, queries + r * a.head_size);
+            spread(queries + r * a.head_size, a.key_type, a.head_size);
             seen[r] = visible(a, pool.token(token));
             span = {std::min(span.first, seen[r].first), std::max(span.end, seen[r].end)};
         }
@@ -247,7 +249,7 @@ void run(RowBlock& block, const ggml_tensor* node, const Attention& a, int share
     });
     for (int r = 0; r < block.count && !a.segments; r++) {
         float* mixed = result + size_t(block.outputs[r]) * size;
-        finish(wholes[r], mixed, source<float>(node, SINKS), block.outputs[r] % a.heads, size);
+        finish(a, wholes[r], mixed, source<float>(node, SINKS), block.outputs[r] % a.heads);
     }
 }
 
@@ -291,7 +293,7 @@ NODE(loom_merge) {
             const float* from = partial(source<float>(node, PARTIALS), a, output, segment);
             merge(whole, mixed, load<Softmax>(from), from + 2, a.head_size);
         }
-        finish(whole, mixed, source<float>(node, SINKS), output % a.heads, a.head_size);
+        finish(a, whole, mixed, source<float>(node, SINKS), output % a.heads);
     });
 }
 

@@ -88,6 +88,23 @@ void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, 
     expand<GGML_TYPE_Q4_0>(tile, head_size, transposed, to);
 }
 
+void spread(float* head, int type, int size) {
+    if (type == GGML_TYPE_F16) return;
+    int run = size & -size;
+    float factor = 1 / __builtin_sqrtf(float(run)), next[LARGEST_HEAD];
+    for (float* values = head; values < head + size; values += run) {
+        // Each round has the same pattern, which the compiler turns into shuffles.
+        for (int done = 1; done < run; done *= 2) {
+            for (int i = 0; i < run / 2; i++) {
+                next[i] = values[2 * i] + values[2 * i + 1];
+                next[run / 2 + i] = values[2 * i] - values[2 * i + 1];
+            }
+            std::copy_n(next, run, values);
+        }
+        for (int i = 0; i < run; i++) values[i] *= factor;
+    }
+}
+
 void rotate(
     const Attention& a, const float* rotations, int token, const float* head, float* __restrict to
 ) {
@@ -119,9 +136,11 @@ NODE(loom_remember) {
         size_t offset = (size_t(row) * a.kv_heads + head) * a.head_size;
         alignas(LINE) float copy[LARGEST_HEAD];
         rotate(a, source<float>(node, ROTATIONS), row, source<float>(node, KEYS) + offset, copy);
+        spread(copy, a.key_type, a.head_size);
         bool spoiled = has_nan(copy, a.head_size);
         write_head(copy, a.key_type, a.head_size, true, slot, pool.keys(token, page, head));
         std::copy_n(source<float>(node, VALUES) + offset, a.head_size, copy);
+        spread(copy, a.value_type, a.head_size);
         spoiled |= has_nan(copy, a.head_size);
         write_head(copy, a.value_type, a.head_size, false, slot, pool.values(token, page, head));
         // In the key's first value or scale, a NaN reaches exactly the rows that see this token.

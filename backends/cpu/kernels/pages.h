@@ -8,7 +8,8 @@
 //   F16 values:  | slot 0 | slot 1 | ...
 //
 // A quantized tile holds the same sequence of values, and one scale for each 32 dimensions of a
-// slot, as in ggml's blocks. Scales are in the order of their first values.
+// slot, as in ggml's blocks. Scales are in the order of their first values. The values are
+// stored after `spread`.
 //
 //   Q8_0:  | scales | a byte for each value |
 //   Q4_0:  | scales | 16 bytes for each 32 values: the first 16 in the low nibbles |
@@ -68,6 +69,11 @@ struct Pool {
 
 // Copies a head. With `rotations`, which has | cosines | sines | for each token, it rotates it.
 void rotate(const Attention&, const float* rotations, int token, const float* head, float* to);
+
+// If the type is quantized, applies the Walsh-Hadamard transform, in runs of the largest power of
+// two that divides `size`. That spreads an outlier, which would otherwise set its block's scale. It
+// keeps dot products, and undoes itself.
+void spread(float* head, int type, int size);
 
 // A quantized tile in the F16 layout.
 void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, Half* to);

@@ -1,6 +1,6 @@
 """Translates llama-cpp-python's arguments, and refuses by name those that do nothing here yet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,9 @@ _PENDING: Mapping[str, tuple[object, ...]] = {
     "attention_type": (-1,),
     "f16_kv": (True,),
     "grammar": (None,),
-    "functions": (None, []),
+    "functions": (None,),
     "function_call": (None, "none", "auto"),
-    "tools": (None, []),
+    "tools": (None,),
     "tool_choice": (None, "none", "auto"),
     "response_format": (None, {"type": "text"}),
 }
@@ -42,16 +42,22 @@ def refuse_pending(**arguments: Any) -> None:
     asked = [
         f"{name}={value!r:.40}"
         for name, value in arguments.items()
-        if isinstance(value, np.ndarray) or value not in _PENDING[name]
+        if not _asks_nothing(value, _PENDING[name])
     ]
     if asked:
         raise UnsupportedError(f"{', '.join(asked)}: not supported yet. Leave it at its default.")
 
 
+def _asks_nothing(value: object, idle: tuple[object, ...]) -> bool:
+    if isinstance(value, Sized) and len(value) == 0:
+        return None in idle
+    return not isinstance(value, np.ndarray) and value in idle
+
+
 def named(argument: str, number: object) -> Any:
     """What one of llama.cpp's numbers stands for. None is the default."""
     names = _NUMBERED[argument]
-    if not isinstance(number, int | None) or number not in names:
+    if not isinstance(number, int | np.integer | None) or number not in names:
         choices = [f"{n} ({name or 'the default'})" for n, name in names.items() if n is not None]
         raise UnsupportedError(f"{argument}={number!r} is not supported. Use {', '.join(choices)}.")
     return names[number]

@@ -1,6 +1,7 @@
 """Users' functions of (input_ids, scores), which change the scores or end an answer."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..errors import InputError
 
 Callback = Callable[[Any, Any], Any]
 SomeCallbacks = Callback | Sequence[Callback] | None
+
+_answer_length: ContextVar[int | None] = ContextVar("answer_length", default=None)
 
 
 class LogitsProcessor:
@@ -46,7 +49,10 @@ class StoppingCriteriaList(list[Callback]):
 
 
 class MinTokensLogitsProcessor(LogitsProcessor):
-    """Forbids a token until the answer has `min_tokens`. One answer may use it at a time."""
+    """Forbids a token until the answer has `min_tokens`.
+
+    Outside a completion, the answer starts with the first call that does not continue the last.
+    """
 
     def __init__(self, min_tokens: int, eos_token_id: int) -> None:
         self.min_tokens, self.eos_token_id = min_tokens, eos_token_id
@@ -54,11 +60,11 @@ class MinTokensLogitsProcessor(LogitsProcessor):
         self._seen: list[int] | None = None
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        ids = list(input_ids)
-        if ids[:-1] != self._seen:  # Another answer begins.
-            self._prompt_length = len(ids)
-        self._seen = ids
-        if len(ids) - self._prompt_length < self.min_tokens:
+        if (length := _answer_length.get()) is None:
+            if (ids := list(input_ids))[:-1] != self._seen:
+                self._prompt_length = len(ids)
+            self._seen, length = ids, len(ids) - self._prompt_length
+        if length < self.min_tokens:
             scores[self.eos_token_id] = -np.inf
         return scores
 
@@ -66,15 +72,21 @@ class MinTokensLogitsProcessor(LogitsProcessor):
 def make_callbacks(logits_processor: SomeCallbacks, stopping_criteria: SomeCallbacks) -> Callbacks:
     processors, criteria = _listed(logits_processor), _listed(stopping_criteria)
 
-    def adjust(tokens: list[int], logits: Floats) -> Floats:
-        shape = logits.shape
-        for processor in processors:
-            logits = np.asarray(processor(np.array(tokens, np.intc), logits), np.float32)
-            if logits.shape != shape:
-                raise InputError(
-                    f"The logits processor {processor!r} returned the shape {logits.shape}. "
-                    f"Return one score for each of the {shape[0]} tokens."
-                )
+    def adjust(tokens: list[int], logits: Floats, answer_length: int | None) -> Floats:
+        shape, sound = logits.shape, np.isfinite(logits.max())
+        before = _answer_length.set(answer_length)
+        try:
+            for processor in processors:
+                logits = np.asarray(processor(np.array(tokens, np.intc), logits), np.float32)
+                if logits.shape != shape:
+                    raise InputError(
+                        f"The logits processor {processor!r} returned the shape {logits.shape}. "
+                        f"Return one score for each of the {shape[0]} tokens."
+                    )
+        finally:
+            _answer_length.reset(before)
+        if sound and not np.isfinite(best := logits.max()):
+            raise InputError(f"A logits processor made the best score {best}. Leave it finite.")
         return logits
 
     def should_stop(tokens: list[int], logits: Floats) -> bool:

@@ -131,12 +131,15 @@ class Engine:
     @overload
     def score(self, text: Sequence[Text], *, context: str = "") -> list[Score]: ...
     def score(self, text: Text | Sequence[Text], *, context: str = "") -> Any:
-        """How likely the model finds a text after `context`, as a `Score`."""
+        """How likely the model finds a text after `context`, as a `Score`.
+
+        With no context and no BOS, nothing predicts the first token, and the sum leaves it out.
+        """
         return self._run(self._scores(text, context))
 
     def intermediates(self, text: Text, names: str | Sequence[str]) -> dict[str, Floats]:
         """A row for each token, of each of some `intermediate_names`. "blk.3" is that layer's."""
-        names = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+        names = tuple(dict.fromkeys(listed(names)[0]))
         for name in names:
             self._model.require(name)
         tokens = text_prompt(self._model, text).tokens
@@ -252,10 +255,7 @@ class Engine:
     ) -> _Work[Floats | list[Floats]]:
         model, (texts, single) = self._model, listed(given)
         pooling = pooling or reading.own_pooling(model) or "mean"
-        inputs = [
-            model.encode(requests.as_text(t)) if isinstance(t, str | bytes) else model.checked(t)
-            for t in texts
-        ]
+        inputs = requests.embedding_inputs(model, texts, model.encode)
         jobs = reading.embeddings(
             model, inputs, pooling=pooling, normalize=normalize, truncate=truncate
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from . import shapes
 from .requests import as_text
 from .texts import TextModel
@@ -48,9 +48,15 @@ class Llama(TextModel):
         return data.decode(errors="replace") if decode else data
 
     def create_embedding(
-        self, input: str | Sequence[str], model: str | None = None, encoding_format: str = "float"
+        self,
+        input: str | Sequence[str],
+        model: str | None = None,
+        encoding_format: str = "float",
+        **kwargs: Any,
     ) -> shapes.CreateEmbeddingResponse:
         """Vectors of unit length, as OpenAI's are. "base64" encodes their little-endian floats."""
+        if unknown := kwargs.keys() - {"user"}:  # That only names the caller.
+            raise UnsupportedError(f"create_embedding does not support {', '.join(unknown)}.")
         if encoding_format not in ("float", "base64"):
             raise InputError(f"encoding_format is {encoding_format!r:.40}. Use float or base64.")
         inputs, _ = self._embedding_inputs(input)
@@ -66,11 +72,11 @@ class Llama(TextModel):
 
     @property
     def n_ctx(self) -> int:
-        return self._model.runner.plan.context
+        return self._sizes()[0]
 
     @property
     def n_embd(self) -> int:
-        return int(self._model.runner.plan.model.config.width)
+        return self._sizes()[1]
 
     @property
     def n_vocab(self) -> int:

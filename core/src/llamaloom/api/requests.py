@@ -1,6 +1,6 @@
 """Turns users' prompts, messages and options into what the engine takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,14 +67,30 @@ def text_prompt(model: LoadedModel, prompt: Text) -> Prompt:
     if isinstance(prompt, str | bytes):
         tokens, bos = model.encode(text := as_text(prompt), special=True), model.tokenizer.bos
         return Prompt(tokens if tokens or bos is None else [bos], text)
+    if isinstance(prompt, Mapping):
+        raise InputError(f"The prompt is {prompt!r:.40}. Give a text, or chat with messages.")
     if not isinstance(prompt, Iterable):
         raise InputError(f"The prompt is {prompt!r:.40}. Give a text or token ids.")
     return Prompt(model.checked(prompt))
 
 
+def embedding_inputs(
+    model: LoadedModel, texts: Sequence[Any], encode: Callable[[str], list[int]]
+) -> list[list[int]]:
+    for index, text in enumerate(texts):
+        if not isinstance(text, Iterable):
+            raise InputError(f"The input at index {index} is {text!r:.40}. Give a text.")
+    return [encode(as_text(t)) if isinstance(t, str | bytes) else model.checked(t) for t in texts]
+
+
 def make_template(model: LoadedModel, source: str | None) -> "ChatTemplate":
     from ..chat import ChatTemplate
 
+    if source is not None and not (isinstance(source, str) and "messages" in source):
+        raise ChatTemplateError(
+            f"The chat template {source!r:.60} never reads `messages`. Give Jinja source, and not "
+            "a name or a path."
+        )
     origin = "your own" if source else str(model.file.path)
     source = source or model.file.metadata.get("tokenizer.chat_template")
     if not isinstance(source, str) or not source:
@@ -89,7 +105,11 @@ def plain_messages(messages: Messages | str) -> list[dict[str, str]]:
     """OpenAI's messages with text in every field. A lone text is the user's message."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    if isinstance(messages, Mapping) or not isinstance(messages, Iterable) or not messages:
+    if (
+        isinstance(messages, Mapping)
+        or not isinstance(messages, Iterable)
+        or not (messages := list(messages))
+    ):
         raise InputError(f"The messages are {messages!r:.40}. Give a list of at least one.")
     return [_plain(message, index) for index, message in enumerate(messages)]
 
@@ -99,7 +119,9 @@ def _plain(message: Any, index: int) -> Any:
         return message  # The template says what is wrong with it.
     if message.get("tool_calls") or message.get("function_call"):
         raise UnsupportedError(f"messages[{index}] has a tool call: not supported yet.")
-    content = message.get("content") or ""
+    if "content" not in message:
+        raise InputError(f"messages[{index}] has no content. Its keys are {list(message)!r:.80}.")
+    content = "" if message["content"] is None else message["content"]
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
         if not all(isinstance(text, str) for text in texts):

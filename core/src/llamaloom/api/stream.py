@@ -16,12 +16,21 @@ class Stream:
 
     def __init__(self, call: Call) -> None:
         self._call = call
+        self._chunks, self._awaited_chunks = iter(call), aiter(call)
         # A finalizer may run on any thread at any time, so it only sets a flag.
         weakref.finalize(self, setattr, call, "cancelled", True)
 
     def cancel(self) -> None:
         """End the answers, even within the prompt. Their last chunks still come."""
         self._call.cancel()
+
+    def __next__(self) -> Chunk:
+        chunk: Chunk = next(self._chunks)
+        return chunk
+
+    async def __anext__(self) -> Chunk:
+        chunk: Chunk = await anext(self._awaited_chunks)
+        return chunk
 
     def __iter__(self) -> Iterator[Chunk]:
         yield from self._call

@@ -64,6 +64,7 @@ class TextModel(TokenModel):
         model can fill in a middle, it writes what leads up to `suffix`. If not, `suffix` is
         appended to its answer. Further keywords are those of `Engine.generate`.
         """
+        logprobs = None if logprobs is False else logprobs
         options = passed_on(locals(), "prompt", "suffix", "echo", "stream", "model")
         self._model.require("logits")
         asked = self._prompt(prompt)
@@ -122,11 +123,9 @@ class TextModel(TokenModel):
             return self.chat_handler(llama=self, **options)  # type: ignore[no-any-return]
         later = ("functions", "function_call", "tools", "tool_choice", "response_format")
         refuse_pending(**{name: options.pop(name) for name in later})
-        if top_logprobs and not logprobs:
-            raise InputError("top_logprobs needs logprobs=True.")
         self._model.require("logits")
         options = passed_on(options, "messages", "stream", "model", "top_logprobs")
-        options["logprobs"] = (top_logprobs or 0) if logprobs else None
+        options["logprobs"] = (top_logprobs or 0) if logprobs or top_logprobs else None
         jobs = self._jobs(self._chat_prompt(messages), options, stream=stream)
         responder = ChatResponder(self._model.tokenizer, model or self.model_path)
         return (
@@ -153,10 +152,7 @@ class TextModel(TokenModel):
 
     def _embedding_inputs(self, given: Any) -> tuple[list[list[int]], bool]:
         texts, single = requests.listed(given)
-        return [
-            self.tokenize(text) if isinstance(text, str | bytes) else self._model.checked(text)
-            for text in texts
-        ], single
+        return requests.embedding_inputs(self._model, texts, self.tokenize), single
 
     def _embed(
         self, inputs: Sequence[list[int]], *, normalize: bool, truncate: bool, fallback: Pooling
@@ -228,7 +224,11 @@ class TextModel(TokenModel):
         return [job.completion for job in jobs]
 
     def _chunks(self, jobs: Sequence[Generation], appended: str = "") -> Iterator[Chunk]:
+        read = list(jobs[0].tokens)
         for chunk in self._model.submit(jobs):
+            if chunk.index == 0:  # The reader may leave, and the answer may be far ahead of it.
+                read += chunk.tokens
+                self._context.become(read[:-1][-self._sizes()[0] :])
             yield replace(chunk, text=chunk.text + appended) if chunk.completion else chunk
         self._conclude(jobs)
 

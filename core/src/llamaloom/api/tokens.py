@@ -24,6 +24,7 @@ from .context import Context
 from .requests import as_text, check_cache
 
 _Self = TypeVar("_Self", bound="TokenModel")
+_LENGTHS = ("context", "embedding")
 
 
 class TokenModel:
@@ -122,6 +123,9 @@ class TokenModel:
             raise InputError(f"model_path is {model_path!r:.40}. Give the path of a GGUF file.")
         if tokenizer is not None and not {"tokenize", "detokenize"} <= set(dir(tokenizer)):
             raise InputError(f"The tokenizer {tokenizer!r:.40} needs tokenize and detokenize.")
+        if chat_handler is not None and not callable(chat_handler):
+            raise InputError(f"chat_handler is {chat_handler!r:.40}. Give a function.")
+        self._n_ctx = options.n_ctx
         self._pooling: Pooling | None = named("pooling_type", pooling_type)
         self._seed, self._seeding = _checked(seed), threading.Lock()
         self._own_tokenizer, self._no_perf = tokenizer, no_perf
@@ -244,7 +248,7 @@ class TokenModel:
         while True:
             token = self._sample(own, options, -1)
             self._context.become(own.tokens)
-            if should_stop and should_stop([*own.tokens, token], own.logits()):
+            if should_stop and should_stop(own.tokens, own.logits()):
                 return
             sent = yield token
             own.extend([token, *self._model.checked(() if sent is None else sent)])
@@ -285,7 +289,7 @@ class TokenModel:
         with context.locked():
             logits = context.logits(position)
             if adjust:
-                logits = adjust(context.tokens[: position + 1 or None], logits.copy())
+                logits = adjust(context.tokens[: position + 1 or None], logits.copy(), None)
             return context.chain(options, self._next_seed)(logits)
 
     def _bytes(
@@ -299,6 +303,15 @@ class TokenModel:
         return (self._model.decode if before is None else self._model.pieces)(
             tokens, special=special
         )
+
+    def _sizes(self) -> tuple[int, int]:
+        """The context and the width. With `vocab_only`, what the arguments and the file say."""
+        if self._model.identity:
+            plan = self._model.runner.plan
+            return plan.context, plan.model.config.width
+        keys = self._model.file.metadata
+        own = [keys.get(f"{keys.get('general.architecture')}.{k}_length", 0) for k in _LENGTHS]
+        return self._n_ctx or own[0], own[1]
 
     def _special(self, role: str) -> int:
         """-1 if the model has none."""

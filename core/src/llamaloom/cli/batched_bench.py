@@ -8,7 +8,7 @@ from ..api import Engine
 from ..config.options import LoadOptions
 from ..errors import InputError
 from ..tools.batched_bench import Test, run_test
-from . import flags, say
+from . import flags
 
 _COLUMNS = {
     "PP": "pp",
@@ -46,17 +46,19 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("-npp, -ntg and -npl take numbers above 0.")
     tests = [Test(*numbers, shared=arguments.pps) for numbers in itertools.product(*sizes)]
     options = flags.given_options(arguments, [LoadOptions])
+    room = max(test.room for test in tests)
     if options.get("n_ctx", "0") == "0":
-        options["n_ctx"] = max(test.room for test in tests)
+        options["n_ctx"] = room
     path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
     with Engine(path, n_parallel=max(arguments.npl), **options) as engine:
+        if engine.context < room:
+            raise InputError(
+                f"These sizes need a context of {room}, not {engine.context} (see -c)."
+            )
         if arguments.output_format == "md":
             print("|" + "".join(f" {title:>8} |" for title in _COLUMNS))
             print("|" + "---------:|" * len(_COLUMNS))
         for test in tests:
-            if test.room > engine.context:
-                say(f"left out {test}: it needs a context of {test.room} (see -c)")
-                continue
             row = run_test(engine, test)
             if arguments.output_format == "jsonl":
                 print(json.dumps(row), flush=True)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 MAX_CONTEXT = 1 << 30
@@ -111,6 +111,12 @@ class GenerationOptions(Options):
     @classmethod
     def _random_is_none(cls, seed: int | None) -> int | None:
         return None if seed in _RANDOM_SEEDS else seed
+
+    @model_validator(mode="after")
+    def _keep_needs_a_shift(self) -> "GenerationOptions":
+        if self.keep and not self.context_shift:
+            raise ValueError("keep has no effect without context_shift")
+        return self
 
 
 class RequestOptions(GenerationOptions):

@@ -29,7 +29,7 @@ class PromptCache(abc.ABC):
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
         if not isinstance(capacity_bytes, int | float) or not capacity_bytes >= 0:
-            raise InputError(f"capacity_bytes is {capacity_bytes!r:.40}. Give 0 or more.")
+            raise InputError(f"capacity_bytes is {capacity_bytes!r:.40}. Give a number of bytes.")
         self.capacity_bytes = capacity_bytes
 
     @property

@@ -23,7 +23,8 @@ from .text import TextStream
 class Callbacks:
     """A caller's own code. The first two get the tokens so far and the latest logits."""
 
-    adjust: Callable[[list[int], Floats], Floats] | None = None
+    adjust: Callable[[list[int], Floats, int | None], Floats] | None = None
+    """It also gets the length of the answer so far, if that is known."""
     should_stop: Callable[[list[int], Floats], bool] | None = None
     piece: Callable[[list[int]], bytes] | None = None
     """The bytes of the last of some tokens, in place of the tokenizer's."""
@@ -87,7 +88,7 @@ class Generation(Job):
         self._choose = SamplerChain(recipe.samplers, sampling)
         self._text, self._parts, self._sent = TextStream(options.stop), list[str](), 0
         self._logprobs: list[TokenLogprob] = []
-        self._sent_logprobs = 0
+        self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
         self._finish: Finish | None = None
         self._cached = 0
@@ -164,7 +165,7 @@ class Generation(Job):
         if options.ignore_eos:
             logits[list(tokenizer.end_tokens)] = -np.inf
         if callbacks.adjust:
-            logits = callbacks.adjust(history, logits)
+            logits = callbacks.adjust(history, logits, len(history) - len(self._prompt.tokens))
         token = self._choose(logits)
         if len(self._moments) == 2:
             self._moments.append(time.perf_counter())
@@ -207,7 +208,8 @@ class Generation(Job):
             due = [entry for entry in unsent if completion or entry.offset < self._sent]
             self._sent_logprobs += len(due)
             logprobs = None if self._options.logprobs is None else due
-            self.call.post(Chunk(self._index, text, logprobs, completion))
+            tokens, self._sent_tokens = self._history[self._sent_tokens :], len(self._history)
+            self.call.post(Chunk(self._index, text, tokens, logprobs, completion))
 
     def _shift(self) -> None:
         """Keep the first tokens, and fill half of the remaining room with the latest.

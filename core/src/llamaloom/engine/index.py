@@ -29,7 +29,7 @@ class Index:
             del keys[bisect.bisect_left(keys, (header.tokens, name))]
 
     def near(self, tokens: Sequence[int], model: str | None = None) -> Iterator[tuple[str, Header]]:
-        """Among these are those that start most like the tokens, and all that are a start of them."""
+        """These include the one that starts most like the tokens, and each that starts them."""
         for keys in self._sorted.values() if model is None else [self._sorted.get(model, [])]:
             start = list(tokens)
             at = bisect.bisect(keys, (start, "~"))

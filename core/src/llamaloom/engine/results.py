@@ -61,6 +61,8 @@ class Chunk:
     index: int
     """Which of a call's answers it belongs to."""
     text: str
+    tokens: list[int]
+    """Those chosen since the last chunk. Some of their text may still be held back."""
     logprobs: list[TokenLogprob] | None
     completion: Completion | None = None
     """The whole answer, if this is its last part."""

@@ -161,7 +161,12 @@ class Pages:
 
 
 class PagedAttention(abc.ABC):
-    """Attention that reads the page table."""
+    """Attention that reads the page table.
+
+    Quantized keys and values are stored after an orthonormal Walsh-Hadamard transform in
+    Sylvester's order, over runs of the largest power of two that divides the head size. Queries get
+    the keys' transform, and results the values' again.
+    """
 
     name: str
 

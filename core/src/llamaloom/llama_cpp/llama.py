@@ -86,7 +86,12 @@ class Llama(TextModel):
         self._settings = settings = _DEFAULTS | self._given
         self._table: Floats | None = None
         self._tabled: dict[int, Floats] = {}
-        self.n_batch = settings["n_batch"]
+        self.n_batch = min(settings["n_batch"], self.n_ctx() or settings["n_batch"])
+        plan = None if settings["vocab_only"] else self._model.runner.plan
+        self.n_threads, self.n_threads_batch = (
+            (plan.threads, plan.batch_threads) if plan else (0, 0)
+        )
+        self.draft_model = self.lora_path = None
         self.tokenizer_ = settings["tokenizer"] or LlamaTokenizer(self)
         for name, default in ("rope_freq_base", 10000), ("rope_freq_scale", 1):
             if settings[name] == default and (own := self._own_rope(name)) != default:
@@ -112,15 +117,22 @@ class Llama(TextModel):
     @property
     def context_params(self) -> SimpleNamespace:
         """A copy of the settings in force."""
-        plan, settings = self._model.runner.plan, self._settings
-        copied = ("n_batch", "n_ubatch", "pooling_type", "rope_freq_base", "rope_freq_scale")
+        settings = self._settings
+        copied = ("pooling_type", "rope_freq_base", "rope_freq_scale")
         return SimpleNamespace(
-            n_ctx=plan.context,
-            n_threads=plan.threads,
-            n_threads_batch=plan.batch_threads,
+            n_ctx=self.n_ctx(),
+            n_batch=self.n_batch,
+            n_ubatch=min(self.n_batch, settings["n_ubatch"]),
+            n_threads=self.n_threads,
+            n_threads_batch=self.n_threads_batch,
             embeddings=settings["embedding"],
             **{name: settings[name] for name in copied},
         )
+
+    @property
+    def model_params(self) -> SimpleNamespace:
+        copied = ("n_gpu_layers", "split_mode", "main_gpu", "vocab_only", "use_mmap", "use_mlock")
+        return SimpleNamespace(**{name: self._settings[name] for name in copied})
 
     @property
     def n_tokens(self) -> int:
@@ -135,9 +147,11 @@ class Llama(TextModel):
 
     @property
     def input_ids(self) -> NDArray[np.intc]:
-        """`n_ctx` entries, of which the first `n_tokens` count."""
+        """A read-only copy with `n_ctx` entries, of which the first `n_tokens` count."""
         ids = self._input_ids
-        return np.pad(ids, (0, self.n_ctx() - len(ids)))
+        ids = np.pad(ids, (0, self.n_ctx() - len(ids)))
+        ids.flags.writeable = False
+        return ids
 
     @property
     def scores(self) -> Floats:
@@ -209,10 +223,10 @@ class Llama(TextModel):
         return types.ChatCompletion(**response)
 
     def n_ctx(self) -> int:
-        return self._model.runner.plan.context
+        return self._sizes()[0]
 
     def n_embd(self) -> int:
-        return int(self._model.runner.plan.model.config.width)
+        return self._sizes()[1]
 
     def n_vocab(self) -> int:
         return self._model.vocab_size

@@ -58,6 +58,22 @@ class ChatCompletionTool(TypedDict):
     function: ChatCompletionToolFunction
 
 
+class ChatCompletionNamedToolChoiceFunction(TypedDict):
+    name: str
+
+
+class ChatCompletionNamedToolChoice(TypedDict):
+    type: Literal["function"]
+    function: ChatCompletionNamedToolChoiceFunction
+
+
+class ChatCompletionMessageToolCallChunk(TypedDict):
+    index: int
+    id: NotRequired[str]
+    type: Literal["function"]
+    function: ChatCompletionMessageToolCallFunction
+
+
 class ChatCompletionRequestResponseFormat(TypedDict):
     type: Literal["text", "json_object"]
     schema: NotRequired[Any]
@@ -71,7 +87,10 @@ ChatCompletionRequestFunctionMessage = ChatCompletionRequestMessage
 ChatCompletionRequestMessageContentPartText = ChatCompletionRequestMessageContentPart
 ChatCompletionRequestMessageContentPartImage = ChatCompletionRequestMessageContentPart
 ChatCompletionFunction = ChatCompletionToolFunction
-ChatCompletionToolChoiceOption = Literal["none", "auto", "required"] | ChatCompletionTool
+ChatCompletionToolChoiceOption = Literal["none", "auto", "required"] | ChatCompletionNamedToolChoice
+ChatCompletionRequestFunctionCall = Literal["none", "auto"] | ChatCompletionNamedToolChoiceFunction
+ChatCompletionMessageToolCalls = list[ChatCompletionMessageToolCall]
+ChatCompletionResponseFunctionCall = ChatCompletionMessageToolCallFunction
 ChatCompletionStreamResponseDeltaEmpty = ChatCompletionStreamResponseDelta
 
 Completion = CreateCompletionResponse

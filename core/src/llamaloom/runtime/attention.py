@@ -1,6 +1,7 @@
 """What every way to attend has in common: the types and size of its memory, and two rules."""
 
 import abc
+import functools
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,17 @@ BLOCK = 256
 """The pool is whole blocks of this many slots."""
 BLOCK_PAGES = BLOCK // PAGE_SIZE
 Bytes = NDArray[np.uint8]
+
+
+@functools.cache
+def hadamard(head_size: int) -> NDArray[np.float32]:
+    """Quantized memory holds each run of a head's values times this, which is its own inverse.
+
+    It spreads an outlier, which would otherwise set its block's scale.
+    """
+    run = head_size & -head_size
+    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (run.bit_length() - 1))
+    return np.asarray(signs / run**0.5, np.float32)
 
 
 def whole_blocks(slots: int) -> int:

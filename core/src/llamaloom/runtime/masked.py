@@ -1,6 +1,7 @@
 """Attention on ggml's kernels. They know no pages, so the page table becomes a mask."""
 
 import abc
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,20 @@ from ..ggml.library import Handle
 from ..ggml.types import F16, F32, I64, TensorType
 from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
-from .attention import BLOCK, BLOCK_PAGES, Attention, Bytes, whole_blocks
+from .attention import BLOCK, BLOCK_PAGES, Attention, Bytes, hadamard, whole_blocks
 from .graph import Graph
 
 _F16_MINUS_INFINITY = np.uint16(0xFC00)
+
+
+def _spread(g: Graph, x: Handle, kind: TensorType, shape: Shape) -> Handle:
+    """For (tokens, heads, size)."""
+    if kind.block == 1:
+        return x
+    values = hadamard(shape[-1])
+    matrix = g.step_input(f"hadamard {len(values)}", F32, values.shape, lambda _: values)
+    runs = g.reshape(x, (math.prod(shape) // len(values), len(values)))
+    return g.reshape(g.product_in_f32(matrix, runs), shape)
 
 
 class MaskedAttention(Attention):
@@ -31,6 +42,7 @@ class MaskedAttention(Attention):
 
     def remember(self, g: Graph, node: Tensor, k: Handle, v: Handle) -> list[Handle]:
         keys, values = g.stored(node.subject)
+        k, v = _spread(g, k, self.key_type, node.shape), _spread(g, v, self.value_type, node.shape)
         return [self._store_rows(g, node, keys, k), self._store_values(g, node, values, v)]
 
     @abc.abstractmethod
@@ -40,6 +52,9 @@ class MaskedAttention(Attention):
         tokens, heads, size = node.shape
         slots = g.step_input("slots", I64, (tokens,), Step.slots)
         return g.op("set_rows", pool, g.reshape(rows, (tokens, heads * size)), slots)
+
+    def _queries(self, g: Graph, node: Tensor, q: Handle) -> Handle:
+        return g.swap_outer(_spread(g, q, self.key_type, node.inputs[0].shape))
 
     def _by_head(self, g: Graph, layer: nn.Attention, pool: Handle) -> Handle:
         return g.swap_outer(g.view(pool, (g.extent, layer.kv_heads, layer.head_size)))
@@ -63,14 +78,14 @@ class FlashAttention(MaskedAttention):
     def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
         layer, sinks = node.subject
         mixed = g.flash_attention(
-            g.swap_outer(q),
+            self._queries(g, node, q),
             *(self._by_head(g, layer, pool) for pool in memory),
             mask=self._mask(g, layer, node.shape[0]),
             scale=layer.scale,
             soft_cap=layer.soft_cap,
             sinks=sinks and g.stored(sinks),
         )
-        return g.reshape(mixed, node.shape)
+        return g.reshape(_spread(g, mixed, self.value_type, node.inputs[0].shape), node.shape)
 
     def _store_values(self, g: Graph, node: Tensor, pool: Handle, v: Handle) -> Handle:
         return self._store_rows(g, node, pool, v)
@@ -91,7 +106,7 @@ class PlainAttention(MaskedAttention):
     def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
         layer, sinks = node.subject
         tokens, slots, heads, size = node.shape[0], g.extent, layer.heads, layer.head_size
-        scores = g.product_in_f32(self._by_head(g, layer, memory[0]), g.swap_outer(q))
+        scores = g.product_in_f32(self._by_head(g, layer, memory[0]), self._queries(g, node, q))
         scale = layer.scale
         if layer.soft_cap:
             scores = g.op("tanh", g.op("scale", scores, scale / layer.soft_cap))

@@ -12,7 +12,7 @@ from ..ggml.arena import Arena, Shape
 from ..ggml.library import Handle
 from ..ggml.types import F32, TensorType, dequantize, quantize
 from ..memory import PAGE_SIZE, Prefix
-from .attention import BLOCK_PAGES, Bytes
+from .attention import BLOCK_PAGES, Bytes, hadamard
 from .scheduler import Plan
 
 
@@ -84,15 +84,19 @@ class Pool:
         attention, parts = self._attention, iter(memory.parts)
         where = np.divmod(prefix.pages, BLOCK_PAGES)
 
-        def rows(stored: TensorType, wanted: TensorType) -> Bytes:
+        def rows(layer: nn.Attention, stored: TensorType, wanted: TensorType) -> Bytes:
             data = next(parts).reshape(memory.length, -1)[: prefix.length]
             if stored is not wanted:
-                data = quantize(dequantize(data, stored).reshape(len(data), -1), wanted)
+                values = dequantize(data, stored)
+                if stored.block != wanted.block:
+                    matrix = hadamard(layer.head_size)
+                    values = values.reshape(-1, len(matrix)) @ matrix
+                data = quantize(values.reshape(len(data), -1), wanted)
             return np.pad(data, ((0, -len(data) % PAGE_SIZE), (0, 0)))
 
         for layer, views in self._pages.items():
-            keys = rows(memory.key_type, attention.key_type)
-            values = rows(memory.value_type, attention.value_type)
+            keys = rows(layer, memory.key_type, attention.key_type)
+            values = rows(layer, memory.value_type, attention.value_type)
             for view, pages in zip(views, attention.from_rows(layer, keys, values), strict=True):
                 view[where] = pages.reshape(-1, *view.shape[2:])
         for states in self._states:
