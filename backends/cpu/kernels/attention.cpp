@@ -17,6 +17,8 @@ namespace {
 
 constexpr int SEGMENT = 8 * PAGE;
 constexpr int ROW_TILE = 6;  // The rows whose sums the registers hold.
+// Runs of 16 values in a tile. Each broadcast must meet two vectors, or the loads set the pace.
+constexpr int RUNS = PAGE_PARTS == 1 ? 2 : 1;
 constexpr int MOST_ROWS = 6 * ROW_TILE, MOST_VALUES = 12 * LARGEST_HEAD;
 constexpr float UNSEEN = -__builtin_inff();
 enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS };
@@ -69,64 +71,64 @@ INLINE void each_tile(int first, int rows, Tile tile) {
     if constexpr (SIZE > 1) each_tile<SIZE - 1>(first, rows, tile);
 }
 
-// Both loops go through a tile 16 values at a time, and ask for the same part of a `later` tile.
+// As they go through a tile, both loops ask for the same part of a `later` tile.
 
-template <int R>
+// Scores N pages.
+template <int R, int N>
 INLINE void score(
-    const Half* keys, const uint8_t* later, const float* queries, int size, float* scores
+    const Half* const* keys, const uint8_t* const* later, const float* queries, int size,
+    float* scores
 ) {
-    Floats sums[R][PAGE_PARTS] = {};
+    constexpr int PARTS = N * PAGE_PARTS;
+    Floats sums[R][PARTS] = {};
     ROLLED for (int start = 0; start < size; start += 4) {
-        prefetch(later, start * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
+        UNROLL for (int n = 0; n < N; n++) {
+            prefetch(later[n], start * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
+        }
         UNROLL for (int d = start; d < start + 4; d++) {
-            Floats key[PAGE_PARTS];
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
-                key[p] = load_halves(keys + d * PAGE + p * LANES);
+            Floats key[PARTS];
+            UNROLL for (int p = 0; p < PARTS; p++) {
+                key[p] = load_halves(keys[p / PAGE_PARTS] + d * PAGE + p % PAGE_PARTS * LANES);
             }
             UNROLL for (int r = 0; r < R; r++) {
                 Floats query = splat(queries[r * size + d]);
-                UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
-                    sums[r][p] = fma(query, key[p], sums[r][p]);
-                }
+                UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] = fma(query, key[p], sums[r][p]);
             }
         }
     }
     UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int p = 0; p < PAGE_PARTS; p++)
-            store(scores + r * SEGMENT + p * LANES, sums[r][p]);
+        UNROLL for (int p = 0; p < PARTS; p++) store(scores + r * SEGMENT + p * LANES, sums[r][p]);
     }
 }
 
-template <int R>
+// Mixes N runs of a page's values, from dimension d on.
+template <int R, int N>
 INLINE void mix(
-    const Half* values, const uint8_t* later, const float* weights, int size, float* mixed
+    const Half* values, const uint8_t* later, const float* weights, int size, int d, float* mixed
 ) {
-    ROLLED for (int d = 0; d < size; d += PAGE) {
-        Floats sums[R][PAGE_PARTS];
-        UNROLL for (int r = 0; r < R; r++) {
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
-                sums[r][p] = load<Floats>(mixed + r * size + d + p * LANES);
+    constexpr int PARTS = N * PAGE_PARTS;
+    Floats sums[R][PARTS];
+    UNROLL for (int r = 0; r < R; r++) {
+        UNROLL for (int p = 0; p < PARTS; p++) {
+            sums[r][p] = load<Floats>(mixed + r * size + d + p * LANES);
+        }
+    }
+    ROLLED for (int start = 0; start < PAGE; start += 4) {
+        prefetch(later, (d + N * start) * PAGE * sizeof(Half), N * 4 * PAGE * sizeof(Half));
+        UNROLL for (int slot = start; slot < start + 4; slot++) {
+            Floats value[PARTS];
+            UNROLL for (int p = 0; p < PARTS; p++) {
+                value[p] = load_halves(values + slot * size + d + p * LANES);
+            }
+            UNROLL for (int r = 0; r < R; r++) {
+                Floats weight = splat(weights[r * SEGMENT + slot]);
+                UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] =
+                    fma(weight, value[p], sums[r][p]);
             }
         }
-        ROLLED for (int start = 0; start < PAGE; start += 4) {
-            prefetch(later, (d + start) * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
-            UNROLL for (int slot = start; slot < start + 4; slot++) {
-                Floats value[PAGE_PARTS];
-                UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
-                    value[p] = load_halves(values + slot * size + d + p * LANES);
-                }
-                UNROLL for (int r = 0; r < R; r++) {
-                    Floats weight = splat(weights[r * SEGMENT + slot]);
-                    UNROLL for (int p = 0; p < PAGE_PARTS; p++) {
-                        sums[r][p] = fma(weight, value[p], sums[r][p]);
-                    }
-                }
-            }
-        }
-        UNROLL for (int r = 0; r < R; r++) {
-            UNROLL for (int p = 0; p < PAGE_PARTS; p++)
-                store(mixed + r * size + d + p * LANES, sums[r][p]);
-        }
+    }
+    UNROLL for (int r = 0; r < R; r++) {
+        UNROLL for (int p = 0; p < PARTS; p++) store(mixed + r * size + d + p * LANES, sums[r][p]);
     }
 }
 
@@ -179,13 +181,19 @@ public:
             std::max(span.first, start) / PAGE,
             divide_up(std::min(span.end - start, SEGMENT) + start, PAGE)
         };
-        for (int page = pages.first; page < pages.end; page++) {
-            const Half* keys = tile(pool.keys(sequence, page, kv_head), a.key_type, true);
-            const uint8_t* later = pool.values(sequence, page, kv_head);
+        each_tile<RUNS>(pages.first, pages.end, [&](int page, auto runs) INLINED {
+            constexpr int N = runs;
+            const Half* keys[N];
+            const uint8_t* later[N];
+            for (int n = 0; n < N; n++) {
+                keys[n] = tile(pool.keys(sequence, page + n, kv_head), a.key_type, true, n);
+                later[n] = pool.values(sequence, page + n, kv_head);
+            }
             each_tile(0, count, [&](int r, auto rows) INLINED {
-                score<rows>(keys, later, queries + r * size, size, scores[r] + page * PAGE - start);
+                float* to = scores[r] + page * PAGE - start;
+                score<rows, N>(keys, later, queries + r * size, size, to);
             });
-        }
+        });
         Softmax softmaxes[MOST_ROWS];
         Range computed = {pages.first * PAGE - start, pages.end * PAGE - start};
         for (int r = 0; r < count; r++) {
@@ -198,7 +206,11 @@ public:
             int next = std::min(page + SEGMENT / PAGE, (span.end - 1) / PAGE);
             const uint8_t* later = pool.keys(sequence, next, kv_head);
             each_tile(0, count, [&](int r, auto rows) INLINED {
-                mix<rows>(values, later, scores[r] + page * PAGE - start, size, mixed + r * size);
+                constexpr int R = rows;
+                const float* weights = scores[r] + page * PAGE - start;
+                each_tile<RUNS>(0, size / PAGE, [&](int run, auto runs) INLINED {
+                    mix<R, runs>(values, later, weights, size, run * PAGE, mixed + r * size);
+                });
             });
         }
         for (int r = 0; r < count; r++) take(r, softmaxes[r], mixed + r * size);
@@ -209,10 +221,10 @@ public:
     int outputs[MOST_ROWS];       // Each row's number in the result: token * heads + head.
 
 private:
-    const Half* tile(const uint8_t* stored, int type, bool transposed) {
+    const Half* tile(const uint8_t* stored, int type, bool transposed, int run = 0) {
         if (type == GGML_TYPE_F16) return reinterpret_cast<const Half*>(stored);
-        expand_tile(stored, type, a.head_size, transposed, expanded);
-        return expanded;
+        expand_tile(stored, type, a.head_size, transposed, expanded[run]);
+        return expanded[run];
     }
 
     const Attention& a;
@@ -221,7 +233,7 @@ private:
     Token sequence;
     Range seen[MOST_ROWS];
     alignas(LINE) float queries[MOST_VALUES], mixed[MOST_VALUES], scores[MOST_ROWS][SEGMENT];
-    alignas(LINE) Half expanded[PAGE * LARGEST_HEAD];
+    alignas(LINE) Half expanded[RUNS][PAGE * LARGEST_HEAD];
 };
 
 // | Softmax | values | for each segment of each row.
