@@ -306,7 +306,7 @@ class TokenModel:
 
     def _sizes(self) -> tuple[int, int]:
         """The context and the width. With `vocab_only`, what the arguments and the file say."""
-        if self._model.identity:
+        if not self._model.vocab_only:
             plan = self._model.runner.plan
             return plan.context, plan.model.config.width
         keys = self._model.file.metadata

@@ -32,8 +32,9 @@ class LoadedModel:
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
             self.tokenizer = make_tokenizer(self.file, self.plugins)
-            self.identity = identify(self.file, plan, options) if plan else ""
+            self._identity = identify(self.file, plan, options) if plan else ""
             self._runner = Runner(self.file, plan) if plan else None
+        self.vocab_only = vocab_only
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)
         self._worker = Worker(self._runner, max_queue=options.max_queue) if self._runner else None
 
@@ -43,6 +44,13 @@ class LoadedModel:
         if self._runner is None:
             raise self._no_weights()
         return self._runner
+
+    @property
+    def identity(self) -> str:
+        """What tells its saved states from another model's."""
+        if self.vocab_only:
+            raise self._no_weights()
+        return self._identity
 
     @property
     def worker(self) -> Worker:

@@ -41,7 +41,6 @@ def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None
 
 def load_state(model: LoadedModel, state: State) -> Header:
     """Put its memory into the prefix cache."""
-    model.runner  # noqa: B018  (Without weights there is no identity to compare.)
     header, memory = unseal(state, model.identity)
     model.run([_Transfer(model, model.checked(header.tokens), memory)])
     return header
