@@ -1,44 +1,24 @@
-"""What users import."""
+"""What users import. `llamaloom.__all__` lists it."""
 
-from ..engine.caches import DiskCache, RAMCache
-from ..engine.results import Chunk, Completion, Score, Timings, TokenLogprob, Usage
-from ..engine.state import State
-from .callbacks import (
-    LogitsProcessor,
-    LogitsProcessorList,
-    MinTokensLogitsProcessor,
-    StoppingCriteria,
-    StoppingCriteriaList,
-)
-from .engine import Engine
-from .llama import Llama
-from .shapes import CreateChatCompletionResponse, CreateCompletionResponse, CreateEmbeddingResponse
-from .stream import Stream
+from ..engine.caches import DiskCache as DiskCache
+from ..engine.caches import RAMCache as RAMCache
+from ..engine.results import Chunk as Chunk
+from ..engine.results import Completion as Completion
+from ..engine.results import Score as Score
+from ..engine.results import Timings as Timings
+from ..engine.results import TokenLogprob as TokenLogprob
+from ..engine.results import Usage as Usage
+from ..engine.state import State as State
+from .callbacks import LogitsProcessor as LogitsProcessor
+from .callbacks import LogitsProcessorList as LogitsProcessorList
+from .callbacks import MinTokensLogitsProcessor as MinTokensLogitsProcessor
+from .callbacks import StoppingCriteria as StoppingCriteria
+from .callbacks import StoppingCriteriaList as StoppingCriteriaList
+from .engine import Engine as Engine
+from .llama import Llama as Llama
+from .shapes import CreateChatCompletionResponse as CreateChatCompletionResponse
+from .shapes import CreateCompletionResponse as CreateCompletionResponse
+from .shapes import CreateEmbeddingResponse as CreateEmbeddingResponse
+from .stream import Stream as Stream
 
 LlamaState, LlamaRAMCache, LlamaDiskCache = State, RAMCache, DiskCache
-
-__all__ = [
-    "Chunk",
-    "Completion",
-    "CreateChatCompletionResponse",
-    "CreateCompletionResponse",
-    "CreateEmbeddingResponse",
-    "DiskCache",
-    "Engine",
-    "Llama",
-    "LlamaDiskCache",
-    "LlamaRAMCache",
-    "LlamaState",
-    "LogitsProcessor",
-    "LogitsProcessorList",
-    "MinTokensLogitsProcessor",
-    "RAMCache",
-    "Score",
-    "State",
-    "StoppingCriteria",
-    "StoppingCriteriaList",
-    "Stream",
-    "Timings",
-    "TokenLogprob",
-    "Usage",
-]

@@ -68,7 +68,9 @@ class TextModel(TokenModel):
         options = passed_on(locals(), "prompt", "suffix", "echo", "stream", "model")
         self._model.require("logits")
         asked = self._prompt(prompt)
-        text = asked.text or self._bytes(asked.tokens, None, special=False).decode(errors="replace")
+        text = asked.text or ""
+        if not text and (echo or logprobs is not None):  # Nothing else needs the tokens' text.
+            text = self._bytes(asked.tokens, None, special=False).decode(errors="replace")
         appended = as_text(suffix or "")
         if suffix is not None and self._model.tokenizer.infill:
             if echo and logprobs is not None:
@@ -224,11 +226,11 @@ class TextModel(TokenModel):
         return [job.completion for job in jobs]
 
     def _chunks(self, jobs: Sequence[Generation], appended: str = "") -> Iterator[Chunk]:
-        read = list(jobs[0].tokens)
+        read, (context, _) = list(jobs[0].tokens), self._sizes()
         for chunk in self._model.submit(jobs):
             if chunk.index == 0:  # The reader may leave, and the answer may be far ahead of it.
                 read += chunk.tokens
-                self._context.become(read[:-1][-self._sizes()[0] :])
+                self._context.become(read[-context - 1 : -1])
             yield replace(chunk, text=chunk.text + appended) if chunk.completion else chunk
         self._conclude(jobs)
 
