@@ -1,6 +1,7 @@
-"""A Q4_K_M file in the shape of Llama 3 8B. Speed does not depend on the weights' values."""
+"""Llama files of random weights, made with no network. Speed does not depend on their values."""
 
 import functools
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -9,25 +10,41 @@ from numpy.typing import NDArray
 
 from llamaloom.convert.quants import QUANTS, choose_types
 from llamaloom.ggml.types import TensorType, quantize
-from llamaloom.modelfile import ModelFile
-
-_LAYERS, _WIDTH, _HIDDEN, _HEADS, _KV_HEADS, _VOCABULARY = 32, 4096, 14336, 32, 8, 128256
 
 
-def write_random_llama(path: Path, *, tokenizer: Path) -> None:
+@dataclass(frozen=True)
+class Sizes:
+    """By default, those of Llama 3 8B."""
+
+    layers: int = 32
+    width: int = 4096
+    hidden: int = 14336
+    heads: int = 32
+    kv_heads: int = 8
+    vocabulary: int = 128256
+    context: int = 8192
+    experts: int = 0
+    gain: float = 0.64
+    """How much a matrix magnifies a vector."""
+
+
+def write_random_llama(path: Path, sizes: Sizes, quant: str) -> None:
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(_LAYERS)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(_WIDTH)
-    writer.add_feed_forward_length(_HIDDEN)
-    writer.add_head_count(_HEADS)
-    writer.add_head_count_kv(_KV_HEADS)
+    writer.add_block_count(sizes.layers)
+    writer.add_context_length(sizes.context)
+    writer.add_embedding_length(sizes.width)
+    writer.add_feed_forward_length(sizes.hidden)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(500000)
-    _add_tokenizer(writer, tokenizer)
+    if sizes.experts:
+        writer.add_expert_count(sizes.experts)
+        writer.add_expert_used_count(2)
+    _add_tokenizer(writer, sizes.vocabulary)
 
-    shapes = _shapes()
-    types = choose_types(QUANTS["Q4_K_M"], shapes)
+    shapes = _shapes(sizes)
+    types = choose_types(QUANTS[quant], shapes)
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType(types[name].id)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), types[name].nbytes(shape), kind)
@@ -37,51 +54,51 @@ def write_random_llama(path: Path, *, tokenizer: Path) -> None:
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         if len(shape) == 1:
-            writer.write_tensor_data(np.ones(shape, np.float32))
+            writer.write_tensor_data(random.uniform(0.5, 1.5, shape).astype(np.float32))
         else:
-            blocks = _blocks(types[name])
+            blocks = _blocks(types[name], sizes.gain / shape[-1] ** 0.5)
             count = types[name].nbytes(shape) // types[name].block_bytes
             writer.write_tensor_data(blocks[random.integers(len(blocks), size=count)])
     writer.close()
 
 
 @functools.cache
-def _blocks(kind: TensorType) -> NDArray[np.uint8]:
+def _blocks(kind: TensorType, deviation: float) -> NDArray[np.uint8]:
     """Blocks to draw from, which is much quicker than quantizing every weight."""
     values = np.random.default_rng(0).standard_normal((4096, kind.block), np.float32)
-    return quantize(values * np.float32(0.01), kind)
+    return quantize((values - values.mean()) * np.float32(deviation), kind)
 
 
-def _shapes() -> dict[str, tuple[int, ...]]:
-    shared = _WIDTH // _HEADS * _KV_HEADS
+def _shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    width, hidden, shared = sizes.width, sizes.hidden, sizes.width // sizes.heads * sizes.kv_heads
+    mlp = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+    experts = {f"{name}_exps": (sizes.experts, *shape) for name, shape in mlp.items()}
     layer = {
-        "attn_norm": (_WIDTH,),
-        "attn_q": (_WIDTH, _WIDTH),
-        "attn_k": (shared, _WIDTH),
-        "attn_v": (shared, _WIDTH),
-        "attn_output": (_WIDTH, _WIDTH),
-        "ffn_norm": (_WIDTH,),
-        "ffn_gate": (_HIDDEN, _WIDTH),
-        "ffn_up": (_HIDDEN, _WIDTH),
-        "ffn_down": (_WIDTH, _HIDDEN),
+        "attn_norm": (width,),
+        "attn_q": (width, width),
+        "attn_k": (shared, width),
+        "attn_v": (shared, width),
+        "attn_output": (width, width),
+        "ffn_norm": (width,),
+        **({"ffn_gate_inp": (sizes.experts, width), **experts} if sizes.experts else mlp),
     }
     return {
-        "token_embd.weight": (_VOCABULARY, _WIDTH),
-        **{f"blk.{n}.{name}.weight": layer[name] for n in range(_LAYERS) for name in layer},
-        "output_norm.weight": (_WIDTH,),
-        "output.weight": (_VOCABULARY, _WIDTH),
+        "token_embd.weight": (sizes.vocabulary, width),
+        **{f"blk.{n}.{name}.weight": layer[name] for n in range(sizes.layers) for name in layer},
+        "output_norm.weight": (width,),
+        "output.weight": (sizes.vocabulary, width),
     }
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, source: Path) -> None:
-    """A real model's, with more tokens."""
-    with ModelFile(source) as file:
-        keys = {key.removeprefix("tokenizer.ggml."): v for key, v in file.metadata.items()}
-    more = range(len(keys["tokens"]), _VOCABULARY)
-    writer.add_tokenizer_model(keys["model"])
-    writer.add_tokenizer_pre(keys["pre"])
-    writer.add_token_list([*keys["tokens"], *(f"word{number}" for number in more)])
-    writer.add_token_types([*map(int, keys["token_type"]), *[1] * len(more)])
-    writer.add_token_merges(keys["merges"])
-    writer.add_bos_token_id(keys["bos_token_id"])
-    writer.add_eos_token_id(keys["eos_token_id"])
+def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    """SentencePiece's kind, with bytes and numbered words."""
+    kinds = gguf.TokenType
+    tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+    tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    tokens |= {f"\u2581word{number}": kinds.NORMAL for number in range(len(tokens), size)}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
+    writer.add_token_scores([0.0] * size)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)

@@ -1,7 +1,9 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
 
+from benchmarks.random_llama import Sizes, write_random_llama
 from llamaloom.ggml.devices import load_devices
 from llamaloom.hub import fetch_model
 from llamaloom_backend_cpu.backend import CpuBackend
@@ -9,9 +11,16 @@ from llamaloom_buildkit.source import find_source
 from llamaloom_buildkit.support import cache_folder
 from tests.checkpoints import save_checkpoint, save_hybrid
 from tests.models import converted, loaded
+from tests.workers import worker
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMALL = Sizes(layers=4, width=256, hidden=512, heads=4, kv_heads=2, vocabulary=512, gain=1.2)
+"""Its heads have 64 values, which every GPU's flash attention takes."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="devices for tests/conformance, in place of two RPC workers")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -93,3 +102,24 @@ def minilm():
 @pytest.fixture(scope="session")
 def smollm_f16(smollm_folder, tmp_path_factory):
     return converted(smollm_folder, tmp_path_factory.mktemp("gguf") / "smollm.gguf", "F16")
+
+
+@pytest.fixture(scope="session")
+def small_file(tmp_path_factory):
+    write_random_llama(path := tmp_path_factory.mktemp("small") / "small.gguf", SMALL, "F16")
+    return path
+
+
+@pytest.fixture(scope="session")
+def experts_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("experts") / "experts.gguf"
+    write_random_llama(path, dataclasses.replace(SMALL, experts=8), "F16")
+    return path
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """Their addresses, as --rpc takes them."""
+    flags = "--device", "CPU", "--mem", 1500
+    with worker(*flags) as first, worker(*flags) as second:
+        yield f"{first.address},{second.address}"

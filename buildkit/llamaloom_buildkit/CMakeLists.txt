@@ -42,7 +42,7 @@ if(EXISTS "${CMAKE_SOURCE_DIR}/declarations.c")
     set_target_properties(declarations PROPERTIES C_STANDARD 11)
     if(NOT MSVC)
         # Nothing hot is in these, and optimizing them is much of core's build.
-        set(unused gguf.cpp ggml-opt.cpp ggml-backend-meta.cpp)
+        set(unused gguf.cpp ggml-opt.cpp)
         list(TRANSFORM unused PREPEND "${GGML_SOURCE}/src/")
         set_source_files_properties(
             ${unused} TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O0)

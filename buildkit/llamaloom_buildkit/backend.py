@@ -10,7 +10,8 @@ from hatchling import build as hatchling
 from hatchling.build import build_editable, build_sdist, build_wheel
 from hatchling.builders.wheel import WheelBuilder
 
-from .hook import BuildHook
+from .hook import BuildHook, dynamic_dependencies
+from .recipe import Recipe
 from .source import download_requires
 from .toolchain import find_compilers, tool_requires
 
@@ -36,8 +37,11 @@ Settings = Mapping[str, Any] | None
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     if "llamaloom" not in _tool_tables():
         return []
-    find_compilers()  # Fail now, not after every dependency has been downloaded.
-    return [*tool_requires(), *download_requires()]
+    # Fail now, not after every dependency has been downloaded.
+    recipe = Recipe(**_tool_tables()["llamaloom"]["native"])
+    recipe.check_platform()
+    find_compilers()
+    return [*recipe.build_requires(Path.cwd()), *tool_requires(), *download_requires()]
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
@@ -50,7 +54,8 @@ def prepare_metadata_for_build_editable(
     builder = WheelBuilder(str(Path.cwd()))
     folder = Path(metadata_directory, f"{builder.artifact_project_id}.dist-info")
     folder.mkdir(parents=True, exist_ok=True)
-    metadata = builder.config.core_metadata_constructor(builder.metadata)
+    more = dynamic_dependencies(_tool_tables(), Path.cwd())
+    metadata = builder.config.core_metadata_constructor(builder.metadata, extra_dependencies=more)
     (folder / "METADATA").write_text(metadata, encoding="utf-8")
     return folder.name
 

@@ -8,10 +8,19 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-from .native import Recipe, build_native
+from .native import build_native
+from .recipe import Recipe
 
 _PACKAGE = Path(__file__).resolve().parent
 _LICENSE = _PACKAGE.parent.parent / "LICENSE"
+
+
+def dynamic_dependencies(tools: dict[str, Any], root: Path) -> list[str]:
+    """For a distribution whose dependencies turn on the toolkit that it is built with."""
+    ours = tools.get("llamaloom", {})
+    if "dependencies" not in ours:
+        return []
+    return [*ours["dependencies"], *Recipe(**ours["native"]).dependencies(root)]
 
 
 class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -23,7 +32,9 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
             build_data["force_include"][str(_LICENSE)] = _LICENSE.name
             return
         build_data["extra_metadata"][str(_LICENSE)] = _LICENSE.name
-        if table := self.metadata.config["tool"].get("llamaloom", {}).get("native"):
+        tools = self.metadata.config["tool"]
+        build_data["dependencies"] += dynamic_dependencies(tools, Path(self.root))
+        if table := tools.get("llamaloom", {}).get("native"):
             self._add_native(Recipe(**table), build_data, editable=version == "editable")
 
     def _add_native(self, recipe: Recipe, build_data: dict[str, Any], *, editable: bool) -> None:

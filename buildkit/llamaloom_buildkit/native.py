@@ -6,11 +6,11 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
 
+from .recipe import Recipe
 from .source import Source, find_source
 from .support import cache_folder, write_if_changed
 from .toolchain import CMake, find_compilers
@@ -32,31 +32,13 @@ _OPTIONS = {
 _FLAG_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The `[tool.llamaloom.native]` table of a distribution's pyproject.toml."""
-
-    package: str
-    """The package, as a path under `src`, that gets the `native` folder."""
-    targets: list[str] = field(default_factory=list)
-    """The CMake targets whose libraries it ships."""
-    options: Mapping[str, str] = field(default_factory=dict)
-    """CMake options."""
-    cpu_variants: bool = False
-    """Also ship the variants of ggml's CPU backend that LLAMALOOM_CPU_VARIANTS asks for."""
-    sources: str = ""
-    """A flat folder of the distribution's own C or C++, with a CMakeLists.txt."""
-    declarations: str = ""
-    """C declarations to check and bind with cffi."""
-    notices: list[str] = field(default_factory=list)
-    """Files of the ggml tree whose opening comment is a further licence notice."""
-
-
 def build_native(recipe: Recipe, root: Path, output: Path) -> None:
     compilers = find_compilers()
     source = find_source()
-    folder = _build_folder(recipe, source, compilers)
-    cmake = CMake(folder / "project", folder / "objects")
+    toolkit = recipe.prepare(root)
+    options = {**recipe.options, **toolkit.options}
+    folder = _build_folder(recipe.package, options, source, compilers)
+    cmake = CMake(folder / "project", folder / "objects", recipe.package if recipe.slow else "")
     output.mkdir(parents=True)
     with FileLock(folder.with_suffix(".lock")):
         # The project is copied because the checkout may be a temporary one, as for a git URL.
@@ -65,7 +47,7 @@ def build_native(recipe: Recipe, root: Path, output: Path) -> None:
         if recipe.sources:
             _mirror(root / recipe.sources, cmake.project / "own")
         checks = _bind(root / recipe.declarations, cmake, output) if recipe.declarations else []
-        cmake.configure({**_OPTIONS, **recipe.options, "GGML_SOURCE": source.tree.as_posix()})
+        cmake.configure({**_OPTIONS, **options, "GGML_SOURCE": source.tree.as_posix()})
 
         needs = build_variants(cmake) if recipe.cpu_variants else {}
         if recipe.targets:
@@ -76,16 +58,18 @@ def build_native(recipe: Recipe, root: Path, output: Path) -> None:
             shutil.copy(library, output)
             libraries[target] = {"file": library.name, "needs": needs.get(target, [])}
 
-    manifest = {"version": 1, "ggml": source.digest, "libraries": libraries}
+    manifest = {"version": 1, "ggml": source.digest, "libraries": libraries, "facts": toolkit.facts}
     (output / "build.json").write_text(json.dumps(manifest, indent=1))
     (output / "LICENSE.ggml").write_text(_notices(recipe, source), encoding="utf-8")
 
 
-def _build_folder(recipe: Recipe, source: Source, compilers: list[str]) -> Path:
+def _build_folder(
+    package: str, options: Mapping[str, str], source: Source, compilers: list[str]
+) -> Path:
     """One folder for each combination of things that CMake cannot change in place."""
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
-    key = repr((source, _OPTIONS, recipe.options, compilers, flags, sysconfig.get_platform()))
-    name = recipe.package.replace("/", "-")
+    key = repr((source, _OPTIONS, options, compilers, flags, sysconfig.get_platform()))
+    name = package.replace("/", "-")
     return cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
 

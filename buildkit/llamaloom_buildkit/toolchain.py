@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .progress import succeeds_with_progress, tell
 from .support import BuildError, succeeds
 
 _TOOLS = {"cmake": (3, 21), "ninja": (1, 10)}
@@ -64,6 +65,8 @@ def find_compilers() -> list[str]:
 class CMake:
     project: Path
     folder: Path
+    label: str = ""
+    """What to call the build in progress reports, if there are to be any."""
 
     def configure(self, options: Mapping[str, object]) -> None:
         # pip's copy of Ninja is somewhere new each time, and CMake remembers the last one.
@@ -73,11 +76,15 @@ class CMake:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise BuildError(
                 "CMake could not configure ggml; its reason is above. "
-                "ggml needs a working C11 and C++17 compiler."
+                "ggml needs a working C11 and C++17 compiler, and a backend its vendor's toolkit."
             )
 
     def builds(self, targets: Iterable[str]) -> bool:
-        return succeeds(["cmake", "--build", self.folder, "--target", *targets])
+        command: list[str | Path] = ["cmake", "--build", self.folder, "--target", *targets]
+        if not self.label:
+            return succeeds(command)
+        tell(f"compiling {self.label}. If this is interrupted, the next install goes on from there")
+        return succeeds_with_progress(command, self.label)
 
     def build(self, targets: Iterable[str]) -> None:
         if not self.builds(targets):

@@ -16,6 +16,9 @@ class Greedy(Sampler):
     def start(self, context: SamplerContext) -> Stage | None:
         return _likeliest if self.greedy else None
 
+    def likeliest_needed(self) -> int | None:
+        return 1
+
 
 class Temperature(Sampler):
     order = 600
@@ -30,6 +33,9 @@ class Temperature(Sampler):
         if self.temperature <= 0:
             return _likeliest
         return None if self.temperature == 1 else self._scale
+
+    def likeliest_needed(self) -> int | None:
+        return 1 if self.temperature <= 0 else None
 
     def _scale(self, candidates: Candidates) -> Candidates:
         logits = candidates.logits

@@ -20,6 +20,9 @@ class TopK(Sampler):
     def start(self, context: SamplerContext) -> Stage | None:
         return self._truncate if self.top_k > 0 else None
 
+    def likeliest_needed(self) -> int | None:
+        return self.top_k
+
     def _truncate(self, candidates: Candidates) -> Candidates:
         if len(candidates.ids) <= self.top_k:
             return candidates

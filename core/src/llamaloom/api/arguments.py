@@ -10,9 +10,6 @@ from ..errors import UnsupportedError
 
 # Each with the values at which it asks for nothing that is missing.
 _PENDING: Mapping[str, tuple[object, ...]] = {
-    "split_mode": (0, 1),
-    "main_gpu": (0,),
-    "tensor_split": (None,),
     "swa_full": (None, True),
     "lora_base": (None,),
     "lora_scale": (1.0,),
@@ -33,6 +30,7 @@ _NUMBERED: Mapping[str, Mapping[Any, str | None]] = {
     "rope_scaling_type": {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"},
     "pooling_type": {None: None, -1: None, **dict(enumerate(POOLINGS))},
     "numa": {None: None, 0: None, 1: "distribute", 2: "isolate", 3: "numactl"},
+    "split_mode": {None: "layer", 0: "none", 1: "layer", 2: "row", 3: "tensor"},
     "type_k": _CACHE_TYPES,
     "type_v": _CACHE_TYPES,
 }

@@ -32,8 +32,8 @@ class TokenModel:
         self,
         model_path: str | os.PathLike[str],
         *,
-        n_gpu_layers: int = 0,
-        split_mode: int = 1,
+        n_gpu_layers: int | str = 0,
+        split_mode: int | str = 1,
         main_gpu: int = 0,
         tensor_split: Sequence[float] | None = None,
         vocab_only: bool = False,
@@ -79,13 +79,9 @@ class TokenModel:
     ) -> None:
         """Further keywords are load options, as `Engine` takes them.
 
-        Every model can embed without `embedding`. `offload_kqv` and `op_offload` permit the use of
-        a GPU, and with none in use there is nothing for them to forbid.
+        Every model can embed without `embedding`.
         """
         refuse_pending(
-            split_mode=split_mode,
-            main_gpu=main_gpu,
-            tensor_split=tensor_split,
             swa_full=swa_full,
             lora_base=lora_base,
             lora_scale=lora_scale,
@@ -96,6 +92,13 @@ class TokenModel:
         )
         given = {
             "n_gpu_layers": n_gpu_layers or 0,
+            "split_mode": split_mode
+            if isinstance(split_mode, str)
+            else named("split_mode", split_mode),
+            "main_gpu": main_gpu or 0,
+            "tensor_split": tensor_split,
+            "offload_kqv": offload_kqv is None or offload_kqv,
+            "op_offload": op_offload,
             "use_mmap": use_mmap,
             "use_mlock": use_mlock,
             "kv_overrides": kv_overrides or {},

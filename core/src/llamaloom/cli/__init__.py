@@ -15,6 +15,8 @@ _COMMANDS = {
     "embed": "turn texts into vectors, or rank them against a query",
     "bench": "measure prompt and generation speed",
     "batched-bench": "measure the speed of several requests at once",
+    "inspect": "describe a model, and with --plan where it would go and why",
+    "rpc-worker": "lend this machine's devices to others, which name it with --rpc",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
@@ -22,7 +24,7 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
-    # numpy would start a BLAS thread for each core, to spin beside ggml's. We use no BLAS.
+    # numpy would start a BLAS thread for each core, to spin beside ggml's. It has no use for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with warnings.catch_warnings():

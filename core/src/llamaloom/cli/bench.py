@@ -1,4 +1,4 @@
-"""Measure speed as llama-bench does. -m, -hf, -p, -n, -d, -t and -fa take lists: `-p 128,512`."""
+"""Measure speed as llama-bench does. -m, -hf, -p, -n, -d, -t, -ngl and -fa take lists: `-p 1,2`."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ from ..tools.bench import Test, run_test
 from . import flags
 
 Row = dict[str, Any]
-_SWEPT = ("n_threads", "flash_attn")
+_SWEPT = ("n_threads", "n_gpu_layers", "flash_attn")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n --n-gen", flags.count, "N", "generated tokens; 0 skips the test (default: 128)")
     add("-d --n-depth", flags.count, "N", "tokens already in the context (default: 0)")
     add("-t --threads", flags.count, "N", "threads (default: one per physical core)")
+    add("-ngl --gpu-layers --n-gpu-layers", str, "N|all|auto", "layers on GPUs (default: auto)")
     add("-fa --flash-attn", flags.switch, "on|off|auto", "fused attention (default: auto)")
     parser.add_argument(
         "-r",
@@ -74,8 +75,12 @@ def _measure(arguments: argparse.Namespace, tests: list[Test]) -> Iterator[Row]:
     paths += [flags.find_model(arguments, path=None, repo=repo) for repo in arguments.hf_repo or ()]
     given = flags.given_options(arguments, [LoadOptions])
     given["n_ctx"] = max(test.room for test in tests)
-    sweeps = itertools.product(paths, arguments.threads or [0], arguments.flash_attn or [None])
-    for path, *swept in sweeps:
+    values = (
+        arguments.threads or [0],
+        arguments.gpu_layers or ["auto"],
+        arguments.flash_attn or [None],
+    )
+    for path, *swept in itertools.product(paths, *values):
         options = validate(LoadOptions, given | dict(zip(_SWEPT, swept, strict=True)))
         with contextlib.closing(LoadedModel(path, options)) as model:
             for test in tests:
@@ -92,7 +97,7 @@ def _write_markdown(rows: Iterable[Row]) -> None:
             row["model_type"],
             f"{row['model_size'] / 2**20:.2f} MiB",
             f"{row['model_n_params'] / 1e6:.1f} M",
-            row["backends"],
+            row["backends"] + (f" (ngl {row['n_gpu_layers']})" if row["gpu_info"] else ""),
             row["n_threads"],
             int(row["flash_attn"]),
             row["test"],

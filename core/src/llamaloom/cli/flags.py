@@ -30,11 +30,15 @@ def add_options(
             if name in skip:
                 continue
             extra: Any = field.json_schema_extra
-            flags = list(extra.get("flags", ())) if isinstance(extra, dict) else []
+            extra = extra if isinstance(extra, dict) else {}
+            flags = list(extra.get("flags", ()))
             if not issubclass(model, Options):  # A plugin's option is a flag under its own name.
                 flags.append("--" + name.replace("_", "-"))
             # A flag that is not given stays out of the namespace, so the model's default holds.
-            group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **_behaviour(field))
+            common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+            group.add_argument(*flags, **common, **_behaviour(field, extra.get("metavar", "")))
+            if off := extra.get("off"):
+                group.add_argument(*off, **common, action="store_false", help=f"{flags[-1]} off")
 
 
 def given_options(
@@ -45,7 +49,7 @@ def given_options(
     return {name: values[name] for model in models for name in model.model_fields if name in values}
 
 
-def _behaviour(field: FieldInfo) -> dict[str, Any]:
+def _behaviour(field: FieldInfo, metavar: str) -> dict[str, Any]:
     kind, default = field.annotation, field.default
     summary = (field.description or "").replace("%", "%%")
     if kind is bool:
@@ -54,8 +58,9 @@ def _behaviour(field: FieldInfo) -> dict[str, Any]:
     if kind == bool | None:
         choice = {"nargs": "?", "const": True, "type": switch, "metavar": "on|off|auto"}
         return {**choice, "help": f"{summary} (default: auto)"}
-    if typing.get_origin(kind) is list:
-        return {"action": "append", "metavar": "TEXT", "help": f"{summary} (may be repeated)"}
+    if typing.get_origin(kind) is list or (metavar and typing.get_origin(kind) is dict):
+        repeated = f"{summary} (may be repeated)"
+        return {"action": "append", "metavar": metavar or "TEXT", "help": repeated}
     if typing.get_origin(kind) is dict and typing.get_args(kind)[0] is int:
         return {"action": _Bias, "metavar": "TOKEN+N", "help": f"{summary} (may be repeated)"}
     if typing.get_origin(kind) is dict:
@@ -64,7 +69,7 @@ def _behaviour(field: FieldInfo) -> dict[str, Any]:
         summary += f" (default: {default})".replace("%", "%%")
     parts = (kind, *typing.get_args(kind))
     names = [n for p in parts if typing.get_origin(p) is typing.Literal for n in typing.get_args(p)]
-    return {"metavar": "|".join(map(str, names)) or "N", "help": summary}
+    return {"metavar": metavar or "|".join(map(str, names)) or "N", "help": summary}
 
 
 def switch(word: str) -> bool | None:
@@ -109,10 +114,12 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> Any:
+    """It returns their group, of which one must be given."""
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("-m", "--model", metavar="PATH", help="a GGUF file or safetensors folder")
     source.add_argument("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model")
+    return source
 
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,9 @@ from .. import __version__
 from ..errors import GgmlMismatchError, LlamaloomError
 from ..ggml.library import BUILD, VERSION
 from ..plugins import Catalog, Plugins, installed_plugins
-from ..runtime.backends import start_backend
+from ..runtime.backends import UnusableBackendError, start_backend
+
+_STATUS: dict[type, str] = {GgmlMismatchError: "other ggml", UnusableBackendError: "cannot run"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +37,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _devices(plugins: Plugins, name: str) -> list[str]:
     backend, devices = start_backend(plugins, name)
-    details = []
+    details = [] if devices else ["the devices of the workers that --rpc names"]
     for device in devices:
         features = device.features
-        details.append(
-            f"{device.name}: {device.description} ({device.library}: {' '.join(features)})"
-        )
+        facts = ": ".join(filter(None, (device.library, " ".join(features))))
+        if device.has_memory:
+            facts = "{:,} of {:,} MiB free".format(*(size >> 20 for size in device.room()))
+        details.append(f"{device.name}: {device.description} ({facts})")
         own = {"products": backend.products(features), "attention": backend.attention(features)}
         details += [f"{kernels.name} {job}" for job, kernels in own.items() if kernels]
     return details
@@ -57,8 +60,7 @@ def _show(catalog: Catalog[Any], details: Callable[[str], list[str]]) -> bool:
             status, detail = "ok", ", ".join(details(name))
         except LlamaloomError as error:
             usable = False
-            mismatch = isinstance(error, GgmlMismatchError)
-            status = "duplicate" if len(offers) > 1 else "other ggml" if mismatch else "broken"
+            status = "duplicate" if len(offers) > 1 else _STATUS.get(type(error), "broken")
             detail = str(error)
-        print(f"  {name:<14} {status:<10} {offers[0].distribution:<24} {detail}".rstrip())
+        print(f"  {name:<14} {status:<10} {offers[0].distribution:<25} {detail}".rstrip())
     return usable

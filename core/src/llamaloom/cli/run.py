@@ -68,7 +68,7 @@ def execute(arguments: argparse.Namespace) -> int:
         plan = model.runner.plan
         say(
             f"loaded {path.name} in {time.perf_counter() - started:.2f} s: {plan.architecture} on "
-            f"{plan.device.name}, {plan.threads} threads, context {plan.context}"
+            f"{plan.where()}, {plan.threads} threads, context {plan.context}"
         )
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")

@@ -39,16 +39,22 @@ def default_threads(root: Path = _ROOT) -> int:
 
 def available_memory(root: Path = _ROOT) -> int | None:
     """Bytes that we could fill without swapping or being killed, if the system tells."""
-    limits = [
-        int(line.split()[1]) * 1024
-        for line in _read(root / "proc/meminfo").splitlines()
-        if line.startswith("MemAvailable:")
-    ]
+    limits = _memory_figure(root, "MemAvailable")
     for folder in _control_groups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits, default=None)
+
+
+def free_swap(root: Path = _ROOT) -> int:
+    return sum(_memory_figure(root, "SwapFree"))
+
+
+def _memory_figure(root: Path, name: str) -> list[int]:
+    """In bytes, or nothing."""
+    lines = _read(root / "proc/meminfo").splitlines()
+    return [int(line.split()[1]) * 1024 for line in lines if line.startswith(name + ":")]
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

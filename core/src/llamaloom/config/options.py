@@ -1,17 +1,24 @@
 """The options of loading a model and of one generation. Each is declared here, once."""
 
-from typing import Any, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 MAX_CONTEXT = 1 << 30
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
 
-def option(default: Any, flags: str, description: str, **limits: Any) -> Any:
-    """A field with its spellings on the command line, which are llama.cpp's."""
-    extra: dict[str, Any] = {"flags": flags.split()}
+def option(
+    default: Any, flags: str, description: str, *, off: str = "", metavar: str = "", **limits: Any
+) -> Any:
+    """A field with its spellings on the command line, which are llama.cpp's.
+
+    The flags in `off` set it to False.
+    """
+    extra: dict[str, Any] = {"flags": flags.split(), "off": off.split(), "metavar": metavar}
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
 
@@ -19,7 +26,97 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
-class LoadOptions(Options):
+class DeviceOptions(Options):
+    """Where the model goes. A list may also be one text, as on the command line."""
+
+    n_gpu_layers: int | Literal["all", "auto"] = option(
+        "auto",
+        "-ngl --gpu-layers --n-gpu-layers",
+        "last layers to put on GPUs, of which the output is one; auto is as many as fit",
+        metavar="N|all|auto",
+    )
+    device: list[str] = option(
+        [], "-dev --device", "devices to use, or none; by default every GPU", metavar="NAME,..."
+    )
+    rpc: list[str] = option([], "--rpc", "workers whose devices to add", metavar="HOST:PORT,...")
+    split_mode: Literal["none", "layer", "row", "tensor"] = option(
+        "layer",
+        "-sm --split-mode",
+        "what to share out among several GPUs; row is untested, and tensor untested on real GPUs",
+    )
+    tensor_split: list[Annotated[float, Field(ge=0, le=1e15)]] = option(
+        [], "-ts --tensor-split", "each GPU's share; by default its free memory", metavar="N,..."
+    )
+    main_gpu: int = option(
+        0, "-mg --main-gpu", "index of the GPU that takes what is not shared out", ge=0
+    )
+    override_tensor: dict[str, str] = option(
+        {},
+        "-ot --override-tensor",
+        "put the weights whose names a regular expression is found in on a device",
+        metavar="PATTERN=DEVICE,...",
+    )
+    n_cpu_moe: int = option(
+        0, "-ncmoe --n-cpu-moe", "first layers whose experts stay on the CPU", ge=0
+    )
+    cpu_moe: bool = option(False, "-cmoe --cpu-moe", "keep all experts on the CPU")
+    offload_kqv: bool = option(
+        True, "-kvo --kv-offload", "keep a layer's KV memory on its GPU", off="-nkvo"
+    )
+    op_offload: bool | None = option(
+        None,
+        "--op-offload",
+        "send large batches to a GPU for the weights on the CPU; auto chooses for each weight",
+        off="--no-op-offload",
+    )
+    fit_target: int | None = option(
+        None,
+        "-fitt --fit-target",
+        "MiB that fitting leaves free on each GPU (default: a tenth, up to 1024)",
+        ge=0,
+    )
+
+    @field_validator("n_gpu_layers", mode="wrap")
+    @classmethod
+    def _negative_is_all(cls, value: Any, read: Any) -> Any:
+        try:
+            layers = read(value)
+        except ValueError:
+            raise ValueError("should be a whole number, 'all' or 'auto'") from None
+        return "all" if isinstance(layers, int) and layers < 0 else layers
+
+    @field_validator("device", "rpc", "tensor_split", mode="before")
+    @classmethod
+    def _split_texts(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return []
+        parts = [value] if isinstance(value, str) else value
+        if not (isinstance(parts, list | tuple) and all(isinstance(p, str) for p in parts)):
+            return value
+        separator = "[,/]" if info.field_name == "tensor_split" else ","
+        return [piece.strip() for part in parts for piece in re.split(separator, part)]
+
+    @field_validator("override_tensor", mode="before")
+    @classmethod
+    def _read_overrides(cls, value: Any) -> Any:
+        parts = [value] if isinstance(value, str) else value
+        if isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts):
+            value = {}
+            # A pattern may hold commas, and a device's name does not.
+            for pair in re.findall(r"[^=]*=[^,]*,?|.+", ",".join(parts)):
+                pattern, _, device = pair.removesuffix(",").partition("=")
+                if not (pattern and device):
+                    raise ValueError(f"{pair!r} is not PATTERN=DEVICE, like exps=CPU")
+                value.setdefault(pattern, device.strip())
+        for pattern in value if isinstance(value, Mapping) else ():
+            try:
+                re.compile(str(pattern))
+            except (re.error, OverflowError, RecursionError) as error:
+                raise ValueError(f"{pattern!r:.80} is no regular expression: {error}") from None
+        return value
+
+
+class LoadOptions(DeviceOptions):
     n_ctx: int = option(
         0,
         "-c --ctx-size",
@@ -37,9 +134,6 @@ class LoadOptions(Options):
     n_threads: int = option(0, "-t --threads", "threads; 0 or -1 is one per physical core", ge=-1)
     n_threads_batch: int = option(
         0, "-tb --threads-batch", "threads for prompts; 0 or -1 is the same as -t", ge=-1
-    )
-    n_gpu_layers: int = option(
-        0, "-ngl --gpu-layers --n-gpu-layers", "layers to run on a GPU (not supported yet: warns)"
     )
     flash_attn: bool | None = option(
         None, "-fa --flash-attn", "attend in one fused kernel; auto takes the faster attention"

@@ -173,7 +173,10 @@ class Batcher:
             self.in_flight = shares
             if any(running.job.call.cancelled for running in shares):
                 return
-            results = self._runner.read(batch, names)
+            if all(running.job.shortlist for running in shares):
+                results = self._runner.read_top(batch)
+            else:
+                results = self._runner.read(batch, names)
         except Cancelled:
             return
         except Exception as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..config.options import RequestOptions
 from ..errors import InputError
@@ -94,6 +95,8 @@ class Generation(Job):
         self._cached = 0
         self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
 
+        self.shortlist = self._needs_at_most(model.runner.plan.top)
+
         if len(self.tokens) + (options.max_tokens != 0) > self._context:
             if options.prompt_logprobs is not None:
                 raise InputError("prompt_logprobs needs a prompt that fits without a shift.")
@@ -119,6 +122,10 @@ class Generation(Job):
             self._moments.append(time.perf_counter())
 
     def take(self, position: int, results: list[Floats]) -> None:
+        if len(results) > 1:
+            order = results[1][0].argsort()
+            self._last = 0
+            return self._answer(results[0][0][order], results[1][0][order].astype(np.intp))
         for at, logits in enumerate(results[0], position):
             if at < self._last:
                 top = self._options.prompt_logprobs or 0
@@ -126,6 +133,7 @@ class Generation(Job):
             else:
                 self._last = 0
                 self._answer(logits)
+        return None
 
     def prompt_logprobs(self) -> list[TokenLogprob] | None:
         """They are known from the first token on."""
@@ -158,15 +166,26 @@ class Generation(Job):
         )
         self._send(rest, self.completion)
 
-    def _answer(self, logits: Floats) -> None:
+    def _needs_at_most(self, count: int) -> bool:
+        """Whether so many of the largest logits are all that it looks at."""
+        options, callbacks = self._options, self._recipe.callbacks
+        needed = self._choose.likeliest_needed
+        readers = options.logprobs, options.prompt_logprobs, callbacks.adjust, callbacks.should_stop
+        if needed is None or any(reader is not None for reader in readers):
+            return False
+        return 0 < needed + options.ignore_eos * len(self._model.tokenizer.end_tokens) <= count
+
+    def _answer(self, logits: Floats, ids: NDArray[np.intp] | None = None) -> None:
         options, callbacks, history = self._options, self._recipe.callbacks, self._history
         tokenizer = self._model.tokenizer
         raw = logits if options.logprobs is None else logits.copy()
-        if options.ignore_eos:
+        if options.ignore_eos and ids is None:
             logits[list(tokenizer.end_tokens)] = -np.inf
+        elif options.ignore_eos and ids is not None:
+            logits[[token in tokenizer.end_tokens for token in ids.tolist()]] = -np.inf
         if callbacks.adjust:
             logits = callbacks.adjust(history, logits, len(history) - len(self._prompt.tokens))
-        token = self._choose(logits)
+        token = self._choose(logits, ids)
         if len(self._moments) == 2:
             self._moments.append(time.perf_counter())
         if token in tokenizer.end_tokens:

@@ -31,6 +31,8 @@ class Job:
     segments: Sequence[int] | None = None
     scope: Hashable = None
     """It shares memory only with jobs of the same scope."""
+    shortlist = False
+    """The plan's `top` largest logits will do. `take` may then get those, and then their tokens."""
     rewritten = False
     """Set this after changing tokens that have run."""
     call: "Call"

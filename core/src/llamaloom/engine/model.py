@@ -31,8 +31,13 @@ class LoadedModel:
         self.plugins = plugins or installed_plugins()
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
-            self.tokenizer = make_tokenizer(self.file, self.plugins)
-            self._identity = identify(self.file, plan, options) if plan else ""
+            try:
+                self.tokenizer = make_tokenizer(self.file, self.plugins)
+                self._identity = identify(self.file, plan, options) if plan else ""
+            except BaseException:
+                if plan:
+                    plan.machine.close()
+                raise
             self._runner = Runner(self.file, plan) if plan else None
         self.vocab_only = vocab_only
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)

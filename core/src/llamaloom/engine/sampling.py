@@ -69,14 +69,18 @@ class SamplerChain:
 
     def __init__(self, samplers: Sequence[Sampler], context: SamplerContext) -> None:
         replaced = [orders for sampler in samplers if (orders := sampler.replaces())]
-        self._stages = [
-            (type(sampler).__name__, stage)
+        started = [
+            (sampler, stage)
             for sampler in samplers
             if not any(sampler.order in orders for orders in replaced)
             and (stage := sampler.start(context)) is not None
         ]
+        self._stages = [(type(sampler).__name__, stage) for sampler, stage in started]
+        self.likeliest_needed = started[0][0].likeliest_needed() if started else 1
+        """The choice is the same among this many of the likeliest tokens, or None."""
 
-    def __call__(self, logits: NDArray[np.float32]) -> int:
+    def __call__(self, logits: NDArray[np.float32], ids: NDArray[np.intp] | None = None) -> int:
+        """`ids` ascend, and are those of the logits if some are left out."""
         # One pass finds all three faults, because argmax takes a NaN for the largest value.
         largest = logits.item(logits.argmax())
         if not math.isfinite(largest):
@@ -85,7 +89,7 @@ class SamplerChain:
                 f"The model's logits {fault}, so no token can be chosen. Its weights may be "
                 "damaged or may overflow: download it again, or try another quantization."
             )
-        candidates = Candidates(_all_tokens(len(logits)), logits)
+        candidates = Candidates(_all_tokens(len(logits)) if ids is None else ids, logits)
         for name, stage in self._stages:
             candidates = stage(candidates)
             if len(candidates.ids) == 1:

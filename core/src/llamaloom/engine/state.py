@@ -20,8 +20,8 @@ from ..errors import StateError
 from ..ggml.types import TYPES_BY_NAME
 from ..memory import common_length
 from ..modelfile import ModelFile
+from ..runtime.plan import Plan
 from ..runtime.pool import Memory
-from ..runtime.scheduler import Plan
 
 VERSION = 1
 PARTIAL_SUFFIX = ".partial"

@@ -1,13 +1,14 @@
 """Makes ggml tensors and graphs. Shapes are in numpy's order here, the reverse of ggml's."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import ComputeError, PluginError
-from .library import Handle, ffi, lib
+from .library import Handle, ffi, lib, text
 from .types import TYPES, TYPES_BY_NAME, TensorType
 
 Shape = tuple[int, ...]
@@ -18,6 +19,10 @@ _EVERY_THREAD = -1
 
 def _extents(shape: Shape) -> Shape:
     return (*shape[::-1], 1, 1, 1)[:4]
+
+
+def operation_name(node: Handle) -> str:
+    return text(lib.ggml_op_desc(node))
 
 
 class Arena:
@@ -33,11 +38,30 @@ class Arena:
         address = ffi.from_buffer(self._memory)
         self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
         self._parameters: list[Handle] = []
+        self.customs: list[Handle] = []
+        """Nodes that call a function of this process, and so can run only on its CPU."""
 
     @property
     def count(self) -> int:
         """The number of tensors made so far."""
         return int(lib.ggml_used_mem(self.context) // _TENSOR_BYTES)
+
+    def computed(self, numbers: range) -> Iterator[Handle]:
+        """Of the tensors that were made at these counts, those with a result of their own."""
+        first = ffi.cast("char *", lib.ggml_get_first_tensor(self.context))
+        for number in numbers:
+            tensor = ffi.cast("struct ggml_tensor *", first + number * _TENSOR_BYTES)
+            if tensor.op != lib.GGML_OP_NONE and not tensor.view_src:
+                yield tensor
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undoes what is done meanwhile to the tensors and the graph."""
+        before = self._memory[: lib.ggml_used_mem(self.context)].copy()
+        try:
+            yield
+        finally:
+            self._memory[: len(before)] = before
 
     def op(self, name: str, *arguments: Any) -> Handle:
         """Call `ggml_<name>`. None is a null pointer."""
@@ -59,7 +83,7 @@ class Arena:
                 "This is a mistake in the backend's plugin."
             )
         self._parameters.append(ffi.NULL if parameters is None else ffi.from_buffer(parameters))
-        return lib.ggml_custom_4d(
+        node = lib.ggml_custom_4d(
             self.context,
             TYPES_BY_NAME[kind].id,
             *_extents(shape),
@@ -69,6 +93,8 @@ class Arena:
             _EVERY_THREAD,
             self._parameters[-1],
         )
+        self.customs.append(node)
+        return node
 
     def tensor(self, kind: TensorType, shape: Shape, *, name: str = "") -> Handle:
         tensor = lib.ggml_new_tensor_4d(self.context, kind.id, *_extents(shape))
@@ -79,8 +105,11 @@ class Arena:
         lib.ggml_set_input(tensor)
         return tensor
 
+    def is_dense(self, tensor: Handle) -> bool:
+        return bool(lib.ggml_is_contiguous(tensor))
+
     def reshape(self, tensor: Handle, shape: Shape) -> Handle:
-        if not lib.ggml_is_contiguous(tensor):
+        if not self.is_dense(tensor):
             tensor = lib.ggml_cont(self.context, tensor)
         return lib.ggml_reshape_4d(self.context, tensor, *_extents(shape))
 

@@ -12,10 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ComputeError
-from .arena import Arena, Shape
-from .devices import Device
+from .arena import Arena
 from .library import Handle, ffi, lib, text
-from .types import F32, I32, TensorType
 
 Data = Union[NDArray[Any], "array[int]", bytes]
 ALIGNMENT = 64
@@ -51,6 +49,9 @@ class HostBuffer:
         except (OSError, OverflowError) as error:
             raise out_of_memory(f"{size >> 20:,} MiB for {purpose}") from error
 
+    def mark_as_weights(self) -> None:
+        _mark_as_weights(self._buffer)
+
     def place(self, tensor: Handle, offset: int) -> None:
         lib.ggml_backend_tensor_alloc(self._buffer, tensor, self._base + offset)
 
@@ -71,35 +72,42 @@ class HostBuffer:
 
 
 class DeviceBuffer:
-    """Holds every tensor of an arena as weights, in memory of a buffer type."""
+    """Holds every tensor of an arena, in memory of a buffer type: weights, or else zeros."""
 
-    def __init__(self, arena: Arena, buffer_type: Handle) -> None:
+    def __init__(self, arena: Arena, buffer_type: Handle, *, weights: bool, purpose: str) -> None:
         self._buffer = lib.ggml_backend_alloc_ctx_tensors_from_buft(arena.context, buffer_type)
         if not self._buffer:
-            raise out_of_memory(f"the weights in {text(lib.ggml_backend_buft_name(buffer_type))}")
-        lib.ggml_backend_buffer_set_usage(self._buffer, lib.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+            raise out_of_memory(purpose)
+        if weights:
+            _mark_as_weights(self._buffer)
+        else:
+            lib.ggml_backend_buffer_clear(self._buffer, 0)
+        self.size: int = lib.ggml_backend_buffer_get_size(self._buffer)
 
     def close(self) -> None:
         lib.ggml_backend_buffer_free(self._buffer)
         del self._buffer
 
 
-def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Handle | None:
-    """The buffer type in whose own layout the device multiplies by such weights, if any."""
-    arena = Arena(4)
-    weight = arena.tensor(kind, shape)
-    if len(shape) == 2:
-        product = arena.op("mul_mat", weight, arena.tensor(F32, (512, shape[-1])))
-    else:
-        x, chosen = arena.tensor(F32, (512, 1, shape[-1])), arena.tensor(I32, (512, 1))
-        product = arena.op("mul_mat_id", weight, x, chosen)
-    for buffer_type in device.repacking_buffer_types():
-        weight.buffer = lib.ggml_backend_buft_alloc_buffer(buffer_type, 0)
-        supported = lib.ggml_backend_dev_supports_op(device.handle, product)
-        lib.ggml_backend_buffer_free(weight.buffer)
-        if supported:
-            return buffer_type
-    return None
+class PretendBuffer:
+    """Gives tensors a place and no memory, which is enough to measure a graph that uses them."""
+
+    def __init__(self, buffer_type: Handle, *, weights: bool) -> None:
+        self._buffer = lib.ggml_backend_buft_alloc_buffer(buffer_type, 0)
+        if weights:
+            _mark_as_weights(self._buffer)
+
+    def place(self, tensor: Handle) -> Handle:
+        tensor.buffer = self._buffer
+        return tensor
+
+    def close(self) -> None:
+        lib.ggml_backend_buffer_free(self._buffer)
+
+
+def _mark_as_weights(buffer: Handle) -> None:
+    """ggml's scheduler runs an operation where its weights are."""
+    lib.ggml_backend_buffer_set_usage(buffer, lib.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
 
 
 def write(tensor: Handle, values: Data) -> None:
@@ -112,6 +120,22 @@ def write(tensor: Handle, values: Data) -> None:
 def read(tensor: Handle, into: NDArray[Any]) -> None:
     target = ffi.from_buffer(into)
     lib.ggml_backend_tensor_get(tensor, target, 0, _whole(tensor, target))
+
+
+def write_part(tensor: Handle, values: NDArray[np.uint8], offset: int) -> None:
+    source = ffi.from_buffer(np.ascontiguousarray(values))
+    lib.ggml_backend_tensor_set(tensor, source, offset, _within(tensor, offset, len(source)))
+
+
+def read_part(tensor: Handle, into: NDArray[np.uint8], offset: int) -> None:
+    target = ffi.from_buffer(into)
+    lib.ggml_backend_tensor_get(tensor, target, offset, _within(tensor, offset, len(target)))
+
+
+def _within(tensor: Handle, offset: int, size: int) -> int:
+    if offset + size > lib.ggml_nbytes(tensor):
+        raise ComputeError(f"{text(tensor.name)!r} has no {size} bytes at {offset}.")
+    return size
 
 
 def _whole(tensor: Handle, data: Handle) -> int:

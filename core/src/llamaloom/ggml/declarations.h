@@ -6,7 +6,8 @@ enum ggml_prec { GGML_PREC_F32 = 10 };
 enum ggml_status { GGML_STATUS_FAILED = -1, GGML_STATUS_SUCCESS = 0, GGML_STATUS_ABORTED = 1 };
 enum ggml_log_level { GGML_LOG_LEVEL_WARN = 3, GGML_LOG_LEVEL_ERROR = 4 };
 enum ggml_sched_priority { GGML_SCHED_PRIO_LOW = -1 };
-enum ggml_backend_dev_type { GGML_BACKEND_DEVICE_TYPE_CPU = 0, GGML_BACKEND_DEVICE_TYPE_ACCEL = 3 };
+enum ggml_backend_dev_type { GGML_BACKEND_DEVICE_TYPE_CPU = 0, GGML_BACKEND_DEVICE_TYPE_IGPU = 2, GGML_BACKEND_DEVICE_TYPE_ACCEL = 3 };
+enum ggml_backend_meta_split_axis { GGML_BACKEND_SPLIT_AXIS_0 = 0, GGML_BACKEND_SPLIT_AXIS_1 = 1, GGML_BACKEND_SPLIT_AXIS_2 = 2, GGML_BACKEND_SPLIT_AXIS_MIRRORED = 10 };
 enum ggml_numa_strategy { GGML_NUMA_STRATEGY_DISTRIBUTE = 1, GGML_NUMA_STRATEGY_ISOLATE = 2, GGML_NUMA_STRATEGY_NUMACTL = 3 };
 enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1 };
 
@@ -65,6 +66,31 @@ struct ggml_backend_feature {
     const char * value;
 };
 
+struct ggml_backend_dev_caps {
+    bool async;
+    bool host_buffer;
+    bool buffer_from_host_ptr;
+    bool events;
+};
+
+struct ggml_backend_dev_props {
+    const char * name;
+    const char * description;
+    size_t memory_free;
+    size_t memory_total;
+    enum ggml_backend_dev_type type;
+    const char * device_id;
+    struct ggml_backend_dev_caps caps;
+};
+
+struct ggml_backend_meta_split_state {
+    enum ggml_backend_meta_split_axis axis;
+    int64_t ne[256];
+    uint32_t nr[16];
+    uint32_t n_segments;
+};
+
+typedef struct ggml_backend_meta_split_state (* ggml_backend_meta_get_split_state_t)(const struct ggml_tensor *, void *);
 typedef bool (* ggml_abort_callback)(void *);
 typedef void (* ggml_custom_op_t)(struct ggml_tensor *, int, int, void *);
 typedef void (* ggml_log_callback)(enum ggml_log_level, const char *, void *);
@@ -78,6 +104,9 @@ typedef ggml_threadpool_t (* ggml_threadpool_new_t)(struct ggml_threadpool_param
 typedef void (* ggml_threadpool_free_t)(ggml_threadpool_t);
 typedef void (* ggml_backend_cpu_set_threadpool_t)(ggml_backend_t, ggml_threadpool_t);
 typedef void (* ggml_backend_cpu_numa_init_t)(enum ggml_numa_strategy);
+typedef ggml_backend_buffer_type_t (* ggml_backend_split_buffer_type_t)(int, const float *);
+typedef ggml_backend_reg_t (* ggml_backend_rpc_add_server_t)(const char *);
+typedef void (* ggml_backend_rpc_start_server_t)(const char *, const char *, size_t, size_t, ggml_backend_dev_t *);
 
 // Exported by each backend's library.
 int ggml_backend_score(void);
@@ -97,16 +126,20 @@ void ggml_free(struct ggml_context *);
 bool ggml_get_no_alloc(struct ggml_context *);
 void ggml_set_no_alloc(struct ggml_context *, bool);
 size_t ggml_used_mem(const struct ggml_context *);
+struct ggml_tensor * ggml_get_first_tensor(const struct ggml_context *);
 size_t ggml_tensor_overhead(void);
 size_t ggml_graph_overhead_custom(size_t, bool);
 size_t ggml_nbytes(const struct ggml_tensor *);
 bool ggml_is_contiguous(const struct ggml_tensor *);
+const char * ggml_op_desc(const struct ggml_tensor *);
 void ggml_set_input(struct ggml_tensor *);
 void ggml_set_output(struct ggml_tensor *);
 struct ggml_tensor * ggml_set_name(struct ggml_tensor *, const char *);
 struct ggml_tensor * ggml_new_tensor_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t);
 struct ggml_cgraph * ggml_new_graph_custom(struct ggml_context *, size_t, bool);
 void ggml_build_forward_expand(struct ggml_cgraph *, struct ggml_tensor *);
+int ggml_graph_n_nodes(struct ggml_cgraph *);
+struct ggml_tensor ** ggml_graph_nodes(struct ggml_cgraph *);
 
 // Operations
 struct ggml_tensor * ggml_add(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
@@ -141,6 +174,8 @@ struct ggml_tensor * ggml_ssm_conv(struct ggml_context *, struct ggml_tensor *, 
 struct ggml_tensor * ggml_gated_delta_net(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int64_t);
 struct ggml_tensor * ggml_cast(struct ggml_context *, struct ggml_tensor *, enum ggml_type);
 struct ggml_tensor * ggml_argsort_top_k(struct ggml_context *, struct ggml_tensor *, int);
+struct ggml_tensor * ggml_top_k(struct ggml_context *, struct ggml_tensor *, int);
+struct ggml_tensor * ggml_sum_rows(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_mul_mat_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
 
@@ -152,9 +187,15 @@ void * ggml_backend_reg_get_proc_address(ggml_backend_reg_t, const char *);
 const char * ggml_backend_dev_name(ggml_backend_dev_t);
 const char * ggml_backend_dev_description(ggml_backend_dev_t);
 enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t);
+void ggml_backend_dev_get_props(ggml_backend_dev_t, struct ggml_backend_dev_props *);
+void ggml_backend_dev_memory(ggml_backend_dev_t, size_t *, size_t *);
 ggml_backend_t ggml_backend_dev_init(ggml_backend_dev_t, const char *);
 ggml_backend_buffer_type_t ggml_backend_dev_buffer_type(ggml_backend_dev_t);
+ggml_backend_buffer_type_t ggml_backend_dev_host_buffer_type(ggml_backend_dev_t);
 bool ggml_backend_dev_supports_op(ggml_backend_dev_t, const struct ggml_tensor *);
+bool ggml_backend_dev_offload_op(ggml_backend_dev_t, const struct ggml_tensor *);
+ggml_backend_dev_t ggml_backend_meta_device(ggml_backend_dev_t *, size_t, ggml_backend_meta_get_split_state_t, void *);
+void ggml_backend_synchronize(ggml_backend_t);
 void ggml_backend_free(ggml_backend_t);
 
 // Buffers
@@ -165,6 +206,7 @@ ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_conte
 void * ggml_backend_buffer_get_base(ggml_backend_buffer_t);
 size_t ggml_backend_buffer_get_size(ggml_backend_buffer_t);
 void ggml_backend_buffer_set_usage(ggml_backend_buffer_t, enum ggml_backend_buffer_usage);
+void ggml_backend_buffer_clear(ggml_backend_buffer_t, uint8_t);
 void ggml_backend_buffer_free(ggml_backend_buffer_t);
 enum ggml_status ggml_backend_tensor_alloc(ggml_backend_buffer_t, struct ggml_tensor *, void *);
 void ggml_backend_tensor_set(struct ggml_tensor *, const void *, size_t, size_t);
@@ -174,6 +216,10 @@ void ggml_backend_tensor_get(const struct ggml_tensor *, void *, size_t, size_t)
 ggml_backend_sched_t ggml_backend_sched_new(ggml_backend_t *, ggml_backend_buffer_type_t *, int, size_t, bool, bool);
 void ggml_backend_sched_free(ggml_backend_sched_t);
 void ggml_backend_sched_reset(ggml_backend_sched_t);
+void ggml_backend_sched_set_tensor_backend(ggml_backend_sched_t, struct ggml_tensor *, ggml_backend_t);
+ggml_backend_t ggml_backend_sched_get_tensor_backend(ggml_backend_sched_t, struct ggml_tensor *);
+size_t ggml_backend_sched_get_buffer_size(ggml_backend_sched_t, ggml_backend_t);
+void ggml_backend_sched_reserve_size(ggml_backend_sched_t, struct ggml_cgraph *, size_t *);
 bool ggml_backend_sched_reserve(ggml_backend_sched_t, struct ggml_cgraph *);
 bool ggml_backend_sched_alloc_graph(ggml_backend_sched_t, struct ggml_cgraph *);
-enum ggml_status ggml_backend_sched_graph_compute(ggml_backend_sched_t, struct ggml_cgraph *);
+enum ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t, struct ggml_cgraph *);

@@ -3,27 +3,79 @@
 import functools
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from ..errors import GgmlMismatchError, PluginError
 from .library import BUILD, Build, Handle, Library, ffi, lib, open_library, registry, text
 
+Kind = Literal["cpu", "gpu", "integrated", "accelerator"]
+"""An integrated GPU's memory is the host's. An accelerator works on the CPU's own tensors."""
+_KINDS: dict[int, Kind] = {
+    lib.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
+    lib.GGML_BACKEND_DEVICE_TYPE_IGPU: "integrated",
+    lib.GGML_BACKEND_DEVICE_TYPE_ACCEL: "accelerator",
+}
+_MOST_ROW_SHARES = 128  # More than any backend reads.
 
-@dataclass(frozen=True)
+
+class Room(NamedTuple):
+    """A device's memory, in bytes."""
+
+    free: int
+    total: int
+
+
+@dataclass(frozen=True, eq=False)
 class Device:
     name: str
     description: str
-    is_cpu: bool
-    library: str
+    kind: Kind
+    library: str = ""
     """The file that drives it, which tells the CPU variant."""
-    features: tuple[str, ...]
-    handle: Handle = field(repr=False)
-    backend: Handle = field(repr=False)
+    features: tuple[str, ...] = ()
+    index: int = 0
+    """Among its library's devices."""
+    remote: bool = False
+    handle: Handle = field(default=None, repr=False)
+    backend: Handle = field(default=None, repr=False)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether layers can be put on it, as on a GPU."""
+        return self.kind in ("gpu", "integrated")
+
+    def room(self) -> Room:
+        sizes = ffi.new("size_t[2]")
+        lib.ggml_backend_dev_memory(self.handle, sizes, sizes + 1)
+        # Vulkan's budget less its use wraps around when others have taken too much.
+        return Room(sizes[0] if sizes[0] <= sizes[1] else 0, sizes[1])
+
+    def bus_address(self) -> str:
+        """The same for one card under two backends, or empty."""
+        properties = ffi.new("struct ggml_backend_dev_props *")
+        lib.ggml_backend_dev_get_props(self.handle, properties)
+        return text(properties.device_id) if properties.device_id else ""
+
+    def runs(self, node: Handle) -> bool:
+        return bool(lib.ggml_backend_dev_supports_op(self.handle, node))
+
+    def fetches_for(self, node: Handle) -> bool:
+        """Whether it finds the node worth copying a weight from the host for."""
+        return bool(lib.ggml_backend_dev_offload_op(self.handle, node))
 
     def function(self, name: str) -> Handle:
         """A function that the backend hands out by name, or a false pointer."""
-        return _function(self.backend, name)
+        return find_function(self.backend, name) if self.backend else ffi.NULL
+
+    def buffer_type(self) -> Handle:
+        return lib.ggml_backend_dev_buffer_type(self.handle)
 
     def repacking_buffer_types(self) -> list[Handle]:
         """Buffer types that lay weights out for this device's kernels, best first."""
@@ -33,10 +85,23 @@ class Device:
         types = extra(self.handle)
         return list(itertools.takewhile(bool, (types[i] for i in itertools.count())))
 
+    def row_buffer_type(self, shares: Mapping["Device", float]) -> Handle | None:
+        """One that deals a matrix's rows out to these devices, if their backend has it."""
+        make = self.function("ggml_backend_split_buffer_type")
+        if not make or any(device.backend != self.backend for device in shares):
+            return None
+        numbers = ffi.new("float[]", _MOST_ROW_SHARES)
+        for device, share in shares.items():
+            numbers[device.index] = share
+        return make(self.index, numbers)
+
 
 @functools.cache
-def load_devices(folder: Path) -> tuple[Device, ...]:
-    """Load the best of the ggml backend libraries in a `native` folder that can run here."""
+def load_library(folder: Path) -> tuple[Handle, Library]:
+    """Load the best of the ggml backend libraries in a `native` folder that can run here.
+
+    The handle is null if the library's driver did not start.
+    """
     build = Build.read(folder)
     if build.ggml != BUILD.ggml:
         raise GgmlMismatchError(
@@ -45,14 +110,26 @@ def load_devices(folder: Path) -> tuple[Device, ...]:
             "LLAMALOOM_GGML_SOURCE."
         )
     candidates = [found for name, found in build.libraries.items() if name.startswith("ggml-")]
-    best = best_variant(candidates)
-    backend = registry.ggml_backend_load(os.fsencode(best.path)) if best else None
-    if best is None or not backend:
+    if (best := best_variant(candidates)) is None:
         raise PluginError(
             f"No library in {folder} can run on this machine. Install the backend again here."
         )
+    return registry.ggml_backend_load(os.fsencode(best.path)), best
+
+
+@functools.cache
+def load_devices(folder: Path) -> tuple[Device, ...]:
+    backend, library = load_library(folder)
+    return list_devices(backend, library.path.name) if backend else ()
+
+
+def list_devices(backend: Handle, library: str) -> tuple[Device, ...]:
     count = lib.ggml_backend_reg_dev_count(backend)
-    return tuple(_describe(backend, index, best) for index in range(count))
+    return tuple(_describe(backend, index, library) for index in range(count))
+
+
+def find_function(backend: Handle, name: str) -> Handle:
+    return ffi.cast(f"{name}_t", lib.ggml_backend_reg_get_proc_address(backend, name.encode()))
 
 
 def best_variant(libraries: list[Library]) -> Library | None:
@@ -62,8 +139,11 @@ def best_variant(libraries: list[Library]) -> Library | None:
 
 
 def _score(library: Library) -> int:
-    score = getattr(open_library(library.path), "ggml_backend_score", None)
-    return int(score()) if score else 1
+    opened = open_library(library.path)
+    try:
+        return int(opened.ggml_backend_score())
+    except (AttributeError, ffi.error):  # Only CPU variants have one.
+        return 1
 
 
 def _enabled(library: Library) -> bool:
@@ -83,23 +163,20 @@ def _kernel_flags() -> frozenset[str]:
         return frozenset()
 
 
-def _function(backend: Handle, name: str) -> Handle:
-    return ffi.cast(f"{name}_t", lib.ggml_backend_reg_get_proc_address(backend, name.encode()))
-
-
-def _describe(backend: Handle, index: int, library: Library) -> Device:
+def _describe(backend: Handle, index: int, library: str) -> Device:
     device = lib.ggml_backend_reg_dev_get(backend, index)
     features: list[str] = []
-    if get_features := _function(backend, "ggml_backend_get_features"):
+    if get_features := find_function(backend, "ggml_backend_get_features"):
         listed = get_features(backend)
         while name := listed[len(features)].name:
             features.append(text(name))
     return Device(
         name=text(lib.ggml_backend_dev_name(device)),
         description=text(lib.ggml_backend_dev_description(device)),
-        is_cpu=lib.ggml_backend_dev_type(device) == lib.GGML_BACKEND_DEVICE_TYPE_CPU,
-        library=library.path.name,
+        kind=_KINDS.get(lib.ggml_backend_dev_type(device), "gpu"),
+        library=library,
         features=tuple(features),
+        index=index,
         handle=device,
         backend=backend,
     )

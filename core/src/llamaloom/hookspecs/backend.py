@@ -13,6 +13,15 @@ class Backend:
     native: ClassVar[Path]
     """The folder that buildkit filled. Core checks its ggml source, then loads its best library."""
 
+    has_gpus: ClassVar[bool] = False
+    """If so, it is left unloaded for a model that is to run on the CPU alone."""
+
+    priority: ClassVar[int] = 0
+    """A card that two backends offer goes to the higher."""
+
+    no_device: ClassVar[str] = "Check its driver."
+    """What to tell a user when its library finds no device."""
+
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
 

@@ -87,6 +87,13 @@ class Sampler(BaseModel, abc.ABC):
     def start(self, context: SamplerContext) -> Stage | None:
         """The stage for one generation, or None if these options leave it nothing to do."""
 
+    def likeliest_needed(self) -> int | None:
+        """N, if the stage drops all but the N likeliest candidates and looks at no others.
+
+        When such a stage comes first, a GPU need send back only a few of the logits.
+        """
+        return None
+
     def replaces(self) -> range:
         """The orders of other stages that are left out, given these options."""
         return range(0)

@@ -1,5 +1,8 @@
 """The numbers that `Llama` takes. The original's bindings to the C API have no counterpart."""
 
+from ..plugins import installed_plugins
+from ..runtime.backends import start_backends
+
 LLAMA_DEFAULT_SEED = 0xFFFFFFFF
 
 LLAMA_POOLING_TYPE_UNSPECIFIED = -1
@@ -21,6 +24,7 @@ LLAMA_ATTENTION_TYPE_NON_CAUSAL = 1
 LLAMA_SPLIT_MODE_NONE = 0
 LLAMA_SPLIT_MODE_LAYER = 1
 LLAMA_SPLIT_MODE_ROW = 2
+LLAMA_SPLIT_MODE_TENSOR = 3
 
 GGML_NUMA_STRATEGY_DISABLED = 0
 GGML_NUMA_STRATEGY_DISTRIBUTE = 1
@@ -34,4 +38,5 @@ GGML_TYPE_Q8_0 = 8
 
 
 def llama_supports_gpu_offload() -> bool:
-    return False
+    started, _ = start_backends(installed_plugins(), gpus=True)
+    return any(device.has_memory for one in started for device in one.devices)

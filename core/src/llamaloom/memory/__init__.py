@@ -1,12 +1,14 @@
 """Where each sequence's tokens live in the pool. Bookkeeping only: no tensor is touched."""
 
 from .batch import Batch, Step
+from .frames import Frames
 from .pages import PAGE_SIZE, PageTable, Prefix, pages_for
 from .prefixes import PrefixCache, common_length
 
 __all__ = [
     "PAGE_SIZE",
     "Batch",
+    "Frames",
     "PageTable",
     "Prefix",
     "PrefixCache",

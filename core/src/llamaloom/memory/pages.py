@@ -53,6 +53,10 @@ class PageTable:
     def pages(self, sequence: int) -> list[int]:
         return list(self._pages.get(sequence, ()))
 
+    def running_pages(self) -> set[int]:
+        """Those that a sequence holds, and not only a cache."""
+        return set().union(*self._pages.values())
+
     def state(self, sequence: int) -> int:
         return self._states.get(sequence, BLANK_STATE)
 

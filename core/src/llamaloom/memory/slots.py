@@ -23,7 +23,7 @@ class Slots:
         return self.capacity - self.used
 
     def holders(self, slot: int) -> int:
-        return self._holders[slot]
+        return self._holders[slot] if slot < len(self._holders) else 0
 
     def take(self) -> int:
         """The caller has checked that one is free."""

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,24 @@ def whole_blocks(slots: int) -> int:
     return slots + -slots % BLOCK
 
 
+class Rows(NamedTuple):
+    """A tensor of a layer's memory as a table, of which each page is some whole rows."""
+
+    width: int
+    per_page: int
+    interleaved: bool = False
+    """Whether the pages of a block take turns, row by row."""
+
+    def shape(self, slots: int) -> Shape:
+        return slots // PAGE_SIZE * self.per_page, self.width
+
+    def of(self, pages: list[int]) -> NDArray[np.int32]:
+        run = BLOCK_PAGES if self.interleaved else 1
+        block, within = np.divmod(np.array(pages)[:, None], run)
+        rows = (block * self.per_page + np.arange(self.per_page)) * run + within
+        return np.asarray(rows, np.int32)
+
+
 class Attention(abc.ABC):
     def __init__(self, key_type: TensorType, value_type: TensorType) -> None:
         self.key_type, self.value_type = key_type, value_type
@@ -51,6 +70,10 @@ class Attention(abc.ABC):
     @abc.abstractmethod
     def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:
         """The tensors of a layer's memory."""
+
+    def rows(self, layer: nn.Attention) -> list[Rows]:
+        """Of each of those tensors, for moving pages with ggml's operations."""
+        return [Rows(shape[-1], shape[0]) for _, shape in self.pools(layer, PAGE_SIZE)]
 
     def by_page(self, layer: nn.Attention, pools: list[Bytes]) -> list[Bytes]:
         """Views of the layer's tensors, whose first two axes are (block, page in the block)."""

@@ -1,41 +1,77 @@
-"""Starts backend plugins, and finds the device to run on."""
+"""Starts backend plugins."""
 
 import warnings
+from typing import NamedTuple
 
 from ..errors import LlamaloomError, LlamaloomWarning, PluginError
 from ..ggml.devices import Device, load_devices
+from ..ggml.rpc import is_remote
 from ..hookspecs import Backend
 from ..plugins import Plugins
 
 
+class UnusableBackendError(PluginError):
+    """A sound backend, on a machine that lacks its driver or its devices."""
+
+
+class Started(NamedTuple):
+    name: str
+    backend: Backend
+    devices: tuple[Device, ...]
+
+
 def start_backend(plugins: Plugins, name: str) -> tuple[Backend, tuple[Device, ...]]:
-    """The backend and its devices, or a PluginError that says why it cannot run."""
+    """The backend and its devices, or a PluginError that says why it cannot run.
+
+    Only a backend for remote devices has none.
+    """
     backend_type = plugins.backends.load(name)
     try:
-        backend = backend_type()
-        return backend, load_devices(backend.native)
+        try:
+            backend = backend_type()
+        except PluginError as error:
+            raise UnusableBackendError(str(error)) from error
+        devices = load_devices(backend.native)
     except LlamaloomError:
         raise
     except Exception as error:
         raise plugins.backends.broken(name, error) from error
+    if not devices and not is_remote(backend.native):
+        raise UnusableBackendError(f"The backend {name!r} found no device. {backend.no_device}")
+    return backend, devices
 
 
-def find_cpu(plugins: Plugins) -> tuple[str, Backend, Device]:
-    """The first backend that has a CPU device. Those that fail are reported and passed over."""
-    found, failures = [], []
+def start_backends(plugins: Plugins, *, gpus: bool) -> tuple[list[Started], list[LlamaloomError]]:
+    """Those that run, by priority, and why the others do not. One of them has a CPU device."""
+    started, failures = [], []
     for name in plugins.backends.names:
         try:
-            backend, devices = start_backend(plugins, name)
+            if gpus or not plugins.backends.load(name).has_gpus:
+                started.append(Started(name, *start_backend(plugins, name)))
         except LlamaloomError as error:
             failures.append(error)
-        else:
-            found += [(name, backend, device) for device in devices if device.is_cpu]
-    if not found:
+    if not any(device.is_cpu for one in started for device in one.devices):
         if len(failures) == 1:
             raise failures[0]
         if failures:
             raise PluginError("No backend can run. " + " ".join(map(str, failures)))
         raise plugins.backends.absent("a CPU device")
+    return sorted(started, key=lambda one: -one.backend.priority), failures
+
+
+def remote_backend(started: list[Started]) -> Started:
+    for one in started:
+        if is_remote(one.backend.native):
+            return one
+    raise PluginError(
+        "No working backend speaks RPC. Install llamaloom-backend-rpc (in a clone: pip install "
+        "./backends/rpc), or see what `llamaloom plugins` says of it."
+    )
+
+
+def find_cpu(plugins: Plugins) -> tuple[str, Backend, Device]:
+    """The first backend that has a CPU device. Those that fail are reported and passed over."""
+    started, failures = start_backends(plugins, gpus=False)
     for failure in failures:
         warnings.warn(str(failure), LlamaloomWarning, stacklevel=2)
-    return found[0]
+    return next((name, b, d) for name, b, devices in started for d in devices if d.is_cpu)

@@ -1,6 +1,7 @@
 """A ggml graph in the making: what its operations draw on, and the inputs that they declare."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from .. import nn
 from ..errors import PluginError
@@ -8,9 +9,9 @@ from ..ggml import buffers
 from ..ggml.arena import Arena, Shape
 from ..ggml.library import Handle
 from ..ggml.types import TensorType
-from ..memory import Step
 
-Fill = Callable[[Step], buffers.Data]
+Fill = Callable[[Any], buffers.Data]
+"""From a step, or whatever else the graph is run for."""
 
 
 class Graph(Arena):
@@ -19,13 +20,15 @@ class Graph(Arena):
         capacity: int,
         *,
         stored: Mapping[object, Handle],
-        extent: int,
-        threads: int,
+        extents: Mapping[object, int] | None = None,
+        threads: int = 1,
         rectangles: tuple[tuple[int, int], ...] = (),
+        on_gpus: bool = False,
     ) -> None:
         super().__init__(capacity + len(stored))
-        self.extent = extent
-        """How many slots of KV memory attention can read. See `Attention.extent`."""
+        self.extents = extents or {}
+        """How many slots of KV memory each way to attend can read. See `Attention.extent`."""
+        self.on_gpus = on_gpus
         self.threads = threads
         self.rectangles = rectangles
         """See `Step.rectangles`."""
@@ -50,6 +53,6 @@ class Graph(Arena):
             self._inputs[name] = self.input(kind, shape, name=name), fill
         return self._inputs[name][0]
 
-    def fill_inputs(self, step: Step) -> None:
+    def fill_inputs(self, step: object) -> None:
         for tensor, fill in self._inputs.values():
             buffers.write(tensor, fill(step))

@@ -16,6 +16,7 @@ Rule = Callable[..., Any]
 """A function of the graph, an operation, and what the operation's inputs became."""
 _Rule = TypeVar("_Rule", bound=Rule)
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
+_MOST_ADDED_EXPERTS = 32
 
 
 @dataclass
@@ -45,14 +46,23 @@ def takes_deferred(rule: _Rule) -> _Rule:
     return rule
 
 
-def lower(g: Graph, operations: Iterable[Tensor], rules: Mapping[str, Rule]) -> dict[Tensor, Any]:
-    """What each operation becomes. Some of it is deferred."""
+def apply(rule: Rule, g: Graph, node: Tensor, inputs: Iterable[Any]) -> Any:
+    return rule(g, node, *(inputs if hasattr(rule, "takes_deferred") else map(settle, inputs)))
+
+
+def lower(
+    g: Graph,
+    operations: Iterable[Tensor],
+    rules: Mapping[str, Rule],
+    spans: dict[Tensor, range] | None = None,
+) -> dict[Tensor, Any]:
+    """What each operation becomes. Some of it is deferred. `spans` gets its tensors' numbers."""
     values: dict[Tensor, Any] = {}
     for node in operations:
-        rule, inputs = rules[node.op], [values[x] for x in node.inputs]
-        if not hasattr(rule, "takes_deferred"):
-            inputs = list(map(settle, inputs))
-        values[node] = rule(g, node, *inputs)
+        start = 0 if spans is None else g.count
+        values[node] = apply(rules[node.op], g, node, [values[x] for x in node.inputs])
+        if spans is not None:
+            spans[node] = range(start, g.count)
     return values
 
 
@@ -85,6 +95,11 @@ def _blend(g: Graph, node: Tensor, each: Handle, scores: Handle, chosen: Handle)
     best = g.op("get_rows", g.reshape(scores, (*node.inputs[1].shape, 1)), chosen)
     shares = g.op("soft_max_ext", g.reshape(best, (tokens, used)), None, 1, 0)
     weighted = g.op("mul", each, g.reshape(shares, (tokens, used, 1)))
+    if g.on_gpus and 1 < used <= _MOST_ADDED_EXPERTS:  # Metal has no repeat_back.
+        parts = [
+            g.view(weighted, node.shape, (used * width,), offset=n * width) for n in range(used)
+        ]
+        return functools.reduce(functools.partial(g.op, "add"), parts)
     # Sums over the experts.
     return g.reshape(g.op("repeat_back", weighted, g.tensor(F32, (tokens, 1, width))), node.shape)
 

@@ -13,7 +13,7 @@ from ..ggml.library import Handle
 from ..ggml.types import F16, F32, I64, TensorType
 from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
-from .attention import BLOCK, BLOCK_PAGES, Attention, Bytes, hadamard, whole_blocks
+from .attention import BLOCK, BLOCK_PAGES, Attention, Bytes, Rows, hadamard, whole_blocks
 from .graph import Graph
 
 _F16_MINUS_INFINITY = np.uint16(0xFC00)
@@ -51,16 +51,18 @@ class MaskedAttention(Attention):
     def _store_rows(self, g: Graph, node: Tensor, pool: Handle, rows: Handle) -> Handle:
         tokens, heads, size = node.shape
         slots = g.step_input("slots", I64, (tokens,), Step.slots)
-        return g.op("set_rows", pool, g.reshape(rows, (tokens, heads * size)), slots)
+        # CUDA and Vulkan fuse a rotation with this write only if there is a view between them.
+        flatten = g.view if node.inputs[0].op == "rope" and g.is_dense(rows) else g.reshape
+        return g.op("set_rows", pool, flatten(rows, (tokens, heads * size)), slots)
 
     def _queries(self, g: Graph, node: Tensor, q: Handle) -> Handle:
         return g.swap_outer(_spread(g, q, self.key_type, node.inputs[0].shape))
 
     def _by_head(self, g: Graph, layer: nn.Attention, pool: Handle) -> Handle:
-        return g.swap_outer(g.view(pool, (g.extent, layer.kv_heads, layer.head_size)))
+        return g.swap_outer(g.view(pool, (g.extents[self], layer.kv_heads, layer.head_size)))
 
     def _mask(self, g: Graph, layer: nn.Attention, tokens: int) -> Handle:
-        slots, causal, window = g.extent, layer.causal, layer.window
+        slots, causal, window = g.extents[self], layer.causal, layer.window
 
         def fill(step: Step) -> Data:
             pages = step.members[0].pages
@@ -98,6 +100,10 @@ class PlainAttention(MaskedAttention):
     pool, leaves the memory of unused blocks untouched.
     """
 
+    def rows(self, layer: nn.Attention) -> list[Rows]:
+        keys, values = super().rows(layer)
+        return [keys, Rows(PAGE_SIZE, values.width, interleaved=True)]
+
     def by_page(self, layer: nn.Attention, pools: list[Bytes]) -> list[Bytes]:
         keys, values = super().by_page(layer, pools)
         shape = len(values), -1, BLOCK_PAGES, PAGE_SIZE, self.value_type.block_bytes
@@ -105,7 +111,7 @@ class PlainAttention(MaskedAttention):
 
     def attend(self, g: Graph, node: Tensor, q: Handle, memory: list[Handle]) -> Handle:
         layer, sinks = node.subject
-        tokens, slots, heads, size = node.shape[0], g.extent, layer.heads, layer.head_size
+        tokens, slots, heads, size = node.shape[0], g.extents[self], layer.heads, layer.head_size
         scores = g.product_in_f32(self._by_head(g, layer, memory[0]), self._queries(g, node, q))
         scale = layer.scale
         if layer.soft_cap:
@@ -133,5 +139,5 @@ class PlainAttention(MaskedAttention):
             return places
 
         places = g.step_input(f"places of {width} values", I64, (tokens * width,), fill)
-        singles = g.view(pool, (g.extent * width, 1))
+        singles = g.view(pool, (g.extents[self] * width, 1))
         return g.op("set_rows", singles, g.reshape(v, (tokens * width, 1)), places)

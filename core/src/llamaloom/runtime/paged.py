@@ -60,14 +60,14 @@ class OwnAttention(Attention):
         )
 
     def _pages(self, g: Graph, layer: nn.Attention, tokens: int) -> Pages:
-        size = 3 * tokens + g.extent // PAGE_SIZE
+        size = 3 * tokens + g.extents[self] // PAGE_SIZE
         return Pages(
             pool=g.stored(layer)[0],
             key_type=self.key_type,
             value_type=self.value_type,
             table=g.step_input("page table", I32, (size,), lambda step: step.page_table(size)),
             tokens=tokens,
-            longest=g.extent,
+            longest=g.extents[self],
         )
 
 

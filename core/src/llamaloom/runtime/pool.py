@@ -1,19 +1,24 @@
 """The memory of all sequences: pages of keys and values, and recurrent states."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import nn
 from ..errors import StateError
 from ..ggml import buffers
-from ..ggml.arena import Arena, Shape
+from ..ggml.arena import Arena
+from ..ggml.devices import Device
 from ..ggml.library import Handle
-from ..ggml.types import F32, TensorType, dequantize, quantize
-from ..memory import PAGE_SIZE, Prefix
-from .attention import BLOCK_PAGES, Bytes, hadamard
-from .scheduler import Plan
+from ..ggml.types import TensorType, dequantize, quantize
+from ..memory import PAGE_SIZE, Frames, Prefix
+from .attention import BLOCK, BLOCK_PAGES, Bytes, hadamard
+from .plan import Plan, Store
 
 
 @dataclass(frozen=True)
@@ -29,60 +34,85 @@ class Memory:
     """Each attention layer's keys and values, a row for each token. Then each F32 state."""
 
 
+@dataclass(frozen=True)
+class _Tensor:
+    """One of the pool's, as pieces of equal size: blocks of slots, or states."""
+
+    handle: Handle
+    piece_bytes: int
+    data: Bytes | None
+    """(pieces, bytes), if it is on the host."""
+
+    def fetch(self, pieces: NDArray[np.intp]) -> Bytes:
+        """A copy from a GPU."""
+        copy = np.empty((len(pieces), self.piece_bytes), np.uint8)
+        for run, offset in self._runs(pieces):
+            buffers.read_part(self.handle, copy[run], offset)
+        return copy
+
+    def send(self, pieces: NDArray[np.intp], data: Bytes) -> None:
+        for run, offset in self._runs(pieces):
+            buffers.write_part(self.handle, data[run], offset)
+
+    def _runs(self, pieces: NDArray[np.intp]) -> Iterator[tuple[slice, int]]:
+        starts = [0, *np.flatnonzero(np.diff(pieces) != 1) + 1]
+        for start, stop in zip(starts, [*starts[1:], len(pieces)], strict=True):
+            yield slice(start, stop), int(pieces[start]) * self.piece_bytes
+
+
 class Pool:
-    def __init__(self, plan: Plan) -> None:
-        self._attention = plan.attention
-        attending = plan.model.layers_of(nn.Attention)
-        layouts: dict[nn.Module, list[tuple[TensorType, Shape]]] = {}
-        for layer in attending:
-            layouts[layer] = plan.attention.pools(layer, plan.slots)
-        recurrent = plan.model.layers_of(nn.Recurrent)
-        for other in recurrent:
-            layouts[other] = [(F32, (1 + plan.states, other.state_size))]
+    """It lasts until `resources` is closed. `settle` waits for the devices, or raises."""
 
-        sizes = [kind.nbytes(shape) for layout in layouts.values() for kind, shape in layout]
-        self._buffer = buffers.HostBuffer.anonymous(
-            sum(map(buffers.aligned, sizes)), purpose=f"a context of {plan.slots:,} tokens"
-        )
-        self._buffer.advise("NOHUGEPAGE")  # Or each layer's first token would cost megabytes.
-        self._arena = Arena(len(sizes))
-        self._offset = 0
+    def __init__(
+        self, plan: Plan, frames: Frames, resources: ExitStack, *, settle: Callable[[], None]
+    ) -> None:
+        self._plan, self._frames, self._settle = plan, frames, settle
+        self._arenas: list[Arena] = []
+        self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.stores}
+        self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
+        self.sizes: Counter[Device] = Counter()
+        for device in dict.fromkeys(plan.memories.values()):
+            self._allocate(device, resources)
+        resources.callback(self._tensors.clear)
+        resources.callback(self._views.clear)
         self.tensors: dict[object, Handle] = {}
-        self._pages: dict[nn.Attention, list[Bytes]] = {}
-        self._states: list[Bytes] = []
-        for layer in attending:
-            self.tensors[layer], data = zip(*map(self._place, layouts[layer]), strict=True)
-            self._pages[layer] = plan.attention.by_page(layer, list(data))
-        for other in recurrent:
-            self.tensors[other], states = self._place(*layouts[other])
-            self._states.append(states.reshape(1 + plan.states, -1))
+        for layer, own in self._tensors.items():
+            handles = [tensor.handle for tensor in own]
+            self.tensors[layer] = handles if layer in plan.attentions else handles[0]
+        for layer, attention in plan.attentions.items():
+            if data := [t.data for t in self._tensors[layer] if t.data is not None]:
+                self._views[layer] = attention.by_page(layer, data)
+        self._recurrent = [layer for layer in plan.stores if layer not in plan.attentions]
 
-    def copy(self, pages: Iterable[tuple[int, int]]) -> None:
-        for source, target in pages:
-            origin, place = divmod(source, BLOCK_PAGES), divmod(target, BLOCK_PAGES)
-            for views in self._pages.values():
-                for view in views:
-                    view[place] = view[origin]
+    def move_on_host(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy frames, all at once. A graph does the same on GPUs."""
+        origin, place = np.divmod(sources, BLOCK_PAGES), np.divmod(targets, BLOCK_PAGES)
+        for views in self._views.values():
+            for view in views:
+                view[place] = view[origin]
 
     def read(self, prefix: Prefix) -> Memory:
-        attention, parts = self._attention, []
+        self._settle()
+        plan, parts = self._plan, []
         if prefix.length:
-            where = np.divmod(prefix.pages, BLOCK_PAGES)
-            for layer, views in self._pages.items():
-                both = attention.to_rows(layer, [view[where] for view in views])
+            for layer, attention in plan.attentions.items():
+                with self._pages(layer, prefix, changes=False) as (views, where):
+                    both = attention.to_rows(layer, [view[where] for view in views])
                 parts += [rows[: prefix.length].reshape(-1) for rows in both]
-            parts += [states[prefix.state].copy() for states in self._states]
-        types = attention.key_type, attention.value_type
-        return Memory(prefix.length, bool(self._states), *types, parts)
+            for other in self._recurrent:
+                [states], row = self._tensors[other], np.array([prefix.state])
+                parts += list(states.fetch(row) if states.data is None else states.data[row])
+        self._settle()
+        types = plan.attention.key_type, plan.attention.value_type
+        return Memory(prefix.length, bool(self._recurrent), *types, parts)
 
     def write(self, prefix: Prefix, memory: Memory) -> None:
         """Fill a prefix that nothing else holds with the start of `memory`."""
-        if [part.size for part in memory.parts] != list(
-            self._sizes(memory)
-        ) or memory.recurrent != bool(self._states):
+        sizes = [part.size for part in memory.parts]
+        if sizes != list(self._sizes(memory)) or memory.recurrent != bool(self._recurrent):
             raise StateError("The state does not have this model's layers. Make it again.")
-        attention, parts = self._attention, iter(memory.parts)
-        where = np.divmod(prefix.pages, BLOCK_PAGES)
+        self._settle()
+        parts = iter(memory.parts)
 
         def rows(layer: nn.Attention, stored: TensorType, wanted: TensorType) -> Bytes:
             data = next(parts).reshape(memory.length, -1)[: prefix.length]
@@ -94,27 +124,69 @@ class Pool:
                 data = quantize(values.reshape(len(data), -1), wanted)
             return np.pad(data, ((0, -len(data) % PAGE_SIZE), (0, 0)))
 
-        for layer, views in self._pages.items():
+        for layer, attention in self._plan.attentions.items():
             keys = rows(layer, memory.key_type, attention.key_type)
             values = rows(layer, memory.value_type, attention.value_type)
-            for view, pages in zip(views, attention.from_rows(layer, keys, values), strict=True):
-                view[where] = pages.reshape(-1, *view.shape[2:])
-        for states in self._states:
-            states[prefix.state] = next(parts)
+            with self._pages(layer, prefix, changes=True) as (views, where):
+                for view, new in zip(views, attention.from_rows(layer, keys, values), strict=True):
+                    view[where] = new.reshape(-1, *view.shape[2:])
+        for other in self._recurrent:
+            [states] = self._tensors[other]
+            if states.data is None:
+                states.send(np.array([prefix.state]), next(parts)[None])
+            else:
+                states.data[prefix.state] = next(parts)
+        self._settle()
 
-    def close(self) -> None:
-        self._pages.clear()
-        self._states.clear()
-        self._buffer.close()
+    @contextmanager
+    def _pages(
+        self, layer: nn.Attention, prefix: Prefix, *, changes: bool
+    ) -> Iterator[tuple[list[Bytes], tuple[Any, Any]]]:
+        """Views by page, and the prefix's index in them. A GPU's blocks are copied whole."""
+        blocks, within = np.divmod(self._frames.of(prefix.pages), BLOCK_PAGES)
+        if layer in self._views:
+            yield self._views[layer], (blocks, within)
+            return
+        needed, numbers = np.unique(blocks, return_inverse=True)
+        copies = [tensor.fetch(needed) for tensor in self._tensors[layer]]
+        yield self._plan.attentions[layer].by_page(layer, copies), (numbers, within)
+        for tensor, copy in zip(self._tensors[layer], copies, strict=True) if changes else ():
+            tensor.send(needed, copy)
 
-    def _place(self, layout: tuple[TensorType, Shape]) -> tuple[Handle, Bytes]:
-        tensor, start, size = self._arena.tensor(*layout), self._offset, layout[0].nbytes(layout[1])
-        self._buffer.place(tensor, start)
-        self._offset += buffers.aligned(size)
-        return tensor, self._buffer.bytes[start : start + size]
+    def _allocate(self, device: Device, resources: ExitStack) -> None:
+        plan = self._plan
+        stores: list[tuple[nn.Module, Store]] = [
+            (layer, store)
+            for layer, own in plan.stores.items()
+            if plan.memories[layer] is device
+            for store in own
+        ]
+        self._arenas.append(arena := Arena(len(stores)))
+        handles = [arena.tensor(s.type, s.shape, name=s.name) for _, s in stores]
+        sizes = [store.type.nbytes(store.shape) for _, store in stores]
+        purpose = f"a context of {plan.slots:,} tokens on {device.name}"
+        if device.is_cpu:
+            self.sizes[device] = sum(map(buffers.aligned, sizes))
+            host = buffers.HostBuffer.anonymous(self.sizes[device], purpose=purpose)
+            resources.enter_context(closing(host))
+            host.advise("NOHUGEPAGE")  # Or each layer's first token would cost megabytes.
+        else:
+            own = buffers.DeviceBuffer(arena, device.buffer_type(), weights=False, purpose=purpose)
+            self.sizes[device] = resources.enter_context(closing(own)).size
+        offset = 0
+        for (layer, _), handle, size in zip(stores, handles, sizes, strict=True):
+            pieces, data = (
+                plan.slots // BLOCK if layer in plan.attentions else 1 + plan.states,
+                None,
+            )
+            if device.is_cpu:
+                host.place(handle, offset)
+                data = host.bytes[offset : offset + size].reshape(pieces, -1)
+                offset += buffers.aligned(size)
+            self._tensors[layer].append(_Tensor(handle, size // pieces, data))
 
     def _sizes(self, memory: Memory) -> Iterator[int]:
-        for layer in self._pages:
+        for layer in self._plan.attentions:
             for kind in memory.key_type, memory.value_type:
                 yield memory.length * kind.nbytes((layer.kv_heads, layer.head_size))
-        yield from (states.shape[1] for states in self._states)
+        yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)

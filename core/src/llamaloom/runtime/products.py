@@ -18,12 +18,13 @@ class OwnProducts:
     def __init__(self, products: Products, placements: Mapping[nn.Weight, Placement]) -> None:
         self._products = products
         self._packed = {weight: p.type for weight, p in placements.items() if p.panel}
+        self._on_gpus = {weight for weight, p in placements.items() if p.device}
 
     @property
     def rules(self) -> dict[str, Rule]:
         return {
             "embed": self._embed,
-            "rms_norm": lowering.deferring(RULES["rms_norm"]),
+            "rms_norm": self._rms_norm,
             "project": self._project,
             "gate": self._gate,
             "add": self._add,
@@ -31,6 +32,11 @@ class OwnProducts:
             "experts": lambda g, node, *inputs: self._experts(g, node, node.subject, *inputs),
             "expert_gate": self._expert_gate,
         }
+
+    def _rms_norm(self, g: Graph, node: Tensor, x: Handle) -> Any:
+        rule = RULES["rms_norm"]
+        on_gpu = node.subject.weight in self._on_gpus
+        return (rule if on_gpu else lowering.deferring(rule))(g, node, x)
 
     def _embed(self, g: Graph, node: Tensor, tokens: Handle) -> Handle:
         if not (matrices := self._matrices(g, [node.subject])):

@@ -66,8 +66,5 @@ def _delta_rule(
     return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
 
 
-RULES: dict[str, Rule] = {
-    "convolve": _by_rectangle(_convolve),
-    "delta_rule": _by_rectangle(_delta_rule),
-    "recurred": lambda g, node, parts: parts[0],
-}
+STEPS = {"convolve": _by_rectangle(_convolve), "delta_rule": _by_rectangle(_delta_rule)}
+RULES: dict[str, Rule] = {**STEPS, "recurred": lambda g, node, parts: parts[0]}

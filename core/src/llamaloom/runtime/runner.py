@@ -1,87 +1,68 @@
 """Runs batches through a loaded model."""
 
+import functools
+import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, LlamaloomError
+from ..errors import ComputeError, InputError, LlamaloomError
 from ..ggml import buffers
-from ..ggml.executor import Brake, Executor, Workspace, spread_over_numa_nodes
-from ..ggml.library import Handle
-from ..memory import PAGE_SIZE, Batch, PageTable, Step
+from ..ggml.devices import Device
+from ..ggml.executor import Brake, Executor, spread_over_numa_nodes
+from ..ggml.team import Team
+from ..ggml.workspace import Workspace
+from ..memory import PAGE_SIZE, Batch, Frames, PageTable, Step
 from ..modelfile import ModelFile
-from . import recurrent
-from .graph import Graph
-from .lowering import RULES, lower, settle
+from ..remote.link import Link
+from .attention import BLOCK_PAGES
+from .compiling import MOVES, Compiled, Compiler, Moves, Shape
+from .machine import Machine
+from .masked import MaskedAttention
+from .plan import Plan, Usage
 from .pool import Pool
-from .products import OwnProducts
-from .scheduler import Plan
-from .tracing import trace
 from .weights import Weights
 
-# No rule makes more ggml tensors than this for one operation, one layer of a projection, or one
-# rectangle of a recurrent layer.
-_MOST_TENSORS_PER_OPERATION = 24
 _INTEGERS = (int, np.integer)
+_inherited: list[ExitStack] = []
 
 
 class Cancelled(LlamaloomError):
     """The brake ended a step, which left no trace in the sequences."""
 
 
-class _Shape(NamedTuple):
-    """All that a graph depends on."""
-
-    tokens: int
-    outputs: int
-    names: tuple[str, ...]
-    extent: int
-    rectangles: tuple[tuple[int, int], ...]
-
-
-@dataclass(frozen=True)
-class _Compiled:
-    shape: _Shape
-    workspace: Workspace
-    graph: Graph
-    handle: Handle
-    results: list[Handle]
-
-
 class Runner:
-    """Owns the weights, the pool and the threads. One thread may use it at a time."""
+    """Owns the weights, the pool, the threads and the plan's machine.
+
+    One thread may use it at a time.
+    """
 
     def __init__(self, file: ModelFile, plan: Plan) -> None:
         self.plan = plan
         self.vocab_size: int = plan.model.config.vocab_size
         self.pages = PageTable(plan.slots // PAGE_SIZE, states=plan.states)
         self.brake = Brake()
-        self._rules = RULES | recurrent.RULES | plan.attention.rules
-        if plan.products:
-            self._rules |= OwnProducts(plan.products, plan.placements).rules
-        self._compiled: dict[Workspace, _Compiled] = {}
+        self._frames = Frames(self.pages, block=BLOCK_PAGES)
+        self._masked = any(isinstance(one, MaskedAttention) for one in plan.attentions.values())
+        # A team remembers only its latest graph, and must get to run each that it was given.
+        self._team = any(isinstance(device, Team) for device in plan.devices)
+        self._process = os.getpid() if plan.uses_gpus else None
+        self._compiled: dict[Workspace, tuple[Shape | None, Compiled]] = {}
         if plan.numa:
             spread_over_numa_nodes(plan.device, plan.numa)
         with ExitStack() as resources:
-            threads = max(plan.threads, plan.batch_threads)
-            self._weights = Weights(
-                file, plan.placements, resources, products=plan.products, threads=threads
-            )
-            if plan.lock:
-                self._weights.lock()
-            self.pool = resources.enter_context(closing(Pool(plan)))
-            self._stored = self.pool.tensors | self._weights.tensors
-            self._executor = resources.enter_context(
-                closing(Executor(plan.device, self.brake, threads=threads))
-            )
-            # A step of one token has a graph of its own, which outlasts the next prompt's.
-            self._single, self._batched = self._executor.workspace(), self._executor.workspace()
-            self._release = weakref.finalize(self, resources.pop_all().close)
+            resources.callback(plan.machine.close)
+            try:
+                self._load(file, resources)
+            finally:
+                plan.machine.check()  # To ggml, a lost worker is one without memory.
+            self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
         self._release.atexit = False
 
@@ -94,59 +75,153 @@ class Runner:
 
         If it raises, the sequences are as they were.
         """
-        if not self._release.alive:
-            raise closed()
-        check_tokens(batch.tokens, self.vocab_size)
-        survey = self.plan.survey
-        for kind, limit in survey.limits.items():
-            numbers = getattr(batch, kind) or [0]
-            if not 0 <= min(numbers) <= max(numbers) < limit:
-                raise InputError(f"The model has {limit} {kind}, and a batch names {max(numbers)}.")
-        results = [np.empty((len(batch.outputs), *survey.shapes[n]), np.float32) for n in names]
-        step = Step(batch, self.pages)
-        try:
-            self.pool.copy(step.copies)
-            compiled = self._compile(step, names)
-            compiled.graph.fill_inputs(step)
-            threads = compiled.graph.threads
-            if not self._executor.compute(compiled.handle, compiled.workspace, threads=threads):
-                raise Cancelled
-            for tensor, result in zip(compiled.results, results, strict=False):
-                buffers.read(tensor, result)
-        except BaseException:
-            step.undo(self.pages)
-            raise
-        step.commit(self.pages)
+        shapes = self.plan.survey.shapes
+        results = [np.empty((len(batch.outputs), *shapes[name]), np.float32) for name in names]
+        self._step(batch, names, results, top=False)
         return results
+
+    def read_top(self, batch: Batch) -> list[NDArray[Any]]:
+        """The same for the plan's `top` largest logits, in no order, and then for their tokens."""
+        shape = len(batch.outputs), self.plan.top
+        results: list[NDArray[Any]] = [np.empty(shape, np.float32), np.empty(shape, np.int32)]
+        self._step(batch, ("logits",), results, top=True)
+        return results
+
+    def allocated(self) -> dict[Device, Usage]:
+        """What the devices have handed out, to hold against the plan's `usage`."""
+        working: Counter[Device] = Counter()
+        for workspace in self._single, self._batched, self._moving:
+            for device, size in workspace.sizes().items():
+                working[device if device.has_memory else self.plan.device] += size
+        weights, memory = self._weights.sizes, self.pool.sizes
+        return {
+            device: Usage(weights[None if device.is_cpu else device], memory[device], size)
+            for device, size in working.items()
+        }
+
+    def operations(self, *, single: bool) -> dict[Device, Counter[str]]:
+        """Where the nodes of the last graph for one token, or for several, ran."""
+        workspace = self._single if single else self._batched
+        return workspace.operations(self._compiled[workspace][1].work)
 
     def close(self) -> None:
         self._release()
 
-    def _compile(self, step: Step, names: tuple[str, ...]) -> _Compiled:
-        """The graph for this shape of step. The last one is reused for as long as it fits."""
-        plan, tokens, outputs = self.plan, len(step.tokens), len(step.outputs)
-        shape = _Shape(tokens, outputs, names, plan.attention.extent(step), step.rectangles())
-        workspace = self._single if tokens == 1 else self._batched
-        if (last := self._compiled.get(workspace)) and last.shape == shape:
-            return last
-        self._compiled.pop(workspace, None)
-        traced = trace(plan.model, names, tokens=tokens, outputs=outputs)
-        parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
-        graph = Graph(
-            _MOST_TENSORS_PER_OPERATION * (parts + len(self._stored)),
-            stored=self._stored,
-            extent=shape.extent,
-            threads=plan.threads if tokens == 1 else plan.batch_threads,
-            rectangles=shape.rectangles,
+    def _load(self, file: ModelFile, resources: ExitStack) -> None:
+        plan = self.plan
+        threads = max(plan.threads, plan.batch_threads)
+        executor = Executor(plan.devices, Brake() if self._team else self.brake, threads=threads)
+        self._executor = resources.enter_context(closing(executor))
+        self._settle = functools.partial(_settle, executor, plan.machine)
+        self._weights = Weights(
+            file, plan.placements, resources, products=plan.products, threads=threads
         )
-        values = lower(graph, traced.operations, self._rules)
-        results = [settle(values[result]) for result in traced.results]
-        size = graph.count + 2 * len(self._stored)
-        stores = [tensor for store in traced.stores for tensor in values[store]]
-        handle = graph.graph(stores, results, size=size)
-        workspace.allocate(handle, size=size)
-        self._compiled[workspace] = _Compiled(shape, workspace, graph, handle, results)
-        return self._compiled[workspace]
+        if plan.lock:
+            self._weights.lock()
+        self.pool = Pool(plan, self._frames, resources, settle=self._settle)
+        resources.callback(executor.wait)
+        self._compiler = compiler = Compiler(plan, self.pool.tensors | self._weights.tensors)
+        # A step of one token has a graph of its own, which outlasts the next prompt's.
+        self._single, self._batched, self._moving = (
+            executor.workspace(offload=bool(plan.offloaded)) for _ in range(3)
+        )
+        self._moves_on_gpus = False
+        if plan.uses_gpus:  # Whatever else takes their memory later, the model will run.
+            single, batched = compiler.largest_shapes()
+            self._batched.reserve(compiler.step(batched).work)
+            self._single.reserve(compiler.step(single).work)
+            if moves := compiler.moves():
+                self._moving.reserve(moves.work)
+                self._moves_on_gpus = True
+
+    def _step(
+        self, batch: Batch, names: tuple[str, ...], results: list[NDArray[Any]], *, top: bool
+    ) -> None:
+        self._check(batch)
+        step = Step(batch, self.pages)
+        try:
+            if step.copies:
+                self._move([tuple(self._frames.of(pair)) for pair in step.copies])
+            if self._masked and (swaps := self._frames.gather(step)):
+                self._move([move for a, b in swaps for move in ((a, b), (b, a))])
+            shape = self._compiler.shape_of(step, names, top=top and bool(batch.outputs))
+            workspace = self._single if shape.tokens == 1 else self._batched
+            compiled = self._graph(workspace, shape, lambda: self._compiler.step(shape))
+            # With nothing to read, the next graph is built while a GPU is still at this one.
+            self._compute(compiled, workspace, step, wait=bool(batch.outputs))
+            for tensor, result in zip(compiled.results, results, strict=False):
+                buffers.read(tensor, result)
+            self.plan.machine.check()
+        except BaseException as error:
+            step.undo(self.pages)
+            if isinstance(error, ComputeError):
+                self.plan.machine.check()
+            raise
+        step.commit(self.pages)
+
+    def _check(self, batch: Batch) -> None:
+        if not self._release.alive:
+            raise closed()
+        if self._process and self._process != os.getpid():
+            raise ComputeError(
+                "A model on a GPU or a worker does not survive a fork. Load it again."
+            )
+        check_tokens(batch.tokens, self.vocab_size)
+        for kind, limit in self.plan.survey.limits.items():
+            numbers = getattr(batch, kind) or [0]
+            if not 0 <= min(numbers) <= max(numbers) < limit:
+                raise InputError(f"The model has {limit} {kind}, and a batch names {max(numbers)}.")
+
+    def _move(self, moves: Sequence[tuple[int, ...]]) -> None:
+        """Copy frames, each (from, to). The two halves of a swap are next to each other."""
+        self._executor.wait()
+        for start in range(0, len(moves), MOVES):
+            sources, targets = map(list, zip(*moves[start : start + MOVES], strict=True))
+            self.pool.move_on_host(sources, targets)
+            if self._moves_on_gpus:
+                spare = MOVES - len(sources)
+                padded = Moves(sources + sources[:1] * spare, targets + targets[:1] * spare)
+                compiled = self._graph(self._moving, None, self._compiler.moves)
+                self._compute(compiled, self._moving, padded, wait=False)
+
+    def _graph(
+        self, workspace: Workspace, shape: Shape | None, build: Callable[[], Any]
+    ) -> Compiled:
+        """The last one is reused for as long as it fits, which also lets CUDA replay it."""
+        if (last := self._compiled.get(workspace)) and last[0] == shape:
+            return last[1]
+        compiled: Compiled = build()
+        self._executor.wait()
+        self._compiled.pop(workspace, None)
+        if self._team:
+            self._compiled.clear()
+        workspace.allocate(compiled.work)
+        self._compiled[workspace] = shape, compiled
+        return compiled
+
+    def _compute(
+        self, compiled: Compiled, workspace: Workspace, inputs: object, *, wait: bool
+    ) -> None:
+        self._executor.wait()
+        compiled.graph.fill_inputs(inputs)
+        threads = compiled.graph.threads
+        if not self._executor.compute(compiled.work, workspace, threads=threads, wait=wait):
+            raise Cancelled
+
+
+def _settle(executor: Executor, machine: Machine) -> None:
+    executor.wait()
+    machine.check()
+
+
+def _free(resources: ExitStack, process: int | None) -> None:
+    if process and process != os.getpid():
+        _inherited.append(resources)  # The GPU's memory and the connections are the parent's.
+    elif isinstance(threading.current_thread(), Link):
+        # The garbage collector runs on any thread, and freeing a worker's memory needs its link.
+        threading.Thread(target=resources.close, daemon=True).start()
+    else:
+        resources.close()
 
 
 def closed() -> InputError:

@@ -3,66 +3,34 @@
 Planning reads no weight and allocates nothing.
 """
 
+import dataclasses
 import functools
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 
 from .. import nn
-from ..config import host
-from ..config.options import MAX_CONTEXT, LoadOptions
-from ..errors import LlamaloomError, LlamaloomWarning, PluginError, UnsupportedError, did_you_mean
-from ..ggml.buffers import repacking_buffer_type
+from ..config.options import LoadOptions
+from ..errors import (
+    ComputeError,
+    InputError,
+    LlamaloomError,
+    LlamaloomWarning,
+    PluginError,
+    UnsupportedError,
+)
 from ..ggml.devices import Device
-from ..ggml.types import TYPES_BY_NAME
-from ..hookspecs import Backend, Tokenizer
-from ..hookspecs.kernels import Products
-from ..memory import PAGE_SIZE
+from ..ggml.team import make_team
+from ..hookspecs import Tokenizer
 from ..modelfile import ModelFile, Vocabulary
 from ..plugins import Plugins
-from .attention import Attention, whole_blocks
-from .backends import find_cpu
-from .binding import architecture_name, bind_model
-from .masked import FlashAttention, PlainAttention
-from .paged import OwnAttention
-from .tracing import Survey, survey
-from .weights import Placement
-
-_MOST_THREADS = 512  # ggml's limit.
-_LEAST_FITTED_CONTEXT = 4096
-_LEAST_ENCODER_SLOTS = 2048  # Short texts fill their pages badly.
-_MOST_KEPT_STATES = 256
-# ggml's attention reads all of the pool up to the last page in use, kept pages included.
-_MOST_KEPT_MASKED_PAGES = 256
-
-
-@dataclass(frozen=True)
-class Plan:
-    architecture: str
-    model: nn.Model
-    backend: str
-    device: Device
-    placements: dict[nn.Weight, Placement]
-    products: Products | None
-    attention: Attention
-    survey: Survey
-    causal: bool
-    """If not, a sequence must run in one step, and its start cannot be reused."""
-    context: int
-    """The most tokens in one sequence."""
-    slots: int
-    """The tokens that the pool holds, over all sequences."""
-    parallel: int
-    """The most sequences that run together."""
-    states: int
-    """The recurrent states that the pool holds. 0 if the model has none."""
-    kept_pages: int
-    """How many pages that no sequence uses may stay, for later prompts that start alike."""
-    batch: int
-    """The most tokens in one step."""
-    threads: int
-    batch_threads: int
-    lock: bool
-    numa: str | None
+from .advice import idle_options
+from .binding import bind_model
+from .fitting import Choice, Fitter, headroom
+from .layout import Layout
+from .machine import Machine, open_machine
+from .measuring import Measurement, measure
+from .plan import Plan, members
+from .sharding import cut_tensors
 
 
 def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
@@ -79,150 +47,176 @@ def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
         raise plugins.tokenizers.broken(vocabulary.algorithm, error) from error
 
 
-def make_plan(file: ModelFile, plugins: Plugins, options: LoadOptions) -> Plan:
+def make_plan(
+    file: ModelFile, plugins: Plugins, options: LoadOptions, *, must_fit: bool = True
+) -> Plan:
+    """For this machine as it is now. Close the plan's `machine` after use, as a runner does."""
     model = bind_model(file, plugins, options.config_overrides())
-    _warn_of_idle_options(model, file, options)
-    backend_name, backend, device = find_cpu(plugins)
-    if options.n_gpu_layers:
-        _warn(f"n_gpu_layers is {options.n_gpu_layers}, but GPUs are not supported yet: using CPU.")
-    products = backend.products(device.features) if options.kernels and options.repack else None
-    attention = _choose_attention(model, backend, device, options)
-    threads = _threads(options.n_threads, host.default_threads())
-    surveyed = survey(model)
-    layers = model.layers_of(nn.Attention)
-    causal = all(layer.causal for layer in layers)
-    per_token = max(1, sum(map(attention.bytes_per_token, layers)))
-    context, slots = _fit_context(model, file, per_token, options)
-    context = min(context, surveyed.limits.get("positions", context))
-    kept_pages = (options.cache_ram << 20) // (per_token * PAGE_SIZE)
-    if not isinstance(attention, OwnAttention):
-        kept_pages = min(kept_pages, _MOST_KEPT_MASKED_PAGES)
-    return Plan(
-        architecture=architecture_name(file),
-        model=model,
-        backend=backend_name,
-        device=device,
-        placements=_place_weights(model, file, device, products, options),
-        products=products,
-        attention=attention,
-        survey=surveyed,
-        causal=causal,
-        context=context,
-        slots=whole_blocks(slots if causal else max(slots, _LEAST_ENCODER_SLOTS)),
-        parallel=options.n_parallel,
-        states=_count_states(model, options),
-        kept_pages=kept_pages,
-        batch=min(options.n_batch, options.n_ubatch),
-        threads=threads,
-        batch_threads=_threads(options.n_threads_batch, threads),
-        lock=options.use_mlock,
-        numa=options.numa,
-    )
+    machine = open_machine(plugins, options)
+    try:
+        plan = schedule(model, file, machine, options, measure)
+        for message in (*machine.problems, *plan.warnings):
+            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+        if must_fit:
+            check_fit(plan)
+    except BaseException:
+        machine.close()
+        raise
+    return plan
 
 
-def _warn_of_idle_options(model: nn.Model, file: ModelFile, options: LoadOptions) -> None:
-    prefix, fields = architecture_name(file) + ".", type(model.config).model_fields.values()
-    known = [prefix + str(field.alias) for field in fields]
-    known += [prefix + key for key in model.config.old_keys]
-    for key in options.kv_overrides:
-        if key.startswith(prefix) and key not in known:
-            _warn(
-                f"The override of {key} has no effect: nothing reads it.{did_you_mean(key, known)}"
-            )
-    scaling = getattr(model.config, "rope_scaling", None)
-    for key in options.config_overrides():
-        if ("yarn" in key or "original_context" in key) and scaling != "yarn":
-            _warn(f"The option for {key} has no effect without YaRN. Add --rope-scaling yarn.")
-        elif key == "rope.scaling.factor" and scaling == "none" and options.rope_freq_scale != 1:
-            _warn("rope_freq_scale has no effect without scaling. Add --rope-scaling linear.")
-
-
-def _choose_attention(
-    model: nn.Model, backend: Backend, device: Device, options: LoadOptions
-) -> Attention:
-    layers = model.layers_of(nn.Attention)
-    types = [TYPES_BY_NAME[name.upper()] for name in (options.cache_type_k, options.cache_type_v)]
-    for kind in types:
-        if unfit := [layer.head_size for layer in layers if layer.head_size % kind.block]:
-            raise UnsupportedError(
-                f"{kind.name} KV memory needs heads of a multiple of {kind.block} values, and this "
-                f"model's have {unfit[0]}. Use f16."
-            )
-    quantized_values = types[1].block > 1
-    if options.flash_attn is False:
-        if quantized_values:
-            raise UnsupportedError(
-                f"{types[1].name} values need flash attention. Leave -fa on auto, or use -ctv f16."
-            )
-        return PlainAttention(*types)
-    own = backend.attention(device.features) if options.kernels else None
-    if own and all(own.supports(layer, *types) for layer in layers):
-        return OwnAttention(own, *types)
-    flash = options.flash_attn or backend.flash_attention or quantized_values
-    return (FlashAttention if flash else PlainAttention)(*types)
-
-
-def _place_weights(
+def schedule(
     model: nn.Model,
     file: ModelFile,
-    device: Device,
-    products: Products | None,
+    machine: Machine,
     options: LoadOptions,
-) -> dict[nn.Weight, Placement]:
-    multiplied = {layer.weight for layer in model.layers_of(nn.Linear)}
-    multiplied |= {layer.weight for layer in model.layers_of(nn.Experts)}
-    multiplied &= {weight for _, weight in model.weights()}  # Some are optional.
-    # A tied embedding is looked up in the backend's own layout, but cannot be in ggml's.
-    names = {weight.name for weight in multiplied}
-    repacking = functools.cache(functools.partial(repacking_buffer_type, device))
+    measure: Callable[[Plan], Measurement],
+) -> Plan:
+    """A pure function: it knows the machine only through its arguments. The plan may not fit."""
+    shares = _shares(machine, options)
+    mode = options.split_mode if len(shares) > 1 else "layer"
+    portions = _portions(shares, machine) if mode in ("row", "tensor") else {}
+    layout = Layout(model, file, machine, options, row_shares=portions if mode == "row" else {})
+    if not shares:
+        plan = layout.plan(Choice((None,) * len(layout.parts.layers), 0, 0))
+        unwanted = options.n_gpu_layers == 0 or options.device
+        reason = "No GPU was asked for." if unwanted else "No installed backend has a GPU."
+        said = idle_options(plan, file, options)
+        return dataclasses.replace(plan, reasons=[reason], warnings=said)
 
-    def place(weight: nn.Weight) -> Placement:
-        tensor, shape = file.tensors[weight.name], weight.shape
-        if weight.exact:
-            # Touching a small tensor in the file would map its repacked neighbours in again.
-            return Placement(tensor, shape, exact=True)
-        if products and weight.name in names and products.packs(tensor.type):
-            return Placement(tensor, shape, panel=products.panel)
-        if options.repack and weight in multiplied and (layout := repacking(tensor.type, shape)):
-            return Placement(tensor, shape, buffer_type=layout)
-        return Placement(tensor, shape, mapped=options.use_mmap)
+    layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
+    if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
+        layers = len(layout.parts.layers)
+    if mode == "row":
+        shares = {_row_leader(portions, machine, options): 1}
+    elif mode == "tensor":
+        _check_tensor_options(options, whole=(layers or 0) >= len(layout.parts.layers))
+        paths, result = layout.parts.paths, layout.survey.result
+        cuts = cut_tensors(model, file, paths, list(portions.values()), result=result)
+        shares = {make_team(tuple(portions), cuts): 1}
 
-    return {weight: place(weight) for _, weight in model.weights()}
+    @functools.cache
+    def measured(choice: Choice) -> Measurement:
+        plan = layout.plan(choice)
+        return measure(plan) if plan.uses_gpus else Measurement({})
 
-
-def _fit_context(
-    model: nn.Model, file: ModelFile, per_token: int, options: LoadOptions
-) -> tuple[int, int]:
-    """The tokens of one sequence, and of all together.
-
-    Unless told, each has the model's own context, as far as the memory that the weights leave goes.
-    """
-    if options.n_ctx:
-        return options.n_ctx, options.n_ctx
-    own = int(model.config.context_length)
-    slots = min(own, MAX_CONTEXT)
-    if (available := host.available_memory()) is not None:
-        spare = available - sum(tensor.nbytes for tensor in file.tensors.values())
-        fitting = max(_LEAST_FITTED_CONTEXT, int(0.8 * spare) // per_token)
-        slots = min(own * options.n_parallel, MAX_CONTEXT, fitting)
-    return min(own, slots), slots
-
-
-def _count_states(model: nn.Model, options: LoadOptions) -> int:
-    """An old and a new one for each running sequence, and some for the prefix cache."""
-    size = 4 * sum(layer.state_size for layer in model.layers_of(nn.Recurrent))
-    if not size:
-        return 0
-    return 2 * options.n_parallel + min(_MOST_KEPT_STATES, (options.cache_ram << 20) // size)
-
-
-def _threads(asked: int, default: int) -> int:
-    most = min(len(host.usable_cpus()), _MOST_THREADS)
-    if asked > most:
-        # ggml's threads spin at barriers, so one that has no CPU stalls all for a time slice.
-        _warn(f"{asked} threads were asked for, but there are CPUs for {most}: using {most}.")
-    return min(asked if asked > 0 else default, most)
+    fitter = Fitter(
+        layout.sizes(),
+        machine.gpus,
+        shares,
+        options,
+        stored=lambda c: {d: used.total for d, used in layout.plan(c).usage().items()},
+        working=lambda c: {m: n for d, n in measured(c).working.items() for m in members(d)},
+    )
+    wanted, least = layout.slots_on(list(shares))
+    choice, reasons = fitter.choose(wanted=wanted, least=least, layers=layers)
+    plan, (working, fallbacks) = layout.plan(choice), measured(choice)
+    lacking = [f"{d.name} lacks the operation {name}, which falls back" for d, name in fallbacks]
+    if mode == "tensor" and (causes := [*lacking, *plan.warnings]):
+        raise UnsupportedError(f"--split-mode tensor is not supported here. {causes[0]}")
+    said = [*plan.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
+    if mode != options.split_mode != "none" and options.split_mode != "layer":
+        said.append(f"--split-mode {options.split_mode} has no effect with one device.")
+    said += idle_options(plan, file, options)
+    reasons = [*_explain(layers, len(plan.homes), shares, machine, options), *reasons]
+    return dataclasses.replace(plan, working=working, reasons=reasons, warnings=said)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, LlamaloomWarning, stacklevel=2)
+def check_fit(plan: Plan) -> None:
+    """Refuse a plan that is sure to run out of memory."""
+    machine = plan.machine
+    short = [
+        f"{gpu.name} ({gpu.description}) needs {_mib(used.total)} MiB (weights "
+        f"{_mib(used.weights)}, context {_mib(used.memory)}, working memory {_mib(used.working)}) "
+        f"and has {_mib(machine.gpus[gpu].free)} MiB free"
+        for gpu, used in plan.usage().items()
+        if gpu in machine.gpus and used.total > machine.gpus[gpu].free
+    ]
+    if short:
+        experts = "move experts with --n-cpu-moe, " if plan.parts.experts else ""
+        raise ComputeError(
+            f"The model does not fit: {'; '.join(short)}. Let -ngl auto choose the layers, "
+            f"{experts}lower the context (-c) or the batch (-ub), quantize the context (-ctk q8_0 "
+            "-ctv q8_0), or use a smaller quantization."
+        )
+    # Mapped weights are read again when they are dropped, and the pool costs only what is used.
+    held = (p for p in set(plan.placements.values()) if not (p.device or p.mapped))
+    needed = sum(p.type.nbytes(p.stored_shape) for p in held)
+    if machine.free is not None and needed > machine.free + machine.swap:
+        raise ComputeError(
+            f"The model does not fit: its weights need {_mib(needed)} MiB of the host's memory, "
+            f"and {_mib(machine.free)} MiB are free. Use a smaller quantization, add devices "
+            "(--rpc), or run it slowly from the disk with --no-repack --mmap."
+        )
+
+
+def _explain(
+    layers: int | None,
+    total: int,
+    shares: Mapping[Device, float | None],
+    machine: Machine,
+    options: LoadOptions,
+) -> Iterator[str]:
+    if layers is None:
+        spared = (f"{_mib(headroom(r, options))} MiB on {d.name}" for d, r in machine.gpus.items())
+        yield f"As many layers as fit go to GPUs, leaving free at least {', '.join(spared)}."
+    else:
+        yield f"{min(layers, total)} of {total} layers go to GPUs, as asked."
+    if len(shares) > 1:
+        yield f"They are divided by {'--tensor-split' if any(shares.values()) else 'free memory'}."
+    if options.override_tensor:
+        yield "--override-tensor moves the weights that it names."
+
+
+def _shares(machine: Machine, options: LoadOptions) -> Mapping[Device, float | None]:
+    """The GPUs that may take layers, each with its share if one was given."""
+    gpus, given = list(machine.gpus), options.tensor_split
+    if not gpus:
+        return {}
+    there = f"there {'are' if gpus[1:] else 'is'} only {', '.join(gpu.name for gpu in gpus)}"
+    if options.main_gpu >= len(gpus):
+        raise InputError(f"--main-gpu is {options.main_gpu}, but {there}. The first is 0.")
+    if any(given[len(gpus) :]):
+        raise InputError(f"--tensor-split has {len(given)} shares, but {there}.")
+    if options.split_mode == "none":
+        if any(given):
+            raise InputError("--tensor-split needs a --split-mode other than none.")
+        return {gpus[options.main_gpu]: 1}
+    if any(given):
+        return {gpu: share for gpu, share in zip(gpus, given, strict=False) if share}
+    return dict.fromkeys(gpus)
+
+
+def _portions(shares: Mapping[Device, float | None], machine: Machine) -> dict[Device, float]:
+    """They add up to 1."""
+    numbers = {gpu: share or max(machine.gpus[gpu].free, 1) for gpu, share in shares.items()}
+    return {gpu: number / sum(numbers.values()) for gpu, number in numbers.items()}
+
+
+def _row_leader(portions: Mapping[Device, float], machine: Machine, options: LoadOptions) -> Device:
+    """The main GPU has the KV memory and all that is not a matrix."""
+    main = list(machine.gpus)[options.main_gpu]
+    if main not in portions:
+        raise InputError(f"--tensor-split gives the main GPU {main.name} no rows. Set --main-gpu.")
+    if not main.row_buffer_type(portions):
+        raise UnsupportedError(
+            f"--split-mode row is not supported on {', '.join(gpu.name for gpu in portions)}: "
+            "it needs CUDA or SYCL devices alone. Use layer or tensor."
+        )
+    return main
+
+
+def _check_tensor_options(options: LoadOptions, *, whole: bool) -> None:
+    against = {
+        "part of the layers (-ngl)": not whole,
+        "--no-kv-offload": not options.offload_kqv,
+        "--override-tensor": options.override_tensor,
+        "--flash-attn off": options.flash_attn is False,
+        "a quantized context": (options.cache_type_k, options.cache_type_v) != ("f16", "f16"),
+    }
+    if given := [name for name, value in against.items() if value]:
+        raise UnsupportedError(f"--split-mode tensor is not supported with {given[0]}. Use layer.")
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f}" if size >= 10 << 20 else f"{size / 2**20:.1f}"

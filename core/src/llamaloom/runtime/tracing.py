@@ -34,6 +34,16 @@ class Survey:
     limits: dict[str, int]
     """The rows of its table, for each of "tokens", "positions" and "segments" that has one."""
 
+    @property
+    def final_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Without the modules'."""
+        return {name: shape for name, shape in self.shapes.items() if name in _RESULTS}
+
+    @property
+    def result(self) -> str:
+        """The name of what it is mostly run for."""
+        return next(name for name in ("logits", "scores", "embeddings") if name in self.shapes)
+
 
 def survey(model: nn.Model) -> Survey:
     named, operations = _forward(model, 2, modules=True)

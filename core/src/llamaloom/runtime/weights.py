@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -15,6 +16,7 @@ from ..errors import LlamaloomWarning
 from ..ggml import buffers
 from ..ggml.arena import Arena, Shape
 from ..ggml.buffers import DeviceBuffer, HostBuffer
+from ..ggml.devices import Device
 from ..ggml.library import Handle
 from ..ggml.types import F32, TensorType, dequantize
 from ..hookspecs.kernels import Products
@@ -30,10 +32,12 @@ class Placement:
 
     tensor: TensorInfo
     shape: Shape
+    device: Device | None = None
+    """The GPU that holds it, if the host does not."""
     mapped: bool = False
     """Used where it lies in the file. Otherwise it is read into memory of its own."""
     buffer_type: Handle | None = None
-    """The device's buffer type that repacks it."""
+    """The CPU's buffer type that repacks it, or the GPU's that deals its rows out."""
     panel: int = 0
     """If not 0, the backend's own products pack it, in panels of this many rows."""
     exact: bool = False
@@ -45,6 +49,10 @@ class Placement:
             return self.shape
         *experts, rows, columns = self.shape
         return (*experts, rows + -rows % self.panel, columns)
+
+    @property
+    def by_rows(self) -> bool:
+        return bool(self.device and self.buffer_type)
 
     @property
     def type(self) -> TensorType:
@@ -68,18 +76,26 @@ class Weights:
         self._arenas: list[Arena] = []
         self._loaded: dict[Placement, Handle] = {}
         distinct = list(dict.fromkeys(placements.values()))
+        self.sizes: Counter[Device | None] = Counter()
+        """The bytes that were allocated or mapped."""
+        # First, because it is here that memory is most likely to run out.
+        for device, own in {(p.device, p.buffer_type) for p in distinct if p.device}:
+            group = [p for p in distinct if (p.device, p.buffer_type) == (device, own)]
+            self._upload(group, own or device.buffer_type())
+        distinct = [p for p in distinct if not p.device]
         self._map([p for p in distinct if p.mapped])
         self._copy([p for p in distinct if not (p.mapped or p.panel or p.buffer_type)])
         if products:
             self._pack([p for p in distinct if p.panel], products, threads)
         for buffer_type in {p.buffer_type for p in distinct} - {None}:
-            self._repack([p for p in distinct if p.buffer_type == buffer_type], buffer_type)
+            self._upload([p for p in distinct if p.buffer_type == buffer_type], buffer_type)
         self.tensors = {weight: self._loaded[placement] for weight, placement in placements.items()}
 
     def lock(self) -> None:
         try:
-            for tensor in self._loaded.values():
-                buffers.lock(tensor)
+            for placement, tensor in self._loaded.items():
+                if not placement.device:
+                    buffers.lock(tensor)
         except OSError as error:
             warnings.warn(
                 f"The weights could not all be locked in memory ({error}). "
@@ -102,6 +118,8 @@ class Weights:
             for path in {p.tensor.path for p in placements}
         }
         for p in placements:
+            self.sizes[None] += p.tensor.nbytes
+            mappings[p.tensor.path].mark_as_weights()
             mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
             mappings[p.tensor.path].advise("WILLNEED", p.tensor.offset, p.tensor.nbytes)
 
@@ -112,6 +130,8 @@ class Weights:
         buffer = HostBuffer.anonymous(sum(map(buffers.aligned, sizes)), purpose="the weights")
         self._resources.callback(buffer.close)
         buffer.advise("HUGEPAGE")
+        buffer.mark_as_weights()
+        self.sizes[None] += buffer.bytes.size
         targets, offset = [], 0
         for p, size in zip(placements, sizes, strict=True):
             buffer.place(self._loaded[p], offset)
@@ -124,7 +144,11 @@ class Weights:
             if p.type is p.tensor.type:
                 self._file.read(p.tensor, into=target)
             else:
-                target[:] = dequantize(self._file.read(p.tensor), p.tensor.type).view(np.uint8)
+                target[:] = self._read(p)
+
+    def _read(self, p: Placement) -> NDArray[np.uint8]:
+        data = self._file.read(p.tensor)
+        return data if p.type is p.tensor.type else dequantize(data, p.tensor.type).view(np.uint8)
 
     def _pack(self, placements: list[Placement], products: Products, threads: int) -> None:
         def pack(p: Placement, target: NDArray[np.uint8]) -> None:
@@ -145,11 +169,15 @@ class Weights:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _repack(self, placements: list[Placement], buffer_type: Handle) -> None:
-        self._resources.callback(DeviceBuffer(self._declare(placements), buffer_type).close)
+    def _upload(self, placements: list[Placement], buffer_type: Handle) -> None:
+        device = placements[0].device
+        purpose = f"the weights on {device.name}" if device else "the weights"
+        buffer = DeviceBuffer(self._declare(placements), buffer_type, weights=True, purpose=purpose)
+        self._resources.callback(buffer.close)
+        self.sizes[device] += buffer.size
         # Largest first: the staging copy of a tensor then comes while little else is resident.
         for p in _largest_first(placements):
-            buffers.write(self._loaded[p], self._file.read(p.tensor))
+            buffers.write(self._loaded[p], self._read(p))
 
 
 def _largest_first(placements: Iterable[Placement]) -> list[Placement]:

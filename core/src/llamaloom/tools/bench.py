@@ -63,7 +63,9 @@ def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, A
     plan, tensors = model.runner.plan, model.file.tensors.values()
     return {
         "cpu_info": plan.device.description,
-        "backends": plan.device.name,
+        "gpu_info": ", ".join(gpu.description for gpu in plan.usage() if not gpu.is_cpu),
+        "backends": ",".join(device.name for device in plan.devices[:-1] or plan.devices),
+        "n_gpu_layers": sum(not home.is_cpu for home in plan.homes),
         "model_filename": str(model.file.path),
         "model_type": f"{plan.architecture} {_file_type(model)}".strip(),
         "model_size": sum(tensor.nbytes for tensor in tensors),

@@ -1,0 +1,8 @@
+"""The CUDA backend, for NVIDIA's cards."""
+
+from llamaloom.hookspecs import Spec, hookimpl
+
+
+@hookimpl
+def llamaloom_backends() -> list[Spec]:
+    return [Spec("cuda", f"{__name__}.backend:CudaBackend")]

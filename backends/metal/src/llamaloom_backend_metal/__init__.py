@@ -1,0 +1,16 @@
+"""The Metal backend, for Apple's GPUs."""
+
+from pathlib import Path
+
+from llamaloom.hookspecs import Backend, Spec, hookimpl
+
+
+class MetalBackend(Backend):
+    native = Path(__file__).with_name("native")
+    has_gpus = True
+    no_device = "Metal needs a Mac with Apple Silicon, or a virtual machine that passes its GPU on."
+
+
+@hookimpl
+def llamaloom_backends() -> list[Spec]:
+    return [Spec("metal", f"{__name__}:MetalBackend")]

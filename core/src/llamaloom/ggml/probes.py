@@ -1,0 +1,81 @@
+"""Asks a device what it can do, with small graphs that are never run."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .arena import Arena, Shape
+from .devices import Device
+from .library import Handle, lib
+from .types import F16, F32, I32, I64, TensorType
+
+_TOKENS, _SLOTS = 512, 256
+
+
+@contextlib.contextmanager
+def _product(
+    kind: TensorType, shape: Shape, *, tokens: int = _TOKENS, buffer_type: Handle = None
+) -> Iterator[Handle]:
+    arena = Arena(4)
+    weight = arena.tensor(kind, shape)
+    if buffer_type:
+        weight.buffer = lib.ggml_backend_buft_alloc_buffer(buffer_type, 0)
+    try:
+        if len(shape) == 2:
+            yield arena.op("mul_mat", weight, arena.tensor(F32, (tokens, shape[-1])))
+        else:
+            x, chosen = arena.tensor(F32, (tokens, 1, shape[-1])), arena.tensor(I32, (tokens, 1))
+            yield arena.op("mul_mat_id", weight, x, chosen)
+    finally:
+        lib.ggml_backend_buffer_free(weight.buffer)
+
+
+def holds(device: Device, kind: TensorType, shape: Shape) -> bool:
+    """Vulkan, for one, has a largest tensor. ggml aborts on one that its device disowns."""
+    arena = Arena(1)
+    return device.runs(arena.tensor(kind, shape))
+
+
+def multiplies(device: Device, kind: TensorType, shape: Shape, buffer_type: Handle = None) -> bool:
+    """By a matrix, or by one for each expert."""
+    with _product(kind, shape, tokens=8, buffer_type=buffer_type) as product:
+        return device.runs(product) and holds(device, kind, shape)
+
+
+def takes_batches(device: Device, kind: TensorType, shape: Shape, tokens: int) -> bool:
+    """Whether it would multiply this many tokens by a weight that is in the host's memory."""
+    with _product(kind, shape, tokens=tokens) as product:
+        willing = device.kind == "accelerator" or device.fetches_for(product)
+        return willing and device.runs(product)
+
+
+def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Handle | None:
+    """The buffer type in whose own layout the device multiplies by such weights, if any."""
+    for buffer_type in device.repacking_buffer_types():
+        with _product(kind, shape, buffer_type=buffer_type) as product:
+            if device.runs(product):
+                return buffer_type
+    return None
+
+
+def stores_rows(device: Device, kind: TensorType, shape: Shape) -> bool:
+    """Whether it can hold a pool of memory, and write and read its rows."""
+    arena = Arena(5)
+    pool, row = arena.tensor(kind, shape), arena.tensor(F32, (1, shape[-1]))
+    write = arena.op("set_rows", pool, row, arena.tensor(I64, (1,)))
+    return device.runs(pool) and device.runs(write)
+
+
+def flashes(
+    device: Device, heads: int, kv_heads: int, size: int, types: tuple[TensorType, TensorType]
+) -> bool:
+    """Whether it has the fused attention kernel for such heads."""
+    arena = Arena(9)
+    q = arena.swap_outer(arena.tensor(F32, (1, heads, size)))
+    k, v = (arena.swap_outer(arena.tensor(kind, (_SLOTS, kv_heads, size))) for kind in types)
+    mask = arena.tensor(F16, (1, _SLOTS))
+    return device.runs(arena.flash_attention(q, k, v, mask=mask, scale=1, soft_cap=0, sinks=None))
+
+
+def finds_top(device: Device, count: int, among: int) -> bool:
+    arena = Arena(2)
+    return device.runs(arena.op("top_k", arena.tensor(F32, (1, among)), count))

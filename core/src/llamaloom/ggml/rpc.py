@@ -1,0 +1,26 @@
+"""The two ends of ggml's RPC backend."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from .devices import Device, find_function, list_devices, load_library
+from .library import ffi
+
+
+def is_remote(folder: Path) -> bool:
+    """Whether the backend in a `native` folder gets its devices from workers."""
+    backend, _ = load_library(folder)
+    return bool(backend and find_function(backend, "ggml_backend_rpc_add_server"))
+
+
+def remote_devices(folder: Path, endpoint: str) -> tuple[Device, ...]:
+    """Those of a server. ggml remembers them by the endpoint's text, for ever."""
+    backend, library = load_library(folder)
+    server = find_function(backend, "ggml_backend_rpc_add_server")(endpoint.encode())
+    return list_devices(server, library.path.name) if server else ()
+
+
+def serve(folder: Path, endpoint: str, devices: Sequence[Device], *, threads: int) -> None:
+    """Serve one client at a time. It returns only if it fails, and cannot be interrupted."""
+    start = find_function(load_library(folder)[0], "ggml_backend_rpc_start_server")
+    start(endpoint.encode(), ffi.NULL, threads, len(devices), [d.handle for d in devices])

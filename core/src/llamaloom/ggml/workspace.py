@@ -1,0 +1,108 @@
+"""Gives a graph its working memory, on the devices that will run its nodes."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from .arena import Arena, operation_name
+from .buffers import HostBuffer, out_of_memory
+from .devices import Device
+from .library import Handle, ffi, lib
+
+_SCHEDULER_BYTES_PER_TENSOR = 24 << 10  # Of address space. Little of it is touched.
+
+
+@dataclass(frozen=True)
+class Work:
+    """A finished graph."""
+
+    arena: Arena
+    graph: Handle
+    size: int
+    """It has at most this many tensors."""
+    pins: Sequence[tuple[Handle, Device]] = ()
+    """Nodes that must run on a device. ggml places the others by their weights and neighbours."""
+
+
+class Workspace:
+    """The working memory of one graph at a time.
+
+    With `offload`, large batches go to a device that asks for them, even for the host's weights.
+    """
+
+    def __init__(self, backends: Mapping[Device, Handle], *, offload: bool) -> None:
+        self.scheduler = ffi.NULL
+        self._backends, self._offload = backends, offload
+        self._capacity = 0
+
+    def allocate(self, work: Work) -> None:
+        """The graph before it becomes unusable."""
+        # Allocating would grow the memory by itself, but would not survive a failure to do so.
+        self.reserve(work)
+        self._pin(work)
+        if not lib.ggml_backend_sched_alloc_graph(self.scheduler, work.graph):
+            raise self._out_of_memory()
+
+    def reserve(self, work: Work) -> None:
+        """Grow to what the graph needs."""
+        with self._trial(work):
+            if not lib.ggml_backend_sched_reserve(self.scheduler, work.graph):
+                self.close()  # ggml would take the memory that it failed to get for granted.
+                raise self._out_of_memory()
+
+    def measure(self, work: Work) -> dict[Device, int]:
+        """The bytes that `reserve` would take. Use a workspace for this or for that."""
+        sizes = ffi.new("size_t[]", len(self._backends))
+        with self._trial(work):
+            lib.ggml_backend_sched_reserve_size(self.scheduler, work.graph, sizes)
+        return dict(zip(self._backends, sizes, strict=True))
+
+    def sizes(self) -> dict[Device, int]:
+        """The bytes that it has taken."""
+        size, backends = lib.ggml_backend_sched_get_buffer_size, self._backends.items()
+        return {device: size(self.scheduler, b) if self.scheduler else 0 for device, b in backends}
+
+    def operations(self, work: Work) -> dict[Device, Counter[str]]:
+        """Where the nodes of the allocated graph run."""
+        counts: dict[Handle, Counter[str]] = {b: Counter() for b in self._backends.values()}
+        for node in lib.ggml_graph_nodes(work.graph)[0 : lib.ggml_graph_n_nodes(work.graph)]:
+            backend = lib.ggml_backend_sched_get_tensor_backend(self.scheduler, node)
+            counts[backend][operation_name(node)] += 1
+        return {device: counts[backend] for device, backend in self._backends.items()}
+
+    def close(self) -> None:
+        scheduler, self.scheduler, self._capacity = self.scheduler, ffi.NULL, 0
+        lib.ggml_backend_sched_free(scheduler)
+
+    @contextlib.contextmanager
+    def _trial(self, work: Work) -> Iterator[None]:
+        """Splitting a graph points its nodes at copies, which last only until the next split."""
+        if work.size > self._capacity:
+            self._start(work.size + work.size // 4)
+        lib.ggml_backend_sched_reset(self.scheduler)
+        self._pin(work)
+        with work.arena.restored() if len(self._backends) > 1 else contextlib.nullcontext():
+            yield
+
+    def _start(self, capacity: int) -> None:
+        self.close()
+        # ggml aborts if it cannot have this much, so it is tried first.
+        HostBuffer.anonymous(capacity * _SCHEDULER_BYTES_PER_TENSOR, purpose="a graph").close()
+        *others, cpu = self._backends
+        # Copies to and from a GPU are quicker in memory that its driver has pinned.
+        pinned = (lib.ggml_backend_dev_host_buffer_type(device.handle) for device in others)
+        types = [device.buffer_type() for device in others]
+        types.append(next(filter(None, pinned), cpu.buffer_type()))
+        self.scheduler = lib.ggml_backend_sched_new(
+            list(self._backends.values()), types, len(types), capacity, False, self._offload
+        )
+        self._capacity = capacity
+
+    def _pin(self, work: Work) -> None:
+        for node, device in work.pins:
+            lib.ggml_backend_sched_set_tensor_backend(self.scheduler, node, self._backends[device])
+
+    def _out_of_memory(self) -> Exception:
+        names = " or ".join(device.name for device in self._backends)
+        return out_of_memory(f"the working memory of a batch on {names}")

@@ -1,0 +1,7 @@
+"""The network between ggml's RPC client and its server. Each talks only to a relay of ours.
+
+    ggml's client -- Link ==== network ==== Worker -- ggml's server, in a process of its own
+
+ggml aborts when a connection breaks, waits for ever on a silent one, and serves one client at a
+time with no limit on memory. The relays put all of that right without a change to ggml.
+"""

@@ -1,0 +1,124 @@
+"""A model's connection to one worker."""
+
+import contextlib
+import itertools
+import socket
+import threading
+from collections.abc import Iterator
+
+from ..errors import ComputeError
+from . import protocol
+from .protocol import Address, Connection
+
+_CONNECT_SECONDS, _GREETING_SECONDS = 10, 30
+_MOST_BUFFERED_BYTES = 1 << 15
+# Answers that ggml's client accepts from a lost worker. All others are zeros, which for an
+# allocation mean that it failed.
+_EXCUSES = {protocol.ALIGNMENT: 64, protocol.LARGEST: 1 << 40, protocol.BASE: 1 << 12}
+_EXCUSES |= {protocol.COPY: 1, protocol.WRITE_BY_HASH: 1}
+_numbers = itertools.count()
+
+
+class Link(threading.Thread):
+    """Relays between ggml's client, which connects to `endpoint`, and the worker.
+
+    Once the worker is lost, the link answers in its place. ggml then finishes what it was doing,
+    with results that mean nothing, so call `check` before using any.
+    """
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(name=f"llamaloom link to {address}", daemon=True)
+        self.address = address
+        self._worker = _connect(address)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._local = self._listener.getsockname()
+        self.endpoint = f"127.0.0.1:{self._local[1]}#{next(_numbers)}"
+        """ggml reads no further than the port, but tells servers apart by the whole text."""
+        self._client: Connection | None = None
+        self._failure = ""
+        self._computing = self._closed = False
+        self.start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise ComputeError(
+                f"The RPC worker {self.address} was lost: {self._failure}. See its log, start it "
+                "again, and load the model again."
+            )
+
+    def close(self) -> None:
+        """ggml must have freed all that it had on the worker."""
+        if not self._closed:
+            self._closed = True
+            for connection in filter(None, (self._client, self._worker)):
+                with contextlib.suppress(OSError):
+                    connection.socket.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):  # Wakes the thread, if it is still there.
+                socket.create_connection(self._local).close()
+
+    def run(self) -> None:
+        # ggml connects anew for each question, for as long as it has no buffer on the worker.
+        with self._listener, contextlib.closing(self._worker):
+            while not self._closed:
+                with contextlib.suppress(OSError), self._listener.accept()[0] as peer:
+                    self._client = Connection(peer)
+                    while not self._closed:
+                        self._relay(self._client)
+
+    def _relay(self, client: Connection) -> None:
+        command, size = client.next_request()
+        if command in protocol.UNANSWERED:
+            if self._computing and size > _MOST_BUFFERED_BYTES:
+                # Data that a busy worker leaves unread would look like a dead network.
+                self._ask(protocol.DEVICE_COUNT, b"")
+            with self._noting_loss():
+                if not self._failure:
+                    self._worker.request(command, size=size)
+            for piece in client.pieces(size):
+                with self._noting_loss():
+                    if not self._failure:
+                        self._worker.socket.sendall(piece)
+            self._computing |= command != protocol.WRITE
+        else:
+            body = client.receive(size)
+            client.answer(
+                protocol.GREETING if command == protocol.HELLO else self._ask(command, body)
+            )
+
+    def _ask(self, command: int, body: bytes) -> bytes:
+        self._computing = False
+        with self._noting_loss():
+            if not self._failure:
+                return self._worker.ask(command, body)
+        return _EXCUSES.get(command, 0).to_bytes(protocol.answer_size(command, body), "little")
+
+    @contextlib.contextmanager
+    def _noting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._failure = protocol.reason(error)
+
+
+def _connect(address: Address) -> Connection:
+    try:
+        worker = Connection(socket.create_connection(address, _CONNECT_SECONDS))
+    except (OSError, ValueError) as error:
+        raise ComputeError(
+            f"The RPC worker {address} cannot be reached: {protocol.reason(error)}. Start "
+            "`llamaloom rpc-worker` there, with a --host that this machine can reach."
+        ) from None
+    try:
+        worker.socket.settimeout(_GREETING_SECONDS)
+        version = tuple(worker.ask(protocol.HELLO, protocol.NO_CAPABILITIES)[:3])
+        if version != protocol.VERSION:
+            theirs, ours = (".".join(map(str, v)) for v in (version, protocol.VERSION))
+            raise OSError(f"it speaks version {theirs} of the protocol, and this is {ours}")
+    except OSError as error:
+        worker.close()
+        raise ComputeError(
+            f"The RPC worker {address} cannot be used: {protocol.reason(error)}. Check that it is "
+            "`llamaloom rpc-worker` of this release, and see its log."
+        ) from None
+    worker.socket.settimeout(None)
+    return worker

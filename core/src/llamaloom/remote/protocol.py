@@ -1,0 +1,111 @@
+"""ggml's RPC protocol, as far as a relay must know it.
+
+A request is a command byte, a 64-bit size and that many bytes. An answer is a size and the bytes.
+"""
+
+import socket
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import InputError
+
+VERSION = (4, 0, 1)
+"""The last number changes with the numbering of ggml's operations, so all three must agree."""
+DEFAULT_PORT = 50052
+ALLOCATE, ALIGNMENT, LARGEST, BASE, FREE, CLEAR, WRITE, WRITE_BY_HASH, READ = range(9)
+COPY, COMPUTE, MEMORY, INITIALIZE, ALLOCATION_SIZE, HELLO, DEVICE_COUNT, RECOMPUTE = range(9, 17)
+UNANSWERED = {WRITE, COMPUTE, RECOMPUTE}
+ANSWER_SIZES = {
+    **dict.fromkeys((FREE, CLEAR, INITIALIZE), 0),
+    **dict.fromkeys((WRITE_BY_HASH, COPY), 1),
+    DEVICE_COUNT: 4,
+    **dict.fromkeys((ALIGNMENT, LARGEST, BASE, ALLOCATION_SIZE), 8),
+    **dict.fromkeys((ALLOCATE, MEMORY), 16),
+}
+NO_CAPABILITIES = bytes(24)
+"""What each side sends with HELLO to stay on TCP."""
+GREETING = bytes([*VERSION, 0]) + NO_CAPABILITIES
+"""The answer to HELLO."""
+
+_HEADER, _SIZE = struct.Struct("<BQ"), struct.Struct("<Q")
+_PIECE_BYTES = 1 << 20
+_MOST_SMALL_BYTES = 1 << 16
+# A machine that goes silent counts as lost after about half a minute, or one if data is under way.
+_LIVENESS = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_LIVENESS |= {"TCP_USER_TIMEOUT": 60_000}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.strip().rpartition(":")
+        if not (host and port.isascii() and port.isdigit() and 0 < int(port[:6]) < 1 << 16):
+            raise InputError(
+                f"{text!r:.80} is not a worker's address. Give host:port, as in "
+                f"192.168.1.10:{DEFAULT_PORT}."
+            )
+        return cls(host.removeprefix("[").removesuffix("]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Connection:
+    """Every method raises OSError if the other end is gone or breaks the protocol."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        self.socket = peer
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _LIVENESS.items():
+            if hasattr(socket, name):
+                peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def next_request(self) -> tuple[int, int]:
+        """Its command, and the size of what follows."""
+        command, size = _HEADER.unpack(self.receive(_HEADER.size))
+        known = command in UNANSWERED or command in ANSWER_SIZES or command in (HELLO, READ)
+        if not known or (command not in UNANSWERED and size > _MOST_SMALL_BYTES):
+            raise OSError("it does not speak ggml's RPC protocol")
+        return command, size
+
+    def request(self, command: int, body: bytes = b"", *, size: int | None = None) -> None:
+        """With `size`, the rest of the body is for the caller to send."""
+        self.socket.sendall(_HEADER.pack(command, len(body) if size is None else size) + body)
+
+    def ask(self, command: int, body: bytes = b"") -> bytes:
+        self.request(command, body)
+        [size] = _SIZE.unpack(self.receive(_SIZE.size))
+        if size != answer_size(command, body):
+            raise OSError("its answer is not in ggml's RPC protocol")
+        return self.receive(size)
+
+    def answer(self, body: bytes) -> None:
+        self.socket.sendall(_SIZE.pack(len(body)) + body)
+
+    def receive(self, size: int) -> bytes:
+        return b"".join(self.pieces(size))
+
+    def pieces(self, size: int) -> Iterator[bytes]:
+        while size:
+            if not (piece := self.socket.recv(min(size, _PIECE_BYTES))):
+                raise ConnectionError("the connection was closed")
+            size -= len(piece)
+            yield piece
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def answer_size(command: int, body: bytes) -> int:
+    if command == READ:
+        return int.from_bytes(body[-8:], "little")
+    return len(GREETING) if command == HELLO else ANSWER_SIZES[command]
+
+
+def reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).rstrip(".")

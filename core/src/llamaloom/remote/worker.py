@@ -1,0 +1,183 @@
+"""Lends this machine's devices to clients, within a budget of memory."""
+
+import contextlib
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from ..errors import ComputeError
+from . import protocol
+from .protocol import Address, Connection
+
+_MOST_CLIENTS = 8
+_HELLO_SECONDS, _START_SECONDS = 10, 120
+_PAIR, _ALLOCATION = struct.Struct("<QQ"), struct.Struct("<IQ")
+
+
+class _Server:
+    """ggml's server, in a process that ends when its standard input does."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._address = Address(*probe.getsockname())
+        self._process = subprocess.Popen(
+            [*command, str(self._address)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the worker.
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def connect(self) -> Connection:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.alive and time.monotonic() < deadline:
+            with contextlib.suppress(ConnectionRefusedError):
+                server = Connection(socket.create_connection(self._address))
+                server.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+                return server
+            time.sleep(0.02)
+        raise OSError("ggml's server did not start")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class Worker:
+    """Each client gets a server of its own, so one that fails leaves the others running.
+
+    `command` starts a server on the endpoint that is added to it. `limit` is the most bytes that
+    all clients may have on each device. `free` gives a device's free bytes where ggml's are wrong.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        command: Sequence[str],
+        *,
+        limit: int | None,
+        free: Callable[[int], int | None],
+        report: Callable[[str], None],
+    ) -> None:
+        try:
+            family, *_, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+            self._listener = socket.create_server(where, family=family)
+        except (OSError, ValueError) as error:
+            raise ComputeError(
+                f"The worker cannot listen on {address}: {protocol.reason(error)}. "
+                "Choose another --host or --port."
+            ) from None
+        self.address = Address(*self._listener.getsockname()[:2])
+        self._command, self._limit, self._free, self._report = command, limit, free, report
+        self._lock = threading.Lock()
+        self._used: Counter[int] = Counter()  # Bytes, by device.
+        self._places = threading.Semaphore(_MOST_CLIENTS)
+        self._spare: _Server | None = _Server(command)  # Starting one takes a second or so.
+
+    def serve(self) -> None:
+        """Until it is interrupted."""
+        self._listener.settimeout(0.5)  # On Windows, Ctrl-C does not end a wait.
+        while True:
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                peer, origin = self._listener.accept()
+                arguments = peer, Address(*origin[:2])
+                threading.Thread(target=self._attend, args=arguments, daemon=True).start()
+
+    def close(self) -> None:
+        self._listener.close()
+        if self._spare:
+            self._spare.close()
+
+    def _attend(self, peer: socket.socket, origin: Address) -> None:
+        with peer, contextlib.ExitStack() as session:
+            try:
+                peer.settimeout(_HELLO_SECONDS)
+                client = Connection(peer)
+                command, size = client.next_request()
+                if command != protocol.HELLO:
+                    raise OSError("it did not start with a greeting")
+                client.receive(size)
+                peer.settimeout(None)
+                if not self._places.acquire(blocking=False):
+                    raise OSError(f"{_MOST_CLIENTS} clients are being served already")
+                session.callback(self._places.release)
+                process = self._take_server()
+                session.callback(self._give_back, process)
+                server = session.enter_context(contextlib.closing(process.connect()))
+                buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
+                session.callback(self._release, buffers)
+                client.answer(protocol.GREETING)
+                self._report(f"{origin} connected")
+                while True:
+                    self._relay(client, server, buffers)
+            except (OSError, struct.error) as error:
+                cause = protocol.reason(error)
+        self._report(f"{origin} left: {cause}")
+
+    def _relay(
+        self, client: Connection, server: Connection, buffers: dict[bytes, tuple[int, int]]
+    ) -> None:
+        command, size = client.next_request()
+        if command in protocol.UNANSWERED:
+            server.request(command, size=size)
+            for piece in client.pieces(size):
+                server.socket.sendall(piece)
+            return
+        body = client.receive(size)
+        if command == protocol.ALLOCATE:
+            answer = self._allocate(server, body, buffers)
+        else:
+            answer = server.ask(command, body)
+        if command == protocol.FREE and body in buffers:
+            self._release({body: buffers.pop(body)})
+        elif command == protocol.MEMORY:
+            answer = self._room(int.from_bytes(body, "little"), *_PAIR.unpack(answer))
+        client.answer(answer)
+
+    def _allocate(
+        self, server: Connection, body: bytes, buffers: dict[bytes, tuple[int, int]]
+    ) -> bytes:
+        device, size = _ALLOCATION.unpack(body)
+        with self._lock:
+            if self._limit is not None and self._used[device] + size > self._limit:
+                self._report(f"refused {size >> 20:,} MiB more, which --mem does not allow")
+                return _PAIR.pack(0, 0)
+            self._used[device] += size
+        buffers[b""] = device, size  # Released with the others if the server fails now.
+        answer = server.ask(protocol.ALLOCATE, body)
+        if _PAIR.unpack(answer)[0]:
+            buffers[answer[:8]] = buffers.pop(b"")
+        else:
+            self._release({b"": buffers.pop(b"")})
+        return answer
+
+    def _release(self, buffers: dict[bytes, tuple[int, int]]) -> None:
+        with self._lock:
+            for device, size in buffers.values():
+                self._used[device] -= size
+
+    def _room(self, device: int, free: int, total: int) -> bytes:
+        if (known := self._free(device)) is not None:
+            free = min(free, known)
+        if self._limit is not None:
+            free, total = min(free, self._limit - self._used[device]), min(total, self._limit)
+        return _PAIR.pack(free, total)
+
+    def _take_server(self) -> _Server:
+        with self._lock:
+            spare, self._spare = self._spare, None
+        return spare if spare and spare.alive else _Server(self._command)
+
+    def _give_back(self, server: _Server) -> None:
+        with self._lock:
+            if server.alive and self._spare is None:
+                self._spare = server
+                return
+        server.close()

@@ -1,0 +1,186 @@
+"""Builds a plan's graphs: one for each shape of step, and one that moves pages on GPUs."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .. import nn
+from ..ggml.arena import operation_name
+from ..ggml.devices import Device
+from ..ggml.library import Handle
+from ..ggml.types import I32
+from ..ggml.workspace import Work
+from ..memory import Step
+from . import recurrent
+from .graph import Graph
+from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
+from .parts import subjects
+from .plan import Plan
+from .products import OwnProducts
+from .tracing import trace
+
+MOVES = 8
+"""The pages that one run of the moving graph copies, all at once."""
+# No rule makes more ggml tensors than this for one operation, one layer of a projection, or one
+# rectangle of a recurrent layer.
+_MOST_TENSORS_PER_OPERATION = 24
+
+
+class Shape(NamedTuple):
+    """All that a step's graph depends on."""
+
+    tokens: int
+    outputs: int
+    names: tuple[str, ...]
+    extents: tuple[int, ...]
+    """One for each way to attend."""
+    rectangles: tuple[tuple[int, int], ...]
+    top: bool = False
+    """In place of the logits, give the plan's `top` largest and then their tokens."""
+
+
+class Moves(NamedTuple):
+    """`MOVES` frames each. The moving graph's inputs are made from this."""
+
+    sources: list[int]
+    targets: list[int]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graph: Graph
+    work: Work
+    results: list[Handle]
+    spans: Mapping[nn.Tensor, range]
+    """The numbers of the graph's tensors that each operation became, if there are GPUs."""
+
+
+class Compiler:
+    """`stored` has each weight's tensor, and each layer's memory."""
+
+    def __init__(self, plan: Plan, stored: Mapping[object, Handle]) -> None:
+        self._plan, self._stored = plan, stored
+        self._attentions = list(dict.fromkeys(plan.attentions.values()))
+        self._rules = RULES | recurrent.RULES
+        for attention in self._attentions:
+            self._rules |= attention.rules
+        if len(self._attentions) > 1:
+            self._rules |= {op: self._by_layer(op) for op in ("remember", "attend")}
+        if plan.products:
+            self._rules |= OwnProducts(plan.products, plan.placements).rules
+
+    def shape_of(self, step: Step, names: tuple[str, ...], *, top: bool) -> Shape:
+        extents = tuple([attention.extent(step) for attention in self._attentions])
+        return Shape(len(step.tokens), len(step.outputs), names, extents, step.rectangles(), top)
+
+    def largest_shapes(self) -> tuple[Shape, Shape]:
+        """Of a step of one token, and of a step of many."""
+        plan = self._plan
+        tokens = min(plan.batch if plan.causal else plan.batch - 1 + plan.context, plan.slots)
+        names, extents = (plan.survey.result,), (plan.slots,) * len(self._attentions)
+        answers = min(plan.parallel, tokens) - 1
+        rectangles = (((answers, 1),) if answers else ()) + ((1, tokens - answers),)
+        return (
+            Shape(1, 1, names, extents, ((1, 1),) if plan.states else (), bool(plan.top)),
+            Shape(tokens, tokens, names, extents, rectangles if plan.states else ()),
+        )
+
+    def step(self, shape: Shape) -> Compiled:
+        plan, several = self._plan, len(self._plan.devices) > 1
+        traced = trace(plan.model, shape.names, tokens=shape.tokens, outputs=shape.outputs)
+        parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
+        graph = Graph(
+            _MOST_TENSORS_PER_OPERATION * (parts + len(self._stored)),
+            stored=self._stored,
+            extents=dict(zip(self._attentions, shape.extents, strict=True)),
+            threads=plan.threads if shape.tokens == 1 else plan.batch_threads,
+            rectangles=shape.rectangles,
+            on_gpus=plan.uses_gpus,
+        )
+        spans: dict[nn.Tensor, range] = {}
+        values = lower(graph, traced.operations, self._rules, spans if several else None)
+        results = [settle(values[result]) for result in traced.results]
+        if shape.top and results:
+            results = _likeliest(graph, results[0], traced.results[0].shape, plan.top)
+        size = graph.count + 2 * len(self._stored)
+        stores = [tensor for store in traced.stores for tensor in values[store]]
+        pins = self._pins(graph, spans) if several else []
+        work = Work(graph, graph.graph(stores, results, size=size), size, pins)
+        return Compiled(graph, work, results, spans)
+
+    def moves(self) -> Compiled | None:
+        """If any keys and values are on a GPU. Through F32 and back, they keep their values."""
+        plan = self._plan
+        layers = [layer for layer in plan.attentions if not plan.memories[layer].is_cpu]
+        if not layers:
+            return None
+        graph = Graph(_MOST_TENSORS_PER_OPERATION * len(layers), stored=self._stored)
+        writes, pins = [], []
+        for layer in layers:
+            for pool, rows in zip(
+                graph.stored(layer), plan.attentions[layer].rows(layer), strict=True
+            ):
+                sources, targets = (
+                    graph.step_input(
+                        f"{side} of {rows}",
+                        I32,
+                        (MOVES * rows.per_page,),
+                        functools.partial(lambda rows, i, moves: rows.of(moves[i]), rows, index),
+                    )
+                    for index, side in enumerate(Moves._fields)
+                )
+                table = graph.view(pool, rows.shape(plan.slots))
+                pins.append((taken := graph.op("get_rows", table, sources), plan.memories[layer]))
+                writes.append(graph.op("set_rows", table, taken, targets))
+        size = graph.count + 2 * len(layers)
+        return Compiled(graph, Work(graph, graph.graph(writes, [], size=size), size, pins), [], {})
+
+    def fallbacks(self, compiled: Compiled) -> list[tuple[Device, str]]:
+        """The operations that the device which the plan meant for them lacks."""
+        plan, lacking = self._plan, {}
+        sites: dict[nn.Tensor, Device] = {}
+        for node, span in compiled.spans.items():
+            latest = max(node.inputs, key=lambda source: source.serial, default=None)
+            site = sites[node] = self._site(node) or (sites[latest] if latest else plan.device)
+            for tensor in compiled.graph.computed(span) if site.has_memory else ():
+                if not site.runs(tensor) and tensor not in compiled.graph.customs:
+                    lacking[site, operation_name(tensor)] = None
+        return list(lacking)
+
+    def _site(self, node: nn.Tensor) -> Device | None:
+        plan = self._plan
+        for subject in subjects(node):
+            if isinstance(subject, nn.Module) and subject in plan.memories:
+                return plan.memories[subject]
+            weight = subject if isinstance(subject, nn.Weight) else getattr(subject, "weight", None)
+            if weight and not isinstance(subject, nn.Rope):
+                return plan.placements[weight].device or plan.device
+        return None
+
+    def _pins(self, graph: Graph, spans: Mapping[nn.Tensor, range]) -> list[tuple[Handle, Device]]:
+        """Left to itself, ggml might copy a layer's whole memory to the device next door."""
+        cpu, pins = self._plan.device, {}
+        for node, span in spans.items():
+            if node.op == "attend" or node.op in recurrent.STEPS:
+                device = self._plan.memories[subjects(node)[0]]  # type: ignore[index]
+                pins |= {t: device if device.runs(t) else cpu for t in graph.computed(span)}
+        return list((pins | dict.fromkeys(graph.customs, cpu)).items())
+
+    def _by_layer(self, op: str) -> Rule:
+        rules = {layer: attention.rules[op] for layer, attention in self._plan.attentions.items()}
+
+        def rule(g: Graph, node: nn.Tensor, *inputs: Any) -> Any:
+            return apply(
+                rules[node.subject[0] if op == "attend" else node.subject], g, node, inputs
+            )
+
+        return takes_deferred(rule)
+
+
+def _likeliest(g: Graph, logits: Handle, shape: tuple[int, ...], count: int) -> list[Handle]:
+    tokens = g.op("top_k", logits, count)
+    values = g.reshape(g.op("get_rows", g.reshape(logits, (*shape, 1)), tokens), (shape[0], count))
+    # Zero, unless any logit is NaN or infinite, which must not go unnoticed.
+    taint = g.op("scale", g.op("sum_rows", logits), 0)
+    return [g.op("add", values, taint), tokens]

@@ -1,0 +1,192 @@
+"""Works a choice of devices out into a whole plan."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from .. import nn
+from ..config.options import MAX_CONTEXT, LoadOptions
+from ..ggml import probes
+from ..ggml.devices import Device
+from ..memory import PAGE_SIZE
+from ..modelfile import ModelFile
+from .attention import BLOCK, whole_blocks
+from .binding import architecture_name
+from .fitting import Choice, Size
+from .machine import Machine
+from .parts import batch_shares, divide
+from .placing import Placed, Placer
+from .plan import Plan, members
+from .tracing import survey
+
+_MOST_THREADS = 512  # ggml's limit.
+_LEAST_FITTED_CONTEXT = 4096
+# A GPU's pool is taken whole at load, so several sequences get no more than this unasked.
+_MOST_SHARED_GPU_SLOTS = 32768
+_LEAST_ENCODER_SLOTS = 2048  # Short texts fill their pages badly.
+_MOST_KEPT_STATES = 256
+_TOP = 64
+
+
+class Layout:
+    """All that does not depend on the choice is worked out once."""
+
+    def __init__(
+        self,
+        model: nn.Model,
+        file: ModelFile,
+        machine: Machine,
+        options: LoadOptions,
+        *,
+        row_shares: Mapping[Device, float],
+    ) -> None:
+        self._model, self._file, self._machine, self._options = model, file, machine, options
+        self._row_shares = row_shares
+        self.parts, self.survey = divide(model), survey(model)
+        self._placer = Placer(file, self.parts, machine, options, row_shares=row_shares)
+        self._batch = min(options.n_batch, options.n_ubatch)
+        self._helper = self._placer.helper(self._batch)
+        self._shares = batch_shares(model, self.survey.result) if self._helper else {}
+        self.most_threads = min(machine.cpus, _MOST_THREADS)
+        self._threads = self._thread_count(options.n_threads, machine.cores)
+        self._batch_threads = self._thread_count(options.n_threads_batch, self._threads)
+        self._states = _count_states(model, options)
+        self._causal = all(layer.causal for layer in model.layers_of(nn.Attention))
+        self.plan = functools.cache(self._plan)
+
+    def sizes(self) -> list[Size]:
+        tensors, experts, sizes = self._file.tensors, self.parts.experts, []
+        for layer in self.parts.layers:
+            free = [weight for weight in layer.weights if weight.name not in self._placer.overrides]
+            memories = layer.memories if self._options.offload_kqv else []
+            states = sum(m.state_size for m in memories if isinstance(m, nn.Recurrent))
+            fixed = sum(tensors[weight.name].nbytes for weight in free if weight not in experts)
+            sizes.append(
+                Size(
+                    fixed=fixed + 4 * states * (1 + self._states),
+                    experts=sum(
+                        tensors[weight.name].nbytes for weight in free if weight in experts
+                    ),
+                    per_token=sum(map(self._bytes_per_token, memories)),
+                )
+            )
+        return sizes
+
+    def slots_on(self, gpus: list[Device]) -> tuple[int, int]:
+        """The most that are wanted, and the least that will do."""
+        if self._options.n_ctx:
+            return self._options.n_ctx, self._options.n_ctx
+        own = min(int(self._model.config.context_length), MAX_CONTEXT)
+        wanted = max(own, min(own * self._options.n_parallel, _MOST_SHARED_GPU_SLOTS))
+        least = min(wanted, _LEAST_FITTED_CONTEXT)
+        layers = self._model.layers_of(nn.Attention)
+        while wanted > least and not all(self._keeps(d, m, wanted) for d in gpus for m in layers):
+            wanted = max(least, wanted // 2 // BLOCK * BLOCK)
+        return wanted, least
+
+    def _plan(self, choice: Choice) -> Plan:
+        options, cpu, placer = self._options, self._machine.cpu, self._placer
+        helper = self._helper if choice.helped else None
+        threads = self._threads, self._batch_threads
+        placed = placer.place(choice, helper, self._shares, batch=self._batch, threads=threads)
+        memories: dict[nn.Module, Device] = {}
+        for layer, home in zip(self.parts.layers, choice.homes, strict=True):
+            for memory in layer.memories:
+                memories[memory] = cpu
+                if home and options.offload_kqv and self._keeps(home, memory, choice.slots):
+                    memories[memory] = home
+                elif home and options.offload_kqv:
+                    refusal = f"{home.name} cannot hold KV memory of this size and type"
+                    placed.refusals[f"{refusal}, so it stays on the CPU."] = None
+        attentions = {
+            layer: placer.attention(device)
+            for layer, device in memories.items()
+            if isinstance(layer, nn.Attention)
+        }
+        on_host = {p.tensor.name: p.tensor for p in placed.placements.values() if not p.device}
+        context, slots = self._context(choice, memories, sum(t.nbytes for t in on_host.values()))
+        per_token = max(1, sum(map(self._bytes_per_token, attentions)))
+        homes = [home or cpu for home in choice.homes]
+        surveyed = self.survey
+        if len(members(homes[-1])) > 1:  # ggml cannot read a result that is still a partial sum.
+            surveyed = dataclasses.replace(surveyed, shapes=surveyed.final_shapes)
+        return Plan(
+            architecture=architecture_name(self._file),
+            model=self._model,
+            parts=self.parts,
+            survey=surveyed,
+            machine=self._machine,
+            homes=homes,
+            placements=placed.placements,
+            memories=memories,
+            attentions=attentions,
+            attention=[placer.attention(cpu), *attentions.values()][-1],
+            products=placer.products,
+            helper=helper if placed.offloaded else None,
+            offloaded=frozenset(placed.offloaded),
+            row_shares=self._row_shares,
+            top=_TOP if self._finds_top(homes[-1], placed) else 0,
+            causal=self._causal,
+            context=min(context, surveyed.limits.get("positions", context)),
+            slots=self._whole(slots),
+            parallel=options.n_parallel,
+            states=self._states,
+            kept_pages=(options.cache_ram << 20) // (per_token * PAGE_SIZE),
+            batch=self._batch,
+            threads=self._threads,
+            batch_threads=self._batch_threads,
+            lock=options.use_mlock,
+            numa=options.numa,
+            warnings=list(placed.refusals),
+        )
+
+    def _context(
+        self, choice: Choice, memories: Mapping[nn.Module, Device], host_weights: int
+    ) -> tuple[int, int]:
+        """The tokens of one sequence, and of all together.
+
+        Unless told, each has the model's own context, as far as the memory that is left goes.
+        """
+        options = self._options
+        if options.n_ctx:
+            return options.n_ctx, options.n_ctx
+        own = int(self._model.config.context_length)
+        slots = min(own, MAX_CONTEXT)
+        if self._machine.free is not None:
+            on_host = [layer for layer, device in memories.items() if device.is_cpu]
+            per_token = max(1, sum(map(self._bytes_per_token, on_host)))
+            fitting = int(0.8 * (self._machine.free - host_weights)) // per_token
+            slots = min(own * options.n_parallel, MAX_CONTEXT, max(_LEAST_FITTED_CONTEXT, fitting))
+        # With a GPU the largest graphs are reserved at load, and they grow with the pool.
+        if any(choice.homes) or (choice.helped and self._helper in self._machine.gpus):
+            slots = min(slots, choice.slots)
+        return min(own, slots), slots
+
+    def _finds_top(self, output: Device, placed: Placed) -> bool:
+        size = self._model.config.vocab_size
+        if self.survey.result != "logits" or size <= _TOP or output not in self._machine.gpus:
+            return False
+        moved = any(placed.placements[w].device != output for w in self.parts.layers[-1].weights)
+        return not moved and probes.finds_top(output, _TOP, size)
+
+    def _keeps(self, gpu: Device, memory: nn.Module, slots: int) -> bool:
+        return self._placer.keeps(gpu, memory, slots=self._whole(slots), states=self._states)
+
+    def _whole(self, slots: int) -> int:
+        return whole_blocks(slots if self._causal else max(slots, _LEAST_ENCODER_SLOTS))
+
+    def _bytes_per_token(self, memory: nn.Module) -> int:
+        if not isinstance(memory, nn.Attention):
+            return 0
+        return self._placer.attention(self._machine.cpu).bytes_per_token(memory)
+
+    def _thread_count(self, asked: int, default: int) -> int:
+        return min(asked if asked > 0 else default, self.most_threads)
+
+
+def _count_states(model: nn.Model, options: LoadOptions) -> int:
+    """An old and a new one for each running sequence, and some for the prefix cache."""
+    size = 4 * sum(layer.state_size for layer in model.layers_of(nn.Recurrent))
+    if not size:
+        return 0
+    return 2 * options.n_parallel + min(_MOST_KEPT_STATES, (options.cache_ram << 20) // size)

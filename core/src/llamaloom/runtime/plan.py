@@ -1,0 +1,152 @@
+"""What the scheduler decides, and the memory that follows from it."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .. import nn
+from ..ggml.arena import Shape
+from ..ggml.devices import Device
+from ..ggml.team import Team
+from ..ggml.types import F32, TensorType
+from ..hookspecs.kernels import Products
+from .attention import Attention
+from .machine import Machine
+from .parts import Parts
+from .tracing import Survey
+from .weights import Placement
+
+
+class Store(NamedTuple):
+    """One tensor of a layer's memory."""
+
+    name: str
+    type: TensorType
+    shape: Shape
+
+
+class Usage(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int
+    memory: int
+    """Keys, values and recurrent states."""
+    working: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+@dataclass(frozen=True)
+class Plan:
+    architecture: str
+    model: nn.Model
+    parts: Parts
+    survey: Survey
+    machine: Machine
+    homes: Sequence[Device]
+    """Where each of the parts' layers runs."""
+    placements: Mapping[nn.Weight, Placement]
+    memories: Mapping[nn.Module, Device]
+    """Where each attention and recurrent layer keeps its memory, and runs."""
+    attentions: Mapping[nn.Attention, Attention]
+    attention: Attention
+    """The last layer's. All have its types."""
+    products: Products | None
+    helper: Device | None
+    """It takes the large batches for the `offloaded` weights, which are on the host."""
+    offloaded: frozenset[nn.Weight]
+    row_shares: Mapping[Device, float]
+    """Of each weight that is placed `by_rows`."""
+    top: int
+    """How many of the likeliest tokens the output's GPU can pick out. 0 if it cannot."""
+    causal: bool
+    """If not, a sequence must run in one step, and its start cannot be reused."""
+    context: int
+    """The most tokens in one sequence."""
+    slots: int
+    """The tokens that the pool holds, over all sequences."""
+    parallel: int
+    """The most sequences that run together."""
+    states: int
+    """The recurrent states that the pool holds. 0 if the model has none."""
+    kept_pages: int
+    """How many pages that no sequence uses may stay, for later prompts that start alike."""
+    batch: int
+    """The most tokens in one step."""
+    threads: int
+    batch_threads: int
+    lock: bool
+    numa: str | None
+    working: Mapping[Device, int] = field(default_factory=dict)
+    """The bytes of the largest graphs. They are measured only where a GPU is in use."""
+    reasons: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def device(self) -> Device:
+        return self.machine.cpu
+
+    @functools.cached_property
+    def devices(self) -> list[Device]:
+        """Those that run some of it, by preference. The CPU is always the last."""
+        used = [self.helper, *(p.device for p in self.placements.values()), *self.memories.values()]
+        return [d for d in dict.fromkeys(used) if d and not d.is_cpu] + [self.device]
+
+    @property
+    def uses_gpus(self) -> bool:
+        return any(device.has_memory for device in self.devices)
+
+    @functools.cached_property
+    def stores(self) -> dict[nn.Module, list[Store]]:
+        stores = {}
+        for layer in self.memories:
+            if isinstance(layer, nn.Attention):
+                layout = self.attentions[layer].pools(layer, self.slots)
+            elif isinstance(layer, nn.Recurrent):
+                layout = [(F32, (1 + self.states, layer.state_size))]
+            path = self.parts.paths[layer]
+            stores[layer] = [Store(f"{path}{n}", *one) for n, one in enumerate(layout)]
+        return stores
+
+    def usage(self) -> dict[Device, Usage]:
+        """For each real device in use, and so not for a team but for its members."""
+        weights, memory, working = Counter[Device](), Counter[Device](), Counter[Device]()
+        for p in dict.fromkeys(self.placements.values()):
+            store = Store(p.tensor.name, p.type, p.stored_shape)
+            shares = self.row_shares if p.by_rows else _shares(p.device or self.device, store)
+            weights.update(_divided(store, shares))
+        for layer, stores in self.stores.items():
+            for store in stores:
+                memory.update(_divided(store, _shares(self.memories[layer], store)))
+        for device, size in self.working.items():
+            working.update(dict.fromkeys(members(device), size))
+        devices = [*self.machine.gpus, self.device]
+        usage = {d: Usage(weights[d], memory[d], working[d]) for d in devices}
+        return {device: used for device, used in usage.items() if used.total}
+
+    def where(self) -> str:
+        """In a few words."""
+        if self.devices == [self.device]:
+            return self.device.name
+        counts = Counter(self.homes)
+        places = [f"{device.name} ({count} layers)" for device, count in counts.items()]
+        places += [d.name for d in self.devices[:-1] if d not in counts]
+        return ", ".join(places)
+
+
+def members(device: Device) -> tuple[Device, ...]:
+    return device.members if isinstance(device, Team) else (device,)
+
+
+def _shares(device: Device, store: Store) -> Mapping[Device, float]:
+    if isinstance(device, Team) and (cut := device.cuts.get(store.name)):
+        return {d: size / sum(cut.sizes) for d, size in zip(device.members, cut.sizes, strict=True)}
+    return dict.fromkeys(members(device), 1)
+
+
+def _divided(store: Store, shares: Mapping[Device, float]) -> dict[Device, int]:
+    return {d: round(share * store.type.nbytes(store.shape)) for d, share in shares.items()}

@@ -1,0 +1,113 @@
+"""A plan in words: the plugins, what goes where, the memory on each device, and why."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from ..ggml.devices import Device
+from ..modelfile import ModelFile
+from ..plugins import Plugins
+from ..runtime.attention import Attention
+from ..runtime.masked import FlashAttention
+from ..runtime.paged import OwnAttention
+from ..runtime.parts import Layer
+from ..runtime.plan import Plan, members
+from ..runtime.weights import Placement
+
+Table = list[tuple[str, ...]]
+
+
+def plugin_rows(plan: Plan, file: ModelFile, plugins: Plugins) -> Table:
+    tokenizer = str(file.metadata.get("tokenizer.ggml.model", ""))
+    started = (plan.machine.backends[m] for device in plan.devices for m in members(device))
+    chosen = [(plugins.architectures, plan.architecture), (plugins.tokenizers, tokenizer)]
+    chosen += [(plugins.backends, name) for name in dict.fromkeys(one.name for one in started)]
+    return [
+        (catalog.kind, name, offers[0].distribution if offers else "not installed")
+        for catalog, name in chosen
+        for offers in [catalog.offers.get(name)]
+    ]
+
+
+def placement_rows(plan: Plan) -> Table:
+    """Neighbours that are placed alike share a row."""
+    tables = Layer("embeddings", plan.parts.tables)
+    described = [(layer.name, _describe(plan, layer)) for layer in (tables, *plan.parts.layers)]
+    rows: Table = [("part", "weights", "context")]
+    for description, run in itertools.groupby(described, key=lambda pair: pair[1]):
+        first, *rest = [name for name, _ in run]
+        if any(description):
+            rows.append((f"{first} to {rest[-1]}" if rest else first, *description))
+    return rows
+
+
+def memory_rows(plan: Plan) -> Table:
+    usage = plan.usage()
+    rows: Table = [("MiB on", "", "weights", "context", "working", "total", "free")]
+    for device in *plan.machine.gpus, plan.device:
+        used = usage.get(device)
+        free = plan.machine.free if device.is_cpu else plan.machine.gpus[device].free
+        sizes = (*used, used.total, free) if used else (0, 0, 0, 0, free)
+        figures = ("?" if size is None else f"{size / 2**20:,.1f}" for size in sizes)
+        rows.append((device.name, device.description, *figures))
+    return rows
+
+
+def reasons(plan: Plan) -> Iterator[str]:
+    yield (
+        f"The context holds {plan.slots:,} tokens, and one sequence up to {plan.context:,}. "
+        f"A step has up to {plan.batch:,}."
+    )
+    yield from plan.reasons
+    if plan.offloaded and plan.helper:
+        yield (
+            f"{len(plan.offloaded)} weights on the CPU keep the file's layout, so that "
+            f"{plan.helper.name} can take large batches. --no-op-offload would favour generation."
+        )
+    elif plan.uses_gpus and any(p.panel for p in plan.placements.values()):
+        yield "The matrices on the CPU use its own kernels, for large batches too."
+    if any(device.is_cpu for device in plan.memories.values()):
+        yield "On the CPU, the context takes memory only as it fills."
+
+
+def _describe(plan: Plan, layer: Layer) -> tuple[str, str]:
+    places: dict[str, Counter[bool]] = {}  # How many are experts, and how many are not.
+    for weight in layer.weights:
+        placement = plan.placements[weight]
+        if weight in plan.parts.products or layer.weights is plan.parts.tables:
+            where = _where(plan, placement, offloaded=weight in plan.offloaded)
+            places.setdefault(where, Counter())[weight in plan.parts.experts] += 1
+    weights = [
+        where
+        if len(places) == 1
+        else f"{'experts' if not kinds[False] else kinds.total()} on {where}"
+        for where, kinds in places.items()
+    ]
+    memories = [
+        _memory(plan.memories[memory], plan.attentions.get(memory))  # type: ignore[arg-type]
+        for memory in layer.memories
+    ]
+    return "; ".join(weights), "; ".join(dict.fromkeys(memories))
+
+
+def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
+    if placement.by_rows:
+        return f"{'+'.join(gpu.name for gpu in plan.row_shares)}, by rows"
+    if placement.device:
+        return placement.device.name
+    if offloaded and plan.helper:
+        return f"CPU, large batches on {plan.helper.name}"
+    if placement.panel and plan.products:
+        return f"CPU, {plan.products.name} kernels"
+    return "CPU, repacked by ggml" if placement.buffer_type else "CPU"
+
+
+def _memory(device: Device, attention: Attention | None) -> str:
+    if attention is None:
+        return f"{device.name}, recurrent state"
+    if isinstance(attention, OwnAttention):
+        way = f"{attention.kernels.name} attention"
+    else:
+        way = "flash attention" if isinstance(attention, FlashAttention) else "plain attention"
+    types = "/".join(dict.fromkeys([attention.key_type.name, attention.value_type.name]))
+    return f"{device.name}, {types}, {way}"

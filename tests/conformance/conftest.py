@@ -1,0 +1,89 @@
+from dataclasses import dataclass
+
+import pytest
+
+from llamaloom.config.options import LoadOptions
+from llamaloom.errors import DownloadError
+from llamaloom.hub import fetch_model
+from llamaloom.plugins import installed_plugins
+from llamaloom.runtime.machine import open_machine
+from tests.conftest import MINILM, SMOLLM
+
+CPU = {"device": "none"}
+
+
+@dataclass(frozen=True)
+class Target:
+    options: dict
+    """They put all of a model on the devices, or for an accelerator all large products."""
+    names: list[str]
+    has_memory: bool
+
+    def check_ran(self, runner, *, layers=None):
+        """That the devices multiplied and attended for the last `layers` blocks, and no others."""
+        blocks = len(runner.plan.homes) - 1
+        layers = blocks if layers is None else layers
+        for single in (False, True) if self.has_memory else (False,):
+            counts = {d.name: ops for d, ops in runner.operations(single=single).items()}
+            own = [counts[name] for name in self.names if name in counts]
+            assert len(own) == len(self.names) or 0 < len(own) and layers < blocks
+            assert all(ops["MUL_MAT"] for ops in own)
+            assert sum(ops["MUL_MAT"] + ops["MUL_MAT_ID"] for ops in own) >= 4 * (layers - 1)
+            if self.has_memory:
+                attending = sum(layer in runner.plan.attentions for layer in runner.plan.memories)
+                assert sum(ops["SET_ROWS"] for ops in own) >= 2 * min(layers, attending)
+                assert sum(ops["FLASH_ATTN_EXT"] + ops["SOFT_MAX"] for ops in own) >= min(
+                    layers, attending
+                )
+                work = {name for name in counts["CPU"] if name not in ("VIEW", "RESHAPE")}
+                assert (work <= {"GET_ROWS"}) == (layers == blocks), work
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    named = request.config.getoption("--device")
+    options = {"device": named} if named else {"rpc": request.getfixturevalue("workers")}
+    options.setdefault("device", "RPC0,RPC1")
+    machine = open_machine(installed_plugins(), LoadOptions(**options))
+    machine.close()
+    if not machine.gpus:
+        return Target(options | {"op_offload": True}, [machine.accelerator.name], False)
+    options |= {"n_gpu_layers": "all", "tensor_split": [1] * len(machine.gpus), "op_offload": False}
+    return Target(options, [gpu.name for gpu in machine.gpus], True)
+
+
+@pytest.fixture(scope="session")
+def gpus(target):
+    if not target.has_memory:
+        pytest.skip("an accelerator holds no layers")
+    return target
+
+
+@pytest.fixture(scope="session")
+def real_file():
+    return downloaded(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def encoder_file():
+    return downloaded(MINILM)
+
+
+@pytest.fixture(scope="session")
+def recurrent_file(request):
+    pytest.importorskip("torch")
+    if not hasattr(pytest.importorskip("transformers"), "Qwen3_5TextConfig"):
+        pytest.skip("this transformers has no Qwen3.5")
+    return request.getfixturevalue("hybrid_file")
+
+
+@pytest.fixture(scope="session", params=["small_file", "real_file"])
+def file(request):
+    return request.getfixturevalue(request.param)
+
+
+def downloaded(repository):
+    try:
+        return fetch_model(f"{repository}:F16")
+    except DownloadError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,135 @@
+"""The devices give the CPU's logits, and it is they that compute them."""
+
+import numpy as np
+import pytest
+
+from llamaloom import Engine
+from llamaloom.memory import Batch
+from tests.conformance.conftest import CPU
+from tests.models import loaded, random_tokens, run
+from tests.reference import relative_error
+
+LIMIT = 0.01
+SIZES = {"n_ctx": 512, "n_ubatch": 64}
+TEXT = (
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather "
+    "in his log. In winter the supply boat came only once a month, and he learned to make do."
+)
+
+
+def prompt_then_steps(model):
+    tokens = model.encode(TEXT)[:38]
+    return np.concatenate([run(model, tokens[:36]), run(model, tokens[36:], chunk=1)])
+
+
+def compare(file, target, *, layers=None, shared=None, **options):
+    shared = SIZES | (shared or {})
+    with loaded(file, **CPU, **shared) as cpu:
+        expected = prompt_then_steps(cpu)
+    with loaded(file, **target.options | options, **shared) as model:
+        assert relative_error(prompt_then_steps(model), expected) < LIMIT
+        target.check_ran(model.runner, layers=layers)
+
+
+def test_all_layers(file, target):
+    compare(file, target)
+
+
+def test_some_layers_beside_the_cpus_own_kernels(file, gpus):
+    compare(file, gpus, layers=2, n_gpu_layers=3)
+
+
+def test_some_layers_beside_ggmls_kernels(small_file, gpus):
+    compare(small_file, gpus, layers=2, n_gpu_layers=3, kernels=False)
+
+
+def test_attention_without_flash(small_file, target):
+    compare(small_file, target, flash_attn=False)
+
+
+def test_a_quantized_context(file, target):
+    compare(file, target, shared={"cache_type_k": "q8_0", "cache_type_v": "q8_0"})
+
+
+def test_experts(experts_file, target):
+    compare(experts_file, target)
+
+
+def test_recurrent_layers(recurrent_file, gpus):
+    tokens = random_tokens(40)
+    with loaded(recurrent_file, **CPU) as cpu, loaded(recurrent_file, **gpus.options) as model:
+        assert relative_error(run(model, tokens, chunk=13), run(cpu, tokens)) < LIMIT
+        counts = model.runner.operations(single=True)
+        assert sum(counts[d]["SSM_CONV"] for d in counts if d.name in gpus.names) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "on_cpu"),
+    [
+        ({"offload_kqv": False}, "CUSTOM"),
+        ({"offload_kqv": False, "kernels": False}, "FLASH_ATTN_EXT"),
+        ({"cpu_moe": True, "repack": False}, "MUL_MAT_ID"),
+        ({"n_cpu_moe": 2}, "CUSTOM"),
+        ({"override_tensor": r"blk\.[12]\.attn_[qv]=CPU"}, "CUSTOM"),
+    ],
+)
+def test_parts_of_layers_on_the_cpu(experts_file, gpus, library_path, options, on_cpu):
+    with loaded(experts_file, **CPU) as cpu:
+        expected = prompt_then_steps(cpu)
+    with loaded(experts_file, **gpus.options, **SIZES, **options) as model:
+        assert relative_error(prompt_then_steps(model), expected) < LIMIT
+        counts = {d.name: ops for d, ops in model.runner.operations(single=False).items()}
+    assert counts["CPU"][on_cpu]
+    assert all(counts[name]["MUL_MAT"] for name in gpus.names)
+
+
+def test_large_batches_for_weights_on_the_host(small_file, target):
+    options = target.options | SIZES | {"n_gpu_layers": 0, "op_offload": True}
+    if "rpc" in options:
+        pytest.skip("sending weights to a worker for each batch would never pay")
+    options.pop("tensor_split", None)
+    with loaded(small_file, **CPU) as cpu, loaded(small_file, **options) as model:
+        assert relative_error(prompt_then_steps(model), prompt_then_steps(cpu)) < LIMIT
+        helper = model.runner.plan.helper
+        assert model.runner.operations(single=False)[helper]["MUL_MAT"] >= 21
+        assert not model.runner.operations(single=True)[helper]["MUL_MAT"]
+
+
+def test_several_sequences_in_one_batch(file, target):
+    with loaded(file, **CPU) as cpu:
+        tokens = cpu.encode(TEXT)
+        texts = [tokens[:19], tokens[8:13], tokens[20:33]]
+        expected = [run(cpu, text, sequence=number) for number, text in enumerate(texts)]
+    with loaded(file, **target.options, **SIZES) as model:
+        for start, stop in (0, -1), (-1, None):
+            rows = [(n, p) for n, text in enumerate(texts) for p in range(len(text))[start:stop]]
+            sequences, positions = zip(*rows, strict=True)
+            batch = Batch([texts[n][p] for n, p in rows], positions, sequences, range(len(rows)))
+            wanted = np.array([expected[n][p] for n, p in rows])
+            assert relative_error(model.runner.run(batch), wanted) < LIMIT
+            counts = {d.name: ops for d, ops in model.runner.operations(single=False).items()}
+            assert start or all(counts[name]["MUL_MAT"] for name in target.names)
+
+
+def test_an_encoder(encoder_file, target):
+    texts = [TEXT, "A short one."]
+    with Engine(encoder_file, **CPU) as cpu, Engine(encoder_file, **target.options) as engine:
+        assert relative_error(engine.embed(texts), cpu.embed(texts)) < LIMIT
+        counts = {d.name: ops for d, ops in engine._model.runner.operations(single=False).items()}
+    assert all(counts[name]["MUL_MAT"] for name in target.names)
+
+
+@pytest.mark.parametrize("mode", ["row", "tensor"])
+def test_devices_that_share_each_layer(small_file, gpus, mode):
+    if len(gpus.names) != 2 or (mode == "row" and not gpus.names[0].startswith(("CUDA", "SYCL"))):
+        pytest.skip("it needs two devices, and for rows CUDA or SYCL")
+    tokens = random_tokens(300)
+    with loaded(small_file, **CPU) as cpu:
+        expected = run(cpu, tokens)
+    with loaded(small_file, **gpus.options, **SIZES, split_mode=mode) as model:
+        sizes = [used.weights for d, used in model.runner.plan.usage().items() if not d.is_cpu]
+        assert max(sizes) < 1.2 * min(sizes)
+        rows = [run(model, tokens[:250], chunk=60), run(model, tokens[250:260], chunk=1)]
+        rows += [run(model, tokens[260:299]), run(model, tokens[299:])]
+        assert not model.runner.operations(single=True)[model.runner.plan.device]["MUL_MAT"]
+    assert relative_error(np.concatenate(rows), expected) < LIMIT
