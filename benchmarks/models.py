@@ -10,7 +10,7 @@ from llamaloom.config.host import cache_folder
 from llamaloom.convert.quants import QUANTS
 from llamaloom.hub import fetch_model
 
-from .random_llama import write_random_llama
+from .random_llama import Sizes, write_random_llama
 from .workers import peer_python
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -36,7 +36,7 @@ def model_path(model: str) -> Path:
     if Path(model).is_file():
         return Path(model)
     if model == RANDOM:
-        return _cached(model, lambda path: write_random_llama(path, tokenizer=model_path(SMALL)))
+        return _cached(model, lambda path: write_random_llama(path, Sizes(), "Q4_K_M"))
     quant = model.partition(":")[2]
     if quant in QUANTS or not quant:
         return fetch_model(model, progress=True)

@@ -15,7 +15,7 @@ class Worker:
     def __init__(self, log, *flags):
         self._log = Path(log.name)
         command = [*COMMAND, "rpc-worker", "--port", "0", "--threads", "1", *map(str, flags)]
-        self.process = subprocess.Popen(command, stderr=log)
+        self.process = subprocess.Popen(command, stdout=log, stderr=log)
 
     @property
     def log(self):

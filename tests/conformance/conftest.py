@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -19,24 +20,20 @@ class Target:
     names: list[str]
     has_memory: bool
 
-    def check_ran(self, runner, *, layers=None):
+    def check_ran(self, runner, *, layers=None, prompt=True):
         """That the devices multiplied and attended for the last `layers` blocks, and no others."""
         blocks = len(runner.plan.homes) - 1
         layers = blocks if layers is None else layers
-        for single in (False, True) if self.has_memory else (False,):
+        for single in [False] * prompt + [True] * self.has_memory:
             counts = {d.name: ops for d, ops in runner.operations(single=single).items()}
-            own = [counts[name] for name in self.names if name in counts]
-            assert len(own) == len(self.names) or 0 < len(own) and layers < blocks
-            assert all(ops["MUL_MAT"] for ops in own)
-            assert sum(ops["MUL_MAT"] + ops["MUL_MAT_ID"] for ops in own) >= 4 * (layers - 1)
+            assert layers < blocks or all(counts[name]["MUL_MAT"] for name in self.names)
+            own = sum((counts[name] for name in self.names if name in counts), Counter())
+            assert own["MUL_MAT"] >= 4 * layers
             if self.has_memory:
-                attending = sum(layer in runner.plan.attentions for layer in runner.plan.memories)
-                assert sum(ops["SET_ROWS"] for ops in own) >= 2 * min(layers, attending)
-                assert sum(ops["FLASH_ATTN_EXT"] + ops["SOFT_MAX"] for ops in own) >= min(
-                    layers, attending
-                )
-                work = {name for name in counts["CPU"] if name not in ("VIEW", "RESHAPE")}
-                assert (work <= {"GET_ROWS"}) == (layers == blocks), work
+                assert own["SET_ROWS"] == 2 * layers
+                assert own["FLASH_ATTN_EXT"] + own["SOFT_MAX"] >= layers
+                left = counts["CPU"].keys() - {"VIEW", "RESHAPE", "GET_ROWS"}
+                assert bool(left) == (layers < blocks), left
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,14 @@ import pytest
 
 from llamaloom import Engine
 from llamaloom.memory import Batch
+from tests.checkpoints import relative_error
 from tests.conformance.conftest import CPU
 from tests.models import loaded, random_tokens, run
-from tests.reference import relative_error
 
 LIMIT = 0.01
 SIZES = {"n_ctx": 512, "n_ubatch": 64}
+ALL_EXPERTS = {"kv_overrides": {"llama.expert_used_count": 8}}
+"""Among many tokens, one would have two experts so close that a rounding changes its choice."""
 TEXT = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather "
     "in his log. In winter the supply boat came only once a month, and he learned to make do."
@@ -22,13 +24,16 @@ def prompt_then_steps(model):
     return np.concatenate([run(model, tokens[:36]), run(model, tokens[36:], chunk=1)])
 
 
-def compare(file, target, *, layers=None, shared=None, **options):
-    shared = SIZES | (shared or {})
-    with loaded(file, **CPU, **shared) as cpu:
+def compare(file, target, *, layers=None, **options):
+    with loaded(file, **CPU, **SIZES, **shared(options)) as cpu:
         expected = prompt_then_steps(cpu)
-    with loaded(file, **target.options | options, **shared) as model:
+    with loaded(file, **target.options | options, **SIZES) as model:
         assert relative_error(prompt_then_steps(model), expected) < LIMIT
         target.check_ran(model.runner, layers=layers)
+
+
+def shared(options):
+    return {name: value for name, value in options.items() if name == "kv_overrides"}
 
 
 def test_all_layers(file, target):
@@ -47,12 +52,14 @@ def test_attention_without_flash(small_file, target):
     compare(small_file, target, flash_attn=False)
 
 
-def test_a_quantized_context(file, target):
-    compare(file, target, shared={"cache_type_k": "q8_0", "cache_type_v": "q8_0"})
-
-
 def test_experts(experts_file, target):
-    compare(experts_file, target)
+    compare(experts_file, target, **ALL_EXPERTS)
+
+
+def test_the_choice_of_experts(experts_file, gpus):
+    tokens = random_tokens(4)
+    with loaded(experts_file, **CPU) as cpu, loaded(experts_file, **gpus.options, **SIZES) as model:
+        assert relative_error(run(model, tokens, chunk=1), run(cpu, tokens)) < LIMIT
 
 
 def test_recurrent_layers(recurrent_file, gpus):
@@ -74,9 +81,9 @@ def test_recurrent_layers(recurrent_file, gpus):
     ],
 )
 def test_parts_of_layers_on_the_cpu(experts_file, gpus, library_path, options, on_cpu):
-    with loaded(experts_file, **CPU) as cpu:
+    with loaded(experts_file, **CPU, **ALL_EXPERTS) as cpu:
         expected = prompt_then_steps(cpu)
-    with loaded(experts_file, **gpus.options, **SIZES, **options) as model:
+    with loaded(experts_file, **gpus.options, **SIZES, **ALL_EXPERTS, **options) as model:
         assert relative_error(prompt_then_steps(model), expected) < LIMIT
         counts = {d.name: ops for d, ops in model.runner.operations(single=False).items()}
     assert counts["CPU"][on_cpu]

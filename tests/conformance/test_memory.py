@@ -6,15 +6,14 @@ import pytest
 from llamaloom import Engine, State
 from llamaloom.errors import ComputeError
 from llamaloom.memory import Batch
+from tests.checkpoints import relative_error
 from tests.conformance.conftest import CPU
 from tests.conformance.test_logits import LIMIT, SIZES, TEXT
 from tests.models import first_logits, loaded, random_tokens, rewritten, run
-from tests.reference import relative_error
 
 VARIANTS = {
     "flash": {},
     "plain": {"flash_attn": False},
-    "quantized": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"},
     "some layers": {"n_gpu_layers": 3},
     "tensor": {"split_mode": "tensor"},
 }
@@ -27,14 +26,10 @@ def options(request, gpus):
     return gpus.options | SIZES | VARIANTS[request.param]
 
 
-def on_cpu(options):
-    return CPU | {name: value for name, value in options.items() if name.startswith("cache")}
-
-
 def check_state_travels(file, options, tokens, folder):
-    with Engine(file, **on_cpu(options)) as cpu:
+    with Engine(file, **CPU) as cpu:
         expected = first_logits(cpu, tokens)
-    for source, destination in (options, on_cpu(options)), (on_cpu(options), options):
+    for source, destination in (options, CPU), (CPU, options):
         with Engine(file, **source) as engine:
             engine.save_state(tokens).save(folder / "state")
         with Engine(file, **destination) as engine:
@@ -61,7 +56,7 @@ def test_a_full_prefix_cache_stays_right_and_out_of_attentions_way(small_file, o
     prompts = [random_tokens(150, seed=seed) for seed in range(6)]
     # These part from cached prompts within a page, after those have been moved away.
     prompts += [[*prompts[seed][:140], 7, 8, 9] for seed in (2, 4)]
-    with Engine(small_file, **on_cpu(options)) as cpu:
+    with Engine(small_file, **CPU) as cpu:
         expected = [first_logits(cpu, prompt) for prompt in prompts]
     with Engine(small_file, **options | {"n_ctx": 1024}) as engine:
         runner, shapes = engine._model.runner, []

@@ -11,6 +11,7 @@ from llamaloom.hookspecs import Backend, Spec, hookimpl
 class VulkanBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
+    rough_sums = True
     priority = -1  # A vendor's own backend is usually the faster on its cards.
     no_device = (
         "Install your card's Vulkan driver, and see what vulkaninfo says. A software device such "

@@ -131,8 +131,11 @@ class Arena:
 
     def product_in_f32(self, a: Handle, b: Handle) -> Handle:
         """b @ a.T, summed in F32 even where a device would use F16."""
-        product = lib.ggml_mul_mat(self.context, a, b)
-        lib.ggml_mul_mat_set_prec(product, lib.GGML_PREC_F32)
+        return self.in_f32(lib.ggml_mul_mat(self.context, a, b))
+
+    def in_f32(self, product: Handle) -> Handle:
+        # ggml's own setter refuses a product by experts, for which backends read the same field.
+        product.op_params[0] = lib.GGML_PREC_F32
         return product
 
     def softmax(self, scores: Handle, mask: Handle, *, scale: float, sinks: Handle) -> Handle:

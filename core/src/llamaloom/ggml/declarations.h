@@ -148,7 +148,6 @@ struct ggml_tensor * ggml_scale(struct ggml_context *, struct ggml_tensor *, flo
 struct ggml_tensor * ggml_rms_norm(struct ggml_context *, struct ggml_tensor *, float);
 struct ggml_tensor * ggml_swiglu_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_mul_mat(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
-void ggml_mul_mat_set_prec(struct ggml_tensor *, enum ggml_prec);
 struct ggml_tensor * ggml_get_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_set_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_cont(struct ggml_context *, struct ggml_tensor *);

@@ -72,7 +72,7 @@ def text(pointer: Handle) -> str:
 
 def _forward_log(level: int, message: Handle, _: Handle) -> None:
     # Failures also come back as return values, which become exceptions.
-    _log.debug("%s", text(message).rstrip())
+    _log.debug("%s", text(message).rstrip(), extra={"failure": level == lib.GGML_LOG_LEVEL_ERROR})
 
 
 def _install_log() -> Handle:

@@ -45,7 +45,8 @@ def _callback() -> Handle:
     return ffi.callback("ggml_backend_meta_get_split_state_t", _split_state)
 
 
-def _split_state(tensor: Handle, number: Handle) -> dict[str, object]:
+def _split_state(tensor: Handle, number: Handle) -> Handle:
     whole = Cut(lib.GGML_BACKEND_SPLIT_AXIS_MIRRORED, ())
     cut = _teams[int(ffi.cast("uintptr_t", number))].cuts.get(text(tensor.name), whole)
-    return {"axis": cut.axis, "ne": cut.sizes, "nr": [1], "n_segments": 1}
+    fields = {"axis": cut.axis, "ne": cut.sizes, "nr": [1], "n_segments": 1}
+    return ffi.new("struct ggml_backend_meta_split_state *", fields)[0]  # Zeros for the rest.

@@ -35,6 +35,7 @@ class Workspace:
         self.scheduler = ffi.NULL
         self._backends, self._offload = backends, offload
         self._capacity = 0
+        self._knows_reset_flag = False
 
     def allocate(self, work: Work) -> None:
         """The graph before it becomes unusable."""
@@ -55,6 +56,10 @@ class Workspace:
         """The bytes that `reserve` would take. Use a workspace for this or for that."""
         sizes = ffi.new("size_t[]", len(self._backends))
         with self._trial(work):
+            # Measuring would forget the pins, unless the scheduler's first field says that it is
+            # already reset. Pinning clears that field, and `_trial` has seen it set.
+            if self._knows_reset_flag and work.pins and not self._reset_flag()[0]:
+                self._reset_flag()[0] = 1
             lib.ggml_backend_sched_reserve_size(self.scheduler, work.graph, sizes)
         return dict(zip(self._backends, sizes, strict=True))
 
@@ -81,6 +86,7 @@ class Workspace:
         if work.size > self._capacity:
             self._start(work.size + work.size // 4)
         lib.ggml_backend_sched_reset(self.scheduler)
+        self._knows_reset_flag = self._reset_flag()[0] == 1
         self._pin(work)
         with work.arena.restored() if len(self._backends) > 1 else contextlib.nullcontext():
             yield
@@ -98,6 +104,9 @@ class Workspace:
             list(self._backends.values()), types, len(types), capacity, False, self._offload
         )
         self._capacity = capacity
+
+    def _reset_flag(self) -> Handle:
+        return ffi.cast("uint8_t *", self.scheduler)
 
     def _pin(self, work: Work) -> None:
         for node, device in work.pins:

@@ -22,6 +22,9 @@ class Backend:
     no_device: ClassVar[str] = "Check its driver."
     """What to tell a user when its library finds no device."""
 
+    rough_sums: ClassVar[bool] = False
+    """It sums products in F16 unless told not to, which it then is for unquantized weights."""
+
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..errors import ComputeError
 from . import protocol
@@ -35,6 +35,7 @@ class Link(threading.Thread):
         self.endpoint = f"127.0.0.1:{self._local[1]}#{next(_numbers)}"
         """ggml reads no further than the port, but tells servers apart by the whole text."""
         self._client: Connection | None = None
+        self._buffers: set[bytes] = set()  # The worker's pointers to them.
         self._failure = ""
         self._computing = self._closed = False
         self.start()
@@ -67,23 +68,31 @@ class Link(threading.Thread):
 
     def _relay(self, client: Connection) -> None:
         command, size = client.next_request()
+        if command == protocol.WRITE:
+            self._send(command, size, client.pieces(size))
+            return
+        body = client.receive(size)
+        if command == protocol.COMPUTE:
+            body = protocol.disown_foreign(body, self._buffers)
         if command in protocol.UNANSWERED:
-            if self._computing and size > _MOST_BUFFERED_BYTES:
-                # Data that a busy worker leaves unread would look like a dead network.
-                self._ask(protocol.DEVICE_COUNT, b"")
+            self._send(command, size, [body])
+            self._computing = True
+            return
+        answer = protocol.GREETING if command == protocol.HELLO else self._ask(command, body)
+        if command == protocol.ALLOCATE:
+            self._buffers.add(answer[:8])
+        elif command == protocol.FREE:
+            self._buffers.discard(body)
+        client.answer(answer)
+
+    def _send(self, command: int, size: int, pieces: Iterable[bytes]) -> None:
+        if self._computing and size > _MOST_BUFFERED_BYTES:
+            # Data that a busy worker leaves unread would look like a dead network.
+            self._ask(protocol.DEVICE_COUNT, b"")
+        for piece in itertools.chain([protocol.header(command, size)], pieces):
             with self._noting_loss():
                 if not self._failure:
-                    self._worker.request(command, size=size)
-            for piece in client.pieces(size):
-                with self._noting_loss():
-                    if not self._failure:
-                        self._worker.socket.sendall(piece)
-            self._computing |= command != protocol.WRITE
-        else:
-            body = client.receive(size)
-            client.answer(
-                protocol.GREETING if command == protocol.HELLO else self._ask(command, body)
-            )
+                    self._worker.socket.sendall(piece)
 
     def _ask(self, command: int, body: bytes) -> bytes:
         self._computing = False

@@ -5,7 +5,7 @@ A request is a command byte, a 64-bit size and that many bytes. An answer is a s
 
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from ..errors import InputError
@@ -29,6 +29,7 @@ GREETING = bytes([*VERSION, 0]) + NO_CAPABILITIES
 """The answer to HELLO."""
 
 _HEADER, _SIZE = struct.Struct("<BQ"), struct.Struct("<Q")
+_TENSOR_BYTES, _BUFFER_AT, _DATA_AT = 296, 12, 220
 _PIECE_BYTES = 1 << 20
 _MOST_SMALL_BYTES = 1 << 16
 # A machine that goes silent counts as lost after about half a minute, or one if data is under way.
@@ -73,12 +74,8 @@ class Connection:
             raise OSError("it does not speak ggml's RPC protocol")
         return command, size
 
-    def request(self, command: int, body: bytes = b"", *, size: int | None = None) -> None:
-        """With `size`, the rest of the body is for the caller to send."""
-        self.socket.sendall(_HEADER.pack(command, len(body) if size is None else size) + body)
-
     def ask(self, command: int, body: bytes = b"") -> bytes:
-        self.request(command, body)
+        self.socket.sendall(header(command, len(body)) + body)
         [size] = _SIZE.unpack(self.receive(_SIZE.size))
         if size != answer_size(command, body):
             raise OSError("its answer is not in ggml's RPC protocol")
@@ -101,10 +98,29 @@ class Connection:
         self.socket.close()
 
 
+def header(command: int, size: int) -> bytes:
+    return _HEADER.pack(command, size)
+
+
 def answer_size(command: int, body: bytes) -> int:
     if command == READ:
         return int.from_bytes(body[-8:], "little")
     return len(GREETING) if command == HELLO else ANSWER_SIZES[command]
+
+
+def disown_foreign(graph: bytes, buffers: Container[bytes]) -> bytes:
+    """The body of COMPUTE, with no memory for tensors that are not in one of these buffers.
+
+    ggml's client lists a view of another worker's tensor with that worker's pointers. There is
+    nothing to compute for it, but the server would hang up.
+    """
+    edited = bytearray(graph)
+    start = 12 + 8 * int.from_bytes(graph[4:8], "little")  # The device, the nodes, and two counts.
+    for tensor in range(start, len(graph), _TENSOR_BYTES):
+        if graph[tensor + _BUFFER_AT : tensor + _BUFFER_AT + 8] not in buffers:
+            for field in tensor + _BUFFER_AT, tensor + _DATA_AT:
+                edited[field : field + 8] = bytes(8)
+    return bytes(edited)
 
 
 def reason(error: Exception) -> str:

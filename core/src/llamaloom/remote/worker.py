@@ -14,7 +14,7 @@ from . import protocol
 from .protocol import Address, Connection
 
 _MOST_CLIENTS = 8
-_HELLO_SECONDS, _START_SECONDS = 10, 120
+_HELLO_SECONDS, _START_SECONDS, _DYING_SECONDS = 10, 120, 0.02
 _PAIR, _ALLOCATION = struct.Struct("<QQ"), struct.Struct("<IQ")
 
 
@@ -34,6 +34,12 @@ class _Server:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def status(self, seconds: float) -> int | None:
+        """None if it is still running after so long."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
 
     def connect(self) -> Connection:
         deadline = time.monotonic() + _START_SECONDS
@@ -126,7 +132,7 @@ class Worker:
     ) -> None:
         command, size = client.next_request()
         if command in protocol.UNANSWERED:
-            server.request(command, size=size)
+            server.socket.sendall(protocol.header(command, size))
             for piece in client.pieces(size):
                 server.socket.sendall(piece)
             return
@@ -176,8 +182,12 @@ class Worker:
         return spare if spare and spare.alive else _Server(self._command)
 
     def _give_back(self, server: _Server) -> None:
+        if (status := server.status(_DYING_SECONDS)) is not None:
+            self._report(
+                f"ggml's server ended with status {status}. The next client gets a new one"
+            )
         with self._lock:
-            if server.alive and self._spare is None:
+            if status is None and self._spare is None:
                 self._spare = server
                 return
         server.close()

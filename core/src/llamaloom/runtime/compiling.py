@@ -16,7 +16,7 @@ from . import recurrent
 from .graph import Graph
 from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
 from .parts import subjects
-from .plan import Plan
+from .plan import Plan, members
 from .products import OwnProducts
 from .tracing import trace
 
@@ -62,6 +62,13 @@ class Compiler:
     def __init__(self, plan: Plan, stored: Mapping[object, Handle]) -> None:
         self._plan, self._stored = plan, stored
         self._attentions = list(dict.fromkeys(plan.attentions.values()))
+        self._exact_sums = {
+            weight
+            for weight, p in plan.placements.items()
+            if (device := plan.helper if weight in plan.offloaded else p.device)
+            and plan.machine.backends[members(device)[0]].backend.rough_sums
+            and p.type.block == 1
+        }
         self._rules = RULES | recurrent.RULES
         for attention in self._attentions:
             self._rules |= attention.rules
@@ -97,6 +104,7 @@ class Compiler:
             threads=plan.threads if shape.tokens == 1 else plan.batch_threads,
             rectangles=shape.rectangles,
             on_gpus=plan.uses_gpus,
+            exact_sums=self._exact_sums,
         )
         spans: dict[nn.Tensor, range] = {}
         values = lower(graph, traced.operations, self._rules, spans if several else None)

@@ -1,6 +1,6 @@
 """A ggml graph in the making: what its operations draw on, and the inputs that they declare."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from .. import nn
@@ -24,11 +24,14 @@ class Graph(Arena):
         threads: int = 1,
         rectangles: tuple[tuple[int, int], ...] = (),
         on_gpus: bool = False,
+        exact_sums: Container[nn.Weight] = (),
     ) -> None:
         super().__init__(capacity + len(stored))
         self.extents = extents or {}
         """How many slots of KV memory each way to attend can read. See `Attention.extent`."""
         self.on_gpus = on_gpus
+        self.exact_sums = exact_sums
+        """The weights whose products must be asked to be summed in F32."""
         self.threads = threads
         self.rectangles = rectangles
         """See `Step.rectangles`."""

@@ -66,15 +66,20 @@ def lower(
     return values
 
 
+def _product(g: Graph, op: str, weight: nn.Weight, *inputs: Handle) -> Handle:
+    product = g.op(op, g.stored(weight), *inputs)
+    return g.in_f32(product) if weight in g.exact_sums else product
+
+
 def linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
-    y = g.op("mul_mat", g.stored(layer.weight), x)
+    y = _product(g, "mul_mat", layer.weight, x)
     return y if layer.bias is None else g.op("add", y, g.stored(layer.bias))
 
 
 def expert_product(g: Graph, node: Tensor, layer: nn.Experts, x: Handle, chosen: Handle) -> Handle:
     tokens, *used, width = node.inputs[0].shape
     x = g.reshape(x, (tokens, math.prod(used), width))
-    return g.op("mul_mat_id", g.stored(layer.weight), x, chosen)
+    return _product(g, "mul_mat_id", layer.weight, x, chosen)
 
 
 def _gate(g: Graph, node: Tensor, x: Handle) -> Handle:

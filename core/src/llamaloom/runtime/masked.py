@@ -123,7 +123,7 @@ class PlainAttention(MaskedAttention):
         blocks = slots // BLOCK
         values = g.view(memory[1], (blocks, layer.kv_heads, size, BLOCK))
         weights = g.view(weights, (blocks, heads, tokens, BLOCK), (BLOCK, tokens * slots, slots))
-        mixed = g.op("mul_mat", values, weights)
+        mixed = g.product_in_f32(values, weights)
         if blocks > 1:  # Sums over the blocks.
             mixed = g.op("repeat_back", mixed, g.tensor(F32, (heads, tokens, size)))
         return g.reshape(g.swap_outer(mixed), node.shape)

@@ -3,6 +3,7 @@
 Its arguments are the threads, the devices' names and the endpoint.
 """
 
+import logging
 import os
 import sys
 import threading
@@ -41,6 +42,10 @@ def _end_with_input() -> None:
 
 def _main(threads: str, names: str, endpoint: str) -> None:
     threading.Thread(target=_end_with_input, daemon=True).start()
+    log, errors = logging.getLogger("llamaloom.ggml"), logging.StreamHandler()
+    errors.addFilter(lambda record: getattr(record, "failure", False))
+    log.setLevel(logging.DEBUG)
+    log.addHandler(errors)
     remote, devices, _ = devices_to_lend(names.split(","))
     rpc.serve(remote.backend.native, endpoint, devices, threads=int(threads))
     os._exit(1)
