@@ -15,9 +15,13 @@ class Peer:
         self._quiet = c.llama_log_callback(lambda *_: None)
         c.llama_log_set(self._quiet, None)
         c.llama_backend_init()
-        model = c.llama_model_load_from_file(
-            settings["path"].encode(), c.llama_model_default_params()
-        )
+        loading = c.llama_model_default_params()
+        if settings["options"].get("gpu"):
+            loading.n_gpu_layers, loading.split_mode = 999, c.LLAMA_SPLIT_MODE_NONE
+            if not c.llama_supports_gpu_offload():
+                print("llama.cpp has no GPU here, so the ratios mean nothing.", file=sys.stderr)
+                loading = c.llama_model_default_params()
+        model = c.llama_model_load_from_file(settings["path"].encode(), loading)
         options = c.llama_context_default_params()
         options.n_ctx = settings["context"]
         options.n_batch = options.n_ubatch = BATCH
@@ -84,6 +88,7 @@ def main() -> None:
         started = time.perf_counter()
         peer.decode(test["tokens"])
         if test["steps"]:
+            c.llama_synchronize(peer.context)
             started = time.perf_counter()
             for _ in range(test["steps"]):
                 peer.decode([peer.sample()])

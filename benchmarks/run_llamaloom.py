@@ -30,6 +30,7 @@ def together(engine: Engine, tokens: list[int], steps: int) -> float:
 def main() -> None:
     settings = json.loads(input())
     options = {
+        "device": "none",
         "n_ctx": settings["context"],
         "n_threads": settings["threads"],
         **settings["options"],

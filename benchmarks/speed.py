@@ -20,7 +20,7 @@ _OURS = {
     "ggml, flash on": {"kernels": False, "flash_attn": True},
     "ggml, flash off": {"kernels": False, "flash_attn": False},
 }
-_PEERS = ("on", "off")
+PEERS = ("on", "off")
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def report(cases: Iterable[Case], limits: Limits, *, threads: int, rounds: int, 
         with ExitStack() as stack:
             workers = {
                 name: stack.enter_context(closing(start(case, name, threads)))
-                for name in (*ours, *_PEERS)
+                for name in (*ours, *PEERS)
             }
             for steps in (0, STEPS) if case.sequences == 1 else (STEPS,):
-                rates = _alternate(workers, case, steps=steps, rounds=rounds)
+                rates = alternate(workers, case, steps=steps, rounds=rounds)
                 for name in ours:
                     _print_row(case, steps, name, rates, limits)
 
@@ -70,7 +70,7 @@ def start(case: Case, name: str, threads: int) -> Worker:
     )
 
 
-def _alternate(
+def alternate(
     workers: dict[str, Worker], case: Case, *, steps: int, rounds: int
 ) -> dict[str, list[float]]:
     """Each worker's rate in each round, after a short warm-up. The order reverses every round.
@@ -87,26 +87,32 @@ def _alternate(
         for name in reversed(rates) if number % 2 else rates:
             seconds = workers[name].ask(before=before, tokens=tokens, steps=steps)
             rates[name].append((steps * case.sequences or PROMPT) / seconds)
-        for slow, fast in (_PEERS, _PEERS[::-1]):
+        for slow, fast in (PEERS, PEERS[::-1]):
             if {slow, fast} <= rates.keys() and 1.1 * max(rates[slow]) < min(rates[fast]):
                 del rates[slow]
     return rates
 
 
+def compared(rates: dict[str, list[float]], name: str) -> str:
+    """Two cells: the peer's rate at its better setting, and the ratio to it."""
+    best = max(rates.keys() & PEERS, key=lambda flash: median(rates[flash]))
+    ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[best], strict=True)]
+    return (
+        f"{median(rates[best]):.1f} (flash {best}) "
+        f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
 def _print_row(
     case: Case, steps: int, name: str, rates: dict[str, list[float]], limits: Limits
 ) -> None:
-    best = max(rates.keys() & _PEERS, key=lambda flash: median(rates[flash]))
-    ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[best], strict=True)]
     test = f"generate {steps}" if steps else f"prompt {PROMPT}"
     test += f" at depth {case.depth}" if case.depth else ""
     test += f" in {case.sequences} sequences" if case.sequences > 1 else ""
     setting = "" if name == "default" else f" ({name})"
     print(
         f"| {label(case.model)} | {test} | {median(rates[name]):.1f}{setting} "
-        f"| {median(rates[best]):.1f} (flash {best}) "
-        f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f}) "
-        f"| {_share(case, steps, median(rates[name]), limits)} |",
+        f"| {compared(rates, name)} | {_share(case, steps, median(rates[name]), limits)} |",
         flush=True,
     )
 

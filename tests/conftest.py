@@ -21,6 +21,7 @@ SMALL = Sizes(layers=4, width=256, hidden=512, heads=4, kv_heads=2, vocabulary=5
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="devices for tests/conformance, in place of two RPC workers")
+    parser.addoption("--if-present", action="store_true", help="skip if they are not there")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -134,3 +134,25 @@ def test_a_backend_for_another_ggml_is_never_loaded(site, tiny_file, tmp_path):
     done = site.run(tiny_file)
     assert done.returncode == 0
     assert re.search("warning: .*ggml source ffffffffffff", done.stderr)
+
+
+def test_a_backend_without_its_driver_says_why_and_leaves_the_cpu_working(site, tiny_file):
+    source = """
+        from llamaloom.errors import PluginError
+        from llamaloom.hookspecs import Backend
+
+        class Thing(Backend):
+            has_gpus = True
+
+            def __init__(self):
+                raise PluginError("No driver is installed.")
+    """
+    site.install(source, "backend", "card")
+    assert re.search("card +cannot run .*No driver is installed", site.plugins().stdout)
+    done = site.run(tiny_file, "-ngl", 99)
+    assert done.returncode == 0
+    assert re.search("No driver is installed.*\n.*would need a GPU.*using CPU", done.stderr)
+    assert "warning" not in site.run(tiny_file, "-ngl", 0).stderr
+    done = site.run(tiny_file, "--device", "CARD0")
+    assert done.returncode == 1
+    assert re.search("no device 'CARD0'.*No driver is installed", done.stderr)

@@ -20,10 +20,14 @@ def requirements(folder, tmp_path, monkeypatch):
 
 
 def test_a_clone_points_pip_at_its_siblings(tmp_path, monkeypatch):
+    def at(name):
+        return f"llamaloom-backend-{name} @ {(ROOT / 'backends' / name).as_uri()}"
+
     assert requirements(ROOT, tmp_path, monkeypatch) == {
         f"llamaloom-core @ {(ROOT / 'core').as_uri()}",
-        f"llamaloom-backend-cpu @ {(ROOT / 'backends/cpu').as_uri()}",
-        f"llamaloom-backend-cpu @ {(ROOT / 'backends/cpu').as_uri()} ; extra == 'cpu'",
+        at("cpu"),
+        at("metal") + " ; sys_platform == 'darwin' and platform_machine == 'arm64'",
+        *(f"{at(name)} ; extra == '{name}'" for name in ("cpu", "cuda", "metal", "rpc", "vulkan")),
     }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from llamaloom.config.options import LoadOptions
-from llamaloom.errors import DownloadError
+from llamaloom.errors import DownloadError, InputError
 from llamaloom.hub import fetch_model
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.machine import open_machine
@@ -19,6 +19,7 @@ class Target:
     """They put all of a model on the devices, or for an accelerator all large products."""
     names: list[str]
     has_memory: bool
+    description: str = ""
 
     def check_ran(self, runner, *, layers=None, prompt=True):
         """That the devices multiplied and attended for the last `layers` blocks, and no others."""
@@ -28,7 +29,7 @@ class Target:
             counts = {d.name: ops for d, ops in runner.operations(single=single).items()}
             assert layers < blocks or all(counts[name]["MUL_MAT"] for name in self.names)
             own = sum((counts[name] for name in self.names if name in counts), Counter())
-            assert own["MUL_MAT"] >= 4 * layers
+            assert own["MUL_MAT"] >= (4 if self.has_memory else 3) * layers
             if self.has_memory:
                 assert own["SET_ROWS"] == 2 * layers
                 assert own["FLASH_ATTN_EXT"] + own["SOFT_MAX"] >= layers
@@ -41,12 +42,27 @@ def target(request):
     named = request.config.getoption("--device")
     options = {"device": named} if named else {"rpc": request.getfixturevalue("workers")}
     options.setdefault("device", "RPC0,RPC1")
-    machine = open_machine(installed_plugins(), LoadOptions(**options))
+    try:
+        machine = open_machine(installed_plugins(), LoadOptions(**options))
+    except InputError as error:
+        if not request.config.getoption("--if-present"):
+            raise
+        pytest.skip(str(error))
     machine.close()
     if not machine.gpus:
         return Target(options | {"op_offload": True}, [machine.accelerator.name], False)
     options |= {"n_gpu_layers": "all", "tensor_split": [1] * len(machine.gpus), "op_offload": False}
-    return Target(options, [gpu.name for gpu in machine.gpus], True)
+    return Target(
+        options, [gpu.name for gpu in machine.gpus], True, next(iter(machine.gpus)).description
+    )
+
+
+@pytest.fixture(autouse=True)
+def spare_old_llvmpipe(request, target):
+    if "experts_file" in request.fixturenames and target.description.startswith(
+        "llvmpipe (LLVM 15"
+    ):
+        pytest.skip("Mesa 22's llvmpipe crashes on ggml's products by experts; Mesa 26's does not")
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ def _of_devices(plan: Plan, file: ModelFile, options: LoadOptions) -> Iterator[s
 
 
 def _asking_for_gpus(options: DeviceOptions, *, offloads: bool) -> Iterator[str]:
-    idle = {
+    idle: dict[str, tuple[object, ...]] = {
         "n_gpu_layers": (0, "auto"),
         "rpc": ([],),
         "split_mode": ("none", "layer"),

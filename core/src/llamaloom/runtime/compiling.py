@@ -146,7 +146,7 @@ class Compiler:
 
     def fallbacks(self, compiled: Compiled) -> list[tuple[Device, str]]:
         """The operations that the device which the plan meant for them lacks."""
-        plan, lacking = self._plan, {}
+        plan, lacking = self._plan, dict[tuple[Device, str], None]()
         sites: dict[nn.Tensor, Device] = {}
         for node, span in compiled.spans.items():
             latest = max(node.inputs, key=lambda source: source.serial, default=None)
@@ -168,7 +168,7 @@ class Compiler:
 
     def _pins(self, graph: Graph, spans: Mapping[nn.Tensor, range]) -> list[tuple[Handle, Device]]:
         """Left to itself, ggml might copy a layer's whole memory to the device next door."""
-        cpu, pins = self._plan.device, {}
+        cpu, pins = self._plan.device, dict[Handle, Device]()
         for node, span in spans.items():
             if node.op == "attend" or node.op in recurrent.STEPS:
                 device = self._plan.memories[subjects(node)[0]]  # type: ignore[index]

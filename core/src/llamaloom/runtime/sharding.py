@@ -27,7 +27,7 @@ def cut_tensors(
     *,
     result: str,
 ) -> dict[str, Cut]:
-    if model.layers_of(nn.Recurrent) or model.layers_of(nn.Experts):
+    if any(isinstance(module, nn.Recurrent | nn.Experts) for module in paths):
         raise _unsupported("the model has recurrent layers or experts")
     traced = trace(model, [result], tokens=2, outputs=2)
     readers: dict[nn.Tensor, list[nn.Tensor]] = defaultdict(list)
@@ -55,14 +55,14 @@ def cut_tensors(
             run = block(after) // math.gcd(group, block(after))
             heads = _apportion(layer.kv_heads, run, shares, "key heads")
             wide, narrow = (tuple(n * size for n in heads) for size in (group, layer.head_size))
-            for source, sizes in zip(filter(None, sources), (wide, narrow, narrow), strict=True):
-                cut_outputs(source, sizes)
+            for before, sizes in zip(filter(None, sources), (wide, narrow, narrow), strict=True):
+                cut_outputs(before, sizes)
             cuts[after.weight.name] = Cut(_INPUTS, wide)
             cuts |= {f"{paths[layer]}{number}": Cut(0, narrow) for number in range(2)}
         elif node.op == "gate" and (after := _only_reader(node, readers)):
             sizes = _apportion(after.inputs, max(block(after), _LEAST_RUN), shares, "MLP values")
-            for source in node.subject:
-                cut_outputs(source, sizes)
+            for before in node.subject:
+                cut_outputs(before, sizes)
             cuts[after.weight.name] = Cut(_INPUTS, sizes)
     if result == "logits" and (last := _projection_of(traced.results[0], readers)):
         cut_outputs(last, _apportion(last.outputs, 1, shares, "tokens"))

@@ -3,10 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from ..ggml.devices import Device
 from ..modelfile import ModelFile
-from ..plugins import Plugins
+from ..plugins import Catalog, Plugins
 from ..runtime.attention import Attention
 from ..runtime.masked import FlashAttention
 from ..runtime.paged import OwnAttention
@@ -20,7 +21,8 @@ Table = list[tuple[str, ...]]
 def plugin_rows(plan: Plan, file: ModelFile, plugins: Plugins) -> Table:
     tokenizer = str(file.metadata.get("tokenizer.ggml.model", ""))
     started = (plan.machine.backends[m] for device in plan.devices for m in members(device))
-    chosen = [(plugins.architectures, plan.architecture), (plugins.tokenizers, tokenizer)]
+    chosen: list[tuple[Catalog[Any], str]] = [(plugins.architectures, plan.architecture)]
+    chosen.append((plugins.tokenizers, tokenizer))
     chosen += [(plugins.backends, name) for name in dict.fromkeys(one.name for one in started)]
     return [
         (catalog.kind, name, offers[0].distribution if offers else "not installed")

@@ -1,0 +1,41 @@
+import random
+
+import numpy as np
+import pytest
+
+from llamaloom.memory import PAGE_SIZE, Batch, Frames, PageTable, PrefixCache, Step
+
+BLOCK = 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sequences_keep_their_tokens_at_the_start_of_the_pool(seed):
+    choose = random.Random(seed)
+    table = PageTable(40)
+    frames, cache = Frames(table, block=BLOCK), PrefixCache(table)
+    pool, texts, past = np.full((40, PAGE_SIZE), -1), {}, [[]]
+    for _ in range(150):
+        sequence = choose.randrange(3)
+        if sequence not in texts or len(texts[sequence]) > 90 or choose.random() < 0.2:
+            if sequence in texts:
+                cache.add(None, texts[sequence], table.prefix(sequence))
+                past.append(texts[sequence])
+            start = choose.choice(past)[: choose.randrange(90)]
+            prefix, _ = cache.find(None, start)
+            table.adopt(sequence, prefix)
+            texts[sequence] = start[: prefix.length]
+        text, new = texts[sequence], choose.choices(range(50), k=choose.randint(1, 30))
+        while table.needed({sequence: len(new)}) > table.free_pages:
+            assert cache.evict_page()
+        positions = range(len(text), len(text) + len(new))
+        step = Step(Batch(new, positions, [sequence] * len(new), []), table)
+        for source, target in map(frames.of, step.copies):
+            pool[target] = pool[source]
+        for a, b in frames.gather(step):
+            pool[[a, b]] = pool[[b, a]]
+        pool.reshape(-1)[step.slots()] = new
+        text += new
+
+        assert step.reach() < (len(table.running_pages()) + BLOCK) * PAGE_SIZE
+        for other, tokens in texts.items():
+            assert pool[frames.of(table.pages(other))].reshape(-1)[: len(tokens)].tolist() == tokens
