@@ -12,8 +12,7 @@ from .protocol import Address, Connection
 
 _CONNECT_SECONDS, _GREETING_SECONDS = 10, 30
 _MOST_BUFFERED_BYTES = 1 << 15
-# Answers that ggml's client accepts from a lost worker. All others are zeros, which for an
-# allocation mean that it failed.
+# Answers that ggml's client accepts from a lost worker. Most others are zeros.
 _EXCUSES = {protocol.ALIGNMENT: 64, protocol.LARGEST: 1 << 40, protocol.BASE: 1 << 12}
 _EXCUSES |= {protocol.COPY: 1, protocol.WRITE_BY_HASH: 1}
 _numbers = itertools.count()
@@ -99,6 +98,8 @@ class Link(threading.Thread):
         with self._noting_loss():
             if not self._failure:
                 return self._worker.ask(command, body)
+        if command == protocol.ALLOCATE:  # ggml's meta backend would abort on a refusal.
+            return (1).to_bytes(8, "little") + body[-8:]
         return _EXCUSES.get(command, 0).to_bytes(protocol.answer_size(command, body), "little")
 
     @contextlib.contextmanager

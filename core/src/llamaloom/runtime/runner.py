@@ -58,10 +58,8 @@ class Runner:
             spread_over_numa_nodes(plan.device, plan.numa)
         with ExitStack() as resources:
             resources.callback(plan.machine.close)
-            try:
-                self._load(file, resources)
-            finally:
-                plan.machine.check()  # To ggml, a lost worker is one without memory.
+            self._load(file, resources)
+            plan.machine.check()
             self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
         self._release.atexit = False
@@ -114,7 +112,12 @@ class Runner:
         self._executor = resources.enter_context(closing(executor))
         self._settle = functools.partial(_settle, executor, plan.machine)
         self._weights = Weights(
-            file, plan.placements, resources, products=plan.products, threads=threads
+            file,
+            plan.placements,
+            resources,
+            products=plan.products,
+            threads=threads,
+            check=plan.machine.check,
         )
         if plan.lock:
             self._weights.lock()
@@ -152,10 +155,8 @@ class Runner:
             for tensor, result in zip(compiled.results, results, strict=False):
                 buffers.read(tensor, result)
             self.plan.machine.check()
-        except BaseException as error:
+        except BaseException:
             step.undo(self.pages)
-            if isinstance(error, ComputeError):
-                self.plan.machine.check()
             raise
         step.commit(self.pages)
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -70,8 +70,10 @@ class Weights:
         *,
         products: Products | None,
         threads: int,
+        check: Callable[[], None],
     ) -> None:
-        self._file = file
+        """`check` raises if a device has failed."""
+        self._file, self._check = file, check
         self._resources = resources
         self._arenas: list[Arena] = []
         self._loaded: dict[Placement, Handle] = {}
@@ -178,6 +180,7 @@ class Weights:
         # Largest first: the staging copy of a tensor then comes while little else is resident.
         for p in _largest_first(placements):
             buffers.write(self._loaded[p], self._read(p))
+            self._check()
 
 
 def _largest_first(placements: Iterable[Placement]) -> list[Placement]:
