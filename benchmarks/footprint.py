@@ -9,20 +9,18 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from statistics import median
-from typing import Any
-from unittest import mock
 
 import gguf
 
 from llamaloom import Llama, nn
 from llamaloom.config.options import LoadOptions
-from llamaloom.ggml.executor import Executor
 from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.scheduler import make_plan
 
 from . import speed
 from .models import SMALL, label, model_path
+from .share import python_share
 
 _COMMAND = Path(sys.executable).with_name("llamaloom")
 _TOKENS = 576
@@ -108,21 +106,12 @@ def _load(vocabulary: Path) -> float:
 
 
 def _python_share(path: Path, threads: int) -> float:
-    """All of a streamed step but ggml's computing: inputs, sampling and text."""
-    compute, inside, ends = Executor.compute, [], []
-
-    def timed(*arguments: Any, **options: Any) -> bool:
-        started = time.perf_counter()
-        finished = compute(*arguments, **options)
-        ends.append(time.perf_counter())
-        inside.append(ends[-1] - started)
-        return finished
-
     with Llama(path, n_threads=threads, verbose=False) as model:
         model("A", max_tokens=2)  # Builds the graph for one token, which a model keeps.
-        with mock.patch.object(Executor, "compute", timed):
-            list(model("Once upon a time, there", max_tokens=129, seed=1, stream=True))
-    return 100 * (1 - sum(inside[1:]) / (ends[-1] - ends[0]))
+        stream = functools.partial(
+            model, "Once upon a time, there", max_tokens=129, seed=1, stream=True
+        )
+        return 100 * python_share(lambda: list(stream()))
 
 
 def _extra_memory(path: Path, threads: int) -> int:

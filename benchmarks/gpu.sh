@@ -19,7 +19,7 @@ if [[ $mode == pack ]]; then
         sed -n 's/^ *"\(nvidia-[a-z-]*\)": "\(.*\)",$/\1==\2/p' backends/cuda/toolkit.py
     )
     python3 -m pip download -d "$kit" "${needed[@]}" regex pytest hatchling filelock setuptools \
-        cmake ninja 'scikit-build-core[pyproject]' diskcache
+        cmake ninja 'scikit-build-core[pyproject]' diskcache 'nvidia-nvml-dev==13.0.*'
     python3 -m pip download -d "$kit" --no-deps --no-binary ggml-python,llama-cpp-python "$ggml" "$peer"
     exit
 fi
@@ -34,6 +34,9 @@ python3 -m venv "$kit/ours"
 # The peer is built with the toolkit and for the cards that our backend chose.
 if ! "$kit/peer/bin/pip" show -q llama-cpp-python 2>/dev/null; then
     python3 -m venv "$kit/peer"
+    "$kit/peer/bin/pip" install nvidia-nvml-dev  # A header that it needs and we do not.
+    CUDAFLAGS="-Xcompiler=-idirafter,$(echo "$kit"/peer/lib/*/site-packages/nvidia/cu13/include)"
+    export CUDAFLAGS
     CMAKE_ARGS=$(PYTHONPATH=buildkit:backends/cuda "$kit/ours/bin/python" -c '
 import contextlib, sys, toolkit
 with contextlib.redirect_stdout(sys.stderr):

@@ -34,7 +34,7 @@ def as_quant(model: str, quant: str) -> str:
 def model_path(model: str) -> Path:
     """For a path, or `repo:quant`. llama.cpp makes the quantizations that we do not convert to."""
     if Path(model).is_file():
-        return Path(model)
+        return Path(model).resolve()
     if model == RANDOM:
         return _cached(model, lambda path: write_random_llama(path, Sizes(), "Q4_K_M"))
     quant = model.partition(":")[2]

@@ -5,10 +5,10 @@ import random
 import sys
 import time
 from typing import Any
-from unittest import mock
 
 from llamaloom import Engine
-from llamaloom.ggml.executor import Executor
+
+from .share import python_share
 
 _PROMPT = 500
 
@@ -20,21 +20,11 @@ def fill_cache(engine: Engine, context: int) -> float:
     return 0
 
 
-def python_share(engine: Engine, steps: int) -> float:
-    """All of a streamed step but ggml's computing, and so also the reading of the results."""
-    compute, inside, ends = Executor.compute, [], []
-
-    def timed(*arguments: Any, **options: Any) -> bool:
-        started = time.perf_counter()
-        finished = compute(*arguments, **options)
-        ends.append(time.perf_counter())
-        inside.append(ends[-1] - started)
-        return finished
-
-    engine.generate([7], max_tokens=2, ignore_eos=True)  # Builds the graph for one token.
-    with mock.patch.object(Executor, "compute", timed):
-        list(engine.stream([8], max_tokens=steps + 1, seed=0, ignore_eos=True))
-    return 1 - sum(inside[1:]) / (ends[-1] - ends[0])
+def streamed_share(engine: Engine, steps: int) -> float:
+    # A prompt of one token builds the graph that the steps use.
+    engine.generate([7], max_tokens=2, ignore_eos=True)
+    options: dict[str, Any] = {"max_tokens": steps + 1, "seed": 0, "ignore_eos": True}
+    return python_share(lambda: list(engine.stream([8], **options)))
 
 
 def main() -> None:
@@ -51,7 +41,7 @@ def main() -> None:
         if test.get("task") == "fill":
             result = fill_cache(engine, settings["context"])
         elif test.get("task") == "share":
-            result = python_share(engine, test["steps"])
+            result = streamed_share(engine, test["steps"])
         else:
             tokens = [100 + number, *test["tokens"][1:]]  # So that none of it is ever cached.
             started = time.perf_counter()

@@ -33,7 +33,8 @@ class Worker:
     def __init__(self, python: Path | str, script: str, **settings: Any) -> None:
         self._script = script
         self._process = subprocess.Popen(
-            [python, Path(__file__).with_name(script)],
+            [python, "-m", f"{__package__}.{Path(script).stem}"],
+            cwd=Path(__file__).parent.parent,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
