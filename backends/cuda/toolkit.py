@@ -47,16 +47,34 @@ def prepare() -> Toolkit:
     root = system or _assemble_wheels()
     architectures = _architectures()
     tell(f"CUDA toolkit: {system or 'the wheels of NVIDIA'}; cards: {', '.join(architectures)}")
-    # Growing a pool in place calls the driver's own library, so linking needs a stand-in for it.
-    stub = os.name == "nt" or any(root.glob("lib*/stubs/libcuda.so"))
     options = {
         "CUDAToolkit_ROOT": root.as_posix(),
         "CMAKE_CUDA_COMPILER": (root / "bin" / _NVCC).as_posix(),
         "CMAKE_CUDA_ARCHITECTURES": ";".join(architectures),
-        "GGML_CUDA_NO_VMM": "OFF" if stub else "ON",
     }
+    if os.name != "nt" and not any(root.glob("**/stubs/libcuda.so")):
+        options["CUDA_cuda_driver_LIBRARY"] = _driver_stub(root).as_posix()
     facts = {"cuda": _release(root), "architectures": architectures, "toolkit": str(system or "")}
     return Toolkit(options, facts)
+
+
+def _driver_stub(root: Path) -> Path:
+    """Something to link with in the place of the driver, which the wheels do not hold.
+
+    ggml could do without, but its other scratch pool frees memory that a CUDA graph may replay on.
+    """
+    header = next(root.glob("**/include/cuda.h")).read_text(errors="replace")
+    source = "".join(
+        f"void {n}(void) {{}}\n" for n in sorted(set(re.findall(r"\bcu[A-Z]\w+", header)))
+    )
+    stub = cache_folder() / f"cuda-stub-{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+    if not stub.exists():
+        partial = stub.with_suffix(f".{os.getpid()}")
+        command = [os.environ.get("CC") or "cc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "-"]
+        if subprocess.run([*command, "-o", partial], input=source.encode(), check=False).returncode:
+            raise BuildError(f"{command[0]} could not compile a stand-in for the NVIDIA driver.")
+        partial.replace(stub)
+    return stub
 
 
 def _driver() -> Any:

@@ -9,7 +9,7 @@ import pytest
 from llamaloom.errors import PluginError
 from llamaloom_buildkit import backend
 from llamaloom_buildkit.progress import succeeds_with_progress
-from llamaloom_buildkit.support import BuildError
+from llamaloom_buildkit.support import BuildError, cache_folder
 from tests.buildkit.test_build_steps import ROOT, requirements
 from tests.cli import llamaloom
 
@@ -67,7 +67,7 @@ def test_cuda_compiles_for_the_cards_present_with_the_systems_toolkit(cuda, syst
     said = cuda("build_requires(), dependencies(), prepare()")
     assert "[] [] " in said
     assert f"'CMAKE_CUDA_COMPILER': '{system_toolkit}/bin/nvcc'" in said
-    assert "'CMAKE_CUDA_ARCHITECTURES': '86-real;89-real', 'GGML_CUDA_NO_VMM': 'OFF'" in said
+    assert "'CMAKE_CUDA_ARCHITECTURES': '86-real;89-real'}" in said
 
 
 def test_cuda_compiles_for_a_stated_list(cuda, system_toolkit, monkeypatch):
@@ -114,7 +114,9 @@ def test_a_card_that_cuda_was_not_compiled_for_is_refused(monkeypatch, built, ca
 
 @pytest.mark.cuda
 def test_the_cuda_library_loads_with_no_search_path_and_a_missing_driver_is_said(small_file):
+    drivers = ["libcuda.so.1"] if shutil.which("nvidia-smi") else cache_folder().glob("cuda-stub*")
     script = (
+        f"import ctypes; ctypes.CDLL({str(next(iter(drivers)))!r});"
         "import json; from llamaloom_backend_cuda.backend import *;"
         "from llamaloom.ggml.devices import load_library;"
         "facts = json.loads((CudaBackend.native / 'build.json').read_text())['facts'];"

@@ -16,7 +16,7 @@ from llamaloom_buildkit.source import find_source
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = [".", "core", "backends/cpu", "architectures", "tokenizers", "samplers"]
+FOLDERS = [".", "core", "backends/cpu", "architectures", "tokenizers", "samplers", "backends/rpc"]
 
 
 def call(*command, cwd=None, env=None):
@@ -87,7 +87,7 @@ def test_sdists_install_with_no_clone(clone, scripts, answers, tmp_path):
         )
     shutil.rmtree(clone)
     call(scripts / "pip", "install", "--no-cache-dir", *(tmp_path / "dist").iterdir())
-    answers()
+    assert "llamaloom-backend-rpc" in answers()
 
 
 def test_a_compiler_is_all_that_the_system_needs(clone, scripts, answers, tmp_path):

@@ -15,7 +15,7 @@ def test_the_plan_shows_plugins_places_memory_and_reasons(experts_file, workers)
     for line in (
         r"architecture +llama +llamaloom-architectures",
         r"backend +rpc +llamaloom-backend-rpc",
-        r"blk\.1 +\d on RPC0; experts on CPU +RPC0, F16, flash attention",
+        r"blk\.1 +\d matrices on RPC0; experts on CPU +RPC0, F16, flash attention",
         r"blk\.3 +RPC1 ",
         rf"RPC1 +{workers.split(',')[1]} +6\.6 +0\.5 ",
         r"4 of 5 layers go to GPUs, as asked",

@@ -78,7 +78,14 @@ def test_generation_keeps_one_graph(small_file, gpus):
     assert [shape.tokens for shape in built] == [9, 1]
 
 
-def test_the_devices_shortlist_gives_the_answer_that_all_logits_give(small_file, gpus):
+@pytest.fixture
+def tops(gpus, monkeypatch):
+    """A worker is never asked for a shortlist, but the suite's own can make one."""
+    if "rpc" in gpus.options:
+        monkeypatch.setattr("llamaloom.runtime.layout.Layout._finds_top", lambda *_: True)
+
+
+def test_the_devices_shortlist_gives_the_answer_that_all_logits_give(small_file, gpus, tops):
     settings = {"max_tokens": 12, "seed": 3, "ignore_eos": True, "temperature": 2.0}
     with Engine(small_file, **gpus.options, **SIZES, cache_ram=0) as engine:
         runner, prompts = engine._model.runner, [random_tokens(5), random_tokens(7, seed=1)]
@@ -91,7 +98,7 @@ def test_the_devices_shortlist_gives_the_answer_that_all_logits_give(small_file,
     assert [answer.tokens for answer in short] == [answer.tokens for answer in whole]
 
 
-def test_one_nan_among_the_logits_is_noticed_in_a_shortlist(small_file, gpus, tmp_path):
+def test_one_nan_among_the_logits_is_noticed_in_a_shortlist(small_file, gpus, tops, tmp_path):
     output = np.ones((512, 256), np.float16)
     output[77] = np.nan
     damaged = rewritten(small_file, tmp_path / "nan.gguf", tensors={"output.weight": output})

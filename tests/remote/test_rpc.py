@@ -230,3 +230,20 @@ def test_a_model_that_is_dropped_gives_the_workers_memory_back(small_file):
         gc.collect()
         started.wait_for("left")
         assert free_bytes(started.address) == 99 << 20
+
+
+def test_ctrl_c_ends_a_command_whose_worker_is_frozen(small_file):
+    with worker() as frozen:
+        flags = ["-no-cnv", "-p", "a", "-n", "4000", "--ignore-eos", "--rpc", frozen.address]
+        client = subprocess.Popen([*COMMAND, "run", "-m", small_file, *flags], stdout=-1)
+        try:
+            client.stdout.read(1)
+            frozen.process.send_signal(signal.SIGSTOP)
+            client.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                client.wait(5)
+            client.send_signal(signal.SIGINT)
+            assert client.wait(30) == 130
+        finally:
+            client.kill()
+            client.communicate()

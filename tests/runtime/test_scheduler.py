@@ -192,6 +192,20 @@ def test_what_a_device_lacks_is_planned_around(small_file):
     assert "cannot use F16 weights" in plan.warnings[0]
 
 
+@pytest.mark.parametrize("traits", [{"lacks": ("FLASH_ATTN_EXT",)}, {"remote": True}])
+def test_a_context_stays_where_it_can_be_attended_to(small_file, traits):
+    plan = planned(small_file, [90], traits=traits, cache_type_v="q8_0")
+    assert {device.name for device in plan.memories.values()} == {"CPU"}
+    plan = planned(small_file, [90], traits=traits, cache_type_k="q8_0")
+    assert {device.name for device in plan.memories.values()} == {"GPU0"}
+    assert isinstance(plan.attention, PlainAttention)
+
+
+def test_a_type_that_a_backend_only_claims_stays_on_the_cpu(small_file, monkeypatch):
+    monkeypatch.setattr(Backend, "missing_types", ("F16",))
+    assert places(planned(small_file, [90]), "ffn_up") == "CPU CPU CPU CPU"
+
+
 def test_each_weight_on_the_cpu_gets_our_kernels_or_the_gpus_help(experts_file, own_products):
     def offloaded(cores, **options):
         traits, host = {"fetches": True}, {"cores": cores}
@@ -225,6 +239,9 @@ def test_what_cannot_fit_is_refused_with_the_figures(small_file):
         ([], {"n_gpu_layers": 5}, "none was found"),
         ([], {"tensor_split": [1, 1]}, "tensor_split=.* would need a GPU"),
         ([90], {"split_mode": "row"}, "no effect with one device"),
+        ([90, 90], {"tensor_split": [1, 1], "split_mode": "none"}, "no effect with --split-mode"),
+        ([90, 4], {"tensor_split": [1, 1]}, "More may fit without it"),
+        ([], {"n_ctx": 1 << 24}, "A full context would take 32,768 MiB"),
         ([90], {"cpu_moe": True}, "has no experts"),
         ([90], {"override_tensor": "nothing=CPU"}, "in no tensor's name"),
         ([90], {"n_gpu_layers": 2, "op_offload": True}, "--op-offload has no effect"),
@@ -241,7 +258,6 @@ def test_no_option_is_silently_ignored(small_file, free, options, message):
         ({"main_gpu": 2}, InputError, "only GPU0, GPU1"),
         ({"tensor_split": "1,1,1"}, InputError, "3 shares"),
         ({"tensor_split": "1,x"}, InputError, "tensor_split"),
-        ({"tensor_split": [1, 1], "split_mode": "none"}, InputError, "other than none"),
         ({"n_gpu_layers": "most"}, InputError, "'all' or 'auto'"),
         ({"override_tensor": "ffn=GPU2"}, InputError, "There are: CPU, GPU0, GPU1"),
         ({"override_tensor": "ffn"}, InputError, "PATTERN=DEVICE"),

@@ -8,6 +8,7 @@ from llamaloom.hookspecs import Backend, Spec, hookimpl
 class MetalBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
+    missing_types = ("TQ1_0", "TQ2_0")
     no_device = "Metal needs a Mac with Apple Silicon, or a virtual machine that passes its GPU on."
 
 

@@ -95,8 +95,9 @@ class TokenModel:
             "split_mode": split_mode
             if isinstance(split_mode, str)
             else named("split_mode", split_mode),
-            "main_gpu": main_gpu or 0,
+            "main_gpu": 0 if main_gpu in (None, -1) else main_gpu,
             "tensor_split": tensor_split,
+            "rpc": kwargs.pop("rpc_servers", None),  # Its name in older llama-cpp-python.
             "offload_kqv": offload_kqv is None or offload_kqv,
             "op_offload": op_offload,
             "use_mmap": use_mmap,

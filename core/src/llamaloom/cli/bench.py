@@ -1,4 +1,4 @@
-"""Measure speed as llama-bench does. -m, -hf, -p, -n, -d, -t, -ngl and -fa take lists: `-p 1,2`."""
+"""Measure speed as llama-bench does. The flags from -m to -nkvo take lists: `-p 1,2`."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ from ..tools.bench import Test, run_test
 from . import flags
 
 Row = dict[str, Any]
-_SWEPT = ("n_threads", "n_gpu_layers", "flash_attn")
+_SWEPT = ("n_threads", "n_gpu_layers", "flash_attn", "split_mode", "offload_kqv")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t --threads", flags.count, "N", "threads (default: one per physical core)")
     add("-ngl --gpu-layers --n-gpu-layers", str, "N|all|auto", "layers on GPUs (default: auto)")
     add("-fa --flash-attn", flags.switch, "on|off|auto", "fused attention (default: auto)")
+    add("-sm --split-mode", str, "none|layer|row|tensor", "for several GPUs (default: layer)")
+    add("-nkvo --no-kv-offload", flags.switch, "0|1", "keep the context on the CPU (default: 0)")
     parser.add_argument(
         "-r",
         "--repetitions",
@@ -79,12 +81,32 @@ def _measure(arguments: argparse.Namespace, tests: list[Test]) -> Iterator[Row]:
         arguments.threads or [0],
         arguments.gpu_layers or ["auto"],
         arguments.flash_attn or [None],
+        arguments.split_mode or ["layer"],
+        [not kept for kept in arguments.no_kv_offload or [False]],
     )
     for path, *swept in itertools.product(paths, *values):
         options = validate(LoadOptions, given | dict(zip(_SWEPT, swept, strict=True)))
         with contextlib.closing(LoadedModel(path, options)) as model:
             for test in tests:
-                yield run_test(model, test, repetitions=arguments.repetitions)
+                row = run_test(model, test, repetitions=arguments.repetitions)
+                yield row | _placement(options)
+
+
+def _placement(options: LoadOptions) -> Row:
+    return {
+        "split_mode": options.split_mode,
+        "main_gpu": options.main_gpu,
+        "no_kv_offload": not options.offload_kqv,
+        "tensor_split": "/".join(map(str, options.tensor_split)),
+        "n_cpu_moe": options.n_cpu_moe,
+    }
+
+
+def _backends(row: Row) -> str:
+    if not row["gpu_info"]:
+        return str(row["backends"])
+    notes = [f"ngl {row['n_gpu_layers']}", f"sm {row['split_mode']}"]
+    return f"{row['backends']} ({', '.join(notes + ['nkvo'] * row['no_kv_offload'])})"
 
 
 def _write_markdown(rows: Iterable[Row]) -> None:
@@ -97,7 +119,7 @@ def _write_markdown(rows: Iterable[Row]) -> None:
             row["model_type"],
             f"{row['model_size'] / 2**20:.2f} MiB",
             f"{row['model_n_params'] / 1e6:.1f} M",
-            row["backends"] + (f" (ngl {row['n_gpu_layers']})" if row["gpu_info"] else ""),
+            _backends(row),
             row["n_threads"],
             int(row["flash_attn"]),
             row["test"],

@@ -160,7 +160,14 @@ class _Dialogue:
 
 @contextlib.contextmanager
 def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
-    before = signal.signal(signal.SIGINT, lambda *_: action())
+    """A second Ctrl-C does what it did before, should the first have had no effect."""
+
+    def once(*_: object) -> None:
+        signal.signal(signal.SIGINT, before)
+        action()
+
+    before = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, once)
     try:
         yield
     finally:

@@ -93,7 +93,7 @@ class DeviceOptions(Options):
         parts = [value] if isinstance(value, str) else value
         if not (isinstance(parts, list | tuple) and all(isinstance(p, str) for p in parts)):
             return value
-        separator = "[,/]" if info.field_name == "tensor_split" else ","
+        separator = "," if info.field_name == "rpc" else "[,/]"  # llama-bench writes A/B.
         return [piece.strip() for part in parts for piece in re.split(separator, part)]
 
     @field_validator("override_tensor", mode="before")

@@ -185,7 +185,8 @@ class Batcher:
             return
         finally:
             self.in_flight = {}
-        if len(batch.tokens) >= _LEAST_CHUNK:
+        # A step with nothing to read returns before a GPU has done it.
+        if len(batch.tokens) >= _LEAST_CHUNK and (batch.outputs or not self._plan.uses_gpus):
             rate = len(batch.tokens) / max(time.perf_counter() - started, 1e-6)
             self._chunk = max(_LEAST_CHUNK, int(rate * _STALL_SECONDS))
         row = 0

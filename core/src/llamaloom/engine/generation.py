@@ -173,7 +173,8 @@ class Generation(Job):
         readers = options.logprobs, options.prompt_logprobs, callbacks.adjust, callbacks.should_stop
         if needed is None or any(reader is not None for reader in readers):
             return False
-        return 0 < needed + options.ignore_eos * len(self._model.tokenizer.end_tokens) <= count
+        # With one to spare, a stage that cuts to `needed` does so here as it would among all.
+        return 0 < needed + options.ignore_eos * len(self._model.tokenizer.end_tokens) < count
 
     def _answer(self, logits: Floats, ids: NDArray[np.intp] | None = None) -> None:
         options, callbacks, history = self._options, self._recipe.callbacks, self._history

@@ -64,6 +64,10 @@ class Worker:
         if self._process != os.getpid():
             self._open.clear()  # They are the parent's.
             self._survive_fork()
+        with self._runner.plan.machine.impatient():
+            self._stop()
+
+    def _stop(self) -> None:
         with self._lock:
             self._closed, thread = True, self._thread
             if thread is None:
@@ -113,7 +117,11 @@ class Worker:
 
 @atexit.register
 def _stop_all() -> None:
-    """The interpreter is about to free memory that a step would be using."""
+    """The interpreter is about to free memory that a step would be using.
+
+    Metal also aborts the process at exit if any of its memory is still in use.
+    """
     for worker in list(_workers):
-        if worker._thread and worker._process == os.getpid():
+        local_gpus = any(not gpu.remote for gpu in worker._runner.plan.machine.gpus)
+        if (worker._thread or local_gpus) and worker._process == os.getpid():
             worker.close()

@@ -1,9 +1,10 @@
 """Runs graphs on some devices and the CPU, with one lasting pool of threads."""
 
 import os
+import warnings
 from collections.abc import Sequence
 
-from ..errors import ComputeError
+from ..errors import ComputeError, LlamaloomWarning
 from .arena import Arena
 from .devices import Device
 from .library import Handle, ffi, lib
@@ -12,6 +13,7 @@ from .workspace import Work, Workspace
 # After a graph, idle threads spin for this many times 131,072 pauses, a few milliseconds each.
 # One outlasts the gap between two steps. ggml's 50 would keep other Python threads off the cores.
 _POLL = 1
+_numa_strategies: list[str] = []
 
 
 class Brake:
@@ -34,9 +36,14 @@ class Brake:
 
 def spread_over_numa_nodes(device: Device, strategy: str) -> None:
     """This holds for the whole process, and only the first call counts."""
-    device.function("ggml_backend_cpu_numa_init")(
-        getattr(lib, f"GGML_NUMA_STRATEGY_{strategy.upper()}")
-    )
+    if not _numa_strategies:  # ggml would print a complaint.
+        _numa_strategies.append(strategy)
+        device.function("ggml_backend_cpu_numa_init")(
+            getattr(lib, f"GGML_NUMA_STRATEGY_{strategy.upper()}")
+        )
+    elif strategy not in _numa_strategies:
+        message = f"numa={strategy} has no effect: this process uses {_numa_strategies[0]} already."
+        warnings.warn(message, LlamaloomWarning, stacklevel=2)
 
 
 class Executor:

@@ -25,6 +25,9 @@ class Backend:
     rough_sums: ClassVar[bool] = False
     """It sums products in F16 unless told not to, which it then is for unquantized weights."""
 
+    missing_types: ClassVar[Collection[str]] = ()
+    """The names of weight types that its library claims to run, but has no kernel for."""
+
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
 

@@ -46,6 +46,11 @@ class Link(threading.Thread):
                 "again, and load the model again."
             )
 
+    def hang_up(self) -> None:
+        if self.is_alive():  # After a fork it is not, and the connection is the parent's.
+            with contextlib.suppress(OSError):
+                self._worker.socket.shutdown(socket.SHUT_RDWR)
+
     def close(self) -> None:
         """ggml must have freed all that it had on the worker."""
         if not self._closed:
@@ -126,8 +131,10 @@ def _connect(address: Address) -> Connection:
             raise OSError(f"it speaks version {theirs} of the protocol, and this is {ours}")
     except OSError as error:
         worker.close()
+        busy = isinstance(error, ConnectionError | TimeoutError)
         raise ComputeError(
-            f"The RPC worker {address} cannot be used: {protocol.reason(error)}. Check that it is "
+            f"The RPC worker {address} cannot be used: {protocol.reason(error)}. "
+            f"{'It may have too many clients, or be frozen. ' if busy else ''}Check that it is "
             "`llamaloom rpc-worker` of this release, and see its log."
         ) from None
     worker.socket.settimeout(None)

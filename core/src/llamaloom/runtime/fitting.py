@@ -99,9 +99,11 @@ class Fitter:
             if self._fits(count, moved, least):
                 return self._arrange(count, moved, least), reasons
         most = _last(range(count), lambda n: self._fits(n, moved, least))
-        reasons.append(f"Only {most or 0} of {total} layers fit in the free memory.")
-        if most is None:
-            return Choice((None,) * total, moved, least, helped=False), reasons
+        fit = f"Only {most} of {total} layers fit" if most else "No layer fits"
+        told = len(self._shares) > 1 and None not in self._shares.values()
+        reasons.append(f"{fit} in the free memory{', in the shares of --tensor-split' * told}.")
+        if most is None:  # The CPU has its own limit for the context.
+            return Choice((None,) * total, moved, least, helped=False), reasons[-1:]
         return self._arrange(most, moved, least), reasons
 
     def _fits(self, count: int, moved: int, slots: int) -> bool:

@@ -25,7 +25,7 @@ _LEAST_FITTED_CONTEXT = 4096
 _MOST_SHARED_GPU_SLOTS = 32768
 _LEAST_ENCODER_SLOTS = 2048  # Short texts fill their pages badly.
 _MOST_KEPT_STATES = 256
-_TOP = 64
+_TOP = 128
 
 
 class Layout:
@@ -96,7 +96,9 @@ class Layout:
                 if home and options.offload_kqv and self._keeps(home, memory, choice.slots):
                     memories[memory] = home
                 elif home and options.offload_kqv:
-                    refusal = f"{home.name} cannot hold KV memory of this size and type"
+                    refusal = (
+                        f"{home.name} cannot hold KV memory of this size and type, or attend to it"
+                    )
                     placed.refusals[f"{refusal}, so it stays on the CPU."] = None
         attentions = {
             layer: placer.attention(device)
@@ -165,6 +167,8 @@ class Layout:
     def _finds_top(self, output: Device, placed: Placed) -> bool:
         size = self._model.config.vocab_size
         if self.survey.result != "logits" or size <= _TOP or output not in self._machine.gpus:
+            return False
+        if output.remote:  # It claims every operation, and some GPUs lack this one.
             return False
         moved = any(placed.placements[w].device != output for w in self.parts.layers[-1].weights)
         return not moved and probes.finds_top(output, _TOP, size)

@@ -87,7 +87,9 @@ def _gate(g: Graph, node: Tensor, x: Handle) -> Handle:
 
 
 def _expert_gate(g: Graph, node: Tensor, x: Handle, chosen: Handle) -> Handle:
-    both = (expert_product(g, node, layer, x, chosen) for layer in node.subject)
+    # CUDA fuses the three only if both products have the very same input.
+    x = g.reshape(x, (node.shape[0], 1, node.inputs[0].shape[-1]))
+    both = (_product(g, "mul_mat_id", layer.weight, x, chosen) for layer in node.subject)
     return g.op("swiglu_split", *both)
 
 

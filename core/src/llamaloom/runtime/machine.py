@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..config import host
@@ -15,6 +16,7 @@ from ..remote.link import Link
 from ..remote.protocol import Address
 from .backends import Started, remote_backend, start_backends
 
+_PATIENCE_SECONDS = 3
 _MOST_GPUS = 15  # With the CPU, all that ggml's scheduler takes.
 
 
@@ -38,6 +40,19 @@ class Machine:
         """Raise if a worker was lost. Nothing that was read from a device since is of any use."""
         for link in self.links:
             link.check()
+
+    @contextlib.contextmanager
+    def impatient(self) -> Iterator[None]:
+        """Within this, a worker that is frozen or still busy soon counts as lost."""
+        timers = [threading.Timer(_PATIENCE_SECONDS, link.hang_up) for link in self.links]
+        try:
+            for timer in timers:
+                with contextlib.suppress(RuntimeError):  # No thread starts while Python exits.
+                    timer.start()
+            yield
+        finally:
+            for timer in timers:
+                timer.cancel()
 
     def close(self) -> None:
         for link in self.links:

@@ -51,6 +51,7 @@ class Placer:
         self._attending = [m for m in parts.paths if isinstance(m, nn.Attention)]
         self.types = _cache_types(self._attending, options)
         self.attention = functools.cache(self._attention)
+        self._flashes = functools.cache(self._ask_for_flash)
         self._repacking = functools.cache(probes.repacking_buffer_type)
         self._holds, self._multiplies = map(functools.cache, (probes.holds, probes.multiplies))
         self._takes_batches = functools.cache(probes.takes_batches)
@@ -97,6 +98,7 @@ class Placer:
                 helper
                 and weight in shares
                 and not weight.exact
+                and self._knows(helper, plain.type)
                 and self._takes_batches(helper, plain.type, weight.shape, batch)
                 and (quickest == plain or self._prefers(helper, shares[weight], batch, threads))
             ):
@@ -125,6 +127,8 @@ class Placer:
     def _on_device(self, weight: nn.Weight, device: Device) -> Placement | None:
         tensor, shape = self._file.tensors[weight.name], weight.shape
         placement = Placement(tensor, shape, device=device, exact=weight.exact)
+        if not self._knows(device, placement.type):
+            return None
         if weight not in self._parts.products:
             return placement if self._holds(device, placement.type, shape) else None
         if self._row_shares and len(shape) == 2 and weight.name not in self.overrides:
@@ -132,6 +136,9 @@ class Placer:
             if self._multiplies(device, placement.type, shape, rows):
                 return Placement(tensor, shape, device=device, buffer_type=rows, exact=weight.exact)
         return placement if self._multiplies(device, placement.type, shape) else None
+
+    def _knows(self, device: Device, kind: TensorType) -> bool:
+        return kind.name not in self._machine.backends[members(device)[0]].backend.missing_types
 
     def _on_host(self, weight: nn.Weight, *, multiplied: bool) -> Placement:
         tensor, shape, options = self._file.tensors[weight.name], weight.shape, self._options
@@ -153,15 +160,24 @@ class Placer:
         own = backend.attention(device.features) if options.kernels and device.is_cpu else None
         if own and all(own.supports(layer, *types) for layer in layers):
             return OwnAttention(own, *types)
-        heads = {(layer.heads, layer.kv_heads, layer.head_size) for layer in layers}
         needed = options.flash_attn or types[1].block > 1 or len(members(device)) > 1
-        flash = backend.flash_attention and all(probes.flashes(device, *h, types) for h in heads)
-        return (FlashAttention if needed or flash else PlainAttention)(*types)
+        flash = needed or (backend.flash_attention and self._flashes(device))
+        return (FlashAttention if flash else PlainAttention)(*types)
+
+    def _ask_for_flash(self, device: Device) -> bool:
+        # A worker claims every operation, but most GPUs need keys and values of one type.
+        if members(device)[0].remote and self.types[0] is not self.types[1]:
+            return False
+        heads = {(layer.heads, layer.kv_heads, layer.head_size) for layer in self._attending}
+        return all(probes.flashes(device, *sizes, self.types) for sizes in heads)
 
     def keeps(self, device: Device, layer: nn.Module, *, slots: int, states: int) -> bool:
         """Whether a GPU can have a layer's memory."""
         layout: list[tuple[TensorType, Shape]] = []
         if isinstance(layer, nn.Attention):
+            # To attend on the CPU would be to copy all of the layer's memory there in each step.
+            if isinstance(self.attention(device), FlashAttention) and not self._flashes(device):
+                return False
             layout = self.attention(device).pools(layer, slots)
         elif isinstance(layer, nn.Recurrent):
             layout = [(F32, (1 + states, layer.state_size))]

@@ -85,6 +85,8 @@ class Plan:
     """The bytes of the largest graphs. They are measured only where a GPU is in use."""
     reasons: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    remedies: Sequence[str] = ()
+    """What a user could change, should it not fit."""
 
     @property
     def device(self) -> Device:
@@ -133,7 +135,11 @@ class Plan:
         if self.devices == [self.device]:
             return self.device.name
         counts = Counter(self.homes)
-        places = [f"{device.name} ({count} layers)" for device, count in counts.items()]
+        places = [f"{d.name} ({n} layer{'s' * (n > 1)})" for d, n in counts.items()]
+        if self.device not in counts and any(
+            not self.placements[w].device for w in self.parts.products
+        ):
+            places.append(f"{self.device.name} (some weights)")
         places += [d.name for d in self.devices[:-1] if d not in counts]
         return ", ".join(places)
 

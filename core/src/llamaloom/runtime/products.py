@@ -84,6 +84,8 @@ class OwnProducts:
             fused = self._products.gate(g, inputs, *matrices, choices=choices)
             if fused is not None:
                 return g.reshape(fused, node.shape)
+        if not any(experts.weight in self._packed for experts in node.subject):
+            return RULES["expert_gate"](g, node, settle(x), chosen)
         both = (self._experts(g, node, experts, x, chosen) for experts in node.subject)
         return g.op("swiglu_split", *both)
 

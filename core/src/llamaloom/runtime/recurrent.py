@@ -22,9 +22,7 @@ _Advance = Callable[..., tuple[Handle, Handle]]
 def _by_rectangle(advance: _Advance) -> Rule:
     def rule(g: Graph, node: Tensor, *inputs: Handle) -> list[Handle]:
         """The result, and then the writes to the pool."""
-        pool, count = g.stored(node.subject), sum(sequences for sequences, _ in g.rectangles)
-        old = g.step_input("old states", I32, (count,), lambda step: step.old_states)
-        new = g.step_input("new states", I32, (count,), lambda step: step.new_states)
+        pool = g.stored(node.subject)
         results, writes = [], []
         member = row = 0
         for rectangle in g.rectangles:
@@ -33,16 +31,23 @@ def _by_rectangle(advance: _Advance) -> Rule:
                 g.view(x, (*rectangle, *given.shape[1:]), offset=row * math.prod(given.shape[1:]))
                 for x, given in zip(inputs, node.inputs, strict=True)
             ]
-            states = g.op("get_rows", pool, g.view(old, (sequences,), offset=member))
+            old, new = (_rows(g, side, member, sequences) for side in ("old_states", "new_states"))
+            states = g.op("get_rows", pool, old)
             result, states = advance(g, node.subject, rectangle, states, *parts)
             results.append(g.reshape(result, (sequences * tokens, math.prod(node.shape[1:]))))
             states = g.reshape(states, (sequences, node.subject.state_size))
-            writes.append(g.op("set_rows", pool, states, g.view(new, (sequences,), offset=member)))
+            writes.append(g.op("set_rows", pool, states, new))
             member, row = member + sequences, row + sequences * tokens
         whole = functools.reduce(lambda a, b: g.op("concat", a, b, 1), results)
         return [g.reshape(whole, node.shape), *writes]
 
     return rule
+
+
+def _rows(g: Graph, side: str, first: int, count: int) -> Handle:
+    """An input for each rectangle. Views of one would be copied to a GPU for each layer."""
+    part = slice(first, first + count)
+    return g.step_input(f"{side} {first}", I32, (count,), lambda step: getattr(step, side)[part])
 
 
 def _convolve(

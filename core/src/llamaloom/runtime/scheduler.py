@@ -23,7 +23,7 @@ from ..ggml.team import make_team
 from ..hookspecs import Tokenizer
 from ..modelfile import ModelFile, Vocabulary
 from ..plugins import Plugins
-from .advice import idle_options
+from .advice import idle_options, remedies
 from .binding import bind_model
 from .fitting import Choice, Fitter, headroom
 from .layout import Layout
@@ -80,9 +80,11 @@ def schedule(
     if not shares:
         plan = layout.plan(Choice((None,) * len(layout.parts.layers), 0, 0))
         unwanted = options.n_gpu_layers == 0 or options.device
-        reason = "No GPU was asked for." if unwanted else "No installed backend has a GPU."
+        reasons = ["No GPU was asked for." if unwanted else "No installed backend has a GPU."]
+        if machine.accelerator and not plan.offloaded:
+            reasons.append(f"{machine.accelerator.name} takes batches only with --op-offload on.")
         said = idle_options(plan, file, options)
-        return dataclasses.replace(plan, reasons=[reason], warnings=said)
+        return dataclasses.replace(plan, reasons=reasons, warnings=said)
 
     layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
     if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
@@ -119,7 +121,8 @@ def schedule(
         said.append(f"--split-mode {options.split_mode} has no effect with one device.")
     said += idle_options(plan, file, options)
     reasons = [*_explain(layers, len(plan.homes), shares, machine, options), *reasons]
-    return dataclasses.replace(plan, working=working, reasons=reasons, warnings=said)
+    ways = list(remedies(plan, options))
+    return dataclasses.replace(plan, working=working, reasons=reasons, warnings=said, remedies=ways)
 
 
 def check_fit(plan: Plan) -> None:
@@ -133,11 +136,9 @@ def check_fit(plan: Plan) -> None:
         if gpu in machine.gpus and used.total > machine.gpus[gpu].free
     ]
     if short:
-        experts = "move experts with --n-cpu-moe, " if plan.parts.experts else ""
         raise ComputeError(
-            f"The model does not fit: {'; '.join(short)}. Let -ngl auto choose the layers, "
-            f"{experts}lower the context (-c) or the batch (-ub), quantize the context (-ctk q8_0 "
-            "-ctv q8_0), or use a smaller quantization."
+            f"The model does not fit: {'; '.join(short)}. You can {', '.join(plan.remedies)}, or "
+            "use a smaller quantization."
         )
     # Mapped weights are read again when they are dropped, and the pool costs only what is used.
     held = (p for p in set(plan.placements.values()) if not (p.device or p.mapped))
@@ -179,8 +180,6 @@ def _shares(machine: Machine, options: LoadOptions) -> Mapping[Device, float | N
     if any(given[len(gpus) :]):
         raise InputError(f"--tensor-split has {len(given)} shares, but {there}.")
     if options.split_mode == "none":
-        if any(given):
-            raise InputError("--tensor-split needs a --split-mode other than none.")
         return {gpus[options.main_gpu]: 1}
     if any(given):
         return {gpu: share for gpu, share in zip(gpus, given, strict=False) if share}

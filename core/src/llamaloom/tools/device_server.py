@@ -40,10 +40,15 @@ def _end_with_input() -> None:
     os._exit(0)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The worker itself reports a client that leaves."""
+    return getattr(record, "failure", False) and "recv failed" not in record.getMessage()
+
+
 def _main(threads: str, names: str, endpoint: str) -> None:
     threading.Thread(target=_end_with_input, daemon=True).start()
     log, errors = logging.getLogger("llamaloom.ggml"), logging.StreamHandler()
-    errors.addFilter(lambda record: getattr(record, "failure", False))
+    errors.addFilter(_is_news)
     log.setLevel(logging.DEBUG)
     log.addHandler(errors)
     remote, devices, _ = devices_to_lend(names.split(","))

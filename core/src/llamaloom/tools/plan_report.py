@@ -60,7 +60,7 @@ def reasons(plan: Plan) -> Iterator[str]:
         f"The context holds {plan.slots:,} tokens, and one sequence up to {plan.context:,}. "
         f"A step has up to {plan.batch:,}."
     )
-    yield from plan.reasons
+    yield from (*plan.reasons, *plan.machine.problems, *plan.warnings)
     if plan.offloaded and plan.helper:
         yield (
             f"{len(plan.offloaded)} weights on the CPU keep the file's layout, so that "
@@ -80,9 +80,7 @@ def _describe(plan: Plan, layer: Layer) -> tuple[str, str]:
             where = _where(plan, placement, offloaded=weight in plan.offloaded)
             places.setdefault(where, Counter())[weight in plan.parts.experts] += 1
     weights = [
-        where
-        if len(places) == 1
-        else f"{'experts' if not kinds[False] else kinds.total()} on {where}"
+        where if len(places) == 1 else f"{_counted(kinds)} on {where}"
         for where, kinds in places.items()
     ]
     memories = [
@@ -90,6 +88,12 @@ def _describe(plan: Plan, layer: Layer) -> tuple[str, str]:
         for memory in layer.memories
     ]
     return "; ".join(weights), "; ".join(dict.fromkeys(memories))
+
+
+def _counted(kinds: Counter[bool]) -> str:
+    if not kinds[False]:
+        return "experts"
+    return "1 matrix" if kinds.total() == 1 else f"{kinds.total()} matrices"
 
 
 def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
