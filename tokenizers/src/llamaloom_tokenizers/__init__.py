@@ -8,5 +8,8 @@ from llamaloom.hookspecs import Spec, hookimpl
 @hookimpl
 def llamaloom_tokenizers() -> Iterator[Spec]:
     yield Spec("bert", f"{__name__}.wordpiece:WordPieceTokenizer")
+    yield Spec("gemma4", f"{__name__}.gemma4:Gemma4Tokenizer")
     yield Spec("gpt2", f"{__name__}.bpe:BytePairTokenizer")
     yield Spec("llama", f"{__name__}.sentencepiece:SentencePieceTokenizer")
+    yield Spec("rwkv", f"{__name__}.rwkv:RwkvTokenizer")
+    yield Spec("t5", f"{__name__}.unigram:UnigramTokenizer")

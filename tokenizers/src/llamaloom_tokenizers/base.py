@@ -4,12 +4,17 @@ import abc
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamaloom.errors import InputError
 from llamaloom.hookspecs import Tokenizer, TokenKind, Vocabulary
 
-from .roles import end_and_control_tokens, infill_tokens, tokens_of_kind
+from .roles import end_and_control_tokens, infill_tokens, stripping_tokens, tokens_of_kind
 from .specials import SpecialTokens
 
+SPACE = "▁"
+"""How every algorithm but byte-level BPE and RWKV spells a space."""
 CACHED_WORDS = 50_000
 CACHED_WORD_LENGTH = 48
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -22,14 +27,20 @@ class WordTokenizer(Tokenizer):
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, *, bos: int | None, eos: int | None, adds_bos: bool
+        self,
+        vocabulary: Vocabulary,
+        *,
+        bos: int | None,
+        eos: int | None,
+        adds_bos: bool,
+        adds_eos: bool = False,
     ) -> None:
         """The arguments are the defaults for a file that does not say."""
         super().__init__(vocabulary)
         self.bos = vocabulary.token_id("bos", bos)
         self.eos = vocabulary.token_id("eos", eos)
         self.adds_bos = vocabulary.setting("add_bos_token", adds_bos)
-        self.adds_eos = vocabulary.setting("add_eos_token", False)
+        self.adds_eos = vocabulary.setting("add_eos_token", adds_eos)
         for role, token, adds in ("bos", self.bos, self.adds_bos), ("eos", self.eos, self.adds_eos):
             if adds and token is None:
                 raise vocabulary.error(
@@ -44,6 +55,9 @@ class WordTokenizer(Tokenizer):
         )
         self.infill = infill_tokens(vocabulary, self._ids)
         self._byte_values = _byte_values(vocabulary)
+        self._byte_tokens = {byte: token for token, byte in self._byte_values.items()}
+        user_defined = tokens_of_kind(vocabulary, TokenKind.USER_DEFINED)
+        left, right = stripping_tokens(vocabulary, {*self.control_tokens, *user_defined})
         # Merging plain text must never arrive at one of these.
         for token in (*self.control_tokens, *self._byte_values):
             if self._ids.get(spellings[token]) == token:
@@ -51,31 +65,19 @@ class WordTokenizer(Tokenizer):
         self._specials = SpecialTokens(
             spellings,
             control=self.control_tokens,
-            user_defined=tokens_of_kind(vocabulary, TokenKind.USER_DEFINED),
+            user_defined=user_defined,
+            strip_left=left,
+            strip_right=right,
         )
-        self._cache: dict[str, list[int]] = {}
+        # The garbage collector soon stops visiting a tuple of ints, but never a list.
+        self._cache: dict[str, tuple[int, ...]] = {}
 
     def encode(
         self, text: str, *, special: bool = False, literal: Sequence[tuple[int, int]] = ()
     ) -> list[int]:
         _check_text(text)
-        tokens: list[int] = []
-        cache = self._cache
-        for part in self._specials.partition(text, special=special, literal=literal):
-            if isinstance(part, int):
-                tokens.append(part)
-                continue
-            for word in self._split(part):
-                encoded = cache.get(word)
-                if encoded is None:
-                    encoded = self._encode_word(word)
-                    if len(word) <= CACHED_WORD_LENGTH:
-                        # Threads share the cache, and emptying it needs no lock, as eviction would.
-                        if len(cache) >= CACHED_WORDS:
-                            cache.clear()
-                        cache[word] = encoded
-                tokens += encoded
-        return tokens
+        parts = self._specials.partition(text, special=special, literal=literal)
+        return self._encode_parts(list(parts))
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         spelling = self.vocabulary.tokens[token]
@@ -90,20 +92,56 @@ class WordTokenizer(Tokenizer):
                 return bytes([self._byte_values[token]])
         return b""
 
+    def _encode_parts(self, parts: list[str | int]) -> list[int]:
+        tokens: list[int] = []
+        words = iter(self._split([part for part in parts if isinstance(part, str)]))
+        for part in parts:
+            tokens += [part] if isinstance(part, int) else self._encode_words(next(words))
+        return tokens
+
+    def _encode_words(self, words: Iterable[str]) -> list[int]:
+        tokens: list[int] = []
+        cache = self._cache
+        for word in words:
+            try:
+                tokens += cache[word]
+            except KeyError:
+                encoded = tuple(self._encode_word(word))
+                tokens += encoded
+                if len(word) <= CACHED_WORD_LENGTH:
+                    # Threads share the cache, and emptying it needs no lock, as eviction would.
+                    if len(cache) >= CACHED_WORDS:
+                        cache.clear()
+                    cache[word] = encoded
+        return tokens
+
     @abc.abstractmethod
-    def _split(self, text: str) -> Iterable[str]:
-        """The words of a text that holds no special token. No token spans two words."""
+    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
+        """The words of each text, which holds no special token. No token spans two words."""
 
     @abc.abstractmethod
     def _encode_word(self, word: str) -> list[int]: ...
 
-    @abc.abstractmethod
     def _decode(self, spelling: str) -> bytes:
         """The bytes that a normal token's spelling stands for."""
+        return to_bytes(spelling.replace(SPACE, " "))
+
+    def _as_bytes(self, symbol: str) -> list[int]:
+        """Its byte tokens, or none if one of them is missing."""
+        try:
+            return [self._byte_tokens[byte] for byte in to_bytes(symbol)]
+        except KeyError:
+            return []
 
 
 def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def checked_scores(vocabulary: Vocabulary) -> NDArray[np.float32]:
+    if np.isnan(vocabulary.scores).any():
+        raise vocabulary.error("scores", "holds NaN")
+    return vocabulary.scores
 
 
 def _check_text(text: str) -> None:

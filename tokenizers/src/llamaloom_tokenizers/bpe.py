@@ -1,11 +1,13 @@
 """Byte-level BPE, as in GPT-2, Llama 3 and Qwen."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from llamaloom.hookspecs import TokenKind, Vocabulary
 
 from .base import WordTokenizer, to_bytes
-from .merging import merge
+from .gemma4 import VARIANTS, Gemma4Tokenizer
+from .merging import merge, merge_ranks
 from .pretokenizers import find_pretokenizer
 from .roles import tokens_of_kind
 
@@ -20,6 +22,12 @@ _DEFAULT_END = 11
 
 
 class BytePairTokenizer(WordTokenizer):
+    def __new__(cls, vocabulary: Vocabulary) -> Any:
+        # Some files that say gpt2 merge characters and not bytes, which only `pre` tells.
+        if variant := VARIANTS.get(vocabulary.setting("pre", "")):
+            return Gemma4Tokenizer(vocabulary, variant, _DEFAULT_END)
+        return super().__new__(cls)
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         rules = find_pretokenizer(vocabulary)
         bos = _DEFAULT_END if rules.has_bos else None
@@ -28,19 +36,23 @@ class BytePairTokenizer(WordTokenizer):
         merges = vocabulary.strings("merges")
         if not merges and _needs_merges(vocabulary):
             raise vocabulary.error("merges", "is missing")
-        # Backwards, so that a merge that is listed twice keeps its first rank.
-        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+        if vocabulary.setting("metaspace.prepend_scheme", "never") != "never":
+            raise vocabulary.error("metaspace.prepend_scheme", "does not apply to byte-level BPE")
+        self._ranks = merge_ranks(merges)
 
-    def _split(self, text: str) -> Iterable[str]:
-        return self._rules.split(text)
+    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
+        return map(self._rules.split, texts)
 
     def _encode_word(self, word: str) -> list[int]:
-        ids, ranks = self._ids, self._ranks
-        spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
+        ids = self._ids
+        if word.isascii() and word.isprintable():
+            spelling = word.replace(" ", _ALPHABET[32])
+        else:
+            spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
         if self._rules.ignore_merges and spelling in ids:
             return [ids[spelling]]
         tokens = []
-        for symbol in merge(spelling, lambda left, right: ranks.get(f"{left} {right}")):
+        for symbol in merge(spelling, self._ranks, " "):
             if symbol in ids:
                 tokens.append(ids[symbol])
             else:

@@ -1,35 +1,66 @@
 """The merge loop that BPE and SentencePiece share."""
 
 import heapq
-from collections.abc import Callable
+import itertools
+from collections.abc import Mapping
+
+_SHORT = 48
+_NEVER = 1 << 29
 
 
-def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
+def merge(word: str, ranks: Mapping[str, int], joint: str = "") -> list[str]:
     """Start from characters, and join neighbours until no pair has a rank.
 
-    The lowest rank joins first, and of equals the leftmost.
+    A pair's key has `joint` between its halves. The lowest rank joins first, and of equals the
+    leftmost.
     """
+    rank, symbols = ranks.get, list(word)
+    orders = [rank(joint.join(pair), _NEVER) for pair in itertools.pairwise(word)]
+    if len(word) > _SHORT:
+        return _merge_long(word, orders, ranks, joint)
+    # Searching the whole list is quadratic, but runs in C and beats a heap at this size.
+    while orders and (best := min(orders)) != _NEVER:
+        index = orders.index(best)
+        del orders[index]
+        joined = symbols[index] = symbols[index] + symbols.pop(index + 1)
+        if index:
+            orders[index - 1] = rank(f"{symbols[index - 1]}{joint}{joined}", _NEVER)
+        if index < len(orders):
+            orders[index] = rank(f"{joined}{joint}{symbols[index + 1]}", _NEVER)
+    return symbols
+
+
+def _merge_long(word: str, orders: list[int], ranks: Mapping[str, int], joint: str) -> list[str]:
     # A symbol is stored at the index of its first character, so its right neighbour is one
-    # length further on. A symbol that was joined to its left neighbour is left empty.
-    symbols = list(word)
-    size = len(symbols)
+    # length further on. A symbol that was joined to its left neighbour is left empty. `orders`
+    # has each symbol's rank with its right neighbour. The queue holds rank and index in one int.
+    rank, symbols, size = ranks.get, list(word), len(word)
     before = list(range(-1, size))
-    queue = [
-        (order, left, left + 2)
-        for left, order in enumerate(map(rank, word, word[1:]))
-        if order is not None
-    ]
+    queue = [order * size + left for left, order in enumerate(orders) if order != _NEVER]
+    orders.append(_NEVER)
     heapq.heapify(queue)
     while queue:
-        _, left, end = heapq.heappop(queue)
-        right = left + len(symbols[left])
-        if right == left or right >= end or right + len(symbols[right]) != end:
+        order, left = divmod(heapq.heappop(queue), size)
+        if orders[left] != order:
             continue  # One of the two has grown since the pair was queued.
+        right = left + len(symbols[left])
+        end = right + len(symbols[right])
         joined = symbols[left] = word[left:end]
         symbols[right] = ""
+        orders[left] = orders[right] = _NEVER
         before[end] = left
-        if left and (order := rank(symbols[before[left]], joined)) is not None:
-            heapq.heappush(queue, (order, before[left], end))
-        if end < size and (order := rank(joined, symbols[end])) is not None:
-            heapq.heappush(queue, (order, left, end + len(symbols[end])))
+        if left:
+            start = before[left]
+            order = orders[start] = rank(f"{symbols[start]}{joint}{joined}", _NEVER)
+            if order != _NEVER:
+                heapq.heappush(queue, order * size + start)
+        if end < size:
+            order = orders[left] = rank(f"{joined}{joint}{symbols[end]}", _NEVER)
+            if order != _NEVER:
+                heapq.heappush(queue, order * size + left)
     return list(filter(None, symbols))
+
+
+def merge_ranks(merges: list[str]) -> dict[str, int]:
+    # Backwards, so that a merge that is listed twice keeps its first rank.
+    return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))

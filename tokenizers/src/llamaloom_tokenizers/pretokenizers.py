@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import regex
-
 from llamaloom.errors import UnsupportedError, did_you_mean
 from llamaloom.hookspecs import Vocabulary
+
+from .splitting import split
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,7 @@ class PreTokenizer:
     has_bos: bool = True
 
     def split(self, text: str) -> list[str]:
-        words = [text]
-        for pattern in self.patterns:
-            # The one group makes `split` keep the matches, so a pattern must have none of its own.
-            cut = regex.compile(f"({pattern})", regex.VERSION1).split
-            words = [part for word in words for part in cut(word) if part]
-        return words
+        return split(text, self.patterns)
 
 
 _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
@@ -32,11 +27,28 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = rf"'(?:[stmd]|re|ve|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)"
+# Threes from the right. Only a number's first group looks ahead, or it would take quadratic time.
+_THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{3}"
+_UP_TO_THOUSANDS = rf"\P{{N}}*(?:{_THOUSANDS})|\P{{N}}+"
+"""As in llama.cpp, the text before a number stays with its first group."""
+_KANA_AND_HAN = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
 _BLOOM = r" ?[^()|\s.,!?…。，、।۔،]+"
 
 
-def _gpt4(number: str, *, letter: str = r"\p{L}", symbols: str = _SYMBOLS + r"[\r\n]*") -> str:
-    return f"{_CONTRACTION}|{_LEAD}{letter}+|{number}|{symbols}|{_SPACES}"
+def _gpt4(
+    number: str,
+    *,
+    letter: str = r"\p{L}",
+    symbols: str = _SYMBOLS + r"[\r\n]*",
+    spaces: str = _SPACES,
+) -> str:
+    # The first choice only repeats the third's commonest case, which is then found sooner.
+    return f" {letter}+|{_CONTRACTION}|{_LEAD}{letter}+|{number}|{symbols}|{spaces}"
+
+
+def _caseless(number: str, *, letter: str = r"[\p{L}\p{M}]", after: str = r"[\r\n/]*") -> str:
+    # These models cut where the case changes. llama.cpp does not, and we give its tokens.
+    return f"{_LEAD}{letter}+(?:{_CONTRACTION})?|{number}|{_SYMBOLS}{after}|{_SPACES}"
 
 
 def _camel_case(number: str, *, suffix: str = "") -> str:
@@ -47,18 +59,55 @@ def _camel_case(number: str, *, suffix: str = "") -> str:
 
 
 _QWEN35 = _gpt4(_DIGIT, letter=r"[\p{L}\p{M}]", symbols=r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
+_GPT4O = _camel_case(_DIGITS, suffix=f"(?:{_CONTRACTION})?")
+_HAN = r"[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef"
+_HAN += r"\U0002f800-\U0002fa1f]"
+_KIMI = f"{_HAN}+|" + _caseless(_DIGITS, letter=rf"[\p{{L}}--{_HAN}]", after=r"[\r\n]*")
+_YOUTU = (
+    r"[\uac00-\ud7a3\u3131-\u318e]+|[！…“”‘’—：；，\u3001-\u303f\ufe30-\ufe4f]+|[\u3105-\u312f]+|"
+    + _KANA_AND_HAN,
+    _caseless(_DIGIT),
+)
+_JAIS2_SPACES = "|".join(
+    [r"\s*[\r\n]+", *(rf"\s{{{2**power}}}(?!\S)" for power in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s"]
+)
+_EXAONE_MOE = _gpt4(
+    _DIGIT, letter=r"\p{L}(?:[\p{L}\p{M}]| (?=\p{L}))*", symbols=_SYMBOLS + r"[\r\n/]?"
+)
+_CHAMELEON = (
+    "<sentinel:[0-9]+>",
+    "IMGIMG[A-I]{1,4}Z",
+    r"[\t\n]| {4}| {2}",
+    _DIGIT,
+    r"[\p{P}!-/:-@\[-`{-~]",
+    _GPT2,
+)
+_NON_LATIN = r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    # The letters that have a case, in the blocks that the model lists.
+    r"\s?[[\p{Lu}\p{Ll}\p{Lt}\u0295]&&[A-\u0556\u10a0-\u10c5\u13a0-\u13fd\u1c90-\u2cf3\ua640-\ua78e"
+    r"\uab70-\U000104fb\U00010c80-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943]]+",
+    r"\s?[!-/:-~！-／：-～‘-‟、。]+",
+    r"(?<!\s)\s+\Z",
+    _NON_LATIN,
+    r"\p{N}+",
+)
 _DEEPSEEK_CODER = (
     r"[\r\n]",
     r"\s?\p{L}+",
     r"\s?\p{P}+",
-    r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+",
+    _NON_LATIN,
     _DIGIT,
 )
-_DEEPSEEK_V3 = (
-    _DIGITS,
-    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES,
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
+_DEEPSEEK_V3 = (_DIGITS, _KANA_AND_HAN, rf"{_DEEPSEEK_WORDS}[\r\n]*|{_SPACES}")
+_SPARK = (_DIGITS, _KANA_AND_HAN, rf"{_DEEPSEEK_WORDS}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)
+_AFMOE = (
+    _UP_TO_THOUSANDS,
+    r"[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0eff"
+    r"\u1780-\u17ff\u1000-\u109f\u1100-\u11ff]+",
+    _DEEPSEEK_V3[-1],
 )
 
 _FAMILIES = {
@@ -67,10 +116,13 @@ _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": (
         PreTokenizer((_GPT2,))
     ),
+    "modern-bert roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": (
+        PreTokenizer((_GPT2,))
+    ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": (
         PreTokenizer((_DIGIT, _GPT2))
     ),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": (
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": (
         PreTokenizer((_gpt4(_DIGITS),), ignore_merges=True, adds_bos=True)
     ),
     "dbrx smaug-bpe": PreTokenizer((_gpt4(_DIGITS),)),
@@ -79,14 +131,30 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": (
         PreTokenizer((_gpt4(_DIGIT),))
     ),
+    "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_gpt4(_DIGIT),)),
+    "ufakzeka": PreTokenizer((_gpt4(_DIGIT).replace(f"{_CONTRACTION}|", ""),)),
+    "laguna": PreTokenizer((r"\n+", _gpt4(_DIGIT))),
+    "minicpm5": PreTokenizer((_DIGITS, _gpt4(r"\p{N}+")), ignore_merges=True),
+    "k2-horizon": PreTokenizer((_gpt4(_DIGITS, letter=r"[\p{L}\p{M}\u200c\u200d]"),)),
+    "jais-2": PreTokenizer((_gpt4(_DIGITS, spaces=_JAIS2_SPACES),)),
+    "exaone-moe": PreTokenizer((_EXAONE_MOE,)),
     "qwen35": PreTokenizer((_QWEN35,)),
     "seed-coder": PreTokenizer((_gpt4(_DIGIT, symbols=_SYMBOLS),)),
     "tekken pixtral": PreTokenizer((_camel_case(_DIGIT),), ignore_merges=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 talkie minimax-m2": (
-        PreTokenizer((_camel_case(_DIGITS, suffix=f"(?:{_CONTRACTION})?"),))
-    ),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
+    "granite-embed-multi-97m": PreTokenizer((_GPT4O,), ignore_merges=True),
+    "inkling2": PreTokenizer((_GPT4O,), ignore_merges=True, has_bos=False),
+    "tekken-num3": PreTokenizer((_camel_case(_THOUSANDS),), ignore_merges=True, adds_bos=True),
+    "tiny_aya cohere2moe": PreTokenizer((_UP_TO_THOUSANDS, _caseless(_DIGITS))),
+    "youtu": PreTokenizer(_YOUTU, ignore_merges=True),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "chameleon": PreTokenizer(_CHAMELEON, adds_bos=True),
+    "afmoe": PreTokenizer(_AFMOE),
+    "spark2_5": PreTokenizer(_SPARK),
+    "zonos3": PreTokenizer((rf"{_DIGITS}| ?[^\s\p{{L}}\p{{N}}]{{2,}}[\r\n/]*| +(?!\S)",)),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
-    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(_DEEPSEEK_V3),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
     "viking": PreTokenizer((_BLOOM, _DIGIT)),
 }

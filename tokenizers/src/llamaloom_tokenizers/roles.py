@@ -1,9 +1,9 @@
-"""Which tokens end a generation, and which are control tokens.
+"""Which tokens end a generation, which are control tokens, and which swallow white space.
 
 Many files leave these unmarked, so llama.cpp also knows them by their spelling, and so do we.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from llamaloom.hookspecs import TokenKind, Vocabulary
 
@@ -47,6 +47,14 @@ _INFILL = {
 }
 # fmt: on
 _ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_MASK_STRIPPERS = (
+    "jina-v2-de",
+    "jina-v2-es",
+    "jina-v2-code",
+    "mmbert",
+    "nomic-bert-moe",
+    "jina-bert-v3",
+)
 
 
 def tokens_of_kind(vocabulary: Vocabulary, kind: TokenKind) -> list[int]:
@@ -64,6 +72,25 @@ def infill_tokens(vocabulary: Vocabulary, ids: Mapping[str, int]) -> tuple[int, 
         case int(prefix), int(suffix), int(middle):
             return prefix, suffix, middle
     return None
+
+
+def stripping_tokens(vocabulary: Vocabulary, special: Set[int]) -> tuple[Set[int], Set[int]]:
+    """Those that swallow the white space to their left, and to their right.
+
+    GGUF has no key for this, so it goes by the model's name and family.
+    """
+
+    def spelled(*spellings: str) -> set[int]:
+        return {token for token in special if vocabulary.tokens[token] in spellings}
+
+    name = vocabulary.model_name.lower()
+    if {vocabulary.setting("pre", ""), vocabulary.architecture} & {*_MASK_STRIPPERS}:
+        return spelled("<mask>"), set()
+    if "phi-3" in name or "phi3" in name:
+        return set(), special - spelled("<unk>", "<s>", "<|endoftext|>")
+    if "modern-bert" in name:
+        return spelled("[MASK]"), set()
+    return set(), set()
 
 
 def end_and_control_tokens(

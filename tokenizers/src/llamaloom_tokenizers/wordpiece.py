@@ -1,15 +1,16 @@
 """BERT's WordPiece. GGUF marks the pieces that start a word, and not those that continue one."""
 
+import re
 import string
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from llamaloom.hookspecs import Vocabulary
 
-from .base import WordTokenizer, to_bytes
+from .base import SPACE, WordTokenizer
 
-_START = "▁"
 _LONGEST_WORD = 100  # As in transformers, a longer one is unknown.
+_NOT_ASCII = re.compile("([^\0-\x7f]+)")
 _IDEOGRAPHS = (
     (0x3400, 0x4DBF),
     (0x4E00, 0x9FFF),
@@ -32,23 +33,23 @@ class WordPieceTokenizer(WordTokenizer):
         lowercase = vocabulary.setting("normalizer.lowercase", True)
         self._table = _Table(lowercase, vocabulary.setting("normalizer.strip_accents", lowercase))
 
-    def _split(self, text: str) -> Iterable[str]:
-        return text.translate(self._table).split()
+    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
+        return (self._table.apply(text).split() for text in texts)
 
     def _encode_word(self, word: str) -> list[int]:
         if len(word) > _LONGEST_WORD:
             return [self._unknown]
-        tokens, rest, least = [], _START + word, len(_START)
-        while rest:
-            ends = (end for end in range(len(rest), least, -1) if rest[:end] in self._ids)
-            if not (end := next(ends, 0)):
+        ids, tokens, rest, least = self._ids, [], SPACE + word, len(SPACE)
+        while rest not in ids:
+            end = len(rest) - 1
+            while end > least and rest[:end] not in ids:
+                end -= 1
+            if end <= least:
                 return [self._unknown]
-            tokens.append(self._ids[rest[:end]])
+            tokens.append(ids[rest[:end]])
             rest, least = rest[end:], 0
+        tokens.append(ids[rest])
         return tokens
-
-    def _decode(self, spelling: str) -> bytes:
-        return to_bytes(spelling.replace(_START, " "))
 
 
 class _Table(dict[int, str]):
@@ -56,6 +57,19 @@ class _Table(dict[int, str]):
 
     def __init__(self, lowercase: bool, strip_accents: bool) -> None:
         self._lowercase, self._strip_accents = lowercase, strip_accents
+        self._unspaced = {code: self[code].strip(" ") or self[code] or None for code in range(128)}
+
+    def apply(self, text: str) -> str:
+        """The same as `translate`, which is fast only from one ASCII character to another."""
+        parts = [text] if text.isascii() else _NOT_ASCII.split(text)
+        if len(text) < 300 * len(parts):
+            return text.translate(self)
+        parts[::2] = [part.translate(self._unspaced) for part in parts[::2]]
+        parts[1::2] = [part.translate(self) for part in parts[1::2]]
+        text = "".join(parts)
+        for mark in string.punctuation:
+            text = text.replace(mark, f" {mark} ")
+        return text
 
     def __missing__(self, code: int) -> str:
         text = chr(code)

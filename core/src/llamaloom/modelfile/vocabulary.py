@@ -29,6 +29,8 @@ class Vocabulary:
         self.source = source
         """The file's name, for messages."""
         self._metadata = metadata
+        self.model_name = str(metadata.get("general.name", ""))
+        self.architecture = str(metadata.get("general.architecture", ""))
         self.algorithm = self.setting("model", "")
         self.tokens = self.strings("tokens")
         """Bytes that are not UTF-8 appear as surrogate escapes."""
@@ -49,6 +51,15 @@ class Vocabulary:
         value = self._metadata.get(_PREFIX + key, [])
         if not isinstance(value, list) or (value and not isinstance(value[0], str)):
             raise self.error(key, "is not an array of strings")
+        return value
+
+    def data(self, key: str) -> bytes:
+        """An array of bytes, which is empty if the key is absent."""
+        value = self._metadata.get(_PREFIX + key, b"")
+        if isinstance(value, np.ndarray) and value.dtype in (np.int8, np.uint8):
+            return value.tobytes()
+        if not isinstance(value, bytes):
+            raise self.error(key, "is not an array of bytes")
         return value
 
     def token_id(self, role: str, default: int | None = None) -> int | None:

@@ -1,0 +1,74 @@
+"""SentencePiece's character map: rules that replace the longest matching bytes with others.
+
+    size of the trie in bytes (32 bits) | trie | replacements, each ended by NUL
+
+The trie is a double array of 32-bit units. A node's children are at its base XOR their byte:
+
+    a node:   bits 0-7 its byte, 8 a rule ends here, 9 the offset counts in 256s, 10-30 offset
+    a value:  bit 31 set, and below it where the replacement starts
+
+A node's base is its index XOR its offset. If a rule ends at the node, the value is at its base.
+"""
+
+import numpy as np
+
+from llamaloom.hookspecs import Vocabulary
+
+from .base import to_bytes
+
+_KEY = "precompiled_charsmap"
+_IS_VALUE = 1 << 31
+_LONGEST_RULE = 255
+
+
+class CharacterMap:
+    def __init__(self, vocabulary: Vocabulary, data: bytes) -> None:
+        self._vocabulary = vocabulary
+        size = int.from_bytes(data[:4], "little")
+        self._replacements = data[4 + size :]
+        if not size or size % 4 or not self._replacements.endswith(b"\0"):
+            raise vocabulary.error(_KEY, "is truncated, or gives a wrong size for its rules")
+        units = np.frombuffer(data, "<u4", size // 4, offset=4).astype(np.int64)
+        is_node = units < _IS_VALUE
+        bases = np.arange(len(units)) ^ ((units >> 10) << ((units >> 6) & 8))
+        # No rule holds a NUL, and units that are not in use may look as if one did.
+        labels = np.where(is_node & (units & 0xFF > 0), units & 0xFF, -1)
+        ends = (labels > 0) & (units & 0x100 > 0)
+        if max(bases[0], bases[labels > 0].max(initial=0)) >= len(units):
+            raise vocabulary.error(_KEY, "has a rule that leads outside the map")
+        self._values = np.full(len(units), -1)
+        self._values[ends] = units[bases[ends]] % _IS_VALUE
+        if self._values.max() >= len(self._replacements):
+            raise vocabulary.error(_KEY, "has a rule whose replacement is outside the map")
+        self._bases = bases
+        self._labels = np.append(labels, np.full(256, -1)).astype(np.int16)
+
+    def apply(self, text: str) -> str:
+        data, replacements = to_bytes(text), self._replacements
+        parts: list[bytes] = []
+        position = 0
+        for start, end, value in self._matches(data):
+            if start >= position:
+                replacement = replacements[value : replacements.index(0, value)]
+                parts += data[position:start], replacement
+                position = end
+        parts.append(data[position:])
+        return b"".join(parts).decode(errors="surrogateescape")
+
+    def _matches(self, data: bytes) -> list[tuple[int, int, int]]:
+        """The longest rule at each byte that has one. The walks from all bytes go in step."""
+        codes = np.frombuffer(data + b"\0", np.uint8)
+        starts, bases, byte = np.arange(len(codes)), self._bases[:1], codes
+        found: dict[int, tuple[int, int, int]] = {}
+        for length in range(1, _LONGEST_RULE + 2):
+            nodes = bases ^ byte
+            alive = (self._labels.take(nodes) == byte).nonzero()[0]
+            if not len(alive):
+                return sorted(found.values())
+            starts, nodes = starts.take(alive), nodes.take(alive)
+            values = self._values.take(nodes)
+            ended = (values >= 0).nonzero()[0]
+            for start, value in zip(starts[ended].tolist(), values[ended].tolist(), strict=True):
+                found[start] = start, start + length, value
+            bases, byte = self._bases.take(nodes), codes[length:].take(starts)
+        raise self._vocabulary.error(_KEY, f"has a rule of over {_LONGEST_RULE} bytes, or a loop")
