@@ -133,7 +133,8 @@ def test_byte_fallback_merges_become_scores_in_sentencepieces_order(tmp_path):
 
 def test_unusable_sentencepiece_models_are_explained(tmp_path):
     for options, cause in [
-        ({"model_type": "unigram"}, "unigram"),
+        ({"model_type": "word"}, "word kind"),
+        ({"treat_whitespace_as_suffix": True}, "ends of words"),
         ({"normalization_rule_name": "nfkc"}, "nfkc"),
         ({"byte_fallback": False}, "byte fallback"),
     ]:

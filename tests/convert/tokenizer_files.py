@@ -1,6 +1,7 @@
 """Small tokenizers of each kind, trained by the libraries that define the formats."""
 
 import io
+import json
 
 from tests.convert.helpers import TEXTS, edit_json
 
@@ -90,6 +91,28 @@ def save_sentencepiece(folder, **options):
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **names)
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def save_gemma(folder):
+    """BPE on characters with Gemma's steps, and with tokens that span words."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    special = ["<pad>", "<eos>", "<bos>", "<unk>"]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=[*special, *(f"<0x{byte:02X}>" for byte in range(256))],
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([*"\n".join(TEXTS).split("\n"), *["\n\n"] * 9], trainer)
+    definition = json.loads(tokenizer.to_str())
+    definition["added_tokens"] = definition["added_tokens"][: len(special)]
+    clear_tokenizer(folder)
+    edit_json(folder / "tokenizer.json", **definition)
+    edit_json(folder / "tokenizer_config.json", bos_token="<bos>", eos_token="<eos>")
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 def save_byte_fallback(folder):

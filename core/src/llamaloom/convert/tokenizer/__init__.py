@@ -17,6 +17,7 @@ from .sentencepiece import from_sentencepiece
 from .special import special_keys
 from .table import TokenTable
 from .templates import template_keys
+from .unigram import from_unigram, is_unigram
 
 __all__ = ["tokenizer_metadata"]
 
@@ -40,10 +41,10 @@ def tokenizer_metadata(
         for id, token in (settings.get("added_tokens_decoder") or {}).items():
             table.add(int(id), token["content"], special=token.get("special", False))
 
-    keys |= special_keys(folder, table, hf_config, definition, settings)
-    if table.has_scores and isinstance(settings.get("add_prefix_space"), bool):
+    keys = special_keys(folder, table, hf_config, definition, settings) | keys
+    if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = settings["add_prefix_space"]
-    keys |= table.to_gguf()
+    keys |= table.to_gguf(raw_spaces=keys["model"] == "llama")
     ggml_keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return ggml_keys | template_keys(folder, settings)
 
@@ -58,6 +59,8 @@ def _read_vocabulary(
             return from_byte_level(definition, table, path)
         if is_wordpiece(definition):
             return from_wordpiece(definition, table, path)
+        if is_unigram(definition):
+            return from_unigram(definition, table, path)
         if definition and not model.exists():
             return from_byte_fallback(definition, table, path)
     if not model.exists():

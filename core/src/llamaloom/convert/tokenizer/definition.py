@@ -10,7 +10,7 @@ from ...modelfile import TokenKind
 from .pretokenizers import recognise
 from .table import SPACE, TokenTable, unsupported
 
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
@@ -32,13 +32,13 @@ def from_byte_level(definition: Mapping[str, Any], table: TokenTable, path: Path
     for step in steps(definition.get("normalizer")):
         # GGUF cannot ask for NFC. Nearly all text is in that form, and llama.cpp does without.
         if step["type"] != "NFC":
-            raise unsupported(path, f"the normalizer {_show(step)}")
+            raise unsupported(path, f"the normalizer {show(step)}")
     splitters = steps(definition["pre_tokenizer"])
     ignore_merges = bool(model.get("ignore_merges"))
     pre = recognise(splitters, ignore_merges=ignore_merges)
     if pre is None:
         raise unsupported(
-            path, f"the pre-tokenizer {_show(splitters)} with ignore_merges {_show(ignore_merges)}"
+            path, f"the pre-tokenizer {show(splitters)} with ignore_merges {show(ignore_merges)}"
         )
     for text, id in model["vocab"].items():
         table.put(id, text, TokenKind.NORMAL)
@@ -52,20 +52,22 @@ def from_byte_fallback(
     model = _bpe_model(definition, path)
     if not model.get("byte_fallback"):
         raise unsupported(path, "a BPE model that is not byte-level and has no byte fallback")
-    space_prefix = False
+    space_prefix = is_gemma = False
     for step in steps(definition.get("normalizer")) + steps(definition.get("pre_tokenizer")):
         match step:
             case {"type": "Prepend", "prepend": "▁"}:
                 space_prefix = True
             case {"type": "Metaspace", "replacement": "▁"}:
-                never = step.get("prepend_scheme") == "never"
-                space_prefix |= not never and step.get("add_prefix_space", True)
+                space_prefix |= adds_space(step)
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 pass
+            # Gemma's step, which finds no space left to split at.
+            case {"type": "Split", "pattern": {"String": " "}} if definition.get("normalizer"):
+                is_gemma = True
             case _:
-                raise unsupported(path, f"the text preparation step {_show(step)}")
+                raise unsupported(path, f"the text preparation step {show(step)}")
 
-    # GGUF has no merges for this algorithm: the pair whose result scores highest is merged first.
+    # GGUF's llama has no merges: the pair whose result scores highest is merged first.
     merges = _merges(model)
     ranks: dict[str, int] = {}
     for rank, (left, right) in enumerate(merges):
@@ -73,11 +75,28 @@ def from_byte_fallback(
     if SPACE not in model["vocab"]:
         raise unsupported(path, f"a vocabulary without {SPACE!r} for the space")
     for text, id in model["vocab"].items():
-        kind = TokenKind.BYTE if _BYTE.fullmatch(text) else TokenKind.NORMAL
+        kind = TokenKind.BYTE if BYTE.fullmatch(text) else TokenKind.NORMAL
         if text == (model.get("unk_token") or "<unk>"):
             kind = TokenKind.UNKNOWN
         table.put(id, text, kind, -float(ranks.get(text, len(merges))))
-    return {"model": "llama", "pre": "default", "add_space_prefix": bool(space_prefix)}
+    if not is_gemma:
+        return {"model": "llama", "pre": "default", "add_space_prefix": space_prefix}
+    # GGUF's gemma4 keeps the merges, but puts no space first and never merges across a line's end.
+    if space_prefix:
+        raise unsupported(path, "both Gemma's steps and a space before the text")
+    if mixed := [a + b for a, b in merges if "\n" in a + b and (a + b).strip("\n")]:
+        raise unsupported(path, f"Gemma's steps and the token {mixed[0]!r}, which spans lines")
+    return {
+        "model": "gemma4",
+        "merges": [f"{left} {right}" for left, right in merges],
+        "add_space_prefix": False,
+        "add_bos_token": True,
+    }
+
+
+def adds_space(metaspace: Mapping[str, Any]) -> bool:
+    never = metaspace.get("prepend_scheme") == "never"
+    return not never and bool(metaspace.get("add_prefix_space", True))
 
 
 def is_wordpiece(definition: Mapping[str, Any]) -> bool:
@@ -97,7 +116,7 @@ def from_wordpiece(definition: Mapping[str, Any], table: TokenTable, path: Path)
         ] if model["continuing_subword_prefix"] == "##":
             lowercase, strip = bool(settings["lowercase"]), settings.get("strip_accents")
         case others:
-            raise unsupported(path, f"a WordPiece model with the steps {_show(others)}")
+            raise unsupported(path, f"a WordPiece model with the steps {show(others)}")
     for text, id in model["vocab"].items():
         table.put(id, text[2:] if text.startswith("##") else SPACE + text, TokenKind.NORMAL)
     return {
@@ -125,5 +144,5 @@ def _merges(model: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(left, right) for left, right in pairs]
 
 
-def _show(value: object) -> str:
+def show(value: object) -> str:
     return f"{json.dumps(value, ensure_ascii=False):.600}"

@@ -1,8 +1,8 @@
 """Reads tokenizer.model, a protocol buffer of which we need these fields:
 
 1 piece (repeated): 1 text, 2 score, 3 kind (numbered as TokenKind)
-2 trainer:          3 algorithm
-3 normalizer:       1 name, 2 character map, 3 add a space in front
+2 trainer:          3 algorithm, 24 a space ends a word
+3 normalizer:       1 name, 2 character map, 3 add a space in front, 4 remove extra spaces
 """
 
 import struct
@@ -26,18 +26,27 @@ def from_sentencepiece(data: bytes, table: TokenTable, path: Path) -> dict[str, 
     trainer, normalizer = (dict(_fields(dict(fields).get(number, b""))) for number in (2, 3))
 
     algorithm = _ALGORITHMS.get(trainer.get(3, 1), "unknown")
-    if algorithm != "BPE":
+    if algorithm not in ("BPE", "unigram"):
         raise unsupported(path, f"a SentencePiece model of the {algorithm} kind")
-    if normalizer.get(2):
+    if trainer.get(24):
+        raise unsupported(path, "a SentencePiece model that puts spaces at the ends of words")
+    keys = {"model": "llama", "pre": "default", "add_space_prefix": bool(normalizer.get(3, 1))}
+    if algorithm == "unigram":
+        keys |= {"model": "t5", "remove_extra_whitespaces": bool(normalizer.get(4, 1))}
+        if normalizer.get(2):
+            keys["precompiled_charsmap"] = normalizer[2]
+    elif normalizer.get(2):
         raise unsupported(path, f"the normalizer {normalizer.get(1, b'').decode()!r}")
-    if not any(piece.get(3) == TokenKind.BYTE for piece in pieces):
+    elif not any(piece.get(3) == TokenKind.BYTE for piece in pieces):
         raise unsupported(path, "a SentencePiece model without byte fallback")
     for id, piece in enumerate(pieces):
         if len(score := piece.get(2, bytes(4))) != 4:
             raise ValueError(f"the score of piece {id} is not a float")
         kind = TokenKind(piece.get(3, TokenKind.NORMAL))
         table.put(id, piece.get(1, b"").decode(), kind, struct.unpack("<f", score)[0])
-    return {"model": "llama", "pre": "default", "add_space_prefix": bool(normalizer.get(3, 1))}
+        if kind is TokenKind.UNKNOWN:
+            keys["unknown_token_id"] = id
+    return keys
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

@@ -63,10 +63,10 @@ class TokenTable:
     def find(self, text: str) -> int | None:
         return self._texts.index(text) if text in self._texts else None
 
-    def to_gguf(self) -> dict[str, Any]:
+    def to_gguf(self, *, raw_spaces: bool) -> dict[str, Any]:
         # User-defined tokens are looked for in the raw text, where a space is still a space.
         texts = [
-            text.replace(SPACE, " ") if self.has_scores and kind is TokenKind.USER_DEFINED else text
+            text.replace(SPACE, " ") if raw_spaces and kind is TokenKind.USER_DEFINED else text
             for text, kind in zip(self._texts, self._kinds, strict=True)
         ]
         text, count = Counter(texts).most_common(1)[0]
