@@ -1,9 +1,14 @@
 """Small vocabularies, and text that tends to split badly."""
 
+import contextlib
+import json
 import random
+from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tokenizing import write_vocabulary
+from llamaloom.convert.tokenizer import tokenizer_metadata
 from llamaloom.modelfile import ModelFile, TokenKind, Vocabulary
 from llamaloom.plugins import installed_plugins
 
@@ -33,13 +38,53 @@ def awkward_texts(count, *, extra=()):
 
 def build(**keys):
     """A tokenizer from keys that are named without `tokenizer.ggml.`."""
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return _tokenizer(Vocabulary(metadata, source="test.gguf"))
+    return from_keys({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
 
 
 def load(path, overrides=None):
     with ModelFile(path, overrides=overrides) as file:
         return _tokenizer(Vocabulary(file.metadata, source=path.name))
+
+
+def from_hub(repository):
+    """A real model's folder, with only what its tokenizer needs."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, allow_patterns=["tokenizer*", "config.json"]))
+
+
+def converted_keys(folder, size=None):
+    config = {} if size else json.loads((folder / "config.json").read_text())
+    return tokenizer_metadata(folder, config, size or config["vocab_size"])
+
+
+def from_keys(metadata):
+    """A list of numbers becomes an array, as it does on its way through a file."""
+    numbers = [key for key in metadata if key.endswith((".token_type", ".scores"))]
+    metadata = metadata | {key: np.asarray(metadata[key]) for key in numbers}
+    return _tokenizer(Vocabulary(metadata, source="test.gguf"))
+
+
+def framed(tokenizer, tokens):
+    return [tokenizer.bos] * tokenizer.adds_bos + tokens + [tokenizer.eos] * tokenizer.adds_eos
+
+
+def assert_agrees_with_llama_cpp(metadata, folder, texts):
+    import llama_cpp
+
+    path = write_vocabulary(folder / "vocabulary.gguf", metadata)
+    ours = load(path)
+    with contextlib.closing(llama_cpp.Llama(str(path), vocab_only=True, verbose=False)) as peer:
+        vocab = llama_cpp.llama_model_get_vocab(peer.model)
+        for text in texts:
+            data = text.encode(errors="surrogateescape")
+            for parse in (True, False):
+                expected = peer.tokenize(data, add_bos=True, special=parse)
+                assert framed(ours, ours.encode(text, special=parse)) == expected, text
+        buffer = bytes(1024)
+        for token in range(0, len(ours.vocabulary.tokens), 7):
+            size = llama_cpp.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)
+            assert ours.piece(token, special=True) == buffer[:size]
 
 
 def small_bpe(*, merges=(), normal=(), control=(), user_defined=(), **keys):

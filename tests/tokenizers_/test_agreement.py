@@ -3,13 +3,25 @@
 import itertools
 import json
 import random
+import unicodedata
 
 import numpy as np
 import pytest
 
-from llamaloom.modelfile import TokenKind
+from llamaloom.modelfile import ModelFile, TokenKind
 from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
-from tests.tokenizers_.helpers import ALPHABET, CORPUS_VOCABULARIES, awkward_texts, build, load
+from tests.tokenizers_.helpers import (
+    ALPHABET,
+    CORPUS_VOCABULARIES,
+    assert_agrees_with_llama_cpp,
+    awkward_texts,
+    build,
+    converted_keys,
+    framed,
+    from_hub,
+    from_keys,
+    load,
+)
 
 
 @pytest.mark.parametrize("name", [*CORPUS_VOCABULARIES, "bert-bge"])
@@ -43,6 +55,51 @@ def test_smollm_agrees_with_hugging_face(smollm_folder):
         reference.encode_special_tokens = not special
         for text in texts:
             assert tokenizer.encode(text, special=special) == reference.encode(text).ids, text
+
+
+@pytest.mark.parametrize(
+    "repository",
+    [
+        "openai-community/gpt2",
+        "EleutherAI/pythia-70m",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google-bert/bert-base-multilingual-cased",
+    ],
+)
+def test_converted_models_agree_with_hugging_face(repository):
+    import tokenizers
+
+    folder = from_hub(repository)
+    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference.no_padding()
+    reference.no_truncation()
+    ours = from_keys(converted_keys(folder))
+    texts = awkward_texts(600, extra=["<|endoftext|>", "[SEP]"])
+    mostly_ascii = " The QUICK-brown fox,\tisn't\x7f [here]\x0b!\n" * 200
+    for text in [*texts, mostly_ascii, mostly_ascii.join(texts[:9])]:
+        if "pythia" in repository:  # GGUF has no key that asks BPE for this.
+            text = unicodedata.normalize("NFC", text)
+        assert framed(ours, ours.encode(text, special=True)) == reference.encode(text).ids, text
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"general.name": "Phi-3 mini"},
+        {"general.name": "modern-bert"},
+        {"tokenizer.ggml.pre": "mmbert"},
+    ],
+)
+def test_tokens_swallow_white_space_as_in_llama_cpp(corpus, tmp_path, names):
+    with ModelFile(corpus / "vocabs" / "ggml-vocab-llama-spm.gguf") as file:
+        keys = {k: v for k, v in file.metadata.items() if k.startswith("tokenizer.")}
+    keys = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in keys.items()}
+    added = ["<|endoftext|>", "<|user|>", "<mask>", "[MASK]", "\n\n"]
+    keys["tokenizer.ggml.tokens"][-5:] = added
+    keys["tokenizer.ggml.token_type"][-5:] = [3, 3, 3, 4, 4]
+    texts = awkward_texts(500, extra=[*added, "<s>", "</s>", " ", "\n"] * 6)
+    assert_agrees_with_llama_cpp(keys | names, tmp_path, texts)
 
 
 @pytest.mark.peer

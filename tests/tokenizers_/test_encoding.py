@@ -5,7 +5,8 @@ import pytest
 
 from llamaloom.errors import InputError, ModelFileError, UnsupportedError
 from llamaloom.modelfile import TokenKind
-from llamaloom_tokenizers import base
+from llamaloom_tokenizers import base, splitting
+from llamaloom_tokenizers.cutting import Cutter
 from llamaloom_tokenizers.merging import merge
 from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
 from tests.tokenizers_.helpers import awkward_texts, build, decode, load, small_bpe, spell
@@ -21,33 +22,59 @@ def small_sentencepiece(pieces, **keys):
 
 def test_merging_agrees_with_a_plain_search():
     generator = random.Random(0)
+
+    class Ranks(dict):
+        def get(self, key, default=None):
+            order = self.setdefault(key, generator.choice([None, 0, 1, 2, 3]))
+            return default if order is None else order
+
     for _ in range(500):
-        ranks = {}
-
-        def rank(left, right, ranks=ranks):
-            return ranks.setdefault((left, right), generator.choice([None, 0, 1, 2, 3]))
-
-        word = "".join(generator.choices("abc", k=generator.randrange(30)))
+        ranks, joint = Ranks(), generator.choice(["", " "])
+        word = "".join(generator.choices("abc", k=generator.randrange(100)))
         symbols = list(word)
         while pairs := [
             (order, i)
             for i in range(len(symbols) - 1)
-            if (order := rank(*symbols[i : i + 2])) is not None
+            if (order := ranks.get(joint.join(symbols[i : i + 2]))) is not None
         ]:
             _, i = min(pairs)
             symbols[i : i + 2] = [symbols[i] + symbols[i + 1]]
-        assert merge(word, rank) == symbols
+        assert merge(word, ranks, joint) == symbols
 
 
 def test_a_long_word_takes_a_linear_number_of_lookups():
     lookups = []
 
-    def rank(left, right):
-        lookups.append(left)
-        return len(left) if left == right and len(left) < 8 else None
+    class Ranks(dict):
+        def get(self, key, default=None):
+            lookups.append(key)
+            return super().get(key, default)
 
-    assert merge("a" * 80_000, rank) == ["a" * 8] * 10_000
+    ranks = Ranks({"a a": 1, "aa aa": 2, "aaaa aaaa": 4})
+    assert merge("a" * 80_000, ranks, " ") == ["a" * 8] * 10_000
     assert len(lookups) < 3 * 80_000
+
+
+def test_cuts_fall_only_where_no_token_could_lie():
+    generator = random.Random(0)
+    for _ in range(50):
+        spellings = ["".join(generator.choices("ab▁\0\udcff🦙", k=3)) for _ in range(4)]
+        texts = ["".join(generator.choices([*spellings, *"abc"], k=k)) for k in (9, 0, 1, 9)]
+        for text, words in zip(texts, Cutter(spellings).cut(texts), strict=True):
+            assert "".join(words) == text
+            for spelling in spellings:
+                assert sum(word.count(spelling) for word in words) == text.count(spelling)
+    assert Cutter(["ab"]).cut(["abba", "b"]) == [["ab", "b", "a"], ["b"]]
+
+
+@pytest.mark.parametrize("name", {rules.patterns: n for n, rules in PRETOKENIZERS.items()}.values())
+def test_long_and_short_texts_are_split_alike(name, monkeypatch):
+    whole = "".join(awkward_texts(200, extra=["\udcff", " " * 40]))
+    texts = whole, whole.encode("ascii", "ignore").decode()
+    monkeypatch.setattr(splitting, "LONG_TEXT", 1 << 30)
+    expected = [PRETOKENIZERS[name].split(text) for text in texts]
+    monkeypatch.setattr(splitting, "LONG_TEXT", 0)
+    assert [PRETOKENIZERS[name].split(text) for text in texts] == expected
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
@@ -176,6 +203,16 @@ def test_a_lone_surrogate_is_refused():
         ({"model": "gpt2", "merges": np.arange(3)}, "merges is not an array of strings"),
         ({"model": "gpt2", "merges": ["a b"], "pre": 7}, "pre is not of the type str"),
         ({"model": "gpt2", "merges": ["a b"], "add_bos_token": True}, "bos_token_id names no"),
+        ({"model": "gemma4", "bos_token_id": 0}, "merges is missing"),
+        (
+            {"model": "gemma4", "bos_token_id": 0, "metaspace.prepend_scheme": "always"},
+            "scheme is 'always'",
+        ),
+        ({"model": "gpt2", "merges": ["a b"], "metaspace.prepend_scheme": "first"}, "not apply"),
+        ({"model": "rwkv", "tokens": ["a", r"\x4"]}, "broken escape"),
+        ({"model": "t5", "tokens": ["a", "b"]}, "unknown_token_id names no"),
+        ({"model": "t5", "scores": np.array([0, np.nan, 0])}, "scores holds NaN"),
+        ({"model": "t5", "precompiled_charsmap": np.arange(9)}, "is not an array of bytes"),
         ({"token_type": np.array([1, 1, 6])}, "byte token 2 as 'ab'"),
         ({"scores": np.array([0, np.nan, 0])}, "scores holds NaN"),
         ({"eot_token_id": "two"}, "eot_token_id is not of the type int"),

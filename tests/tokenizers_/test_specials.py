@@ -1,8 +1,10 @@
+import random
+
 import numpy as np
 import pytest
 
 from llamaloom.modelfile import TokenKind
-from tests.tokenizers_.helpers import build, small_bpe, spell
+from tests.tokenizers_.helpers import build, from_keys, small_bpe, spell
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,35 @@ def test_literal_text_merges_with_its_neighbours():
 
 def test_the_longer_of_two_overlapping_tokens_wins(tokenizer):
     assert spell(tokenizer, tokenizer.encode("abcdab")) == ["a", "bcd", "ab"]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ({}, [" ", "<mask>", " ", "<s>", " "]),
+        ({"general.name": "Phi-3 Mini"}, [" ", "<mask>", "<s>", " "]),
+        ({"general.architecture": "nomic-bert-moe"}, ["<mask>", " ", "<s>", " "]),
+    ],
+)
+def test_some_models_tokens_swallow_white_space(names, expected):
+    keys = {"model": "rwkv", "tokens": [" ", "<mask>", "<s>"], "token_type": np.array([1, 3, 3])}
+    tokenizer = from_keys(names | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert spell(tokenizer, tokenizer.encode(" <mask> <s> ", special=True)) == expected
+
+
+def test_overlapping_tokens_are_found_as_a_plain_search_finds_them():
+    def plain(text, spellings):
+        if not text or not spellings:
+            return list(text)
+        first, *others = (plain(part, spellings[1:]) for part in text.split(spellings[0]))
+        return first + [token for part in others for token in (spellings[0], *part)]
+
+    generator = random.Random(0)
+    for _ in range(50):
+        spellings = ["".join(generator.choices("ab", k=length)) for length in (6, 5, 3, 2)]
+        tokenizer = small_bpe(user_defined=spellings)
+        text = "".join(generator.choices("ab", k=200))
+        assert spell(tokenizer, tokenizer.encode(text)) == plain(text, spellings)
 
 
 def test_well_known_endings_end_a_generation_and_are_control_tokens():
