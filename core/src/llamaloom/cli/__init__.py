@@ -13,6 +13,7 @@ from ..errors import LlamaloomError
 _COMMANDS = {
     "run": "answer a prompt, or chat",
     "embed": "turn texts into vectors, or rank them against a query",
+    "tokenize": "turn a text into tokens, or tokens into text",
     "bench": "measure prompt and generation speed",
     "batched-bench": "measure the speed of several requests at once",
     "inspect": "describe a model, and with --plan where it would go and why",
