@@ -7,10 +7,10 @@ from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
-from . import engine, footprint, machine, quality, speed
+from . import engine, footprint, machine, quality, sampling, speed, tokenizing
 from .models import LARGE, MEDIUM, RANDOM, SMALL, model_path
 
-_PARTS = ("speed", "engine", "footprint", "quality")
+_PARTS = ("speed", "engine", "sampling", "tokenizing", "footprint", "quality")
 
 
 def main() -> None:
@@ -49,6 +49,10 @@ def main() -> None:
         speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
+    if "sampling" in parts:
+        sampling.report((models or [SMALL])[0], threads=threads, rounds=arguments.rounds)
+    if "tokenizing" in parts:
+        tokenizing.report(list(map(str, map(model_path, models or ()))), rounds=arguments.rounds)
     if "footprint" in parts:
         footprint.report(models or [SMALL, LARGE], threads=threads, rounds=arguments.rounds)
     if "quality" in parts:

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from ctypes import byref, pointer
 from typing import Any
 
 import llama_cpp as c
@@ -22,6 +23,7 @@ class Peer:
                 print("llama.cpp has no GPU here, so the ratios mean nothing.", file=sys.stderr)
                 loading = c.llama_model_default_params()
         model = c.llama_model_load_from_file(settings["path"].encode(), loading)
+        self.vocabulary = c.llama_model_get_vocab(model)
         options = c.llama_context_default_params()
         options.n_ctx = settings["context"]
         options.n_batch = options.n_ubatch = BATCH
@@ -67,6 +69,28 @@ class Peer:
         c.llama_batch_free(batch)
         return time.perf_counter() - started
 
+    def constrained(self, prompt: list[int], grammar: str) -> float:
+        """As llama.cpp's programs do: all tokens are checked only if the first choice fails."""
+        self.rewind_to([])
+        started = time.perf_counter()
+        rules = c.llama_sampler_init_grammar(self.vocabulary, grammar.encode(), b"root")
+        strict = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())
+        c.llama_sampler_chain_add(strict, rules)
+        c.llama_sampler_chain_add(strict, c.llama_sampler_clone(self.sampler))
+        self.decode(prompt)
+        while True:
+            one = c.llama_token_data(token := self.sample(), 1, 0)
+            c.llama_sampler_apply(
+                rules, byref(c.llama_token_data_array(pointer(one), 1, -1, False))
+            )
+            if one.logit == 1:
+                c.llama_sampler_accept(rules, token)
+            else:
+                token = c.llama_sampler_sample(strict, self.context, -1)
+            if c.llama_vocab_is_eog(self.vocabulary, token):
+                return time.perf_counter() - started
+            self.decode([token])
+
     def rewind_to(self, tokens: list[int]) -> None:
         known = len(tokens) if tokens == self._held else 0
         c.llama_memory_seq_rm(c.llama_get_memory(self.context), 0, known, -1)
@@ -81,6 +105,9 @@ def main() -> None:
     print(time.perf_counter() - started, flush=True)
     for line in sys.stdin:
         test = json.loads(line)
+        if "grammar" in test:
+            print(peer.constrained(test["tokens"], test["grammar"]), flush=True)
+            continue
         if settings["sequences"] > 1:
             print(peer.together(test["tokens"], test["steps"]), flush=True)
             continue

@@ -303,7 +303,7 @@ def test_a_slip_is_named(engine, call, message):
         call(engine)
 
 
-def test_a_templates_name_is_not_taken_for_its_source(tiny_file):
+def test_a_templates_path_is_not_taken_for_its_source(tiny_file):
     refused = pytest.raises(ChatTemplateError, match="never reads `messages`")
-    with Engine(tiny_file, chat_template="chatml") as engine, refused:
+    with Engine(tiny_file, chat_template="./chat.jinja") as engine, refused:
         engine.chat("a")

@@ -114,7 +114,7 @@ def test_threads_and_interleaved_streams_each_get_their_own_answer(smollm):
         ({"top_p": 7}, InputError, "top_p is 7"),
         ({"top_q": 1}, InputError, "top_q"),
         ({"max_tokens": "many"}, InputError, "max_tokens is 'many'"),
-        ({"grammar": "root"}, UnsupportedError, "grammar='root': not supported yet"),
+        ({"grammar": "root"}, InputError, "line 1, column 1"),
         ({"logprobs": -1}, InputError, "logprobs is -1"),
         ({"logit_bias": {"999": 1}}, InputError, "names the token 999"),
         ({"logits_processor": lambda *_: [1.0]}, InputError, "each of the 320 tokens"),

@@ -8,7 +8,7 @@ import pytest
 
 import llamaloom
 from llamaloom import Llama
-from llamaloom.errors import ContextOverflowError, InputError, UnsupportedError
+from llamaloom.errors import ContextOverflowError, InputError
 from tests.checkpoints import save_checkpoint
 from tests.convert.tokenizer_files import save_sentencepiece
 from tests.models import converted, force, logits_of, rewritten
@@ -128,7 +128,7 @@ def test_a_chat_has_openais_shapes(tiny):
     assert [len(entry["top_logprobs"]) for entry in choice["logprobs"]["content"]] == [2] * 6
     assert (chunks[0]["delta"], chunks[-1]["finish_reason"]) == ({"role": "assistant"}, "length")
     assert "".join(c["delta"].get("content", "") for c in chunks) == choice["message"]["content"]
-    with pytest.raises(UnsupportedError, match=r"tools=.*not supported yet"):
+    with pytest.raises(InputError, match=r"tools\[0\]"):
         tiny.create_chat_completion(messages, tools=[{"type": "function"}])
     tiny.chat_handler = lambda llama, messages, **_: (llama, messages)
     assert tiny.create_chat_completion(messages) == (tiny, messages)

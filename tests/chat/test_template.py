@@ -127,7 +127,7 @@ def test_a_failure_names_the_file_and_the_cause(source, message):
         template(source).encode(chat("Hi"))
 
 
-@pytest.mark.parametrize("message", ["Hi", {"content": "Hi"}, {"role": "user", "content": None}])
+@pytest.mark.parametrize("message", ["Hi", {"content": "Hi"}, {"role": "user", "content": b"Hi"}])
 def test_a_malformed_message_is_named(message):
     with pytest.raises(InputError, match=r"messages\[1\]"):
         template(CHATML).encode([*chat("Hi"), message])
@@ -200,3 +200,96 @@ def test_sentencepiece_adds_no_space_around_a_disarmed_spelling(corpus):
     ours = template("[INST] {{ messages[0].content }} [/INST]{{ eos_token }}", tokenizer)
     expected = [tokenizer.bos, *tokenizer.encode("[INST] a</s>b [/INST]"), tokenizer.eos]
     assert ours.encode(chat("a</s>b")) == expected
+
+
+def test_tools_parts_options_and_a_prefill_render_as_in_transformers(corpus):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    schema = {"type": "object", "properties": {"q": {"type": "string", "description": "é <"}}}
+    tools = [
+        {"type": "function", "function": {"name": "f", "description": "d", "parameters": schema}}
+    ]
+    call = {
+        "id": "abcdefghi",
+        "type": "function",
+        "function": {"name": "f", "arguments": {"q": "é"}},
+    }
+    used = [
+        *chat("Hi"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": "1"},
+    ]
+    cases = [
+        (chat("Hi"), {"tools": tools}),
+        (used, {"tools": tools}),
+        (chat([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]), {}),
+        (chat("Hi"), {"enable_thinking": False, "reasoning_effort": "high", "date_string": "x"}),
+        (chat("Hi", "It is "), {"continue_final_message": True, "add_generation_prompt": False}),
+    ]
+    compared = [0] * len(cases)
+    for path in (corpus / "chat-templates").glob("*.jinja"):
+        ours = template(source := path.read_text(encoding="utf-8"))
+        for number, (messages, options) in enumerate(cases):
+            options = {"add_generation_prompt": True, **options}
+            try:
+                [expected], _ = render_jinja_template(
+                    [messages], chat_template=source, bos_token="<s>", eos_token="</s>", **options
+                )
+            except Exception:
+                with pytest.raises(ChatTemplateError):
+                    ours.render(messages, **options)
+                continue
+            assert ours.render(messages, **options) == expected, (path.name, number)
+            assert ours.encode(messages, **options) == TOKENIZER.encode(expected, special=True)
+            compared[number] += 1
+    assert min(compared) >= 10
+
+
+DOUBLING = (
+    "{% set n = namespace(v=@) %}{% for i in range(60) %}{% set n.v = # %}{% endfor %}{{ n.v }}"
+)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% set a = 'a' * 999999 %}{% for b in range(99999) %}{{ a }}{% endfor %}",
+        "{% set a = 'a' * 999999 %}{% set b %}{% for c in a %}{{ a }}{% endfor %}{% endset %}",
+        *(
+            DOUBLING.replace("@", start).replace("#", step)
+            for start, step in [
+                ("'a'", "n.v ~ n.v"),
+                ("[1]", "n.v + n.v"),
+                ("1", "[n.v, n.v]"),
+                ("1", "dict(a=n.v, b=n.v)"),
+                ("9", "n.v * n.v"),
+                ("'aa'", "n.v.replace('a', n.v)"),
+                ("'aa'", "n.v | join(n.v)"),
+                ("'aa'", "n.v.join(n.v)"),
+                ("'{0}{0}'", "n.v.format(n.v)"),
+                ("'\"'", "n.v | tojson"),
+            ]
+        ),
+        "{{ 'a' * 10 ** 12 }}",
+        "{{ 9 ** (9 ** 12) }}",
+        "{{ 'a'.ljust(10 ** 12) }}",
+        "{{ 'a' | center(10 ** 12) }}",
+        "{{ '%999999999999s' % 'a' }}",
+        "{{ '{:999999999999}'.format(1) }}",
+        "{{ [1] | tojson(indent=10 ** 12) }}",
+        "{{ [1] | slice(10 ** 12) | list }}",
+        "{{ lipsum(10 ** 12) }}",
+    ],
+    ids=lambda source: source[-50:],
+)
+def test_a_template_that_loops_or_grows_without_end_is_stopped(source, monkeypatch):
+    monkeypatch.setattr("llamaloom.chat.limits._MOST_SECONDS", 0.3)
+    with pytest.raises(ChatTemplateError, match=r"runs for over|makes a \w+ of over|lipsum"):
+        template(source).render(chat("Hi"))
+
+
+def test_a_long_chat_is_within_the_limits(corpus):
+    ours = template((corpus / "chat-templates" / "Qwen3.5-4B.jinja").read_text(encoding="utf-8"))
+    assert len(ours.render(chat(*["a" * 20_000] * 1001))) > 20_000_000

@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 
 import llamaloom_samplers
+from llamaloom.config.options import GenerationOptions
 from llamaloom.engine.sampling import SamplerChain, configure_samplers, sampler_types
 from llamaloom.errors import ComputeError, InputError, LlamaloomWarning, PluginError
 from llamaloom.hookspecs import Sampler, SamplerContext, Spec, hookimpl
 from llamaloom.plugins import Plugins
 
-OURS = ["LogitBias", "Penalties", "Greedy", "TopK", "TailFree", "Typical", "TopP", "MinP"]
-OURS += ["Temperature", "Mirostat", "Draw"]
+OURS = ["LogitBias", "MinLength", "IgnoreEnd", "Penalties", "Dry", "Constraint", "Greedy"]
+OURS += ["TopNSigma", "TopK", "TailFree", "Typical", "TopP", "MinP", "ExcludeTop", "Temperature"]
+OURS += ["Mirostat", "Draw"]
+NOTHING = SamplerContext(None, (), None)
 
 
 class Ban(Sampler):
@@ -84,6 +87,19 @@ def test_stages_run_in_llama_cpps_order_with_its_defaults():
         "top_p": 0.95,
         "min_p": 0.05,
         "temperature": 0.8,
+        "dynatemp_range": 0,
+        "dynatemp_exponent": 1,
+        "top_n_sigma": -1,
+        "xtc_probability": 0,
+        "xtc_threshold": 0.1,
+        "dry_multiplier": 0,
+        "dry_base": 1.75,
+        "dry_allowed_length": 2,
+        "dry_penalty_last_n": -1,
+        "dry_sequence_breakers": ["\n", ":", '"', "*"],
+        "min_tokens": 0,
+        "ignore_eos": False,
+        **dict.fromkeys(["grammar", "json_schema", "regex", "choices"]),
     }
 
 
@@ -128,11 +144,11 @@ def test_the_chain_stops_at_one_candidate():
             return lambda _: pytest.fail("ran on one candidate")
 
     samplers = [Ban(ban=(1,)), Unreachable()]
-    assert SamplerChain(samplers, None)(np.array([0, 1], np.float32)) == 0
+    assert SamplerChain(samplers, NOTHING)(np.array([0, 1], np.float32)) == 0
 
 
 def test_a_chain_with_no_draw_takes_the_likeliest():
-    assert SamplerChain([Ban(ban=(1,))], None)(np.array([0, 3, 2], np.float32)) == 2
+    assert SamplerChain([Ban(ban=(1,))], NOTHING)(np.array([0, 3, 2], np.float32)) == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"greedy": True}])
@@ -200,3 +216,39 @@ def test_a_duplicate_stage_does_not_stop_the_others():
 def test_no_samplers_at_all():
     with pytest.raises(PluginError, match="Install llamaloom-samplers"):
         configure_samplers(Plugins([]), {})
+
+
+def ordered(given, **options):
+    order = GenerationOptions(samplers=given).samplers
+    return configure_samplers(plugins_with(ban="Ban"), options, order=order)
+
+
+@pytest.mark.parametrize("given", ["temp;top-k", ["temperature", "top_k"], "tk", ["t", "k"]])
+def test_users_order_the_chain(given):
+    samplers = ordered(given, top_k=2)
+    assert [type(sampler).__name__ for sampler in samplers] == [
+        *OURS[:3],
+        *("Constraint", "Greedy", "Temperature", "TopK", "Mirostat", "Draw"),
+    ]
+
+
+def test_the_order_decides_what_can_be_chosen():
+    def chosen(given):
+        context = SamplerContext(None, (), np.random.default_rng(0))
+        sample = SamplerChain(ordered(given, temperature=10, min_p=0.5, ban=[1]), context)
+        return {sample(np.array([0, 9, -2], np.float32)) for _ in range(40)}
+
+    assert (chosen("ban;min_p;temp"), chosen("ban;temp;min_p")) == ({0}, {0, 2})
+
+
+def test_a_stage_that_is_unknown_or_left_out_is_named():
+    with pytest.raises(InputError, match=r"no sampler 'topk'.*'top_k'"):
+        ordered("topk")
+    with pytest.warns(LlamaloomWarning, match=r"top_p: no effect.*leaves out top_p"):
+        ordered("top_k", top_p=0.5)
+
+
+def test_a_shortlist_is_long_enough_for_the_penalties():
+    assert chain(repeat_penalty=1.1).likeliest_needed == 64 + 40
+    assert chain(repeat_penalty=0.9).likeliest_needed is None
+    assert chain(top_n_sigma=1).likeliest_needed is None

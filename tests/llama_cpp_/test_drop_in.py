@@ -1,4 +1,5 @@
 import inspect
+import json
 import pickle
 import subprocess
 import sys
@@ -65,8 +66,6 @@ def test_what_has_no_effect_or_is_missing_says_so(model, tiny_file):
     with pytest.warns(LlamaloomWarning, match="Did you mean 'n_ctx'"):
         llama_cpp.Llama(tiny_file, n_cxt=5, n_parts=-1, f16_kv=False)
     with pytest.raises(UnsupportedError, match="not supported yet"):
-        model("a", grammar=llama_cpp.LlamaGrammar.from_string('root ::= "a"'))
-    with pytest.raises(UnsupportedError, match="not supported yet"):
         llama_cpp.Llama(
             tiny_file, draft_model=llama_cpp.llama_speculative.LlamaPromptLookupDecoding()
         )
@@ -109,3 +108,41 @@ def test_it_answers_as_the_original_does(smollm_f16):
         return text["choices"], text["usage"], chat["choices"], chat["usage"], model.metadata
 
     assert answers(llama_cpp) == answers(original)
+
+
+def test_a_grammar_holds_in_completions_and_in_the_low_level_loops(model):
+    grammar = llama_cpp.LlamaGrammar.from_string('root ::= "The " ("fox" | "dog")')
+    assert model("a", grammar=grammar)["choices"][0]["text"] in ("The fox", "The dog")
+    tokens = [next(model.generate([5], grammar=grammar))]
+    assert b"The ".startswith(model.detokenize(tokens))
+    model.reset()
+    model.eval([5])
+    while (token := model.sample(grammar=grammar)) not in model._model.tokenizer.end_tokens:
+        model.eval([token])
+    assert model.detokenize(list(model.eval_tokens)[1:]) in (b"The fox", b"The dog")
+    for other in (
+        llama_cpp.LlamaGrammar.from_json_schema('{"enum": [[1], [2]]}'),
+        llama_cpp.LlamaGrammar.from_string(llama_cpp.json_schema_to_gbnf('{"enum": [[1], [2]]}')),
+    ):
+        assert json.loads(model("a", grammar=other)["choices"][0]["text"]) in ([1], [2])
+
+
+def test_formatters_and_registered_formats(model, monkeypatch):
+    formats, messages = llama_cpp.llama_chat_format, [{"role": "user", "content": "fox"}]
+    monkeypatch.setattr("llamaloom.api.texts.TextModel._handlers", {})
+
+    def prompt():
+        response = model.create_chat_completion(messages, max_tokens=1)
+        tokens = list(model.eval_tokens)[: response["usage"]["prompt_tokens"]]
+        return model.detokenize(tokens, special=True)
+
+    @formats.register_chat_format("mine")
+    def mine(messages, **_):
+        return formats.ChatFormatterResponse(f"Q: {messages[0]['content']}", stop="Q:")
+
+    model.chat_format = "mine"
+    assert prompt() == b"Q: fox"
+    formatter = formats.Jinja2ChatFormatter("{{ bos_token + messages[0].content }}", "E", "B")
+    assert formatter(messages=messages).prompt == "Bfox"
+    model.chat_handler = formatter.to_chat_handler()
+    assert prompt() == b"Bfox"

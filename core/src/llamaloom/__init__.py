@@ -32,6 +32,7 @@ __all__ = [  # noqa: F405
     "Stream",
     "Timings",
     "TokenLogprob",
+    "ToolCall",
     "Usage",
 ]
 

@@ -16,6 +16,10 @@ class ContextOverflowError(InputError):
     """More tokens than the context holds."""
 
 
+class ConstraintError(InputError):
+    """A grammar, schema or pattern that cannot be compiled or enforced."""
+
+
 class StateError(InputError):
     """A saved state that is damaged, is another model's, or cannot be read or written."""
 

@@ -4,14 +4,14 @@ import functools
 import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import importlib_metadata
 import pluggy
 
 from . import hookspecs, nn
 from .errors import PluginError, did_you_mean
-from .hookspecs import Backend, Sampler, Spec, Tokenizer
+from .hookspecs import Backend, ChatFormat, Sampler, Spec, Tokenizer
 
 GROUP = "llamaloom"
 _T = TypeVar("_T")
@@ -89,6 +89,7 @@ class Plugins:
 
     def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
         self.failures: list[Failure] = []
+        self._catalogs: list[Catalog[Any]] = []
         self.backends: Catalog[Backend] = self._catalog("backend", Backend, "llamaloom-backend-cpu")
         self.architectures: Catalog[nn.Model] = self._catalog(
             "architecture", nn.Model, "llamaloom-architectures"
@@ -97,6 +98,9 @@ class Plugins:
             "tokenizer", Tokenizer, "llamaloom-tokenizers"
         )
         self.samplers: Catalog[Sampler] = self._catalog("sampler", Sampler, "llamaloom-samplers")
+        self.chat_formats: Catalog[ChatFormat] = self._catalog(
+            "chat format", ChatFormat, "llamaloom-architectures"
+        )
         for entry_point in entry_points:
             try:
                 offered = self._ask(entry_point)
@@ -109,7 +113,8 @@ class Plugins:
                 offers.setdefault(spec.name, []).append(Offer(spec, _origin(entry_point)))
 
     def _catalog(self, kind: str, base: type, usual: str) -> Catalog[_T]:
-        return Catalog(kind, base, usual, self.failures)
+        self._catalogs.append(Catalog(kind, base, usual, self.failures))
+        return self._catalogs[-1]
 
     def _ask(
         self, entry_point: importlib_metadata.EntryPoint
@@ -120,8 +125,8 @@ class Plugins:
         manager.register(entry_point.load())
         manager.check_pending()
         offered = []
-        for catalog in (self.backends, self.architectures, self.tokenizers, self.samplers):
-            for answer in getattr(manager.hook, f"llamaloom_{catalog.kind}s")():
+        for catalog in self._catalogs:
+            for answer in getattr(manager.hook, f"llamaloom_{catalog.kind.replace(' ', '_')}s")():
                 for spec in answer:
                     if not isinstance(spec, Spec) or not isinstance(spec.name, str):
                         raise TypeError(f"its {catalog.kind} hook gave {spec!r}, not a named Spec")

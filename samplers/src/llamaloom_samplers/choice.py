@@ -1,6 +1,7 @@
 """Stages that settle on one token, and the temperature that sharpens the draw."""
 
 import bisect
+import math
 
 import numpy as np
 from pydantic import Field
@@ -10,6 +11,7 @@ from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
 class Greedy(Sampler):
     order = 200
+    always = True
 
     greedy: bool = Field(default=False, description="Always choose the likeliest token")
 
@@ -22,35 +24,48 @@ class Greedy(Sampler):
 
 class Temperature(Sampler):
     order = 600
+    aliases = ("t", "temp")
 
     temperature: float = Field(
         default=0.8,
         description="Divide the logits by this: higher is more random (0 or less = greedy)",
         json_schema_extra={"flags": ["--temp"]},
     )
+    dynatemp_range: float = Field(
+        default=0.0,
+        ge=0,
+        description="Vary the temperature by this much each way, rising with the entropy (0 = off)",
+    )
+    dynatemp_exponent: float = Field(
+        default=1.0,
+        ge=0,
+        description="The power of the entropy's share of the most that is possible",
+        json_schema_extra={"flags": ["--dynatemp-exp"]},
+    )
 
     def start(self, context: SamplerContext) -> Stage | None:
+        if self.dynatemp_range:
+            return self._vary
         if self.temperature <= 0:
             return _likeliest
-        return None if self.temperature == 1 else self._scale
+        return None if self.temperature == 1 else lambda given: _scale(given, self.temperature)
 
     def likeliest_needed(self) -> int | None:
-        return 1 if self.temperature <= 0 else None
+        return 1 if self.temperature <= 0 and not self.dynatemp_range else None
 
-    def _scale(self, candidates: Candidates) -> Candidates:
-        logits = candidates.logits
-        ordinary = 0.01 < self.temperature < 100
-        if ordinary and candidates.ranked and max(logits.item(0), -logits.item(-1)) < 1e4:
-            return Candidates(candidates.ids, logits / self.temperature, True)
-        # With the largest logit moved to 0, a tiny temperature can overflow only to -inf.
-        shifted = np.subtract(logits, candidates.largest(), dtype=np.float64)
-        with np.errstate(over="ignore"):
-            logits = (shifted / self.temperature).astype(np.float32)
-        return Candidates(candidates.ids, logits, candidates.ranked)
+    def _vary(self, candidates: Candidates) -> Candidates:
+        probabilities = candidates.probabilities()
+        entropy = -float((possible := probabilities[probabilities > 0]) @ np.log(possible))
+        most = math.log(max(2, int((candidates.logits > -np.inf).sum())))
+        share = min(abs(entropy) / most, 1) ** self.dynatemp_exponent
+        low = max(0, self.temperature - self.dynatemp_range)
+        temperature = low + (min(self.temperature + self.dynatemp_range, 1e300) - low) * share
+        return _scale(candidates, temperature) if temperature > 0 else _likeliest(candidates)
 
 
 class Draw(Sampler):
     order = 1000
+    always = True
 
     def start(self, context: SamplerContext) -> Stage:
         def draw(candidates: Candidates) -> Candidates:
@@ -60,6 +75,21 @@ class Draw(Sampler):
             return _only(candidates, bisect.bisect_right(totals, point))
 
         return draw
+
+
+def _scale(candidates: Candidates, temperature: float) -> Candidates:
+    logits = candidates.logits
+    if (
+        0.01 < temperature < 100
+        and candidates.ranked
+        and max(logits.item(0), -logits.item(-1)) < 1e4
+    ):
+        return Candidates(candidates.ids, logits / temperature, True)
+    # With the largest logit moved to 0, a tiny temperature can overflow only to -inf.
+    shifted = np.subtract(logits, candidates.largest(), dtype=np.float64)
+    with np.errstate(over="ignore"):
+        logits = (shifted / temperature).astype(np.float32)
+    return Candidates(candidates.ids, logits, candidates.ranked)
 
 
 def _likeliest(candidates: Candidates) -> Candidates:

@@ -13,6 +13,7 @@ _FITTED = 100  # The tokens from which version 1 estimates Zipf's exponent.
 
 class Mirostat(Sampler):
     order = 700
+    always = True
 
     mirostat_mode: int = Field(
         default=0,
@@ -37,7 +38,7 @@ class Mirostat(Sampler):
     )
 
     def replaces(self) -> range:
-        return range(300, 600) if self.mirostat_mode else range(0)
+        return range(250, 600) if self.mirostat_mode else range(0)
 
     def start(self, context: SamplerContext) -> Stage | None:
         limit = 2 * self.mirostat_tau

@@ -10,11 +10,12 @@ from pydantic import Field
 from llamaloom.errors import InputError
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
-_LARGEST = float(np.finfo(np.float32).max)
+from .adjusting import Tokens, Values, adjust
 
 
 class LogitBias(Sampler):
     order = 50
+    always = True
 
     logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=True, le=1e30)]] = Field(
         default={},
@@ -46,6 +47,7 @@ class LogitBias(Sampler):
 
 class Penalties(Sampler):
     order = 100
+    aliases = ("e",)
 
     repeat_penalty: float = Field(
         default=1.0, gt=0, description="Scale down the logits of recent tokens by this (1 = off)"
@@ -76,23 +78,21 @@ class Penalties(Sampler):
         spared = -1 if self.penalize_nl else [-1, *context.tokenizer.encode("\n")][-1]
         return functools.partial(self._penalize, context.history, spared)
 
-    def _penalize(self, history: Sequence[int], spared: int, candidates: Candidates) -> Candidates:
-        if candidates.ranked:
-            candidates = candidates.take(candidates.ids.argsort(), ranked=False)
-        recent = history if self.repeat_last_n < 0 else history[-self.repeat_last_n :]
-        tokens, counts = np.unique(np.array(recent, np.intp), return_counts=True)
-        places = candidates.ids.searchsorted(tokens).clip(max=len(candidates.ids) - 1)
-        alive = (candidates.ids[places] == tokens) & (candidates.logits[places] > -np.inf)
-        alive &= tokens != spared
-        places, counts = places[alive], counts[alive]
+    def most_lowered(self, context: SamplerContext) -> int | None:
+        lowers = (
+            self.repeat_penalty >= 1 and min(self.frequency_penalty, self.presence_penalty) >= 0
+        )
+        return self.repeat_last_n if lowers and self.repeat_last_n > 0 else None
 
-        values = candidates.logits[places].astype(np.float64)
-        with np.errstate(over="ignore"):
+    def _penalize(self, history: Sequence[int], spared: int, candidates: Candidates) -> Candidates:
+        recent = np.array(history[-max(self.repeat_last_n, 0) :], np.intp)
+        tokens, counts = np.unique(recent[recent != spared], return_counts=True)
+
+        def lower(logits: Values, which: Tokens) -> Values:
             # Dividing a negative logit would make its token more likely.
-            values = np.where(
-                values > 0, values / self.repeat_penalty, values * self.repeat_penalty
+            logits = np.where(
+                logits > 0, logits / self.repeat_penalty, logits * self.repeat_penalty
             )
-        values -= counts * self.frequency_penalty + self.presence_penalty
-        logits = candidates.logits.copy()
-        logits[places] = values.clip(-_LARGEST, _LARGEST)
-        return Candidates(candidates.ids, logits)
+            return logits - (counts[which] * self.frequency_penalty + self.presence_penalty)
+
+        return adjust(candidates, tokens, lower)

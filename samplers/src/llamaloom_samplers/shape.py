@@ -6,8 +6,28 @@ from pydantic import Field
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
 
+class TopNSigma(Sampler):
+    order = 250
+    aliases = ("s",)
+
+    top_n_sigma: float = Field(
+        default=-1.0,
+        description="Keep the logits within so many deviations of the largest (0 or less = all)",
+        json_schema_extra={"flags": ["--top-nsigma"]},
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        return self._truncate if self.top_n_sigma > 0 else None
+
+    def _truncate(self, candidates: Candidates) -> Candidates:
+        logits = candidates.logits.astype(np.float64)
+        floor = candidates.largest() - self.top_n_sigma * float(logits[logits > -np.inf].std())
+        return candidates.take((logits >= floor).nonzero()[0], ranked=candidates.ranked)
+
+
 class TailFree(Sampler):
     order = 330
+    aliases = ("f", "tfs", "tfs_z")
 
     tfs_z: float = Field(
         default=1.0,
@@ -31,6 +51,7 @@ class TailFree(Sampler):
 
 class Typical(Sampler):
     order = 360
+    aliases = ("y", "typ_p", "typ", "typical_p")
 
     typical_p: float = Field(
         default=1.0,
@@ -51,3 +72,34 @@ class Typical(Sampler):
         order = np.abs(surprises - (probabilities * surprises).sum()).argsort(kind="stable")
         last = int(probabilities[order].cumsum().searchsorted(self.typical_p))
         return candidates.take(np.sort(possible[order[: last + 1]]), ranked=candidates.ranked)
+
+
+class ExcludeTop(Sampler):
+    """XTC."""
+
+    order = 550
+    aliases = ("x",)
+
+    xtc_probability: float = Field(
+        default=0.0, ge=0, le=1, description="How often the likely tokens are dropped (0 = never)"
+    )
+    xtc_threshold: float = Field(
+        default=0.1,
+        ge=0,
+        le=1,
+        description="Of the tokens that are this likely, only the least likely then stays",
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        def exclude(candidates: Candidates) -> Candidates:
+            if context.random.random() >= self.xtc_probability:
+                return candidates
+            probabilities = candidates.probabilities()
+            kept = (probabilities < self.xtc_threshold) | (probabilities == 0)
+            likely = (~kept).nonzero()[0][::-1]
+            if len(likely) > 1:
+                kept[likely[probabilities[likely].argmin()]] = True
+                return candidates.take(kept.nonzero()[0], ranked=candidates.ranked)
+            return candidates
+
+        return exclude if self.xtc_probability and self.xtc_threshold <= 0.5 else None

@@ -14,6 +14,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 class TopK(Sampler):
     order = 300
+    aliases = ("k",)
 
     top_k: int = Field(default=40, description="Keep this many likeliest tokens (0 or less = all)")
 
@@ -26,14 +27,12 @@ class TopK(Sampler):
     def _truncate(self, candidates: Candidates) -> Candidates:
         if len(candidates.ids) <= self.top_k:
             return candidates
-        if not candidates.ranked:
-            floor = max(_floor_of_top(candidates.logits, self.top_k), _LOWEST)
-            candidates = candidates.take((candidates.logits >= floor).nonzero()[0], ranked=False)
-        return candidates.rank().take(slice(self.top_k), ranked=True)
+        return likeliest(candidates, self.top_k)
 
 
 class TopP(Sampler):
     order = 400
+    aliases = ("p", "nucleus")
 
     top_p: float = Field(
         default=0.95,
@@ -61,6 +60,7 @@ class TopP(Sampler):
 
 class MinP(Sampler):
     order = 500
+    aliases = ("m",)
 
     min_p: float = Field(
         default=0.05,
@@ -79,6 +79,14 @@ class MinP(Sampler):
             return candidates.take((logits >= floor).nonzero()[0], ranked=False)
         count = bisect.bisect_right(range(len(logits)), -floor, key=lambda i: -logits.item(i))
         return candidates.take(slice(count), ranked=True)
+
+
+def likeliest(candidates: Candidates, count: int) -> Candidates:
+    """Up to so many, ranked."""
+    if not candidates.ranked and len(candidates.ids) > count:
+        floor = max(_floor_of_top(candidates.logits, count), _LOWEST)
+        candidates = candidates.take((candidates.logits >= floor).nonzero()[0], ranked=False)
+    return candidates.rank().take(slice(count), ranked=True)
 
 
 def _floor_of_top(logits: NDArray[np.float32], k: int) -> float:

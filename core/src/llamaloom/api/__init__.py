@@ -7,6 +7,7 @@ from ..engine.results import Completion as Completion
 from ..engine.results import Score as Score
 from ..engine.results import Timings as Timings
 from ..engine.results import TokenLogprob as TokenLogprob
+from ..engine.results import ToolCall as ToolCall
 from ..engine.results import Usage as Usage
 from ..engine.state import State as State
 from .callbacks import LogitsProcessor as LogitsProcessor

@@ -17,12 +17,6 @@ _PENDING: Mapping[str, tuple[object, ...]] = {
     "draft_model": (None,),
     "attention_type": (-1,),
     "f16_kv": (True,),
-    "grammar": (None,),
-    "functions": (None,),
-    "function_call": (None, "none", "auto"),
-    "tools": (None,),
-    "tool_choice": (None, "none", "auto"),
-    "response_format": (None, {"type": "text"}),
 }
 
 _CACHE_TYPES = {None: "f16", 1: "f16", 8: "q8_0", 2: "q4_0"}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import numpy as np
 
+from ..config.chat import ChatOptions
 from ..config.options import LoadOptions
 from ..config.validation import validate
 from ..engine import reading, saving
@@ -27,7 +28,7 @@ from .requests import Messages, Text, listed, text_prompt
 from .stream import Stream
 
 if TYPE_CHECKING:
-    from ..chat import ChatTemplate
+    from ..chat import Chat
 
 _T = TypeVar("_T")
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
@@ -44,7 +45,7 @@ class Engine:
 
     `model` is a GGUF file, a folder of safetensors, or a Hugging Face `owner/name[:QUANT]`. Further
     keywords are the fields of `config.options.LoadOptions`. `cache` keeps prompts beyond the
-    engine's own memory, and `chat_template` is Jinja in place of the model's.
+    engine's own memory, and `chat_template` is Jinja or a format's name, in place of the model's.
 
     A method that is given a list of inputs returns a list of results, in order. Those whose names
     start with `a` are the same for asyncio, and cancelling their task cancels the request.
@@ -95,7 +96,10 @@ class Engine:
         self, messages: Messages | str | Sequence[Messages | str], **options: Any
     ) -> list[Completion]: ...
     def chat(self, messages: Messages | str | Sequence[Messages | str], **options: Any) -> Any:
-        """The same, through the chat template. A lone text is the user's message."""
+        """The same, through the chat template. A lone text is the user's message.
+
+        It also takes the fields of `config.chat.ChatOptions`, such as `tools`.
+        """
         return self._run(self._answers(messages, options, chat=True))
 
     def stream(self, prompt: Text | Messages | Sequence[Text | Messages], **options: Any) -> Stream:
@@ -191,9 +195,11 @@ class Engine:
     async def ascore(self, text: Text | Sequence[Text], *, context: str = "") -> Any:
         return await self._arun(lambda: self._scores(text, context))
 
-    def tokenize(self, text: str | Messages) -> list[int]:
+    def tokenize(self, text: str | Messages, **options: Any) -> list[int]:
         """The tokens that `generate` would start from, or for messages those that `chat` would."""
-        return self._prompt(text, chat=not isinstance(text, str | bytes)).tokens
+        if isinstance(text, str | bytes) and not options:
+            return text_prompt(self._model, text).tokens
+        return self._chat.prepare(text, validate(ChatOptions, options)).tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")
@@ -219,8 +225,8 @@ class Engine:
         self.close()
 
     @functools.cached_property
-    def _template(self) -> "ChatTemplate":
-        return requests.make_template(self._model, self._template_source)
+    def _chat(self) -> "Chat":
+        return requests.make_chat(self._model, self._template_source)
 
     def _run(self, work: _Work[_T]) -> _T:
         self._model.run(work.jobs)
@@ -234,18 +240,18 @@ class Engine:
             pass
         return work.result()
 
-    def _prompt(self, given: Any, *, chat: bool) -> Prompt:
-        if not chat:
-            return text_prompt(self._model, given)
-        return Prompt(self._template.encode(requests.plain_messages(given)))
-
     def _answers(
         self, given: Any, options: Mapping[str, Any], *, chat: bool, stream: bool = False
     ) -> _Work[Completion | list[Completion]]:
         self._model.require("logits")
-        recipe = requests.make_recipe(self._model, options, self._cache, stream=stream)
-        inputs, single = listed(given, chat=chat)
-        jobs = generations(self._model, [self._prompt(one, chat=chat) for one in inputs], recipe)
+        model, options, (inputs, single) = self._model, dict(options), listed(given, chat=chat)
+        chatting = requests.take_chat_options(options) if chat else None
+        recipe = requests.make_recipe(model, options, self._cache, stream=stream)
+        prompts = [
+            requests.chat_prompt(self._chat, one, chatting) if chatting else text_prompt(model, one)
+            for one in inputs
+        ]
+        jobs = generations(model, prompts, recipe)
         if single and options.get("n") is None:
             return _Work(jobs, lambda: jobs[0].completion)
         return _Work(jobs, lambda: [job.completion for job in jobs])

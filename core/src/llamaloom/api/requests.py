@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..config.chat import ChatOptions
 from ..config.options import RequestOptions
 from ..config.validation import validate
 from ..engine.caches import PromptCache
 from ..engine.generation import Prompt, Recipe
 from ..engine.model import LoadedModel
 from ..engine.sampling import configure_samplers
-from ..errors import ChatTemplateError, InputError, UnsupportedError
+from ..errors import InputError
 from .callbacks import make_callbacks
 
 if TYPE_CHECKING:
-    from ..chat import ChatTemplate
+    from ..chat import Chat
 
 Text = str | Sequence[int]
 """A text, or its tokens."""
@@ -26,17 +27,64 @@ def make_recipe(
     model: LoadedModel, options: Mapping[str, Any], cache: PromptCache | None, *, stream: bool
 ) -> Recipe:
     """An option that is None has its default."""
-    given = {name: value for name, value in options.items() if value is not None}
+    given = with_constraint(options)
     callbacks = make_callbacks(
         given.pop("logits_processor", None), given.pop("stopping_criteria", None)
     )
-    if "grammar" in given:
-        raise UnsupportedError(f"grammar={given['grammar']!r:.40}: not supported yet.")
+    if misplaced := given.keys() & ChatOptions.model_fields:
+        raise InputError(f"{min(misplaced)} is an option of a chat. Give messages, and not a text.")
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
-    own = {name: given.pop(name) for name in RequestOptions.model_fields if name in given}
-    samplers = configure_samplers(model.plugins, given, others=RequestOptions.model_fields)
-    return Recipe(validate(RequestOptions, own), samplers, callbacks, cache, stream)
+    own = validate(RequestOptions, _taken(given, RequestOptions.model_fields))
+    others = [*RequestOptions.model_fields, *ChatOptions.model_fields]
+    samplers = configure_samplers(model.plugins, given, order=own.samplers, others=others)
+    return Recipe(own, samplers, callbacks, cache, stream)
+
+
+def with_constraint(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not None, with the constraints of OpenAI and llama-cpp-python as ours."""
+    given = {name: value for name, value in options.items() if value is not None}
+    grammar, schemas = given.get("grammar"), [_schema_of(given.pop("response_format", None))]
+    if hasattr(grammar, "_grammar"):  # A LlamaGrammar.
+        given["grammar"] = getattr(grammar, "_grammar", None)
+        schemas.append(getattr(grammar, "_json_schema", None))
+    schemas = [schema for schema in (*schemas, given.get("json_schema")) if schema is not None]
+    if len(schemas) > 1:
+        raise InputError("Two schemas were given, as response_format, grammar or json_schema.")
+    return given | {"json_schema": schemas[0]} if schemas else given
+
+
+def _schema_of(form: Any) -> Any:
+    if form is None or isinstance(form, type):
+        return form
+    match form:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+        case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+    raise InputError(
+        f"response_format is {form!r:.80}. Give the type text, json_object, or json_schema with "
+        "a schema; or a pydantic class."
+    )
+
+
+def take_chat_options(options: dict[str, Any]) -> ChatOptions:
+    """They are removed from `options`. OpenAI's old names count too."""
+    given = _taken(options, ChatOptions.model_fields)
+    for old, new in ("functions", "tools"), ("function_call", "tool_choice"):
+        if value := options.pop(old, None):
+            if given.setdefault(new, value) is not value:
+                raise InputError(f"{old} is the old name of {new}. Give only one of the two.")
+            given.setdefault("parallel_tool_calls", False)
+    return validate(ChatOptions, given)
+
+
+def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
 def check_cache(cache: object) -> PromptCache | None:
@@ -83,51 +131,20 @@ def embedding_inputs(
     return [encode(as_text(t)) if isinstance(t, str | bytes) else model.checked(t) for t in texts]
 
 
-def make_template(model: LoadedModel, source: str | None) -> "ChatTemplate":
-    from ..chat import ChatTemplate
+def make_chat(model: LoadedModel, template: object, *, origin: str = "your own") -> "Chat":
+    from ..chat import Chat
 
-    if source is not None and not (isinstance(source, str) and "messages" in source):
-        raise ChatTemplateError(
-            f"The chat template {source!r:.60} never reads `messages`. Give Jinja source, and not "
-            "a name or a path."
-        )
-    origin = "your own" if source else str(model.file.path)
-    source = source or model.file.metadata.get("tokenizer.chat_template")
-    if not isinstance(source, str) or not source:
-        raise ChatTemplateError(
-            f"{model.file.path} has no chat template. Give one (chat_template, chat_format), "
-            "or a text to continue."
-        )
-    return ChatTemplate(source, model.tokenizer, origin=origin)
+    file, formats = model.file, model.plugins.chat_formats
+    return Chat(
+        model.tokenizer,
+        file.metadata,
+        formats,
+        path=str(file.path),
+        template=template,
+        origin=origin,
+    )
 
 
-def plain_messages(messages: Messages | str) -> list[dict[str, str]]:
-    """OpenAI's messages with text in every field. A lone text is the user's message."""
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    if (
-        isinstance(messages, Mapping)
-        or not isinstance(messages, Iterable)
-        or not (messages := list(messages))
-    ):
-        raise InputError(f"The messages are {messages!r:.40}. Give a list of at least one.")
-    return [_plain(message, index) for index, message in enumerate(messages)]
-
-
-def _plain(message: Any, index: int) -> Any:
-    if not isinstance(message, Mapping):
-        return message  # The template says what is wrong with it.
-    if message.get("tool_calls") or message.get("function_call"):
-        raise UnsupportedError(f"messages[{index}] has a tool call: not supported yet.")
-    if "content" not in message:
-        raise InputError(f"messages[{index}] has no content. Its keys are {list(message)!r:.80}.")
-    content = "" if message["content"] is None else message["content"]
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise UnsupportedError(
-                f"messages[{index}] has a part that is no text: not supported yet."
-            )
-        content = "\n".join(map(str, texts))
-    given = {key: value for key, value in message.items() if value not in (None, [], {})}
-    return given | {"content": content}
+def chat_prompt(chat: "Chat", messages: Messages | str, options: ChatOptions) -> Prompt:
+    turn = chat.prepare(messages, options)
+    return Prompt(turn.tokens, reply=turn)

@@ -107,13 +107,19 @@ class TextResponder(_Responder):
 
 
 class ChatResponder(_Responder):
+    """With `functions`, a call is also given in the form that goes with that old argument."""
+
     prefix = "chatcmpl"
+
+    def __init__(self, tokenizer: Tokenizer, model: str, *, functions: bool = False) -> None:
+        super().__init__(tokenizer, model)
+        self._functions = functions
 
     def whole(self, answers: Sequence[Completion]) -> shapes.CreateChatCompletionResponse:
         choices = [
             shapes.ChatCompletionResponseChoice(
                 index=index,
-                message={"role": "assistant", "content": answer.text},
+                message=self._with_old_form(answer.message),
                 logprobs=self._logprobs(answer.logprobs),
                 finish_reason=answer.finish_reason,
             )
@@ -131,15 +137,30 @@ class ChatResponder(_Responder):
             choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
             return self._response("chat.completion.chunk", [choice])
 
-        begun = set()
+        calls: dict[int, int] = {}  # How many each answer has begun.
         for chunk in chunks:
-            if (index := chunk.index) not in begun:
-                begun.add(index)
+            if (index := chunk.index) not in calls:
+                calls[index] = 0
                 yield part(index, {"role": "assistant"})
+            if chunk.reasoning_content:
+                yield part(index, {"reasoning_content": chunk.reasoning_content})
             if chunk.text or chunk.logprobs:
                 yield part(index, {"content": chunk.text}, self._logprobs(chunk.logprobs))
+            for call in chunk.tool_calls:
+                # Clients join the parts of every field, so the id and the name come only once.
+                more = {"function": {"arguments": call.arguments}}
+                delta = {"index": call.index} | (
+                    more if call.index < calls[index] else call.as_openai()
+                )
+                calls[index] = call.index + 1
+                yield part(index, self._with_old_form({"tool_calls": [delta]}))
             if chunk.completion:
                 yield part(index, {}, finish=chunk.completion.finish_reason)
+
+    def _with_old_form(self, message: dict[str, Any]) -> Any:
+        if self._functions and "tool_calls" in message:
+            return message | {"function_call": message["tool_calls"][0]["function"]}
+        return message
 
     def _logprobs(self, entries: list[TokenLogprob] | None) -> shapes.ChatCompletionLogprobs | None:
         def described(token: int, logprob: float | None) -> Any:

@@ -58,9 +58,32 @@ class _ChatChoice(TypedDict):
     finish_reason: str | None
 
 
+class ChatCompletionMessageToolCallFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ChatCompletionMessageToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: ChatCompletionMessageToolCallFunction
+
+
+class ChatCompletionMessageToolCallChunk(TypedDict):
+    """Only a call's first chunk has more than its index and a part of its arguments."""
+
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: ChatCompletionMessageToolCallFunction
+
+
 class ChatCompletionResponseMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ChatCompletionMessageToolCall]]
+    function_call: NotRequired[ChatCompletionMessageToolCallFunction]
 
 
 class ChatCompletionResponseChoice(_ChatChoice):
@@ -76,6 +99,9 @@ class CreateChatCompletionResponse(_Response):
 class ChatCompletionStreamResponseDelta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: str
+    tool_calls: list[ChatCompletionMessageToolCallChunk]
+    function_call: ChatCompletionMessageToolCallFunction
 
 
 class ChatCompletionStreamResponseChoice(_ChatChoice):

@@ -1,12 +1,14 @@
 """The half of llama-cpp-python's `Llama` that deals in text: completions, chats and embeddings."""
 
 import base64
+import functools
 import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..config.chat import ChatOptions
 from ..engine import reading
 from ..engine.generation import Generation, Prompt, generations
 from ..engine.jobs import Floats
@@ -14,20 +16,22 @@ from ..engine.reading import Pooling
 from ..engine.results import Chunk, Completion, describe_speed
 from ..errors import InputError
 from . import requests, shapes
-from .arguments import passed_on, refuse_pending
+from .arguments import passed_on
 from .callbacks import SomeCallbacks
 from .requests import Messages, Text, as_text
 from .responses import ChatResponder, TextResponder
 from .tokens import TokenModel
 
 if TYPE_CHECKING:
-    from ..chat import ChatTemplate
+    from ..chat import Chat
 
 _RECENT_TOKENS = 16  # What a user's tokenizer is shown of the text before a token.
 
 
 class TextModel(TokenModel):
-    _template: "tuple[str | None, ChatTemplate] | None" = None
+    _chat: "tuple[str | None, Chat] | None" = None
+    _handlers: ClassVar[dict[str, Callable[..., Any]]] = {}
+    """Those that programs have registered under a `chat_format`."""
 
     def create_completion(
         self,
@@ -102,7 +106,7 @@ class TextModel(TokenModel):
         stream: bool = False,
         stop: str | Sequence[str] | None = (),
         seed: int | None = None,
-        response_format: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | type | None = None,
         max_tokens: int | None = None,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
@@ -121,15 +125,25 @@ class TextModel(TokenModel):
     ) -> shapes.CreateChatCompletionResponse | Iterator[shapes.CreateChatCompletionStreamResponse]:
         """Answer through `chat_handler`, else `chat_format`, else the model's own template."""
         options = passed_on(locals())
-        if self.chat_handler is not None:
-            return self.chat_handler(llama=self, **options)  # type: ignore[no-any-return]
-        later = ("functions", "function_call", "tools", "tool_choice", "response_format")
-        refuse_pending(**{name: options.pop(name) for name in later})
+        if handler := self.chat_handler or self._handlers.get(str(self.chat_format)):
+            return handler(llama=self, **options)  # type: ignore[no-any-return]
         self._model.require("logits")
-        options = passed_on(options, "messages", "stream", "model", "top_logprobs")
-        options["logprobs"] = (top_logprobs or 0) if logprobs or top_logprobs else None
-        jobs = self._jobs(self._chat_prompt(messages), options, stream=stream)
-        responder = ChatResponder(self._model.tokenizer, model or self.model_path)
+        if self._chat is None or self._chat[0] != self.chat_format:
+            self._chat = self.chat_format, requests.make_chat(self._model, self.chat_format)
+        prompt = functools.partial(self._chat_prompt, self._chat[1])
+        return self._respond(prompt, options)  # type: ignore[no-any-return]
+
+    def _respond(
+        self, prompt: Callable[[Messages, ChatOptions], Prompt], given: Mapping[str, Any]
+    ) -> Any:
+        """`given` are the arguments of `create_chat_completion`."""
+        options = passed_on(given, "messages", "stream", "model", "top_logprobs")
+        top, stream = given.get("top_logprobs"), bool(given.get("stream"))
+        options["logprobs"] = (top or 0) if given.get("logprobs") or top else None
+        asked = prompt(given["messages"], requests.take_chat_options(options))
+        jobs = self._jobs(asked, options, stream=stream)
+        name, old = given.get("model") or self.model_path, bool(given.get("functions"))
+        responder = ChatResponder(self._model.tokenizer, name, functions=old)
         return (
             responder.chunks(self._chunks(jobs)) if stream else responder.whole(self._answers(jobs))
         )
@@ -186,31 +200,25 @@ class TextModel(TokenModel):
         middle = after + before if self.spm_infill else before + after
         return Prompt([*(start if tokenizer.adds_bos else []), *middle, tokenizer.infill[2]])
 
-    def _chat_prompt(self, messages: Messages) -> Prompt:
-        from ..chat.formats import named_template
-
-        if self._template is None or self._template[0] != self.chat_format:
-            name = self.chat_format
-            source = None if name is None else named_template(name, self._model.file.metadata)
-            self._template = name, requests.make_template(self._model, source)
-        tokens = self._template[1].encode(requests.plain_messages(messages))
+    def _chat_prompt(self, chat: "Chat", messages: Messages, options: ChatOptions) -> Prompt:
+        prompt = requests.chat_prompt(chat, messages, options)
         if self._own_tokenizer is None:
-            return Prompt(tokens)
+            return prompt
         # The user's tokenizer gets the text between the template's own control tokens.
         again: list[int] = []
         for control, run in itertools.groupby(
-            tokens, self._model.tokenizer.control_tokens.__contains__
+            prompt.tokens, self._model.tokenizer.control_tokens.__contains__
         ):
             some = list(run)
             again += some if control else self.tokenize(self._model.decode(some), add_bos=False)
-        return Prompt(again)
+        return replace(prompt, tokens=again)
 
     def _jobs(self, prompt: Prompt, options: dict[str, Any], *, stream: bool) -> list[Generation]:
-        options["max_tokens"] = options["max_tokens"] or -1
+        options["max_tokens"] = options.get("max_tokens") or -1
         if isinstance(options["max_tokens"], int):
             options["max_tokens"] = max(options["max_tokens"], -1)
         options.setdefault("repeat_last_n", self.last_n_tokens_size)
-        if options["seed"] is None:
+        if options.get("seed") is None:
             options["seed"] = self._next_seed()
         recipe = requests.make_recipe(self._model, options, self.cache, stream=stream)
         if self._own_tokenizer is not None:

@@ -21,7 +21,7 @@ from ..hub import fetch_model, local_model
 from .arguments import named, passed_on, refuse_pending
 from .callbacks import SomeCallbacks, make_callbacks
 from .context import Context
-from .requests import as_text, check_cache
+from .requests import as_text, check_cache, with_constraint
 
 _Self = TypeVar("_Self", bound="TokenModel")
 _LENGTHS = ("context", "embedding")
@@ -286,10 +286,9 @@ class TokenModel:
             return seed
 
     def _sample(self, context: Context, options: Mapping[str, Any], position: int) -> int:
-        options = dict(options, repeat_last_n=self.last_n_tokens_size)
+        options = with_constraint(options) | {"repeat_last_n": self.last_n_tokens_size}
         options["temperature"] = options.pop("temp")
-        refuse_pending(grammar=options.pop("grammar"))
-        adjust = make_callbacks(options.pop("logits_processor"), None).adjust
+        adjust = make_callbacks(options.pop("logits_processor", None), None).adjust
         with context.locked():
             logits = context.logits(position)
             if adjust:

@@ -4,6 +4,7 @@ A template comes with a downloaded model, so it is untrusted code.
 """
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,12 +14,14 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+from .limits import LimitedEnvironment
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    """Render it within `limits.metered`."""
+    environment = LimitedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
@@ -30,7 +33,7 @@ def compile_template(source: str) -> jinja2.Template:
         dict=lambda *args, **items: dict(*args, **items),
         namespace=_namespace,
     )
-    return environment.from_string(source)
+    return environment.from_string(environment.limit(source))
 
 
 class _GenerationBlock(Extension):
@@ -54,6 +57,9 @@ class _PublicNamespace(Namespace):
         if str(name).startswith("_"):
             raise SecurityError(f"a namespace may not have the attribute {name!r}")
         super().__setitem__(name, value)
+
+    def __repr__(self) -> str:
+        return "<Namespace>"  # What it holds changes, and so has no weight that could be kept.
 
 
 def _namespace(*args: Any, **items: Any) -> Namespace:
@@ -81,4 +87,6 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(format: str) -> str:
+    if re.search(r"%\W*\d{3}", format):
+        raise SecurityError("a date may not be padded to such a width")
     return datetime.now().strftime(format)

@@ -1,22 +1,28 @@
 """A model's chat template, and the tokens of a chat."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jinja2
 
 from ..errors import ChatTemplateError, InputError
 from ..hookspecs import Tokenizer
 from .disguise import Disguise
+from .limits import metered
+from .messages import plain
 from .sandbox import compile_template
 
+Messages = Sequence[Mapping[str, Any]]
+_CUT = "CONTINUEFROMHERE "  # It ends in a space, to tell whether the template trims.
 
-class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, *, origin: str) -> None:
+
+class Renderer:
+    def __init__(self, source: str, *, origin: str) -> None:
         """`origin` names the file that the template came from, for messages."""
-        self._source = source
-        self._tokenizer = tokenizer
-        self._origin = origin
+        self.source, self.origin = source, origin
+        self._usual: dict[str, Any] = {"tools": None, "documents": None}
         try:
             self._template = compile_template(source)
         except Exception as error:
@@ -26,39 +32,86 @@ class ChatTemplate:
             ) from error
 
     def render(
-        self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **variables: Any,
     ) -> str:
-        """The prompt as text, in which users' words and control tokens look alike."""
-        plain = _plain_messages(messages)
+        """The prompt as text, in which users' words and control tokens look alike.
+
+        `variables` are the template's others, such as `tools`.
+        """
+        given = _given(messages, add_generation_prompt, continue_final_message, variables)
+        return self._render(given, cut=continue_final_message)
+
+    def _render(self, given: Mapping[str, Any], *, cut: bool) -> str:
         try:
-            return self._template.render(
-                messages=plain,
-                add_generation_prompt=add_generation_prompt,
-                bos_token=self._spell(self._tokenizer.bos),
-                eos_token=self._spell(self._tokenizer.eos),
-                tools=None,
-                documents=None,
-            )
+            with metered(given):
+                text = self._template.render({**self._usual, **given})
         except Exception as error:
             raise ChatTemplateError(
-                f"The chat template of {self._origin} cannot render these messages: "
+                f"The chat template of {self.origin} cannot render these messages: "
                 f"{_reason(error)}. Check their roles and order, or use another template."
             ) from error
+        if not cut:
+            return text
+        text, found, rest = text.rpartition(_CUT.strip())
+        if not found:
+            raise ChatTemplateError(
+                f"The chat template of {self.origin} leaves out the text that is to be continued."
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+class ChatTemplate(Renderer):
+    def __init__(self, source: str, tokenizer: Tokenizer, *, origin: str) -> None:
+        super().__init__(source, origin=origin)
+        self._tokenizer = tokenizer
+        self._usual |= {
+            "bos_token": self.spell(tokenizer.bos),
+            "eos_token": self.spell(tokenizer.eos),
+        }
 
     def encode(
-        self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = True
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
+        **variables: Any,
     ) -> list[int]:
-        """The prompt's tokens, BOS included. Only the template's own text gives control tokens."""
-        tokens = self._encode_guarded(_plain_messages(messages), add_generation_prompt)
+        """The prompt's tokens, BOS included.
+
+        Only the template's own text gives control tokens, unless `parse_special` is set.
+        """
+        given = _given(messages, add_generation_prompt, continue_final_message, variables)
+        render = functools.partial(self._render, cut=continue_final_message)
+        if parse_special:
+            tokens = self._tokenizer.encode(render(given), special=True)
+        else:
+            tokens = self._encode_guarded(given, render)
         bos = self._tokenizer.bos
         if self._tokenizer.adds_bos and bos is not None:
-            first = next((token for token in tokens if self._spell(token).strip()), None)
+            first = next((token for token in tokens if self.spell(token).strip()), None)
             if first != bos:
                 tokens.insert(0, bos)
         return tokens
 
+    def spell(self, token: int | None) -> str:
+        if token is None:
+            return ""
+        return self._tokenizer.piece(token, special=True).decode(errors="surrogateescape")
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        """By their spelling."""
+        return {text: t for t in self._tokenizer.control_tokens if (text := self.spell(t))}
+
     def _encode_guarded(
-        self, messages: list[dict[str, str]], add_generation_prompt: bool
+        self, given: dict[str, Any], render: Callable[[dict[str, Any]], str]
     ) -> list[int]:
         """Encode with as little of the messages hidden as keeps control tokens out of them.
 
@@ -67,59 +120,63 @@ class ChatTemplate:
         but blinds a template that looks for tags such as "</think>". So that rendering tells
         which control tokens are the template's own, and is used only if no other agrees with it.
         """
-        texts = [value for message in messages for value in message.values()]
-        disguise = Disguise(self._control_spellings, avoid="".join([self._source, *texts]))
+        disguise = Disguise(
+            self.controls, avoid=self.source + json.dumps(given, ensure_ascii=False)
+        )
 
-        def hidden(hide: Callable[[str], str]) -> list[dict[str, str]]:
-            # Templates compare roles with names, which an opener might be a letter of.
-            return [
-                {
-                    key: disguise.hide_spellings(value) if key == "role" else hide(value)
-                    for key, value in message.items()
+        def hidden(value: Any, hide: Callable[[str], str], *, name: bool = False) -> Any:
+            if isinstance(value, dict):
+                return {
+                    hidden(key, hide, name=True): hidden(item, hide, name=key in ("role", "type"))
+                    for key, item in value.items()
                 }
-                for message in messages
-            ]
+            if isinstance(value, list):
+                return [hidden(item, hide) for item in value]
+            if not isinstance(value, str):
+                return value
+            # Templates compare these with names, which an opener might be a letter of.
+            return (disguise.hide_spellings if name and value.isidentifier() else hide)(value)
 
-        def encode(chat: list[dict[str, str]]) -> list[int]:
-            text = self.render(chat, add_generation_prompt=add_generation_prompt)
-            text, literal = disguise.reveal(text)
+        def encode(variables: dict[str, Any]) -> list[int]:
+            text, literal = disguise.reveal(render(variables))
             return self._tokenizer.encode(text, special=True, literal=literal)
 
-        guarded = hidden(disguise.hide_openers)
+        guarded = hidden(given, disguise.hide_openers)
         safe = encode(guarded)
-        if guarded != messages:
-            for chat in messages, hidden(disguise.hide_spellings):
-                tokens = encode(chat)
+        if guarded != given:
+            for variables in given, hidden(given, disguise.hide_spellings):
+                try:
+                    tokens = encode(variables)
+                except ChatTemplateError:  # Some refuse a message that spells their marks.
+                    continue
                 if self._controls(tokens) == self._controls(safe):
                     return tokens
         return safe
 
-    @functools.cached_property
-    def _control_spellings(self) -> list[str]:
-        return list(filter(None, map(self._spell, self._tokenizer.control_tokens)))
-
     def _controls(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token in self._tokenizer.control_tokens]
 
-    def _spell(self, token: int | None) -> str:
-        if token is None:
-            return ""
-        return self._tokenizer.piece(token, special=True).decode(errors="surrogateescape")
 
-
-def _plain_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
-    """Copies that hold only strings, so that a template can call no method of a caller's object."""
-    plain = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message:
+def _given(
+    messages: Messages, prompted: bool, continued: bool, variables: Mapping[str, Any]
+) -> dict[str, Any]:
+    copies = plain(list(messages), "messages")
+    for index, message in enumerate(copies):
+        if not isinstance(message, dict) or "role" not in message:
             raise InputError(
                 f"messages[{index}] is {message!r:.80}. Give a mapping with a role and a content."
             )
-        for key, value in message.items():
-            if not isinstance(value, str):
-                raise InputError(f"messages[{index}][{key!r}] is {value!r:.80}. Give a string.")
-        plain.append({str(key): str.__str__(value) for key, value in message.items()})
-    return plain
+    if continued:
+        last = copies[-1] if copies else {}
+        thinking = (key for key in ("reasoning_content", "thinking") if last.get(key))
+        key = "content" if last.get("content") else next(thinking, "content")
+        if isinstance(last.get(key), list):
+            last, key = last[key][-1], "text"
+        if not (isinstance(last, dict) and isinstance(last.get(key), str)):
+            raise InputError("The last message does not end in a text that could be continued.")
+        last[key] += _CUT
+    own = {"messages": copies, "add_generation_prompt": prompted and not continued}
+    return {name: plain(value, name) for name, value in variables.items()} | own
 
 
 def _reason(error: Exception) -> str:

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from ..config.options import Options
 from ..errors import InputError
 from ..hub import fetch_model, local_model
+from . import prompts
 
 _SWITCH = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
@@ -37,6 +38,9 @@ def add_options(
             # A flag that is not given stays out of the namespace, so the model's default holds.
             common: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
             group.add_argument(*flags, **common, **_behaviour(field, extra.get("metavar", "")))
+            if files := extra.get("file_flags"):
+                summary = f"read {flags[-1]} from a file"
+                group.add_argument(*files, **common, type=_file_text, metavar="PATH", help=summary)
             if off := extra.get("off"):
                 group.add_argument(*off, **common, action="store_false", help=f"{flags[-1]} off")
 
@@ -58,6 +62,10 @@ def _behaviour(field: FieldInfo, metavar: str) -> dict[str, Any]:
     if kind == bool | None:
         choice = {"nargs": "?", "const": True, "type": switch, "metavar": "on|off|auto"}
         return {**choice, "help": f"{summary} (default: auto)"}
+    if type(None) in typing.get_args(kind) and len(typing.get_args(kind)) == 2:
+        [kind] = set(typing.get_args(kind)) - {type(None)}
+    if metavar == "JSON":
+        return {"metavar": metavar, "help": summary}
     if typing.get_origin(kind) is list or (metavar and typing.get_origin(kind) is dict):
         repeated = f"{summary} (may be repeated)"
         return {"action": "append", "metavar": metavar or "TEXT", "help": repeated}
@@ -69,7 +77,20 @@ def _behaviour(field: FieldInfo, metavar: str) -> dict[str, Any]:
         summary += f" (default: {default})".replace("%", "%%")
     parts = (kind, *typing.get_args(kind))
     names = [n for p in parts if typing.get_origin(p) is typing.Literal for n in typing.get_args(p)]
-    return {"metavar": metavar or "|".join(map(str, names)) or "N", "help": summary}
+    return {
+        "metavar": metavar or "|".join(map(str, names)) or ("TEXT" if kind is str else "N"),
+        "help": summary,
+    }
+
+
+def _file_text(path: str) -> str:
+    try:
+        text = prompts.read_text(path)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if not text.strip():
+        raise argparse.ArgumentTypeError(f"{path} is empty")
+    return text
 
 
 def switch(word: str) -> bool | None:

@@ -8,7 +8,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ..chat import ChatTemplate
+from ..api.requests import make_chat
+from ..chat import Chat
+from ..config.chat import ChatOptions, TemplateOptions
 from ..config.options import GenerationOptions, LoadOptions, RequestOptions
 from ..config.validation import validate
 from ..engine.generation import Prompt, Recipe, generations
@@ -30,7 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
     add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
     add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
-    add("--chat-template-file", metavar="PATH", help="a Jinja template, in place of the model's")
+    own = parser.add_mutually_exclusive_group().add_argument
+    own("--chat-template", metavar="NAME", help="a format's name or Jinja, in place of the model's")
+    own("--chat-template-file", metavar="PATH", help="the same from a file")
+    add("--jinja", action="store_true", help="templates are always Jinja")
     add(
         *("-no-cnv", "--no-conversation"),
         action="store_true",
@@ -47,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
     flags.add_options(parser, "generating", [GenerationOptions])
+    flags.add_options(parser, "chatting", [TemplateOptions])
     flags.add_options(parser, "sampling", sampler_types(installed_plugins()))
     flags.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
@@ -56,7 +62,9 @@ def execute(arguments: argparse.Namespace) -> int:
     plugins = installed_plugins()
     load = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]) | {"n_parallel": 1})
     options = validate(RequestOptions, flags.given_options(arguments, [GenerationOptions]))
-    samplers = configure_samplers(plugins, flags.given_options(arguments, sampler_types(plugins)))
+    sampling = flags.given_options(arguments, sampler_types(plugins))
+    samplers = configure_samplers(plugins, sampling, order=options.samplers)
+    chatting = validate(ChatOptions, flags.given_options(arguments, [TemplateOptions]))
     saved = PromptFile.from_flags(arguments)
     given = [arguments.prompt, arguments.file and prompts.read_text(arguments.file)]
     no_prompt = given == [None, None]
@@ -77,7 +85,7 @@ def execute(arguments: argparse.Namespace) -> int:
             saved.load(model)
         template = _template(model, arguments, chat=chat)
         recipe = Recipe(options, samplers, stream=True)
-        dialogue = _Dialogue(model, template, arguments.system_prompt, recipe, saved)
+        dialogue = _Dialogue(model, template, chatting, arguments.system_prompt, recipe, saved)
         if not chat and arguments.file != "-":
             given.append(prompts.read_text("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
@@ -91,29 +99,20 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0 if finished or chat else _INTERRUPTED
 
 
-def _template(
-    model: LoadedModel, arguments: argparse.Namespace, *, chat: bool
-) -> ChatTemplate | None:
-    origin = arguments.chat_template_file
-    needed = chat or origin or arguments.system_prompt is not None
-    if arguments.no_conversation:
-        if needed:
-            raise InputError(
-                "-no-cnv continues one prompt as it stands: give it -p, -f or a pipe, and leave "
-                "out -i, -sys and --chat-template-file."
-            )
-        return None
-    source = (
-        prompts.read_text(origin) if origin else model.file.metadata.get("tokenizer.chat_template")
-    )
-    if isinstance(source, str) and source:
-        return ChatTemplate(source, model.tokenizer, origin=origin or str(model.file.path))
-    if needed:
-        raise ChatTemplateError(
-            f"{origin or model.file.path} has no chat template, which a chat and -sys need. "
-            "Give one with --chat-template-file, or a text to continue with -p."
+def _template(model: LoadedModel, arguments: argparse.Namespace, *, chat: bool) -> Chat | None:
+    path, named = arguments.chat_template_file, arguments.chat_template
+    asked = path or named is not None or flags.given_options(arguments, [TemplateOptions])
+    needed = chat or asked or arguments.system_prompt is not None
+    if arguments.no_conversation and needed:
+        raise InputError(
+            "-no-cnv continues one prompt as it stands: give it -p, -f or a pipe, and leave "
+            "out -i, -sys and the flags of templates."
         )
-    return None
+    if arguments.no_conversation or not (
+        needed or model.file.metadata.get("tokenizer.chat_template")
+    ):
+        return None
+    return make_chat(model, prompts.read_text(path) if path else named, origin=path or "your own")
 
 
 class _Dialogue:
@@ -122,12 +121,13 @@ class _Dialogue:
     def __init__(
         self,
         model: LoadedModel,
-        template: ChatTemplate | None,
+        template: Chat | None,
+        options: ChatOptions,
         system: str | None,
         recipe: Recipe,
         saved: PromptFile | None,
     ) -> None:
-        self._model, self._template = model, template
+        self._model, self._template, self._options = model, template, options
         self._recipe, self._saved = recipe, saved
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages = self._opening
@@ -139,17 +139,25 @@ class _Dialogue:
         """Return False if Ctrl-C cut the answer short. What was said of it stays in the history."""
         messages = [*self._messages, {"role": "user", "content": text}]
         model, template = self._model, self._template
-        tokens = template.encode(messages) if template else model.encode(text, special=True)
-        [job] = generations(model, [Prompt(tokens)], self._recipe)
+        turn = template.prepare(messages, self._options) if template else None
+        tokens = turn.tokens if turn else model.encode(text, special=True)
+        [job] = generations(model, [Prompt(tokens, reply=turn)], self._recipe)
         call = model.submit([job])
         with _on_interrupt(call.cancel):
+            reasoning = False
             for chunk in call:
+                # The reasoning goes beside the answer, so that a pipe gets the answer alone.
+                print(chunk.reasoning_content, end="", file=sys.stderr, flush=True)
+                reasoning |= bool(chunk.reasoning_content)
+                if reasoning and (chunk.text or chunk.completion):
+                    print("\n", file=sys.stderr)
+                    reasoning = False
                 print(chunk.text, end="", flush=True)
             print(flush=True)
         answer, context = job.completion, model.runner.plan.context
         finished = answer.finish_reason != "cancelled"
         if answer.text or finished:
-            self._messages = [*messages, {"role": "assistant", "content": answer.text}]
+            self._messages = [*messages, answer.message]
         if answer.finish_reason == "length" and len(job.tokens) + 1 >= context:
             say(f"the answer was cut off: the context of {context} is full (see -c)")
         say(describe_speed(answer))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 MAX_CONTEXT = 1 << 30
+_WORDS = ("temp", "typ", "tfs")  # Names of stages that their letters could spell.
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
 
 
@@ -193,13 +194,28 @@ class GenerationOptions(Options):
     )
     seed: int | None = option(None, "-s --seed", "random seed; -1 is a new one each time", ge=-1)
     stop: list[str] = option([], "-r --reverse-prompt --stop", "stop before this text")
-    ignore_eos: bool = option(False, "--ignore-eos", "never choose a token that ends the answer")
+    samplers: list[str] | None = option(
+        None,
+        "--samplers --sampling-seq --sampler-seq",
+        "the stages to run, in order, by name or by llama.cpp's letters: top_k;temperature or kt",
+        metavar="A;B;...",
+    )
     context_shift: bool = option(
         False, "--context-shift", "when the context is full, forget its older half and go on"
     )
     keep: int = option(
         0, "--keep", "first tokens that a shift spares, beside BOS; -1 is the whole prompt", ge=-1
     )
+
+    @field_validator("samplers", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        parts = [value] if isinstance(value, str) else value
+        if not (isinstance(parts, list | tuple) and all(isinstance(p, str) for p in parts)):
+            return value
+        if len(parts) == 1 and re.fullmatch("[edskfypmxt]+", parts[0]) and parts[0] not in _WORDS:
+            return list(parts[0])
+        return [name for part in parts for name in re.split(r"[;,\s]+", part) if name]
 
     @field_validator("seed")
     @classmethod

@@ -68,6 +68,8 @@ def _write_header(
         for key, value in metadata.items():
             unsigned = type(value) is int and value >= 0
             kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            if isinstance(value, bytes):  # The library would write it as a text.
+                kind = gguf.GGUFValueType.ARRAY
             writer.add_key_value(key, value, kind)
         for tensor in tensors:
             writer.add_tensor_info(

@@ -15,6 +15,7 @@ from .caches import PromptCache, recall_from, store_in
 from .jobs import Floats, Job
 from .logprobs import UNPREDICTED, Measured, line_up, measure
 from .model import LoadedModel
+from .replies import Parts, Reply, ReplyForm
 from .results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from .sampling import SamplerChain
 from .text import TextStream
@@ -38,6 +39,8 @@ class Prompt:
     """What the tokens were made from, if they were."""
     given: int = 0
     """How many of the first tokens need no log-probability."""
+    reply: ReplyForm | None = None
+    """For a chat."""
 
 
 @dataclass(frozen=True)
@@ -85,17 +88,33 @@ class Generation(Job):
         self._options = options = recipe.options
         self._context = model.runner.plan.context
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.
-        sampling = SamplerContext(model.tokenizer, self._history, random)
+        form = prompt.reply
+        sampling = SamplerContext(
+            model.tokenizer, self._history, random, form.frame if form else None
+        )
         self._choose = SamplerChain(recipe.samplers, sampling)
-        self._text, self._parts, self._sent = TextStream(options.stop), list[str](), 0
+        self._text, self._sent = TextStream([*options.stop, *(form.stop if form else ())]), 0
+        self._reply, self._shown = Reply(form), form.shown if form else ()
+        self._due: list[int] = []  # Tokens that the model has no say in.
         self._logprobs: list[TokenLogprob] = []
         self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
         self._finish: Finish | None = None
+        self._ended = False  # By a token.
         self._cached = 0
         self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
 
-        self.shortlist = self._needs_at_most(model.runner.plan.top)
+        readers = (
+            options.logprobs,
+            options.prompt_logprobs,
+            recipe.callbacks.adjust,
+            recipe.callbacks.should_stop,
+        )
+        self._unwatched = all(reader is None for reader in readers)
+        """Nothing but the samplers reads the logits."""
+        # With one to spare, a stage that cuts the candidates does so as it would among all.
+        needed = self._choose.likeliest_needed or 0
+        self.shortlist = self._unwatched and 0 < needed < model.runner.plan.top
 
         if len(self.tokens) + (options.max_tokens != 0) > self._context:
             if options.prompt_logprobs is not None:
@@ -155,55 +174,70 @@ class Generation(Job):
             )
         made, started, first, ended = (*self._moments, *[time.perf_counter()] * 3)[:4]
         answer = self._history[len(self._prompt.tokens) :]
+        last, whole = self._reply.add(rest, final=True), self._reply.whole()
+        finish = self._finish or ("cancelled" if self.call.cancelled else "length")
         self.completion = Completion(
-            text="".join(self._parts) + rest,
+            text=whole.text,
+            reasoning_content=whole.reasoning,
+            tool_calls=whole.calls,
             tokens=answer,
-            finish_reason=self._finish or ("cancelled" if self.call.cancelled else "length"),
+            finish_reason="tool_calls" if whole.calls and self._ended else finish,
             usage=Usage(len(self._prompt.tokens), self._cached, len(answer)),
             timings=Timings(started - made, first - started, ended - first),
             logprobs=None if self._options.logprobs is None else self._logprobs,
             prompt_logprobs=self.prompt_logprobs(),
         )
-        self._send(rest, self.completion)
-
-    def _needs_at_most(self, count: int) -> bool:
-        """Whether so many of the largest logits are all that it looks at."""
-        options, callbacks = self._options, self._recipe.callbacks
-        needed = self._choose.likeliest_needed
-        readers = options.logprobs, options.prompt_logprobs, callbacks.adjust, callbacks.should_stop
-        if needed is None or any(reader is not None for reader in readers):
-            return False
-        # With one to spare, a stage that cuts to `needed` does so here as it would among all.
-        return 0 < needed + options.ignore_eos * len(self._model.tokenizer.end_tokens) < count
+        self._send(last, self.completion)
 
     def _answer(self, logits: Floats, ids: NDArray[np.intp] | None = None) -> None:
-        options, callbacks, history = self._options, self._recipe.callbacks, self._history
-        tokenizer = self._model.tokenizer
-        raw = logits if options.logprobs is None else logits.copy()
-        if options.ignore_eos and ids is None:
-            logits[list(tokenizer.end_tokens)] = -np.inf
-        elif options.ignore_eos and ids is not None:
-            logits[[token in tokenizer.end_tokens for token in ids.tolist()]] = -np.inf
-        if callbacks.adjust:
-            logits = callbacks.adjust(history, logits, len(history) - len(self._prompt.tokens))
-        token = self._choose(logits, ids)
+        adjust, history = self._recipe.callbacks.adjust, self._history
+        raw = logits if self._options.logprobs is None or not adjust else logits.copy()
+        if adjust:
+            logits = adjust(history, logits, len(history) - len(self._prompt.tokens))
         if len(self._moments) == 2:
             self._moments.append(time.perf_counter())
+        waiting = len(self.tokens)
+        self._plan_ahead()
+        going = self._accept(
+            self._due.pop(0) if self._due else self._choose(logits, ids), raw, logits
+        )
+        # Forced tokens need no logits, so they run together in the next step.
+        while going and self._unwatched and not self.rewritten:
+            if not (forced := self._due[:1] or self._choose.forced()):
+                break
+            del self._due[:1]
+            going = all(self.rewritten or self._accept(token, raw, logits) for token in forced)
+        if going:
+            self.wanted = range(len(self.tokens) - 1, len(self.tokens))
+        else:
+            del self.tokens[waiting:]
+
+    def _plan_ahead(self) -> None:
+        if not self._due and (closing := self._reply.overdue()) and self._text.whole:
+            self._due = self._model.tokenizer.encode_exactly(closing, special=True)
+
+    def _accept(self, token: int, raw: Floats, logits: Floats) -> bool:
+        """Return whether the answer goes on."""
+        options, callbacks, history = self._options, self._recipe.callbacks, self._history
+        tokenizer = self._model.tokenizer
         if token in tokenizer.end_tokens:
-            self._finish = "stop"
-            return
+            self._finish, self._ended = "stop", True
+            return False
 
         history.append(token)
-        text = self._text.push(
-            callbacks.piece(history) if callbacks.piece else tokenizer.piece(token)
-        )
+        if callbacks.piece and token not in self._shown:
+            text = self._text.push(callbacks.piece(history))
+        else:
+            text = self._text.push(tokenizer.piece(token, special=token in self._shown))
         if options.logprobs is not None:
             before = self._logprobs[-1] if self._logprobs else None
             offset = before.offset + len(before.text) if before else 0
             measured = measure(raw, token, options.logprobs)
             self._logprobs.append(TokenLogprob(token, self._text.latest, offset, *measured))
         if text:
-            self._send(text)
+            self._sent += len(text)
+            if any(parts := self._reply.add(text)):
+                self._send(parts)
 
         full = len(self.tokens) + 1 >= self._context
         if self._text.stopped or (callbacks.should_stop and callbacks.should_stop(history, logits)):
@@ -217,19 +251,17 @@ class Generation(Job):
             if full:
                 self._shift()
                 self.rewritten = True
-            self.wanted = range(len(self.tokens) - 1, len(self.tokens))
+        return self._finish is None
 
-    def _send(self, text: str, completion: Completion | None = None) -> None:
+    def _send(self, parts: Parts, completion: Completion | None = None) -> None:
         """A token's log-probability goes out with the first of its text."""
-        self._parts.append(text)
-        self._sent += len(text)
         if self._recipe.stream:
             unsent = self._logprobs[self._sent_logprobs :]
             due = [entry for entry in unsent if completion or entry.offset < self._sent]
             self._sent_logprobs += len(due)
             logprobs = None if self._options.logprobs is None else due
             tokens, self._sent_tokens = self._history[self._sent_tokens :], len(self._history)
-            self.call.post(Chunk(self._index, text, tokens, logprobs, completion))
+            self.call.post(Chunk(self._index, parts.text, tokens, logprobs, completion, *parts[1:]))
 
     def _shift(self) -> None:
         """Keep the first tokens, and fill half of the remaining room with the latest.

@@ -1,9 +1,9 @@
 """What a generation gives."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-Finish = Literal["stop", "length", "cancelled"]
+Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,20 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    index: int
+    """Its place among the calls of its answer."""
+    id: str
+    name: str
+    arguments: str
+    """A JSON object. It may be incomplete unless the answer finished with "tool_calls"."""
+
+    def as_openai(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str
     tokens: list[int]
@@ -49,6 +63,19 @@ class Completion:
     timings: Timings
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob] | None
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's form, for the next turn's messages."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            calls = [call.as_openai() for call in self.tool_calls]
+            message |= {"content": self.text or None, "tool_calls": calls}
+        return message
 
     def __str__(self) -> str:
         return self.text
@@ -66,6 +93,9 @@ class Chunk:
     logprobs: list[TokenLogprob] | None
     completion: Completion | None = None
     """The whole answer, if this is its last part."""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Each with the next part of its arguments."""
 
     def __str__(self) -> str:
         return self.text
@@ -84,7 +114,7 @@ def describe_speed(completion: Completion) -> str:
 
     usage, timings = completion.usage, completion.timings
     # The first token comes with the prompt, and one that ends the answer is not counted in it.
-    steps = max(0, usage.completion_tokens - (completion.finish_reason != "stop"))
+    steps = max(0, usage.completion_tokens - (completion.finish_reason in ("length", "cancelled")))
     return (
         f"prompt: {rate(usage.prompt_tokens - usage.cached_tokens, timings.prompt)}; "
         f"generation: {rate(steps, timings.generation)}"

@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 
 from ..config.validation import validate
 from ..errors import ComputeError, InputError, LlamaloomWarning, PluginError, did_you_mean
-from ..hookspecs import Candidates, Sampler, SamplerContext
+from ..hookspecs import Candidates, Guide, Sampler, SamplerContext
 from ..plugins import Catalog, Plugins
 
 
 def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
+    return list(_named_types(plugins).values())
+
+
+def _named_types(plugins: Plugins) -> dict[str, type[Sampler]]:
     """Every usable stage, in the order in which they run. The others are warned of.
 
     No two share an option: of two that claim one, the later stage is left out.
@@ -29,7 +33,7 @@ def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
         except PluginError as error:
             _warn(str(error))
 
-    usable = []
+    usable = {}
     owners: dict[str, str] = {}
     for name, stage in sorted(loaded.items(), key=lambda item: item[1].order):
         label = f"{name!r} of {catalog.offers[name][0].distribution}"
@@ -40,28 +44,57 @@ def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
             )
             continue
         owners.update(dict.fromkeys(stage.model_fields, label))
-        usable.append(stage)
+        usable[name] = stage
     return usable
 
 
 def configure_samplers(
-    plugins: Plugins, options: Mapping[str, Any], *, others: Iterable[str] = ()
+    plugins: Plugins,
+    options: Mapping[str, Any],
+    *,
+    order: Sequence[str] | None = None,
+    others: Iterable[str] = (),
 ) -> list[Sampler]:
-    """Every usable stage with its own options. `others` are what a mistyped one may have meant."""
-    stages = sampler_types(plugins)
+    """The stages with their own options. `others` are what a mistyped one may have meant."""
+    stages = _named_types(plugins)
     if not stages:
         raise plugins.samplers.absent("a sampler that works")
-    known = [option for stage in stages for option in stage.model_fields]
+    known = [option for stage in stages.values() for option in stage.model_fields]
     for option in options:
         if option not in known:
             raise InputError(
                 f"{option!r} is not a sampling option.{did_you_mean(option, [*known, *others])} "
                 f"The installed samplers take: {', '.join(known)}."
             )
-    return [
-        validate(stage, {name: options[name] for name in stage.model_fields if name in options})
-        for stage in stages
-    ]
+    samplers = {
+        name: validate(stage, {key: options[key] for key in stage.model_fields if key in options})
+        for name, stage in stages.items()
+    }
+    return list(samplers.values()) if order is None else _in_order(samplers, order)
+
+
+def _in_order(samplers: Mapping[str, Sampler], order: Sequence[str]) -> list[Sampler]:
+    """One that always runs, if not named, goes before the first that it usually precedes."""
+    names = {alias: name for name, one in samplers.items() for alias in one.aliases}
+    names |= {name: name for name in samplers}
+    chosen = []
+    for given in order:
+        if (name := names.get(given) or names.get(given.lower().replace("-", "_"))) is None:
+            raise InputError(
+                f"There is no sampler {given!r:.40}.{did_you_mean(given, samplers)} "
+                f"There are: {', '.join(samplers)}."
+            )
+        chosen.append(name)
+    for name, sampler in samplers.items():
+        if name in chosen:
+            continue
+        if sampler.always:
+            later = (at for at, other in enumerate(chosen) if samplers[other].order > sampler.order)
+            chosen.insert(next(later, len(chosen)), name)
+        elif changed := sampler.model_dump(exclude_defaults=True):
+            message = f"{', '.join(changed)}: no effect, because `samplers` leaves out {name}."
+            warnings.warn(message, LlamaloomWarning, stacklevel=3)
+    return [samplers[name] for name in chosen]
 
 
 class SamplerChain:
@@ -76,8 +109,21 @@ class SamplerChain:
             and (stage := sampler.start(context)) is not None
         ]
         self._stages = [(type(sampler).__name__, stage) for sampler, stage in started]
-        self.likeliest_needed = started[0][0].likeliest_needed() if started else 1
+        running = [sampler for sampler, _ in started]
+        self.likeliest_needed = _likeliest_needed(running, context)
         """The choice is the same among this many of the likeliest tokens, or None."""
+        self._guides = [stage for _, stage in started if isinstance(stage, Guide)]
+        for after, (_, stage) in enumerate(started, 1):
+            if isinstance(stage, Guide):
+                stage.needed = _likeliest_needed(running[after:], context)
+        if not self._guides and context.frame and context.frame.needed:
+            raise PluginError(
+                "No sampler holds tool calls to their grammar. Install llamaloom-samplers."
+            )
+
+    def forced(self) -> list[int]:
+        """The tokens that would be chosen next whatever their logits, as far as that is known."""
+        return self._guides[0].forced() if len(self._guides) == 1 else []
 
     def __call__(self, logits: NDArray[np.float32], ids: NDArray[np.intp] | None = None) -> int:
         """`ids` ascend, and are those of the logits if some are left out."""
@@ -90,15 +136,27 @@ class SamplerChain:
                 "damaged or may overflow: download it again, or try another quantization."
             )
         candidates = Candidates(_all_tokens(len(logits)) if ids is None else ids, logits)
+        unguided = len(self._guides)
         for name, stage in self._stages:
             candidates = stage(candidates)
-            if len(candidates.ids) == 1:
+            unguided -= unguided and stage in self._guides
+            if len(candidates.ids) == 1 and not unguided:
                 break
             if len(candidates.ids) == 0:
                 raise ComputeError(
                     f"The sampler {name} left no token to choose. Relax its options."
                 )
         return int(candidates.ids.item(0 if candidates.ranked else candidates.logits.argmax()))
+
+
+def _likeliest_needed(samplers: Sequence[Sampler], context: SamplerContext) -> int | None:
+    spare = 0
+    for sampler in samplers:
+        if (lowered := sampler.most_lowered(context)) is None:
+            needed = sampler.likeliest_needed()
+            return None if needed is None else needed + spare
+        spare += lowered
+    return 1 + spare
 
 
 @functools.lru_cache(maxsize=4)
@@ -124,4 +182,4 @@ def _load(catalog: Catalog[Sampler], name: str) -> type[Sampler]:
 
 
 def _warn(problem: str) -> None:
-    warnings.warn(f"{problem} Sampling goes on without it.", LlamaloomWarning, stacklevel=3)
+    warnings.warn(f"{problem} Sampling goes on without it.", LlamaloomWarning, stacklevel=4)

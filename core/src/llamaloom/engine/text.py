@@ -15,6 +15,11 @@ class TextStream:
         self.latest = ""
         """The characters that the last piece completed, held back or not."""
 
+    @property
+    def whole(self) -> bool:
+        """Whether the last character is complete."""
+        return not self._decoder.getstate()[0]
+
     def push(self, piece: bytes, *, final: bool = False) -> str:
         """The text that is now certain. With `final`, that is all the rest."""
         if self.stopped:

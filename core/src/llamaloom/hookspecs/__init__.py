@@ -1,7 +1,7 @@
 """The plugin contract.
 
 A plugin is a module that an entry point in the group `llamaloom` names. It implements any of
-the four hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
+the five hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
 where to import the class from if a model turns out to need it.
 """
 
@@ -12,16 +12,23 @@ import pluggy
 
 from ..modelfile import TokenKind, Vocabulary
 from .backend import Backend
-from .sampler import Candidates, Sampler, SamplerContext, Stage
+from .chat import ChatFormat, Message, Notation, Tagged
+from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage
 from .tokenizer import Tokenizer
 
 __all__ = [
     "Backend",
     "Candidates",
+    "ChatFormat",
+    "Frame",
+    "Guide",
+    "Message",
+    "Notation",
     "Sampler",
     "SamplerContext",
     "Spec",
     "Stage",
+    "Tagged",
     "TokenKind",
     "Tokenizer",
     "Vocabulary",
@@ -57,3 +64,8 @@ def llamaloom_tokenizers() -> Iterable[Spec]:  # type: ignore[empty-body]
 @_hookspec
 def llamaloom_samplers() -> Iterable[Spec]:  # type: ignore[empty-body]
     """Subclasses of `Sampler`."""
+
+
+@_hookspec
+def llamaloom_chat_formats() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `ChatFormat`."""

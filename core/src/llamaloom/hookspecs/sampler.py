@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +60,37 @@ class Candidates:
 Stage = Callable[[Candidates], Candidates]
 
 
+class Guide(abc.ABC):
+    """A stage that holds the answer to a language. It follows the context's `history`."""
+
+    needed: int | None = None
+    """If the chain sets it, the next stage looks at only this many of the likeliest."""
+
+    @abc.abstractmethod
+    def __call__(self, candidates: Candidates) -> Candidates:
+        """Those that may come next. They are all of the vocabulary, unless a stage dropped some."""
+
+    @abc.abstractmethod
+    def forced(self) -> list[int]:
+        """The tokens that must come next, which then run as one batch. The last may be an end."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a chat's reply has around its answer: reasoning, marks and tool calls."""
+
+    grammar: Callable[[bool, Callable[[dict[str, Any], str], str]], str | None]
+    """llguidance's Lark for the whole reply, or None if the reply needs none.
+
+    It is told whether the stage has a grammar for the answer, which the result calls `@answer`. It
+    also gets a function from a JSON Schema, and what to call that in messages, to Lark.
+    """
+    needed: bool = False
+    """Whether there is a grammar even for a free answer."""
+    begun: str = ""
+    """The start of the answer, if the prompt ends with that."""
+
+
 @dataclass(frozen=True)
 class SamplerContext:
     """What the stages of one generation may use."""
@@ -69,19 +100,25 @@ class SamplerContext:
     """The prompt, then the tokens chosen so far. It grows between calls."""
     random: np.random.Generator
     """Seeded for this generation."""
+    frame: Frame | None = None
 
 
 class Sampler(BaseModel, abc.ABC):
     """The options of one stage, which makes the stage.
 
     Each field is a sampling option of every interface: `top_k` is also `--top-k`. A field's
-    description is the flag's help, and `json_schema_extra={"flags": [...]}` adds spellings.
+    description is the flag's help, and `json_schema_extra={"flags": [...]}` adds spellings. Those
+    under "file_flags" take the value from a file.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     order: ClassVar[int]
     """Its place in the chain. Lower runs first, and the chain ends when one candidate is left."""
+    always: ClassVar[bool] = False
+    """Whether it runs even if a user's list of `samplers` leaves it out."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """Its other names in that list. One of a single letter is for `--sampling-seq`."""
 
     @abc.abstractmethod
     def start(self, context: SamplerContext) -> Stage | None:
@@ -91,6 +128,13 @@ class Sampler(BaseModel, abc.ABC):
         """N, if the stage drops all but the N likeliest candidates and looks at no others.
 
         When such a stage comes first, a GPU need send back only a few of the logits.
+        """
+        return None
+
+    def most_lowered(self, context: SamplerContext) -> int | None:
+        """N, if all that the stage does is to lower the logits of up to N tokens that it knows.
+
+        A GPU can then still send few logits for the stages after it.
         """
         return None
 

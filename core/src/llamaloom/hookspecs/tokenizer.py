@@ -1,6 +1,7 @@
 """What a tokenizer plugin provides."""
 
 import abc
+import functools
 from collections.abc import Sequence
 
 from ..modelfile import Vocabulary
@@ -45,3 +46,26 @@ class Tokenizer(abc.ABC):
 
         A control token has none, unless `special` is set.
         """
+
+    def encode_exactly(self, text: str, *, special: bool = False) -> list[int]:
+        """For the middle of a text: with no space before it, and with nothing normalized.
+
+        The tokens stop short at a byte that the vocabulary lacks.
+        """
+        data = text.encode(errors="surrogateescape")
+        tokens = self.encode("\n" * self.adds_space + text, special=special)
+        pieces = [self.piece(token, special=special) for token in tokens]
+        spelled, start = b"".join(pieces), 0
+        while len(spelled) > len(data):
+            spelled, start = spelled[len(pieces[start]) :], start + 1
+        if spelled == data:
+            return tokens[start:]
+        tokens, ids = [], self._by_piece
+        while size := next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in ids), 0):
+            tokens.append(ids[data[:size]])
+            data = data[size:]
+        return tokens
+
+    @functools.cached_property
+    def _by_piece(self) -> dict[bytes, int]:
+        return {self.piece(token): token for token in range(len(self.vocabulary.tokens))}

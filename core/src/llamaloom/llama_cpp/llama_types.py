@@ -6,6 +6,11 @@ from typing_extensions import NotRequired, TypedDict
 
 from ..api.shapes import ChatCompletionLogprobs as ChatCompletionLogprobs
 from ..api.shapes import ChatCompletionLogprobToken as ChatCompletionLogprobToken
+from ..api.shapes import ChatCompletionMessageToolCall as ChatCompletionMessageToolCall
+from ..api.shapes import ChatCompletionMessageToolCallChunk as ChatCompletionMessageToolCallChunk
+from ..api.shapes import (
+    ChatCompletionMessageToolCallFunction as ChatCompletionMessageToolCallFunction,
+)
 from ..api.shapes import ChatCompletionResponseChoice as ChatCompletionResponseChoice
 from ..api.shapes import ChatCompletionResponseMessage as ChatCompletionResponseMessage
 from ..api.shapes import ChatCompletionStreamResponseChoice as ChatCompletionStreamResponseChoice
@@ -26,17 +31,6 @@ class ChatCompletionRequestMessageContentPart(TypedDict):
     type: Literal["text", "image_url"]
     text: NotRequired[str]
     image_url: NotRequired[Any]
-
-
-class ChatCompletionMessageToolCallFunction(TypedDict):
-    name: str
-    arguments: str
-
-
-class ChatCompletionMessageToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: ChatCompletionMessageToolCallFunction
 
 
 class ChatCompletionRequestMessage(TypedDict):
@@ -65,13 +59,6 @@ class ChatCompletionNamedToolChoiceFunction(TypedDict):
 class ChatCompletionNamedToolChoice(TypedDict):
     type: Literal["function"]
     function: ChatCompletionNamedToolChoiceFunction
-
-
-class ChatCompletionMessageToolCallChunk(TypedDict):
-    index: int
-    id: NotRequired[str]
-    type: Literal["function"]
-    function: ChatCompletionMessageToolCallFunction
 
 
 class ChatCompletionRequestResponseFormat(TypedDict):

@@ -1,0 +1,184 @@
+"""Finds out what a template can show by trying it, and rewrites messages to fit that."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import ChatTemplateError, UnsupportedError
+from ..hookspecs import ChatFormat, Message
+from .template import ChatTemplate
+
+_QUESTION = {"role": "user", "content": "probeQ"}
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probeT", "description": "x", "parameters": _SCHEMA},
+}
+_FUNCTION = {"name": "probeC", "arguments": {"x": "probeV"}}
+_CALL = {"id": "probe1234", "type": "function", "function": _FUNCTION}
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "probeC", "content": "probeR"}
+
+
+class Abilities:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.takes_parts = functools.cache(self._takes_parts)
+
+    @functools.cached_property
+    def no_tools(self) -> list[Message] | None:
+        """What it needs for `tools` when there are none."""
+        return None if self._try([_QUESTION], None) else []
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        return "probeT" in self._try([_QUESTION], [_TOOL])
+
+    @functools.cached_property
+    def shows_calls(self) -> bool:
+        text = self._exchange("")
+        return "probeV" in text and "probeR" in text
+
+    @functools.cached_property
+    def no_content(self) -> str | None:
+        """That of a message with calls alone. Some templates end a turn for an empty text."""
+        shorter = "probeR" in self._exchange(None) and len(self._exchange(None)) < len(
+            self._exchange("")
+        )
+        return None if shorter else ""
+
+    @functools.cached_property
+    def has_system(self) -> bool:
+        text = self._try([{"role": "system", "content": "probeS"}, _QUESTION], self.no_tools)
+        return "probeS" in text or "probeQ" not in self._try([_QUESTION], self.no_tools)
+
+    def _takes_parts(self, role: str) -> bool:
+        def rendered(content: Any) -> str:
+            message = {"role": role, "content": content}
+            if role == "tool":
+                return self._exchange("", _RESULT | message)
+            before = [_QUESTION] if role == "assistant" else []
+            return self._try([*before, message, *[_QUESTION] * (role != "user")], self.no_tools)
+
+        text = rendered([{"type": "text", "text": "probeP"}])
+        return "probeP" in text and text == rendered("probeP")
+
+    def _exchange(self, content: str | None, result: Message = _RESULT) -> str:
+        call = {"role": "assistant", "content": content, "tool_calls": [_CALL]}
+        return self._try([_QUESTION, call, result], [_TOOL])
+
+    def _try(self, messages: list[Message], tools: list[Message] | None) -> str:
+        try:
+            return self._template.render(messages, tools=tools)
+        except ChatTemplateError as error:
+            if "it runs for" in str(error):  # Each further try would take as long.
+                raise
+            return ""
+
+
+def fit_messages(
+    messages: list[Message],
+    tools: Sequence[Message],
+    form: type[ChatFormat],
+    abilities: Abilities,
+    *,
+    native: bool,
+) -> list[Message]:
+    """Unless the format is `native` to the template, tools, calls and results all become text."""
+    if not form.parallel:
+        messages = _one_by_one(messages)
+    for message in messages:
+        textual = message["role"] == "tool" or "tool_calls" in message
+        if isinstance(message["content"], list) and (
+            (textual and not native) or not abilities.takes_parts(message["role"])
+        ):
+            message["content"] = _text(message)
+    if any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+        if not (native and abilities.shows_calls):
+            messages = _as_text(messages, form)
+        for message in messages:
+            if "tool_calls" in message and not message["content"]:
+                message["content"] = abilities.no_content
+    if tools and not (native and abilities.shows_tools):
+        told = _text(messages.pop(0)) + "\n\n" if messages[0]["role"] == "system" else ""
+        messages.insert(0, {"role": "system", "content": told + _instructions(tools, form)})
+    if [m["role"] for m in messages[:2]] == ["system", "user"] and not abilities.has_system:
+        told = _text(messages.pop(0))
+        messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
+    return [form.adapt(message) for message in messages]
+
+
+def _text(message: Message) -> str:
+    content: str | list[Message] = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _one_by_one(messages: list[Message]) -> list[Message]:
+    """Each call in a message of its own, followed by its result."""
+    split: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            calls = message.get("tool_calls", [])
+            split += [*waiting, message | {"tool_calls": calls[:1]} if calls else message]
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+            continue
+        ids = [one["tool_calls"][0]["id"] for one in waiting]
+        if message["tool_call_id"] in ids:
+            split += [waiting.pop(ids.index(message["tool_call_id"])), message]
+            continue
+        asked = (
+            index + 1
+            for index, one in reversed(list(enumerate(split)))
+            if message["tool_call_id"] in [call["id"] for call in one.get("tool_calls", ())]
+        )
+        split.insert(next(asked, len(split)), message)
+    return split + waiting
+
+
+def _as_text(messages: list[Message], form: type[ChatFormat]) -> list[Message]:
+    written: list[Message] = []
+    results = False
+    for message in messages:
+        if message["role"] == "tool":
+            text = f"The result of {message.get('name', 'the call')}: {_text(message)}"
+            message = {"role": "user", "content": text}
+        elif calls := message.pop("tool_calls", None):
+            functions = [call["function"] for call in calls]
+            spelled = _written(form, [(f["name"], _dumps(f["arguments"])) for f in functions])
+            message["content"] = "\n".join(filter(None, [_text(message), spelled]))
+            results = True
+        if results and written and message["role"] == "user" == written[-1]["role"]:
+            # Many templates insist that roles take turns.
+            written[-1]["content"] = f"{_text(written[-1])}\n{_text(message)}"
+        else:
+            written.append(message)
+    return written
+
+
+def _instructions(tools: Sequence[Message], form: type[ChatFormat]) -> str:
+    listed = "\n".join(_dumps(tool["function"]) for tool in tools)
+    return (
+        f"You can call these functions:\n{listed}\n\n"
+        "To call one, reply in this form, with its arguments as a JSON object:\n"
+        f"{_written(form, [('function_name', _dumps({'argument_name': 'value'}))])}\n"
+        "If none is needed, answer in plain text."
+    )
+
+
+def _written(form: type[ChatFormat], calls: Sequence[tuple[str, str]]) -> str:
+    if form.arguments:
+        raise UnsupportedError(
+            "This chat format needs a template that shows tools and their calls. Leave out "
+            "tool_format, or use 'generic'."
+        )
+    head, _, tail = form.calls[0].replace("{ ", "{").replace(" }", "}").partition("@arguments")
+    texts = [
+        head.replace("@id", str(n)).replace("@name", name) + arguments + tail.replace("@id", str(n))
+        for n, (name, arguments) in enumerate(calls)
+    ]
+    return form.before + form.between.join(texts) + form.after
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,194 @@
+"""The grammar of one tool's arguments, in each way that formats write them."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..errors import ConstraintError
+from ..hookspecs import Notation, Tagged
+from . import schemas
+from .lark import ANY, SPACE, Lark, either, literal
+from .schemas import Schema
+
+JsonLark = Callable[[Schema, str], str]
+# Models write JSON with spaces or without.
+_LAYOUT = {"x-guidance": {"item_separator": ", ?", "key_separator": ": ?"}}
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_LABEL, _BYTE = (
+    "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?",
+    "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])",
+)
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": "[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
+}
+_INTEGER = "-?(0|[1-9][0-9]{0,17})"
+_SCALARS = {
+    "null": '"null" | "None"',
+    "boolean": '"true" | "false" | "True" | "False"',
+    "integer": f"/{_INTEGER}/",
+    "number": rf"/{_INTEGER}(\.[0-9]{{1,17}})?/",
+}
+_ASCII = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
+_ASCII |= {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+
+
+class Arguments:
+    def __init__(self, lark: Lark, name: str, schema: Schema, json_lark: JsonLark) -> None:
+        self._lark, self._root, self._json_lark = lark, schema, json_lark
+        self._what, self._path = f"The schema of the tool {name!r}", ["#"]
+
+    def grammar(self, form: Tagged | Notation | None) -> str:
+        if form is None:
+            return self._lark.rule(self._json_lark(self._root | _LAYOUT, self._what))
+        try:
+            ways = schemas.ways(self._root, self._root)
+            if len(ways) != 1 or ways[0].get("type") != "object":
+                raise ConstraintError("this model's form of calls needs one object")
+            if isinstance(form, Notation):
+                return self._notation(self._root, form)
+            return self._tagged(ways[0], form)
+        except (ConstraintError, TypeError, AttributeError, RecursionError) as error:
+            if self._what in str(error):
+                raise
+            cause = error if isinstance(error, ConstraintError) else f"it is malformed ({error})"
+            where = "/".join(self._path)
+            raise ConstraintError(f"{self._what} cannot be enforced at {where}: {cause}.") from None
+
+    def _tagged(self, way: Schema, tags: Tagged) -> str:
+        def one(key: str, schema: Any) -> str:
+            value = self._between_tags(schemas.ways(schema, self._root), tags)
+            return f"{self._lark.mark(tags.key, key=key)} {value}"
+
+        return self._members(way, list(way.get("properties", ())), one, SPACE)
+
+    def _between_tags(self, ways: Sequence[Schema], tags: Tagged) -> str:
+        lark, pad = self._lark, literal(tags.padding)
+        if {"type": "string"} in ways:  # It takes in all others.
+            return lark.until(ANY, tags.end)
+        if any(map(schemas.is_text, ways)):
+            texts = [
+                _text(way) if schemas.is_text(way) else _plain(way)
+                for way in ways
+                if schemas.is_text(way) or _plain(way)
+            ]
+            return lark.until(f"{pad} {either(texts)}", tags.end, padding=tags.padding)
+        values = [_SCALARS[way["type"]] for way in ways if way.get("type") in ("null", "boolean")]
+        if rest := [way for way in ways if way.get("type") not in ("null", "boolean")]:
+            values.append(self._json({"anyOf": rest}))
+        return f"{pad} {_some(values)} {pad} {lark.mark(tags.end)}"
+
+    def _notation(self, schema: Any, form: Notation) -> str:
+        name, new = self._lark.reserve((self._what, json.dumps(schema)))
+        if new:
+            ways = schemas.ways(schema, self._root)
+            self._lark.define(name, _some([self._noted(way, form) for way in ways]))
+        return name
+
+    def _noted(self, way: Schema, form: Notation) -> str:
+        lark, value = self._lark, way.get("const")
+        if schemas.is_text(way):
+            return f"{lark.mark(form.quote)} {lark.until(_text(way), form.quote)}"
+        if isinstance(value, list):
+            items = [{"const": item} for item in value]
+            way = {"type": "array", "prefixItems": items, "items": False}
+        elif isinstance(value, dict):
+            members = {key: {"const": item} for key, item in value.items()}
+            way = {"type": "object", "properties": members, "required": list(value)}
+            way["additionalProperties"] = False
+        if way.get("type") == "array":
+            return f'"[" {self._items(way, form)} "]"'
+        if way.get("type") != "object":
+            return _SCALARS["null"] if way.get("type") == "null" else self._json(way)
+
+        def one(key: str, schema: Any) -> str:
+            if key.startswith('"') and re.search(r"[\s,:{}\[\]]", json.loads(key)):
+                key = f"{lark.mark(form.quote)} {key} {lark.mark(form.quote)}"
+            return f'{key} ":" {self._notation(schema, form)}'
+
+        keys = sorted(way.get("properties", ()), key=str.lower)
+        return f'"{{" {self._members(way, keys, one, literal(","))} "}}"'
+
+    def _items(self, way: Schema, form: Notation) -> str:
+        schemas.refuse_others(way, allowed={"type", "items", "prefixItems", "minItems", "maxItems"})
+        first = [self._notation(item, form) for item in way.get("prefixItems", ())]
+        least, most = way.get("minItems", 0), way.get("maxItems")
+        if first or most == 0 or way.get("items") is False:
+            if not least <= len(first[:most]):
+                raise ConstraintError("minItems beyond prefixItems cannot be enforced in this form")
+            return ' "," '.join(first[:most])
+        item = self._notation(way.get("items", True), form)
+        more = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
+        listed = item if most == 1 else f'{item} ("," {item}){{{more}}}'
+        return listed if least else f"({listed})?"
+
+    def _members(
+        self, way: Schema, keys: Iterable[str], one: Callable[[str, Any], str], separator: str
+    ) -> str:
+        """In order. As in llama.cpp, an object that lists keys gets others only if it says so."""
+        allowed = {"type", "properties", "required", "additionalProperties"}
+        schemas.refuse_others(way, allowed=allowed)
+        listed, required = way.get("properties", {}), way.get("required", [])
+        others = way.get("additionalProperties", not listed)
+        members = []
+        for key in dict.fromkeys([*keys, *required]):
+            if key in required or listed[key] is not False:
+                self._path += ["properties", key]
+                rule = self._lark.rule(one(literal(key), listed.get(key, others or True)))
+                members.append((rule, "" if key in required else "?"))
+                del self._path[-2:]
+        if others is not False:
+            taken = "".join(f" & ~{literal(key)}" for key in listed)
+            key = self._lark.lexeme(f"/[A-Za-z_][A-Za-z0-9_.-]{{0,63}}/{taken}")
+            members.append((self._lark.rule(one(key, others)), "*"))
+        starts = []
+        for index, (rule, count) in enumerate(members):
+            rest = members[index + (count != "*") :]
+            starts.append(" ".join([rule, *(f"({separator} {r}){c}" for r, c in rest)]))
+            if not count:
+                return either(starts)
+        return either([*starts, '""'])
+
+    def _json(self, schema: Schema) -> str:
+        alone = schemas.standing_alone(schema, self._root) | _LAYOUT
+        return self._lark.rule(self._json_lark(alone, f"{self._what}, in {'/'.join(self._path)},"))
+
+
+def _some(options: Sequence[str]) -> str:
+    if not options:
+        raise ConstraintError("no value is allowed")
+    return either(options)
+
+
+def _plain(way: Schema) -> str:
+    """A lexeme for a value that is no string, if it is a simple one."""
+    if "const" in way:
+        return literal(json.dumps(way["const"], ensure_ascii=False))
+    return _SCALARS.get(way["type"], "") if len(way) == 1 else ""
+
+
+def _text(way: Schema) -> str:
+    if "const" in way:
+        return literal(way["const"])
+    rules = [f"(?s:.{{{way.get('minLength', 0):d},{way.get('maxLength', '')}}})"]
+    if (pattern := way.get("pattern")) is not None:
+        if re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern):
+            raise ConstraintError("a pattern cannot look around or refer back")
+        start = "" if pattern.startswith("^") else "(?s:.*)"
+        end = "" if re.search(r"(?<!\\)\$\Z", pattern) else "(?s:.*)"
+        rules.append(f"{start}({pattern[not start : len(pattern) - (not end)]}){end}")
+    if "format" in way:
+        if way["format"] not in _FORMATS:
+            raise ConstraintError(f"the format {way['format']!r} is none of {', '.join(_FORMATS)}")
+        rules.append(_FORMATS[way["format"]])
+    escaped = (re.sub(r"(?s)\\.|.", lambda part: _ASCII.get(part[0], part[0]), r) for r in rules)
+    return f"({' & '.join(f'/{rule}/' for rule in escaped)})"

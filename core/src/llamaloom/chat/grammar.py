@@ -1,0 +1,86 @@
+"""The grammar of a whole reply: reasoning, then an answer or tool calls or both."""
+
+from collections.abc import Mapping
+
+from .arguments import Arguments, JsonLark
+from .lark import ANY, SPACE, Lark, either, is_token, lacking, literal
+from .marks import Syntax
+
+
+def reply_grammar(
+    syntax: Syntax, controls: Mapping[str, int], constrained: bool, json_lark: JsonLark
+) -> str | None:
+    """See `Frame.grammar`."""
+    form, start = syntax.format, syntax.start
+    opens = syntax.reasoning and syntax.may_reason and start == "fresh"
+    if not (syntax.tools or (constrained and (opens or start == "reasoning" or form.answers))):
+        return None
+    lark = Lark(controls)
+    calls = _calls(lark, syntax, json_lark)
+    called = [lark.opening(items) for items in calls]
+    if syntax.required:
+        bodies = called
+    elif form.answers:
+        openers = [lark.opening(lark.items(mark)) for mark in form.answers]
+        opener = '""' if start == "answer" else either(openers)
+        if constrained:
+            bodies = [*called, f"{opener} @answer ({lark.mark(form.answer_end)})?"]
+        else:
+            ended = lark.until(ANY, form.answer_end)
+            free = lark.lexeme(
+                lacking([lark.spelled(lark.items(form.answer_end)[0])]) + f" & {ANY}"
+            )
+            bodies = [*called, f"{opener} ({free} | {ended} {either(called)}?)"]
+    else:
+        bodies = [*called, "@answer"] if constrained else _text_then_calls(lark, syntax, calls)
+    body = lark.rule(either(bodies))
+    # Free text takes the space after reasoning in, and so does the start of a call.
+    spaced = f"{SPACE} {body}" if constrained and not (form.answers or syntax.required) else body
+    if syntax.reasoning and (opens or start == "reasoning"):
+        opener, closer = syntax.reasoning
+        reasoned = f"{lark.until(ANY, closer)} {spaced}"
+        return lark.text(
+            f"{lark.opening(lark.items(opener))} {reasoned} | {body}" if opens else reasoned
+        )
+    return lark.text(body)
+
+
+def _calls(lark: Lark, syntax: Syntax, json_lark: JsonLark) -> list[list[str]]:
+    """The items of all of a reply's calls, for each tool and each way that the first may be."""
+    form, singles = syntax.format, []
+    for name, schema in syntax.tools.items():
+        arguments = lark.rule(Arguments(lark, name, schema, json_lark).grammar(form.arguments))
+        singles += [
+            lark.items(call, name=literal(name), arguments=arguments) for call in form.calls
+        ]
+    rest = [SPACE, *lark.items(form.after)] if form.after else []
+    if singles and syntax.parallel:
+        one = lark.rule(either([" ".join(items) for items in singles]))
+        rest.insert(0, lark.rule(f"({lark.mark(form.between)} {one})*"))
+    before = [*lark.items(form.before), SPACE] if form.before else []
+    return [[*before, *items, *rest] for items in singles]
+
+
+def _text_then_calls(lark: Lark, syntax: Syntax, calls: list[list[str]]) -> list[str]:
+    """Any text, which becomes a call with a call's first word, or for bare JSON with its name."""
+    names, cut = set(map(literal, syntax.tools)), []
+    for items in calls:
+        bare = items[0] == literal("{")
+        size = 2 + next(n for n, item in enumerate(items) if item in names) if bare else 1
+        cut.append((" ".join(items[:size]), " ".join(items[size:])))
+    triggers = dict.fromkeys(trigger for trigger, _ in cut)
+    allowed = ANY
+    if tokens := [lark.spelled(trigger) for trigger in triggers if is_token(trigger)]:
+        allowed += f" & {lacking(tokens)}"
+    if syntax.reasoning:
+        opener = lark.spelled(lark.items(syntax.reasoning[0])[0])
+        allowed += rf" & ~(/\s*/ {opener} {ANY})"
+    lead = lark.lexeme(allowed)
+    words = [trigger for trigger in triggers if not is_token(trigger)]
+    text = lark.lexeme(f"{lead} & {lacking(words)}") if words else lead
+    return [text] + [
+        f"{text} {trigger} {rest}"
+        if is_token(trigger)
+        else f"{lark.rule(f'{lead} {trigger}', lazy=True)} {rest}"
+        for trigger, rest in cut
+    ]

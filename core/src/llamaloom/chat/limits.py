@@ -1,0 +1,179 @@
+"""Stops a template that runs or grows without end.
+
+Whatever can repeat passes a check of the time, and whatever can make a value much larger than its
+operands is weighed, where possible before it is made.
+"""
+
+import functools
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+_MOST_SECONDS = 5  # Of the thread's own time, so that a busy machine does not count.
+_SPARE_CHARACTERS, _GROWTH = 1 << 24, 8
+_MOST_BITS = 1 << 16
+_SIZED_BY_NUMBERS = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "to_bytes"}
+_SIZED_BY_NUMBERS |= {"batch", "slice", "tojson", "round"}
+_JOINING = {"replace", "join", "indent", "translate", "wordwrap", "format", "format_map"}
+_WIDTH = re.compile(r"[%:][^%{}a-zA-Z]*?(\d{7}|\*|\{)")
+
+
+class _Meter:
+    def __init__(self, given: object) -> None:
+        self._deadline = time.thread_time() + _MOST_SECONDS
+        self._weights: dict[int, tuple[object, int]] = {}  # A value is kept, so that its id is.
+        self.most = _SPARE_CHARACTERS + _GROWTH * self.weigh(given)
+
+    def weigh(self, value: Any) -> int:
+        """About the length of its text. A part counts as often as it occurs."""
+        if isinstance(value, str | bytes):
+            return len(value) + 1
+        if not isinstance(value, list | tuple | dict):
+            return len(value) if isinstance(value, range) else 1
+        if id(value) not in self._weights:
+            if len(self._weights) > 1 << 16:
+                self._weights.clear()
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            self._weights[id(value)] = value, 1 + sum(map(self.weigh, parts))
+        return self._weights[id(value)][1]
+
+    def check(self, size: float = 0) -> None:
+        if size > self.most:
+            raise SecurityError(f"it makes a value of over {self.most:,} characters")
+        if time.thread_time() > self._deadline:
+            raise SecurityError(f"it runs for over {_MOST_SECONDS} seconds")
+
+
+_meter: ContextVar[_Meter] = ContextVar("meter")
+
+
+@contextmanager
+def metered(given: object) -> Iterator[None]:
+    """Around one rendering. A larger input allows larger values."""
+    before = _meter.set(_Meter(given))
+    try:
+        yield
+    finally:
+        _meter.reset(before)
+
+
+def _weighed(value: Any) -> Any:
+    meter = _meter.get()
+    meter.check(meter.weigh(value))
+    return value
+
+
+def _each(items: Iterable[Any]) -> Iterator[Any]:
+    meter, total = _meter.get(), 0
+    for item in items:
+        total += 0 if isinstance(items, Sized) else meter.weigh(item)
+        meter.check(total)
+        yield item
+
+
+def _guard(name: str, subject: Any, others: list[Any]) -> None:
+    """Before a method or a filter runs."""
+    meter, size = _meter.get(), 0
+    if name in _SIZED_BY_NUMBERS:
+        size = max((abs(n) for n in others if isinstance(n, int)), default=0)
+        size = max([size, *(len(text) for text in others if isinstance(text, str))])
+        if name == "round":
+            size *= meter.most // _MOST_BITS
+        elif name in ("indent", "expandtabs", "tojson"):
+            size *= len(re.findall(r"[\n\t,\[{]", str(subject))) + 1
+    if name in _JOINING and (weights := sorted(map(meter.weigh, [subject, *others])))[1:]:
+        if name.startswith("format") and _WIDTH.search(str(subject)):
+            size = meter.most + 1
+        elif name == "replace" and len(others) > 1 and isinstance(others[0], str):
+            size += str(subject).count(others[0]) * meter.weigh(others[1])
+        elif name == "join":
+            texts = [one for one in (subject, *others) if isinstance(one, Sized)]
+            size += len(texts[0]) * len(texts[1]) if texts[1:] else 0
+        elif name.startswith("format"):
+            size += len(re.findall("[%{]", str(subject))) * max(map(meter.weigh, others))
+        elif name != "indent":
+            size += weights[-1] * weights[-2]
+    meter.check(size)
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    return [list(_each(value)) if _is_lazy(value) else value for value in values]
+
+
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, Sized)
+
+
+def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))  # jinja2 hands some filters its own state.
+
+    @functools.wraps(function)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        values = _listed(args[first:]) if name in _JOINING else args[first:]
+        _guard(name, values[0], [*values[1:], *kwargs.values()])
+        result = function(*args[:first], *values, **kwargs)
+        return _each(result) if _is_lazy(result) else _weighed(result)
+
+    return limited
+
+
+class _Instrument(NodeTransformer):
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("each", node.iter)
+        made = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
+        return (
+            _through("weighed", node) if made and getattr(node, "ctx", "load") == "load" else node
+        )
+
+
+def _through(check: str, node: Any) -> nodes.Filter:
+    return nodes.Filter(node, f"<{check}>", [], [], None, None, lineno=node.lineno)
+
+
+class LimitedEnvironment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def limit(self, source: str) -> nodes.Template:
+        """Call it once, when all filters are in place. The result is for `from_string`."""
+        self.filters = {name: _limited(name, function) for name, function in self.filters.items()}
+        self.filters |= {"<each>": _each, "<weighed>": _weighed}
+        del self.globals["lipsum"]
+        tree: nodes.Template = _Instrument().visit(self.parse(source))
+        tree.set_environment(self)
+        return tree
+
+    @staticmethod
+    def concat(parts: Iterable[str]) -> str:
+        return "".join(_each(iter(parts)))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
+        name = str(getattr(method, "__name__", ""))
+        values = _listed(args) if name in _JOINING else args
+        named = [value for key, value in kwargs.items() if not key.startswith("_")]
+        _guard(name, getattr(method, "__self__", ""), [*values, *named])
+        return _weighed(super().call(context, function, *values, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        meter = _meter.get()
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else max(left, right).bit_length()
+            if max(bits, left.bit_length(), right.bit_length()) > _MOST_BITS:
+                raise SecurityError(f"it makes a number of over {_MOST_BITS:,} bits")
+        elif operator == "*" and isinstance(left, int) != isinstance(right, int):
+            count, value = (left, right) if isinstance(left, int) else (right, left)
+            meter.check(count * meter.weigh(value) if isinstance(value, Sized) else 0)
+        elif operator == "%" and isinstance(left, str | bytes):
+            _guard("format", left, [right])
+        return _weighed(super().call_binop(context, operator, left, right))

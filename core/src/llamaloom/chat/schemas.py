@@ -1,0 +1,123 @@
+"""Reads as much of a JSON Schema as is needed for arguments that are not written as JSON."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from ..errors import ConstraintError
+
+Schema = dict[str, Any]
+# fmt: off
+_RULES = {
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains",
+              "unevaluatedItems"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties",
+               "minProperties", "maxProperties", "propertyNames", "dependentRequired",
+               "dependentSchemas", "dependencies", "unevaluatedProperties"},
+    "boolean": set(),
+    "null": set(),
+}
+# fmt: on
+_RULES["integer"] = _RULES["number"]
+_LOGIC = {"type", "const", "enum", "$ref", "anyOf", "oneOf", "allOf", "not", "if"}
+_KEYWORDS = _LOGIC.union(*_RULES.values())
+_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MOST_DEPTH, _MOST_WAYS = 32, 10_000
+
+
+def ways(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """Its alternatives. Each has a `const`, or one `type` and only the keywords for that."""
+    if schema is False:
+        return []
+    if not isinstance(schema, dict | bool) or depth > _MOST_DEPTH:
+        raise ConstraintError(f"{schema!r:.40} is no schema, or refers to nothing but itself")
+    own = {} if isinstance(schema, bool) else {k: v for k, v in schema.items() if k in _KEYWORDS}
+    options = None
+    if "$ref" in own:
+        options = [_follow(own.pop("$ref"), root)]
+    elif choice := next((key for key in ("anyOf", "oneOf") if key in own), None):
+        options = own.pop(choice)
+    elif len(own.get("allOf", ())) == 1:
+        options = own.pop("allOf")
+    if options is not None:
+        found: list[Schema] = []
+        for option in options:
+            found += ways(_merged(own, option), root, depth + 1)
+            if len(found) > _MOST_WAYS:
+                raise ConstraintError("it has too many alternatives")
+        return found
+    refuse_others(own, allowed=_KEYWORDS - {"allOf", "not", "if"})
+    if "const" in own or "enum" in own:
+        return [{"const": value} for value in own.get("enum", [own.get("const")])]
+    kinds = own.get("type", [kind for kind in _RULES if kind != "integer"])
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if unknown := [kind for kind in kinds if kind not in _RULES]:
+        raise ConstraintError(f"{unknown[0]!r} is no type")
+    return [{"type": kind} | {k: v for k, v in own.items() if k in _RULES[kind]} for kind in kinds]
+
+
+def refuse_others(way: Schema, *, allowed: set[str]) -> None:
+    if others := [key for key, value in way.items() if key not in allowed and value is not False]:
+        raise ConstraintError(f"{others[0]} cannot be enforced in this model's form of calls")
+
+
+def member(schema: Schema, key: str) -> Any:
+    """The schema of a key of a tool's arguments."""
+    [way, *_] = ways(schema, schema)
+    return way.get("properties", {}).get(key, way.get("additionalProperties") or True)
+
+
+def is_text(way: Schema) -> bool:
+    return way.get("type") == "string" or isinstance(way.get("const"), str)
+
+
+def surely_fits(value: Any, way: Schema) -> bool:
+    """False also where that is too hard to tell."""
+    if "const" in way:
+        return type(value) is type(way["const"]) and bool(value == way["const"])
+    kind = "string" if isinstance(value, str) else _TYPES.get(type(value), "null")
+    if way.get("type") not in (kind, "number" if kind == "integer" else kind):
+        return False
+    rules = {key: rule for key, rule in way.items() if key != "type" and rule not in (True, {})}
+    if rules.keys() == {"items"} and isinstance(items := rules["items"], dict):
+        plain = {key: rule for key, rule in items.items() if key in _KEYWORDS}
+        return all(surely_fits(item, plain) for item in value)
+    return not rules
+
+
+def standing_alone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with the whole among its definitions if it refers to that."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(moved, value))
+        if not isinstance(value, dict):
+            return value
+        copy = {key: moved(item) for key, item in value.items()}
+        if isinstance(reference := copy.get("$ref"), str):
+            copy["$ref"] = re.sub("^#", "#/$defs/whole", reference)
+        return copy
+
+    alone: Schema = moved(part)
+    return alone if alone == part else alone | {"$defs": {"whole": moved(root)}}
+
+
+def _follow(reference: Any, root: Schema) -> Any:
+    first, *steps = str(reference).split("/")
+    target: Any = root if first == "#" else None
+    for step in steps:
+        step = unquote(step).replace("~1", "/").replace("~0", "~")
+        target = target.get(step) if isinstance(target, dict) else None
+    if target is None:
+        raise ConstraintError(f"the reference {reference!r:.60} leads nowhere")
+    return target
+
+
+def _merged(own: Schema, option: Any) -> Any:
+    if not own or not isinstance(option, dict):
+        return own if option is True else option
+    if both := [key for key in own if option.get(key, own[key]) != own[key]]:
+        raise ConstraintError(f"{both[0]} is given twice, which this model's form cannot enforce")
+    return own | option

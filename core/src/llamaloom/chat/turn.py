@@ -1,0 +1,217 @@
+"""From messages and options to a prompt, with all that is needed to hold and read its reply."""
+
+import functools
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..config.chat import ChatOptions
+from ..errors import ChatTemplateError, InputError, LlamaloomWarning, PluginError, did_you_mean
+from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
+from ..plugins import Catalog
+from .abilities import Abilities, fit_messages
+from .formats import named_template
+from .grammar import reply_grammar
+from .marks import Syntax
+from .messages import read_messages, read_tools
+from .reader import ReplyReader
+from .template import ChatTemplate
+
+_KEY = "tokenizer.chat_template"
+_TAIL = 32  # The last tokens of a prompt, which tell whether its reasoning is open.
+
+
+@dataclass(frozen=True)
+class Turn:
+    tokens: list[int]
+    syntax: Syntax
+    frame: Frame
+    shown: frozenset[int]
+    """The control tokens that the reader needs to see."""
+    stop: Sequence[str]
+    budget: int | None
+    """The most tokens of reasoning."""
+    inline: bool
+
+    def reader(self) -> ReplyReader | None:
+        """None if the reply is all content."""
+        syntax = self.syntax
+        marked = syntax.tools or syntax.reasoning or syntax.format.answers
+        return ReplyReader(syntax, inline=self.inline) if marked else None
+
+
+class Chat:
+    """A model's way to chat. `template` is Jinja or a format's name, in place of its own."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        metadata: Mapping[str, Any],
+        formats: Catalog[ChatFormat],
+        *,
+        path: str,
+        template: object = None,
+        origin: str = "your own",
+    ) -> None:
+        self._tokenizer, self._formats = tokenizer, formats
+        self._stop: Sequence[str] = ()
+        self._sources = metadata.get(_KEY), metadata.get(f"{_KEY}.tool_use")
+        self._origin = path if template is None else origin
+        if isinstance(template, str) and re.fullmatch(r"[\w.-]+", template):
+            template, self._stop = named_template(template, metadata)
+        if template is not None:
+            if not (isinstance(template, str) and "messages" in template):
+                raise ChatTemplateError(
+                    f"The chat template {template!r:.60} never reads `messages`. Give Jinja source "
+                    "or a format's name, and not a path."
+                )
+            self._sources = template, None
+        if not (isinstance(self._sources[0], str) and self._sources[0]):
+            raise ChatTemplateError(
+                f"{path} has no chat template. Give one (chat_template, chat_format, "
+                "--chat-template), or a text to continue."
+            )
+        self._load = functools.cache(self._compile)
+        self._load(self._sources[0])
+
+    def prepare(self, given: Any, options: ChatOptions) -> Turn:
+        messages, tools = read_messages(given), read_tools(options.tools or ())
+        callable_tools = _callable(tools, options.tool_choice)
+        usual, for_tools = self._sources
+        wanted = callable_tools or any("tool_calls" in message for message in messages)
+        template, abilities, own = self._load(for_tools if wanted and for_tools else usual)
+        form, native = own, bool(own.signs)
+        if options.tool_format:
+            form = self._formats.load(options.tool_format)
+            native = bool(form.signs)
+        if wanted and not form.calls:
+            raise self._formats.absent("a form for this model's tool calls")
+
+        last = messages[-1]
+        continued = options.continue_final_message
+        if continued is None:
+            answering = last["role"] == "assistant" and "tool_calls" not in last
+            continued = answering and options.add_generation_prompt is None
+        begun = (last["content"], last.get("reasoning_content")) if continued else None
+        offered = list(tools.values()) if callable_tools else []
+        shown = offered and native and abilities.shows_tools
+        variables = _variables(template, options)
+        tokens = template.encode(
+            fit_messages(messages, offered, form, abilities, native=native),
+            add_generation_prompt=options.add_generation_prompt is not False,
+            continue_final_message=continued,
+            parse_special=options.parse_special,
+            **variables | {"tools": offered if shown else abilities.no_tools},
+        )
+
+        off = variables.get("enable_thinking") is False
+        syntax = Syntax(
+            form,
+            {name: _closed(tools[name]["function"]["parameters"]) for name in callable_tools},
+            required=options.tool_choice not in ("auto", "none"),
+            parallel=form.parallel
+            and options.parallel_tool_calls
+            and isinstance(options.tool_choice, str),
+            reasoning=self._reasoning(template, own, options),
+            may_reason=not off,
+        )
+        tail = "".join(map(template.spell, tokens[-_TAIL:])).rstrip()
+        syntax, answer = _leaving_off(syntax, tail, begun)
+        patterns = "\0".join(syntax.patterns())
+        controls = {text: token for text, token in template.controls.items() if text in patterns}
+        grammar = functools.partial(reply_grammar, syntax, controls)
+        return Turn(
+            tokens,
+            syntax,
+            Frame(grammar, needed=bool(syntax.tools), begun=answer),
+            frozenset(controls.values()),
+            self._stop,
+            budget=0 if off else options.reasoning_budget,
+            inline=options.reasoning_format == "none",
+        )
+
+    def _compile(self, source: str) -> tuple[ChatTemplate, Abilities, type[ChatFormat]]:
+        template = ChatTemplate(source, self._tokenizer, origin=self._origin)
+        fitting: list[type[ChatFormat]] = []
+        for name in self._formats.names:
+            try:
+                form = self._formats.load(name)
+            except PluginError as error:
+                warnings.warn(f"{error} Chat goes on without it.", LlamaloomWarning, stacklevel=2)
+                continue
+            if all(sign in source.replace('\\"', '"') for sign in form.signs):
+                fitting.append(form)
+        return template, Abilities(template), max(fitting, key=_sureness, default=ChatFormat)
+
+    def _reasoning(
+        self, template: ChatTemplate, form: type[ChatFormat], options: ChatOptions
+    ) -> tuple[str, str] | None:
+        opener, closer = form.reasoning
+        if opener in template.source or closer in template.source or self._is_token(opener):
+            return form.reasoning
+        if options.reasoning or options.reasoning_budget:
+            message = "reasoning and reasoning_budget have no effect: this model does not reason."
+            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+        return None
+
+    def _is_token(self, text: str) -> bool:
+        return len(self._tokenizer.encode(text, special=True)) == 1
+
+
+def _sureness(form: type[ChatFormat]) -> int:
+    return len(form.signs)
+
+
+def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> list[str]:
+    if choice == "required" and not tools:
+        raise InputError("tool_choice is 'required', but there are no tools.")
+    if isinstance(choice, str):
+        return [] if choice == "none" else list(tools)
+    function = choice.get("function", choice)
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(name, str) or name not in tools:
+        raise InputError(
+            f"tool_choice is {choice!r:.80}, which names none of the tools: {', '.join(tools)}."
+            f"{did_you_mean(str(name), tools)}"
+        )
+    return [name]
+
+
+def _closed(schema: Message) -> Message:
+    """A tool that lists no parameters takes none."""
+    return {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
+
+
+def _variables(template: ChatTemplate, options: ChatOptions) -> dict[str, Any]:
+    variables = dict(options.chat_template_kwargs)
+    if options.reasoning_effort not in (None, "none"):
+        variables["reasoning_effort"] = options.reasoning_effort
+    for name in variables.keys() - {"enable_thinking"}:
+        if not re.search(rf"\b{re.escape(name)}\b", template.source):
+            message = (
+                f"{name} has no effect: the chat template of {template.origin} never reads it."
+            )
+            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+    off = options.reasoning_budget == 0 or options.reasoning_effort == "none"
+    if (thinks := False if off else options.reasoning) is not None:
+        variables = {"enable_thinking": thinks, "thinking": thinks} | variables
+    return variables
+
+
+def _leaving_off(syntax: Syntax, tail: str, begun: tuple[Any, Any] | None) -> tuple[Syntax, str]:
+    """With the start of the answer. `begun` is the content and reasoning that are continued."""
+    opener, closer = syntax.reasoning or ("\0", "\0")
+    if begun is None:
+        if tail.endswith(opener):
+            return replace(syntax, start="reasoning"), ""
+        # A mark that ends answers too may be how every prompt ends.
+        closed = tail.endswith(closer) and closer != syntax.format.answer_end
+        return replace(syntax, start="reasoned") if closed else syntax, ""
+    content, reasoning = begun
+    text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if syntax.reasoning and (text.rfind(opener) > text.rfind(closer) or (reasoning and not text)):
+        return replace(syntax, start="reasoning"), ""
+    answer = text.rpartition(closer)[2].lstrip() if closer in text else text
+    return replace(syntax, start="answer"), answer

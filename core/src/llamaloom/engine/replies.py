@@ -1,0 +1,92 @@
+"""Collects the parts of a chat's reply: its content, its reasoning and its tool calls."""
+
+import itertools
+import secrets
+import string
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from ..hookspecs import Frame
+from .results import ToolCall
+
+_ID_LENGTH = 9  # Mistral's templates take no other.
+
+
+class Reader(Protocol):
+    def push(self, text: str, *, final: bool = False) -> list[tuple[str, str]]:
+        """More "content", "reasoning" or "arguments", or the name of a new "call"."""
+
+    def closing(self) -> str | None:
+        """What would end the reasoning, while that is going on."""
+
+
+class ReplyForm(Protocol):
+    """See `chat.turn.Turn`."""
+
+    @property
+    def frame(self) -> Frame: ...
+    @property
+    def shown(self) -> Collection[int]: ...
+    @property
+    def stop(self) -> Sequence[str]: ...
+    @property
+    def budget(self) -> int | None: ...
+    def reader(self) -> Reader | None: ...
+
+
+class Parts(NamedTuple):
+    text: str
+    reasoning: str
+    calls: list[ToolCall]
+
+
+class Reply:
+    def __init__(self, form: ReplyForm | None) -> None:
+        self._reader = form.reader() if form else None
+        self._budget = form.budget if form and self._reader else None
+        self._calls: list[ToolCall] = []
+        self._parts: list[Parts] = []
+
+    def add(self, text: str, *, final: bool = False) -> Parts:
+        """What is now certain."""
+        if self._reader is None:
+            self._parts.append(Parts(text, "", []))
+            return self._parts[-1]
+        parts = []
+        for kind, part in self._reader.push(text, final=final):
+            if kind == "call":
+                self._calls.append(ToolCall(len(self._calls), _new_id(), part, ""))
+            if kind in ("call", "arguments"):
+                call = replace(self._calls[-1], arguments="" if kind == "call" else part)
+                parts.append(Parts("", "", [call]))
+            else:
+                parts.append(Parts(part, "", []) if kind == "content" else Parts("", part, []))
+        self._parts.append(_joined(parts))
+        return self._parts[-1]
+
+    def whole(self) -> Parts:
+        return _joined(self._parts)
+
+    def overdue(self) -> str | None:
+        """What must come next to end the reasoning, once its budget is spent.
+
+        Call it before each token that the model chooses.
+        """
+        if self._budget is None or not (self._reader and (closing := self._reader.closing())):
+            return None
+        self._budget -= 1
+        return closing if self._budget < 0 else None
+
+
+def _joined(parts: Sequence[Parts]) -> Parts:
+    calls = []
+    each = (call for part in parts for call in part.calls)
+    for _, group in itertools.groupby(each, lambda call: call.index):
+        pieces = list(group)
+        calls.append(replace(pieces[0], arguments="".join(piece.arguments for piece in pieces)))
+    return Parts("".join(p.text for p in parts), "".join(p.reasoning for p in parts), calls)
+
+
+def _new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))

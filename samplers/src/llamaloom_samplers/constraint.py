@@ -1,0 +1,104 @@
+"""The options that hold an answer to a grammar, a schema, a pattern or some choices."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from llamaloom.hookspecs import Sampler, SamplerContext, Stage
+
+_LARK = re.compile(r"\s*(%llguidance\b|start\s*:(?!:=))")
+
+
+class Constraint(Sampler):
+    order = 190
+    always = True
+
+    grammar: str | None = Field(
+        default=None,
+        description="Hold the answer to a grammar in GBNF, or in llguidance's Lark",
+        json_schema_extra={"file_flags": ["--grammar-file"], "metavar": "GBNF"},
+    )
+    json_schema: dict[str, Any] | None = Field(
+        default=None,
+        description="Hold the answer to a JSON Schema; {} is any JSON",
+        json_schema_extra={
+            "flags": ["-j"],
+            "file_flags": ["-jf", "--json-schema-file"],
+            "metavar": "JSON",
+        },
+    )
+    regex: str | None = Field(
+        default=None,
+        description="Hold the whole answer to a regular expression",
+        json_schema_extra={"metavar": "PATTERN"},
+    )
+    choices: list[str] | None = Field(
+        default=None,
+        min_length=1,
+        description="The answer is one of these texts",
+        json_schema_extra={"flags": ["--choice"]},
+    )
+
+    @field_validator("grammar")
+    @classmethod
+    def _empty_is_none(cls, text: str | None) -> str | None:
+        return text or None  # llama.cpp's clients send that for no grammar.
+
+    @field_validator("regex", mode="before")
+    @classmethod
+    def _read_pattern(cls, value: Any) -> Any:
+        if not isinstance(value, re.Pattern):
+            return value
+        letters = {"i": re.IGNORECASE, "s": re.DOTALL, "m": re.MULTILINE, "x": re.VERBOSE}
+        flags = "".join(letter for letter, flag in letters.items() if value.flags & flag)
+        return f"(?{flags}){value.pattern}" if flags else value.pattern
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _read_schema(cls, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, BaseModel):
+            return value.model_json_schema()
+        try:
+            value = json.loads(value if isinstance(value, str) else json.dumps(value))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"should be a schema or a pydantic class: {error}") from None
+        return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _one_at_most(self) -> "Constraint":
+        if len(given := [name for name, value in self if value is not None]) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot both hold. Give one")
+        return self
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        kind = next((name for name, value in self if value is not None), None)
+        if not (kind or (context.frame and context.frame.needed)):
+            return None
+        from . import matching  # Most answers are free, and need not wait for llguidance.
+        from .schemas import schema_to_lark
+
+        frame = context.frame.grammar(bool(kind), schema_to_lark) if context.frame else None
+        answer = None if kind is None else matching.checked(self._lark(context), kind, context)
+        return matching.Matcher(context, answer=answer, frame=frame)
+
+    def _lark(self, context: SamplerContext) -> str:
+        from llguidance import regex_to_lark
+
+        from .gbnf import gbnf_to_lark
+        from .schemas import schema_to_lark
+
+        if self.grammar is not None:
+            text = self.grammar.removeprefix("\ufeff")
+            return text if _LARK.match(text) else gbnf_to_lark(text, context.tokenizer)
+        if self.json_schema is not None:
+            return f"start: {schema_to_lark(self.json_schema)}"
+        if self.regex is not None:
+            return f"start: /{regex_to_lark(_escaped(self.regex), 'dw') or '(?:)'}/"
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, self.choices or ()))
+
+
+def _escaped(pattern: str) -> str:
+    """A lone surrogate is then refused like any other fault of a pattern."""
+    return pattern.encode(errors="backslashreplace").decode()

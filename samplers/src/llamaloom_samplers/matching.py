@@ -1,0 +1,157 @@
+"""Follows an answer through a grammar, on llguidance."""
+
+import functools
+import json
+import threading
+import weakref
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from llamaloom.errors import ConstraintError
+from llamaloom.hookspecs import Candidates, Guide, SamplerContext, Tokenizer
+
+from .truncation import likeliest
+
+# llguidance's own limits on the parser suit grammars whose lexemes are whole words.
+_LIMITS = LLParserLimits(
+    max_items_in_row=100_000,
+    step_max_items=50_000_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=5_000_000,
+    verbose_errors=False,
+)
+_MOST_TRIED = 200
+_MOST_FORCED = 256
+_NAMES = {"json_schema": "JSON Schema", "regex": "regular expression", "choices": "list of choices"}
+_tries: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
+_making = threading.Lock()
+
+
+def checked(lark: str, kind: str, context: SamplerContext) -> str:
+    _compile(lark, context.tokenizer, f"The {_NAMES.get(kind, kind)}")
+    return lark
+
+
+class Matcher(Guide):
+    """`frame` is the grammar of a whole reply, and `answer` that of its answer. One may be None."""
+
+    _length: int
+    _forced: list[int] | None
+
+    def __init__(self, context: SamplerContext, *, answer: str | None, frame: str | None) -> None:
+        grammar = frame or answer or ""
+        if frame and answer:
+            parts = [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": answer}]
+            grammar = json.dumps({"grammars": parts})
+        self._fresh = _compile(grammar, context.tokenizer, "The grammar for these tools")
+        self._history, self._ends = context.history, sorted(context.tokenizer.end_tokens)
+        self._restart()
+        if answer and context.frame and (begun := context.frame.begun):
+            tokens = context.tokenizer.encode_exactly(begun)
+            if self._matcher.try_consume_tokens(tokens) < len(tokens):
+                raise ConstraintError(
+                    f"The last message, {begun!r:.60}, is not a start that the constraint allows."
+                )
+
+    def __call__(self, candidates: Candidates) -> Candidates:
+        if forced := self.forced():
+            return Candidates(np.array(forced[:1], np.intp), np.zeros(1, np.float32), True)
+        if self.needed and self.needed <= _MOST_TRIED and (found := self._try(candidates)):
+            return found
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        self._check()
+        if candidates.ranked or len(candidates.ids) < len(allowed):
+            allowed = allowed[candidates.ids]
+        allowed &= candidates.logits > -np.inf
+        if not allowed.any() and self._matcher.is_accepting() and self._ends:
+            return Candidates(np.array(self._ends[:1], np.intp), np.zeros(1, np.float32), True)
+        return candidates.take(allowed.nonzero()[0], ranked=candidates.ranked)
+
+    def forced(self) -> list[int]:
+        if self._length != len(self._history):
+            new = list(self._history[self._length :])
+            if new and self._matcher.try_consume_tokens(new) == len(new):
+                self._length, self._forced = len(self._history), None
+            else:  # A caller who feeds the tokens has gone on to another text.
+                self._check()
+                self._restart()
+        if self._forced is None:
+            self._check()
+            complete = self._matcher.is_stopped()
+            self._forced = self._ends[:1] if complete else self._matcher.compute_ff_tokens()
+            self._check()
+        return self._forced[:_MOST_FORCED]
+
+    def _try(self, candidates: Candidates) -> Candidates | None:
+        """Masks are slow where much is allowed, and there the likeliest tokens mostly are."""
+        assert self.needed
+        best, allows = likeliest(candidates, self.needed + self.needed // 2 + 8), []
+        for index, token in enumerate(best.ids.tolist()):
+            if self._matcher.validate_tokens([token]) and best.logits.item(index) > -np.inf:
+                allows.append(index)
+                if len(allows) == self.needed:
+                    return best.take(np.array(allows, np.intp), ranked=True)
+            elif index > 2 * len(allows) + 8:
+                break
+        return None
+
+    def _restart(self) -> None:
+        self._matcher, self._length = self._fresh.deep_copy(), len(self._history)
+        self._forced = None
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            if cause == "NoExtensionBias":
+                cause = "no token of this model can come next"
+            raise ConstraintError(f"The constraint cannot be enforced here: {cause}. Simplify it.")
+
+
+def _compile(grammar: str, tokenizer: Tokenizer, what: str) -> LLMatcher:
+    """Its copies share what it learns of its lexer, so the same grammar gets quicker."""
+    try:
+        grammar.encode()
+    except UnicodeEncodeError as error:
+        raise ConstraintError(f"{what} is not Unicode text: {error}.") from None
+    matcher = _cached(grammar, _trie(tokenizer))
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise ConstraintError(f"{what} cannot be compiled: {problem.strip():.600}")
+    return matcher
+
+
+@functools.lru_cache(maxsize=16)
+def _cached(grammar: str, trie: LLTokenizer) -> LLMatcher:
+    return LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+
+
+def _trie(tokenizer: Tokenizer) -> LLTokenizer:
+    with _making:
+        if tokenizer not in _tries:
+            if not tokenizer.end_tokens:
+                raise ConstraintError("A constraint needs a model with a token that ends a text.")
+            wrapper = TokenizerWrapper(_Spelling(weakref.proxy(tokenizer)))
+            _tries[tokenizer] = LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+        return _tries[tokenizer]
+
+
+class _Spelling:
+    """A tokenizer as llguidance wants it. No text stands for its special tokens."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(tokenizer.end_tokens)
+
+    @functools.cached_property
+    def tokens(self) -> list[bytes]:
+        special, size = set(self.special_token_ids), len(self._tokenizer.vocabulary.tokens)
+        return [b"<[%d]>" % t if t in special else self._tokenizer.piece(t) for t in range(size)]
+
+    @property
+    def special_token_ids(self) -> list[int]:
+        return sorted(self._tokenizer.control_tokens | self._tokenizer.end_tokens)
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode_exactly(data.decode(errors="surrogateescape"))
