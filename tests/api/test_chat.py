@@ -200,9 +200,8 @@ def test_response_format_and_the_old_names_of_tools(smollm):
 
 
 def test_a_call_that_is_cut_off_says_so_and_is_taken_back(engine):
-    answer = engine.chat(
-        "a", tools=[SCHEMA_TOOL], tool_choice="required", max_tokens=40, reasoning=False
-    )
+    tools = [{"name": "f", "parameters": {"const": {"x": "#" * 200}}}]
+    answer = engine.chat("a", tools=tools, tool_choice="required", max_tokens=99, reasoning=False)
     [call] = answer.tool_calls
     assert answer.finish_reason == "length" and not call.arguments.endswith("}")
     history = [{"role": "user", "content": "a"}, answer.message, {"role": "tool", "content": "No"}]

@@ -181,7 +181,8 @@ def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> 
 
 def _closed(schema: Message) -> Message:
     """A tool that lists no parameters takes none."""
-    return {"additionalProperties": False} | schema if schema.get("properties") == {} else schema
+    said = {key for key, value in schema.items() if value} - {"type", "title", "description"}
+    return schema if said else {"additionalProperties": False} | schema
 
 
 def _variables(template: ChatTemplate, options: ChatOptions) -> dict[str, Any]:

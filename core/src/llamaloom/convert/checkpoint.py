@@ -51,7 +51,7 @@ def convert_checkpoint(
     stored = match_tensors(family, list_tensors([folder / file for file in weights]), folder)
     config = family.model.config
     metadata = {
-        gguf.Keys.General.NAME: (name or folder.resolve().name).encode(errors="replace"),
+        gguf.Keys.General.NAME: (name or folder.resolve().name).encode(errors="replace").decode(),
         gguf.Keys.General.FILE_TYPE: int(target.file_type),
         gguf.Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
         **{
