@@ -84,6 +84,7 @@ def _long_keys(engine: Engine, model: str, threads: int, rounds: int) -> list[fl
     settings = {"path": str(model_path(model)), "threads": threads, "context": 1024, "sequences": 1}
 
     def ours() -> object:
+        prompt[0] += 1  # So that none of it is cached.
         return engine.generate(prompt, json_schema=schema | {"type": "object"}, seed=0)
 
     ours()

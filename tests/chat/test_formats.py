@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -94,7 +95,8 @@ def chat_of(path, *, control):
     marks = [m for m in marks if m in source or "think" not in m]
     tokenizer = small_bpe(control=["<s>", "</s>", *marks], bos_token_id=257, eos_token_id=258)
     tokenizer.end_tokens = frozenset([258])
-    return tokenizer, Chat(tokenizer, {"tokenizer.chat_template": source}, formats, path=path.name)
+    file = SimpleNamespace(metadata={"tokenizer.chat_template": source}, path=path.name)
+    return tokenizer, Chat(tokenizer, file, installed_plugins())
 
 
 @pytest.fixture(params=[True, False], ids=["control", "text"])

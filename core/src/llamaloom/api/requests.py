@@ -131,18 +131,10 @@ def embedding_inputs(
     return [encode(as_text(t)) if isinstance(t, str | bytes) else model.checked(t) for t in texts]
 
 
-def make_chat(model: LoadedModel, template: object, *, origin: str = "your own") -> "Chat":
+def make_chat(model: LoadedModel, template: object) -> "Chat":
     from ..chat import Chat
 
-    file, formats = model.file, model.plugins.chat_formats
-    return Chat(
-        model.tokenizer,
-        file.metadata,
-        formats,
-        path=str(file.path),
-        template=template,
-        origin=origin,
-    )
+    return Chat(model.tokenizer, model.file, model.plugins, template=template)
 
 
 def chat_prompt(chat: "Chat", messages: Messages | str, options: ChatOptions) -> Prompt:

@@ -10,7 +10,8 @@ from typing import Any
 from ..config.chat import ChatOptions
 from ..errors import ChatTemplateError, InputError, LlamaloomWarning, PluginError, did_you_mean
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
-from ..plugins import Catalog
+from ..modelfile import ModelFile
+from ..plugins import Plugins
 from .abilities import Abilities, fit_messages
 from .formats import named_template
 from .grammar import reply_grammar
@@ -48,17 +49,17 @@ class Chat:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        metadata: Mapping[str, Any],
-        formats: Catalog[ChatFormat],
+        file: ModelFile,
+        plugins: Plugins,
         *,
-        path: str,
         template: object = None,
-        origin: str = "your own",
+        origin: str | None = None,
     ) -> None:
-        self._tokenizer, self._formats = tokenizer, formats
+        self._tokenizer, self._formats = tokenizer, plugins.chat_formats
+        metadata, path = file.metadata, str(file.path)
         self._stop: Sequence[str] = ()
         self._sources = metadata.get(_KEY), metadata.get(f"{_KEY}.tool_use")
-        self._origin = path if template is None else origin
+        self._origin = path if template is None else origin or "your own"
         if isinstance(template, str) and re.fullmatch(r"[\w.-]+", template):
             template, self._stop = named_template(template, metadata)
         if template is not None:

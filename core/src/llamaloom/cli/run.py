@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ..api.requests import make_chat
 from ..chat import Chat
 from ..config.chat import ChatOptions, TemplateOptions
 from ..config.options import GenerationOptions, LoadOptions, RequestOptions
@@ -112,7 +111,13 @@ def _template(model: LoadedModel, arguments: argparse.Namespace, *, chat: bool) 
         needed or model.file.metadata.get("tokenizer.chat_template")
     ):
         return None
-    return make_chat(model, prompts.read_text(path) if path else named, origin=path or "your own")
+    return Chat(
+        model.tokenizer,
+        model.file,
+        model.plugins,
+        template=prompts.read_text(path) if path else named,
+        origin=path,
+    )
 
 
 class _Dialogue:
