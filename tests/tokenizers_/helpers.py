@@ -11,7 +11,9 @@ from benchmarks.tokenizing import write_vocabulary
 from llamaloom.convert.tokenizer import tokenizer_metadata
 from llamaloom.modelfile import ModelFile, TokenKind, Vocabulary
 from llamaloom.plugins import installed_plugins
+from llamaloom_tokenizers import base
 
+PATHS = ["plain", "compiled"]
 CORPUS_VOCABULARIES = ["deepseek-coder", "falcon", "gpt-2", "llama-spm", "starcoder"]
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -34,6 +36,12 @@ def awkward_texts(count, *, extra=()):
     generator = random.Random(0)
     fragments = [*_FRAGMENTS, *extra]
     return ["".join(generator.choices(fragments, k=generator.randrange(24))) for _ in range(count)]
+
+
+def take_path(monkeypatch, path):
+    """Every text then goes that way, whatever its length."""
+    monkeypatch.setattr(base, "SHORT_TEXT", {"plain": 1 << 60, "compiled": 0}[path])
+    monkeypatch.setattr(base, "COMPILE_AFTER", 0)
 
 
 def build(**keys):

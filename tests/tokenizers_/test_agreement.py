@@ -23,6 +23,8 @@ from tests.tokenizers_.helpers import (
     load,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 @pytest.mark.parametrize("name", [*CORPUS_VOCABULARIES, "bert-bge"])
 def test_published_vectors(corpus, name):

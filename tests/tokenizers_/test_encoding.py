@@ -9,7 +9,15 @@ from llamaloom_tokenizers import base, splitting
 from llamaloom_tokenizers.cutting import Cutter
 from llamaloom_tokenizers.merging import merge
 from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
-from tests.tokenizers_.helpers import awkward_texts, build, decode, load, small_bpe, spell
+from tests.tokenizers_.helpers import (
+    awkward_texts,
+    build,
+    decode,
+    load,
+    small_bpe,
+    spell,
+    take_path,
+)
 
 
 def small_sentencepiece(pieces, **keys):
@@ -78,6 +86,7 @@ def test_long_and_short_texts_are_split_alike(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@pytest.mark.usefixtures("either_path")
 def test_any_bytes_survive_a_round_trip(corpus, name):
     tokenizer = load(corpus / "vocabs" / f"ggml-vocab-{name}.gguf")
     generator = random.Random(0)
@@ -89,6 +98,7 @@ def test_any_bytes_survive_a_round_trip(corpus, name):
 
 
 @pytest.mark.parametrize("name", PRETOKENIZERS)
+@pytest.mark.usefixtures("either_path")
 def test_no_pretokenizer_loses_text(name):
     tokenizer = small_bpe(pre=name)
     for text in awkward_texts(30, extra=["\udcff", "\udc80"]):
@@ -121,21 +131,25 @@ def test_an_unknown_pretokenizer_is_named():
 
 
 @pytest.mark.parametrize(("name", "expected"), [("llama-bpe", ["abc"]), ("qwen2", ["a", "b", "c"])])
+@pytest.mark.usefixtures("either_path")
 def test_only_some_models_take_a_word_that_no_merge_leads_to(name, expected):
     tokenizer = small_bpe(pre=name, normal=["abc"])
     assert spell(tokenizer, tokenizer.encode("abc")) == expected
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_repeated_merge_keeps_its_first_rank():
     tokenizer = small_bpe(merges=["a b", "b c", "a b"])
     assert spell(tokenizer, tokenizer.encode("abc")) == ["ab", "c"]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_merges_that_lead_to_no_token_fall_back_to_bytes():
     tokenizer = build(model="gpt2", tokens=["a", "b"], merges=["a b", "nonsense", ""])
     assert tokenizer.encode("abc") == [0, 1]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_a_byte_with_no_token_is_dropped_and_keeps_its_neighbours_apart():
     tokenizer = build(model="gpt2", tokens=["a", "b", "ab"], merges=["a b"])
     assert tokenizer.encode("axbab") == [0, 1, 2]
@@ -145,22 +159,26 @@ def test_a_normal_token_outside_the_byte_alphabet_is_plain_text():
     assert build(model="gpt2", tokens=["é 中"], merges=["a b"]).piece(0) == "é 中".encode()
 
 
+@pytest.mark.usefixtures("either_path")
 def test_sentencepiece_merges_across_a_space_where_a_token_does():
     tokenizer = small_sentencepiece(["]▁", "▁b", "▁", "]", "a", "b"], add_space_prefix=False)
     assert spell(tokenizer, tokenizer.encode("] ba b")) == ["]▁", "b", "a", "▁b"]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_sentencepiece_puts_a_space_after_each_special_token():
     tokenizer = small_sentencepiece(["▁a", "▁", "a"])
     assert spell(tokenizer, tokenizer.encode("a<s>a", special=True)) == ["▁a", "<s>", "▁a"]
     assert tokenizer.encode("") == []
 
 
+@pytest.mark.usefixtures("either_path")
 def test_sentencepiece_without_byte_tokens_gives_the_unknown_token():
     tokenizer = small_sentencepiece(["▁", "a"])
     assert spell(tokenizer, tokenizer.encode("a中")) == ["▁", "a", "<unk>"]
 
 
+@pytest.mark.usefixtures("either_path")
 def test_merging_never_makes_a_control_token():
     tokenizer = small_sentencepiece(["<s", "<", "s", ">"], add_space_prefix=False)
     assert spell(tokenizer, tokenizer.encode("<s>")) == ["<s", ">"]
@@ -177,6 +195,7 @@ def test_defaults_of_a_file_that_says_nothing():
 
 
 def test_the_word_cache_is_bounded(monkeypatch):
+    take_path(monkeypatch, "plain")
     monkeypatch.setattr(base, "CACHED_WORDS", 10)
     tokenizer = small_bpe()
     text = " ".join(map(str, range(100))) + " " + "a" * 1000
@@ -185,6 +204,7 @@ def test_the_word_cache_is_bounded(monkeypatch):
     assert max(map(len, tokenizer._cache)) <= base.CACHED_WORD_LENGTH
 
 
+@pytest.mark.usefixtures("either_path")
 def test_changing_a_result_does_not_change_the_next():
     tokenizer = small_bpe()
     tokenizer.encode("a").append(0)

@@ -13,6 +13,8 @@ from tests.tokenizers_.helpers import (
     from_keys,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 SAMPLES = awkward_texts(500, extra=[*TEXTS, "<bos>", "<eos>", "<0x0A>", "▁"])
 
 

@@ -5,6 +5,8 @@ import pytest
 from llamaloom.errors import InputError
 from tests.tokenizers_.helpers import assert_agrees_with_llama_cpp, awkward_texts, build, decode
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 SAMPLES = awkward_texts(300, extra=["\udcff", "\udc80", "\\x41", "\\n"])
 
 

@@ -16,6 +16,8 @@ from tests.tokenizers_.helpers import (
     from_keys,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 MAP = "tokenizer.ggml.precompiled_charsmap"
 MAPPED = ["ﬁ", "Ａ", "½", "㌔", "ｶﾞ", "\u1112\u1161\u11ab", "A\u030a\u0301", "\ufffd", "▁"]
 
@@ -123,6 +125,12 @@ def units(**values):
 def test_a_damaged_map_is_refused(small, rules, cause):
     with pytest.raises(ModelFileError, match=rf"test\.gguf.*precompiled_charsmap .*{cause}"):
         from_keys(small | {MAP: rules}).encode("a" * 1000)
+
+
+def test_a_replacement_may_be_far_longer_than_its_text(small):
+    rules = units(_97=97 | 0x100 | 1 << 10, _96=1 << 31)[:-1] + b"b" * 99 + b"\0"
+    tokenizer = from_keys(small | {MAP: rules})
+    assert decode(tokenizer, tokenizer.encode("cac")) == b" c" + b"b" * 100 + b"c"
 
 
 def test_random_damage_to_the_map_gives_tokens_or_our_error(small):

@@ -1,7 +1,9 @@
 """What every algorithm does alike: special tokens, the word cache, and decoding by token kind."""
 
 import abc
+import itertools
 import re
+import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,6 +12,9 @@ from numpy.typing import NDArray
 from llamaloom.errors import InputError
 from llamaloom.hookspecs import Tokenizer, TokenKind, Vocabulary
 
+from .compiled import NONE, Encoder, Table
+from .cutting import Cutter
+from .packing import Packed, pack
 from .roles import end_and_control_tokens, infill_tokens, stripping_tokens, tokens_of_kind
 from .specials import SpecialTokens
 
@@ -17,6 +22,10 @@ SPACE = "▁"
 """How every algorithm but byte-level BPE and RWKV spells a space."""
 CACHED_WORDS = 50_000
 CACHED_WORD_LENGTH = 48
+SHORT_TEXT = 256
+"""A text of fewer characters stays in Python, where the cache is as quick as a compiled call."""
+COMPILE_AFTER = 20_000
+"""Python takes about as long over this many characters as the compiled tables take to build."""
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -25,6 +34,9 @@ class WordTokenizer(Tokenizer):
 
     Loading a model waits for `__init__`, so it runs no Python code for each ordinary token.
     """
+
+    _cutter: Cutter | None = None
+    """Cuts the words of `_split` further."""
 
     def __init__(
         self,
@@ -71,6 +83,9 @@ class WordTokenizer(Tokenizer):
         )
         # The garbage collector soon stops visiting a tuple of ints, but never a list.
         self._cache: dict[str, tuple[int, ...]] = {}
+        self._lock = threading.Lock()
+        self._characters = 0
+        self._encoder: Encoder | None = None
 
     def encode(
         self, text: str, *, special: bool = False, literal: Sequence[tuple[int, int]] = ()
@@ -94,10 +109,47 @@ class WordTokenizer(Tokenizer):
 
     def _encode_parts(self, parts: list[str | int]) -> list[int]:
         tokens: list[int] = []
-        words = iter(self._split([part for part in parts if isinstance(part, str)]))
+        encoded = iter(self._encode_texts([part for part in parts if isinstance(part, str)]))
         for part in parts:
-            tokens += [part] if isinstance(part, int) else self._encode_words(next(words))
+            found = [part] if isinstance(part, int) else next(encoded)
+            if tokens:
+                tokens += found
+            else:
+                tokens = found  # Most texts are one part, and copying its tokens is not free.
         return tokens
+
+    def _encode_texts(self, texts: Sequence[str]) -> Iterable[list[int]]:
+        if encoder := self._encoder_for(sum(map(len, texts))):
+            return (tokens.tolist() for tokens in self._encode_batch(texts, encoder))
+        groups = self._split(texts)
+        if self._cutter:
+            cut = iter(self._cutter.cut(list(itertools.chain(*groups))))
+            groups = [list(itertools.chain(*itertools.islice(cut, len(group)))) for group in groups]
+        return map(self._encode_words, groups)
+
+    def _encoder_for(self, characters: int) -> Encoder | None:
+        if characters < SHORT_TEXT:
+            return None
+        with self._lock:
+            self._characters += characters
+            if self._encoder is None and self._characters >= COMPILE_AFTER:
+                self._encoder = self._compile()
+            return self._encoder
+
+    def _encode_batch(self, texts: Sequence[str], encoder: Encoder) -> list[NDArray[np.int32]]:
+        words, firsts = self._pack_words(texts)
+        tokens, edges = encoder.encode(words)
+        return [tokens[start:end] for start, end in itertools.pairwise(edges[firsts].tolist())]
+
+    def _pack_words(self, texts: Sequence[str]) -> tuple[Packed, NDArray[np.int64]]:
+        """All the words, and the index of each text's first, with the number of words last."""
+        groups = self._split(texts)
+        spans = pack(groups[0] if len(groups) == 1 else list(itertools.chain(*groups)))
+        firsts = np.cumsum([0, *map(len, groups)], dtype=np.int64)
+        if not self._cutter:
+            return spans, firsts
+        words = self._cutter.cut_packed(spans)
+        return words, words.edges.searchsorted(spans.edges[firsts])
 
     def _encode_words(self, words: Iterable[str]) -> list[int]:
         tokens: list[int] = []
@@ -116,11 +168,22 @@ class WordTokenizer(Tokenizer):
         return tokens
 
     @abc.abstractmethod
-    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
+    def _split(self, texts: Sequence[str]) -> list[list[str]]:
         """The words of each text, which holds no special token. No token spans two words."""
 
     @abc.abstractmethod
     def _encode_word(self, word: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _compile(self) -> Encoder:
+        """What gives the same tokens as `_encode_word`, for many words at once."""
+
+    def _table(self, values: NDArray[np.int64] | None = None, *, prefixes: bool = False) -> Table:
+        """The same as `_ids`, or with a value in place of each id."""
+        spellings = self.vocabulary.tokens
+        values = np.arange(len(spellings)) if values is None else values.copy()
+        values[[*self.control_tokens, *self._byte_values]] = NONE
+        return Table(spellings, values, prefixes=prefixes)
 
     def _decode(self, spelling: str) -> bytes:
         """The bytes that a normal token's spelling stands for."""

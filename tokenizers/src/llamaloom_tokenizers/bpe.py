@@ -1,13 +1,14 @@
 """Byte-level BPE, as in GPT-2, Llama 3 and Qwen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llamaloom.hookspecs import TokenKind, Vocabulary
 
 from .base import WordTokenizer, to_bytes
+from .compiled import Algorithm, Encoder
 from .gemma4 import VARIANTS, Gemma4Tokenizer
-from .merging import merge, merge_ranks
+from .merging import compiled_ranks, merge, merge_ranks
 from .pretokenizers import find_pretokenizer
 from .roles import tokens_of_kind
 
@@ -40,15 +41,12 @@ class BytePairTokenizer(WordTokenizer):
             raise vocabulary.error("metaspace.prepend_scheme", "does not apply to byte-level BPE")
         self._ranks = merge_ranks(merges)
 
-    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
-        return map(self._rules.split, texts)
+    def _split(self, texts: Sequence[str]) -> list[list[str]]:
+        return [self._rules.split(text) for text in texts]
 
     def _encode_word(self, word: str) -> list[int]:
         ids = self._ids
-        if word.isascii() and word.isprintable():
-            spelling = word.replace(" ", _ALPHABET[32])
-        else:
-            spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
+        spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
         if self._rules.ignore_merges and spelling in ids:
             return [ids[spelling]]
         tokens = []
@@ -60,6 +58,15 @@ class BytePairTokenizer(WordTokenizer):
                 # drops it before, and so may merge its neighbours.
                 tokens += [ids[byte] for byte in symbol if byte in ids]
         return tokens
+
+    def _compile(self) -> Encoder:
+        return Encoder(
+            Algorithm.BYTE_PAIRS,
+            self._table(),
+            ranks=compiled_ranks(self.vocabulary.strings("merges")),
+            takes_whole=self._rules.ignore_merges,
+            by_byte=dict(enumerate(map(ord, _ALPHABET))),
+        )
 
     def _decode(self, spelling: str) -> bytes:
         try:

@@ -15,6 +15,7 @@ import numpy as np
 from llamaloom.hookspecs import Vocabulary
 
 from .base import to_bytes
+from .library import library
 
 _KEY = "precompiled_charsmap"
 _IS_VALUE = 1 << 31
@@ -36,39 +37,21 @@ class CharacterMap:
         ends = (labels > 0) & (units & 0x100 > 0)
         if max(bases[0], bases[labels > 0].max(initial=0)) >= len(units):
             raise vocabulary.error(_KEY, "has a rule that leads outside the map")
-        self._values = np.full(len(units), -1)
+        self._values = np.full(len(units), -1, np.int32)
         self._values[ends] = units[bases[ends]] % _IS_VALUE
         if self._values.max() >= len(self._replacements):
             raise vocabulary.error(_KEY, "has a rule whose replacement is outside the map")
-        self._bases = bases
+        self._bases = bases.astype(np.uint32)
         self._labels = np.append(labels, np.full(256, -1)).astype(np.int16)
 
     def apply(self, text: str) -> str:
-        data, replacements = to_bytes(text), self._replacements
-        parts: list[bytes] = []
-        position = 0
-        for start, end, value in self._matches(data):
-            if start >= position:
-                replacement = replacements[value : replacements.index(0, value)]
-                parts += data[position:start], replacement
-                position = end
-        parts.append(data[position:])
-        return b"".join(parts).decode(errors="surrogateescape")
-
-    def _matches(self, data: bytes) -> list[tuple[int, int, int]]:
-        """The longest rule at each byte that has one. The walks from all bytes go in step."""
-        codes = np.frombuffer(data + b"\0", np.uint8)
-        starts, bases, byte = np.arange(len(codes)), self._bases[:1], codes
-        found: dict[int, tuple[int, int, int]] = {}
-        for length in range(1, _LONGEST_RULE + 2):
-            nodes = bases ^ byte
-            alive = (self._labels.take(nodes) == byte).nonzero()[0]
-            if not len(alive):
-                return sorted(found.values())
-            starts, nodes = starts.take(alive), nodes.take(alive)
-            values = self._values.take(nodes)
-            ended = (values >= 0).nonzero()[0]
-            for start, value in zip(starts[ended].tolist(), values[ended].tolist(), strict=True):
-                found[start] = start, start + length, value
-            bases, byte = self._bases.take(nodes), codes[length:].take(starts)
-        raise self._vocabulary.error(_KEY, f"has a rule of over {_LONGEST_RULE} bytes, or a loop")
+        arrays = (array.ctypes.data for array in (self._bases, self._labels, self._values))
+        rules, data = (*arrays, self._replacements, _LONGEST_RULE), to_bytes(text)
+        room, size = -1, 2 * len(data)
+        while size > room:
+            room, result = size, np.empty(size, np.uint8)
+            size = library().loom_map(*rules, data, len(data), result.ctypes.data, room)
+        if size < 0:
+            problem = f"has a rule of over {_LONGEST_RULE} bytes, or a loop"
+            raise self._vocabulary.error(_KEY, problem)
+        return str(result[:size].data, errors="surrogateescape")

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from .packing import Packed, code_points, pack
+
 _TABLE_BITS = 21
 
 
@@ -18,23 +20,24 @@ class Cutter:
     def __init__(self, spellings: Iterable[str]) -> None:
         # Two pairs may share a slot. That loses a cut, which costs time but changes no token.
         self._joined = np.zeros(1 << _TABLE_BITS, np.bool_)
-        self._joined[_pairs("\0".join(spellings))] = True
+        self._joined[_pairs(code_points("\0".join(spellings)))] = True
 
     def cut(self, texts: Sequence[str]) -> list[list[str]]:
         """The words of each text. A call to numpy is dear, so all the texts share one."""
-        whole = "".join(texts)
-        edges = np.cumsum([0, *map(len, texts)])
-        is_cut = np.empty(len(whole) + 1, np.bool_)
-        is_cut[1:-1] = ~self._joined.take(_pairs(whole))
-        is_cut[edges] = True
-        cuts = is_cut.nonzero()[0]
+        whole, packed = "".join(texts), pack(texts)
+        cuts = self.cut_packed(packed).edges
         words = [whole[start:end] for start, end in itertools.pairwise(cuts.tolist())]
-        return [words[a:b] for a, b in itertools.pairwise(cuts.searchsorted(edges).tolist())]
+        return [words[a:b] for a, b in itertools.pairwise(cuts.searchsorted(packed.edges).tolist())]
+
+    def cut_packed(self, texts: Packed) -> Packed:
+        is_cut = np.empty(len(texts.codes) + 1, np.bool_)
+        is_cut[1:-1] = ~self._joined.take(_pairs(texts.codes))
+        is_cut[texts.edges] = True
+        return Packed(texts.codes, is_cut.nonzero()[0])
 
 
-def _pairs(text: str) -> NDArray[np.uint32]:
+def _pairs(codes: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """The slot of each character with the next."""
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
     slots: NDArray[np.uint32] = codes[:-1] * np.uint32(0x9E3779B1)
     slots >>= np.uint32(32 - _TABLE_BITS)
     slots ^= codes[1:]  # A code point has 21 bits too.

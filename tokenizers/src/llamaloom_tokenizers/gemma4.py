@@ -1,15 +1,15 @@
 """BPE on characters, as in Gemma 4: a list of merges, SentencePiece's spelling, byte fallback."""
 
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamaloom.hookspecs import Vocabulary
 
 from .base import SPACE, WordTokenizer
+from .compiled import Algorithm, Encoder
 from .cutting import Cutter
-from .merging import merge, merge_ranks
+from .merging import compiled_ranks, merge, merge_ranks
 
 _LINES = re.compile(r"[^\n]+|\n+")
 _WORDS = re.compile(rf"{SPACE}[^{SPACE}\n]*|\n+")
@@ -62,14 +62,11 @@ class Gemma4Tokenizer(WordTokenizer):
                 parts[0] = SPACE + first
         return super()._encode_parts(parts)
 
-    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
+    def _split(self, texts: Sequence[str]) -> list[list[str]]:
         spelled = (text.replace(" ", SPACE) for text in texts)
         if self._variant.spaced_words:
-            spans = [_WORDS.findall(_BARE_LINE_START.sub(SPACE, text)) for text in spelled]
-        else:
-            spans = [_LINES.findall(text) for text in spelled]
-        words = iter(self._cutter.cut(list(itertools.chain.from_iterable(spans))))
-        return (itertools.chain(*itertools.islice(words, len(group))) for group in spans)
+            return [_WORDS.findall(_BARE_LINE_START.sub(SPACE, text)) for text in spelled]
+        return [_LINES.findall(text) for text in spelled]
 
     def _encode_word(self, word: str) -> list[int]:
         ids = self._ids
@@ -82,3 +79,12 @@ class Gemma4Tokenizer(WordTokenizer):
             else:
                 tokens += self._as_bytes(symbol)
         return tokens
+
+    def _compile(self) -> Encoder:
+        return Encoder(
+            Algorithm.GEMMA4,
+            self._table(),
+            ranks=compiled_ranks(self.vocabulary.strings("merges")),
+            takes_whole=self._variant.whole_breaks,
+            by_byte=self._byte_tokens,
+        )

@@ -4,7 +4,10 @@ import heapq
 import itertools
 from collections.abc import Mapping
 
-_SHORT = 48
+import numpy as np
+
+from .compiled import Table
+
 _NEVER = 1 << 29
 
 
@@ -14,27 +17,11 @@ def merge(word: str, ranks: Mapping[str, int], joint: str = "") -> list[str]:
     A pair's key has `joint` between its halves. The lowest rank joins first, and of equals the
     leftmost.
     """
-    rank, symbols = ranks.get, list(word)
-    orders = [rank(joint.join(pair), _NEVER) for pair in itertools.pairwise(word)]
-    if len(word) > _SHORT:
-        return _merge_long(word, orders, ranks, joint)
-    # Searching the whole list is quadratic, but runs in C and beats a heap at this size.
-    while orders and (best := min(orders)) != _NEVER:
-        index = orders.index(best)
-        del orders[index]
-        joined = symbols[index] = symbols[index] + symbols.pop(index + 1)
-        if index:
-            orders[index - 1] = rank(f"{symbols[index - 1]}{joint}{joined}", _NEVER)
-        if index < len(orders):
-            orders[index] = rank(f"{joined}{joint}{symbols[index + 1]}", _NEVER)
-    return symbols
-
-
-def _merge_long(word: str, orders: list[int], ranks: Mapping[str, int], joint: str) -> list[str]:
     # A symbol is stored at the index of its first character, so its right neighbour is one
     # length further on. A symbol that was joined to its left neighbour is left empty. `orders`
     # has each symbol's rank with its right neighbour. The queue holds rank and index in one int.
     rank, symbols, size = ranks.get, list(word), len(word)
+    orders = [rank(joint.join(pair), _NEVER) for pair in itertools.pairwise(word)]
     before = list(range(-1, size))
     queue = [order * size + left for left, order in enumerate(orders) if order != _NEVER]
     orders.append(_NEVER)
@@ -64,3 +51,7 @@ def _merge_long(word: str, orders: list[int], ranks: Mapping[str, int], joint: s
 def merge_ranks(merges: list[str]) -> dict[str, int]:
     # Backwards, so that a merge that is listed twice keeps its first rank.
     return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+
+
+def compiled_ranks(merges: list[str]) -> Table:
+    return Table(merges[::-1], np.arange(len(merges))[::-1])

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import regex
 
+from .packing import code_points
+
 LONG_TEXT = 20_000
 _MOST_CHARACTERS = 512
 _SET = regex.compile(r"\\[pP]\{\w+\}|\\[sS]|(\[(?:\\.|[^\[\]\\]|(?1))+\])")
@@ -30,8 +32,8 @@ def _alphabet(text: str) -> str | None:
     """All of ASCII and the text's other characters, unless those are too many to list."""
     others = []
     if not text.isascii():
-        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        others = np.unique(codes[codes > 127]).tolist()
+        codes = code_points(text)
+        others = np.bincount(codes[codes > 127]).nonzero()[0].tolist()
     return None if len(others) > _MOST_CHARACTERS else "".join(map(chr, [*range(128), *others]))
 
 

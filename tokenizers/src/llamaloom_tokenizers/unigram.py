@@ -6,11 +6,13 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamaloom.hookspecs import TokenKind, Vocabulary
 
 from .base import SPACE, WordTokenizer, checked_scores
 from .charsmap import CharacterMap
+from .compiled import Algorithm, Encoder
 from .cutting import Cutter
 
 _UNKNOWN_PENALTY = 10
@@ -35,13 +37,13 @@ class UnigramTokenizer(WordTokenizer):
         kinds, scores = vocabulary.kinds, checked_scores(vocabulary)
         lowest = scores.min(where=kinds == int(TokenKind.NORMAL), initial=0)
         self._unknown_score = float(lowest - np.float32(_UNKNOWN_PENALTY))
-        scores = np.where(kinds == int(TokenKind.USER_DEFINED), 0, scores)
-        self._scores: list[float] = scores.tolist()
+        self._score_array = np.where(kinds == int(TokenKind.USER_DEFINED), 0, scores)
+        self._scores: list[float] = self._score_array.tolist()
         self._longest = max(map(len, self._ids), default=1)
         self._cutter = Cutter(self._ids)
 
-    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
-        return self._cutter.cut([self._normalize(text) for text in texts])
+    def _split(self, texts: Sequence[str]) -> list[list[str]]:
+        return [[self._normalize(text)] for text in texts]
 
     def _normalize(self, text: str) -> str:
         if self._composes:
@@ -86,3 +88,22 @@ class UnigramTokenizer(WordTokenizer):
             else:
                 tokens += self._as_bytes(symbol)[::-1] or [self._unknown]
         return tokens[::-1]
+
+    def _compile(self) -> Encoder:
+        return Encoder(
+            Algorithm.UNIGRAM,
+            self._table(prefixes=True),
+            scores=self._score_array,
+            unknown_score=self._unknown_score,
+            unknown=self._unknown,
+            by_byte=self._byte_tokens,
+        )
+
+    def _encode_batch(self, texts: Sequence[str], encoder: Encoder) -> list[NDArray[np.int32]]:
+        batch = []
+        for tokens in super()._encode_batch(texts, encoder):
+            kept = tokens != self._unknown
+            kept[1:] |= tokens[:-1] != self._unknown
+            kept[:1] = True
+            batch.append(tokens[kept])
+        return batch

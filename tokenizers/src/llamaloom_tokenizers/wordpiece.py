@@ -1,16 +1,20 @@
 """BERT's WordPiece. GGUF marks the pieces that start a word, and not those that continue one."""
 
-import re
 import string
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from llamaloom.hookspecs import Vocabulary
 
 from .base import SPACE, WordTokenizer
+from .compiled import Algorithm, Encoder
+from .packing import Packed, pack
+from .translating import translated_words
 
 _LONGEST_WORD = 100  # As in transformers, a longer one is unknown.
-_NOT_ASCII = re.compile("([^\0-\x7f]+)")
 _IDEOGRAPHS = (
     (0x3400, 0x4DBF),
     (0x4E00, 0x9FFF),
@@ -31,10 +35,10 @@ class WordPieceTokenizer(WordTokenizer):
         self.adds_eos = self.eos is not None
         self._unknown = vocabulary.token_id("unknown", 100) or 0
         lowercase = vocabulary.setting("normalizer.lowercase", True)
-        self._table = _Table(lowercase, vocabulary.setting("normalizer.strip_accents", lowercase))
+        self._map = _Table(lowercase, vocabulary.setting("normalizer.strip_accents", lowercase))
 
-    def _split(self, texts: Sequence[str]) -> Iterable[Iterable[str]]:
-        return (self._table.apply(text).split() for text in texts)
+    def _split(self, texts: Sequence[str]) -> list[list[str]]:
+        return [text.translate(self._map).split() for text in texts]
 
     def _encode_word(self, word: str) -> list[int]:
         if len(word) > _LONGEST_WORD:
@@ -51,25 +55,19 @@ class WordPieceTokenizer(WordTokenizer):
         tokens.append(ids[rest])
         return tokens
 
+    def _compile(self) -> Encoder:
+        ids = self._table(prefixes=True)
+        return Encoder(Algorithm.WORDPIECE, ids, unknown=self._unknown, longest_word=_LONGEST_WORD)
+
+    def _pack_words(self, texts: Sequence[str]) -> tuple[Packed, NDArray[np.int64]]:
+        return translated_words(pack(texts), self._map)
+
 
 class _Table(dict[int, str]):
     """What each character becomes, with spaces around one that is a word by itself."""
 
     def __init__(self, lowercase: bool, strip_accents: bool) -> None:
         self._lowercase, self._strip_accents = lowercase, strip_accents
-        self._unspaced = {code: self[code].strip(" ") or self[code] or None for code in range(128)}
-
-    def apply(self, text: str) -> str:
-        """The same as `translate`, which is fast only from one ASCII character to another."""
-        parts = [text] if text.isascii() else _NOT_ASCII.split(text)
-        if len(text) < 300 * len(parts):
-            return text.translate(self)
-        parts[::2] = [part.translate(self._unspaced) for part in parts[::2]]
-        parts[1::2] = [part.translate(self) for part in parts[1::2]]
-        text = "".join(parts)
-        for mark in string.punctuation:
-            text = text.replace(mark, f" {mark} ")
-        return text
 
     def __missing__(self, code: int) -> str:
         text = chr(code)
