@@ -191,6 +191,31 @@ def test_forced_tokens_spell_exactly_the_forced_text(corpus, vocabulary):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "lenient"),
+        ({"regex": "b|a(?:a{2000}){2000}"}, "over 100,000 characters"),
+        ({"grammar": 'root ::= ("a"{100000}){100000}'}, "over 100,000"),
+        (
+            {
+                "grammar": "start: a0\n"
+                + "".join(f"a{n}: a{n + 1} a{n + 1}\n" for n in range(40))
+                + 'a40: "a"'
+            },
+            "over 100,000",
+        ),
+        (
+            {"json_schema": {"properties": {"a": {"minItems": 10**9}}}},
+            "#/properties/a.*over 100,000",
+        ),
+        (
+            {
+                "json_schema": {
+                    "type": "object",
+                    "properties": {"a": {"$ref": "#"}},
+                    "required": ["a"],
+                }
+            },
+            "never end",
+        ),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}, "Use anyOf"),
     ],
     ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
 )
@@ -208,3 +233,21 @@ def test_a_constraint_that_the_vocabulary_cannot_meet_is_an_error():
 def test_a_misspelt_limit_is_warned_of():
     with pytest.warns(LlamaloomWarning, match="'maxLenght' at #.*'maxLength'"):
         Walk(TOKENIZER, json_schema={"type": "string", "maxLenght": 3})
+
+
+def test_long_chains_of_rules_do_not_overflow_the_stack():
+    chain = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(2000)} | {"d2000": {}}
+    terminals = "".join(f"T{n}: T{n + 1}\n" for n in range(20_000))
+    for options, text in (
+        ({"grammar": 'root ::= "a"' + "?" * 3000}, "a"),
+        ({"json_schema": {"$defs": chain, "$ref": "#/$defs/d0"}}, "[[1]]"),
+        ({"grammar": f'start: T0\n{terminals}T20000: "a"'}, "a"),
+    ):
+        assert Walk(TOKENIZER, **options).accepts(text)
+
+
+def test_a_number_ends_but_a_string_may_have_many_digits():
+    many = "0" * 30
+    for kind, text, allowed in ("number", f"1.{many}", False), ("string", f'"{many}"', True):
+        assert Walk(TOKENIZER, json_schema={"type": kind}).accepts(text) == allowed
+    assert Walk(TOKENIZER, json_schema={"type": "number"}).accepts(f"1.{many[:20]}")

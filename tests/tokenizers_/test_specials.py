@@ -29,11 +29,13 @@ def test_control_tokens_are_written_only_on_request(tokenizer):
     [
         ([(3, 4)], ["<c>", *"<c>", "<u>"]),
         ([(2, 4)], [*"<c><c>", "<u>"]),
-        ([(0, 1), (5, 99)], [*"<c><c>", "<u>"]),
-        ([(1, 1), (6, 9)], ["<c>", "<c>", "<u>"]),
+        ([(0, 1), (5, 8)], [*"<c><c>", "<u>"]),
+        ([(1, 1), (6, 99)], ["<c>", "<c>", *"<u>"]),
     ],
 )
-def test_a_literal_range_disarms_the_control_tokens_that_it_overlaps(tokenizer, literal, expected):
+def test_a_literal_range_disarms_control_tokens_that_it_overlaps_and_others_within(
+    tokenizer, literal, expected
+):
     tokens = tokenizer.encode("<c><c><u>", special=True, literal=literal)
     assert spell(tokenizer, tokens) == expected
 

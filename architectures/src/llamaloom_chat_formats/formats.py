@@ -9,11 +9,14 @@ from llamaloom.hookspecs import ChatFormat, Message, Notation, Tagged
 class Generic(ChatFormat):
     """With no signs, it serves every template that is of no other format."""
 
-    calls = ('{ "name": "@name", "arguments": @arguments }',)
+    calls = (
+        '{ "name": "@name", "arguments": @arguments }',
+        '```json\n{ "name": "@name", "arguments": @arguments }\n```',
+    )
 
 
 class Hermes(ChatFormat):
-    """Also Qwen 2.5 and 3, Granite 4 and SmolLM3."""
+    """Also Qwen 2.5 and 3, and Granite 4."""
 
     signs = ("<tool_call>", '"arguments"')
     calls = ('<tool_call>\n{ "name": "@name", "arguments": @arguments }\n</tool_call>',)
@@ -68,6 +71,9 @@ class Mistral(ChatFormat):
 
     @classmethod
     def adapt(cls, message: Message) -> Message:
+        if message["role"] == "assistant" and message.get("reasoning_content"):
+            # The template refuses a reply that was cut off while it reasoned.
+            message["content"] = message["content"] or ("" if "tool_calls" in message else " ")
         return MistralNemo.adapt(message)
 
 
@@ -98,16 +104,18 @@ class Gemma4(ChatFormat):
 class Harmony(ChatFormat):
     signs = ("<|channel|>commentary", "<|channel|>analysis")
     calls = (
-        "<|channel|>commentary to=functions.@name <|constrain|>json<|message|>@arguments",
+        "<|channel|>commentary to=functions.@name <|constrain|> json<|message|>@arguments",
+        "<|channel|>commentary to=functions.@name<|message|>@arguments",
+        "<|channel|>analysis to=functions.@name <|constrain|> json<|message|>@arguments",
         "to=functions.@name<|channel|>commentary json<|message|>@arguments",
-        "to=functions.@name<|channel|>commentary <|constrain|>json<|message|>@arguments",
+        "to=functions.@name<|channel|>commentary <|constrain|> json<|message|>@arguments",
     )
     parallel = False
     answer_end = "<|end|><|start|>assistant"
     reasoning = ("<|channel|>analysis<|message|>", answer_end)
     answers = (
         "<|channel|>final<|message|>",
-        "<|channel|>final <|constrain|>json<|message|>",
+        "<|channel|>final <|constrain|> json<|message|>",
         "<|channel|>commentary<|message|>",
     )
 

@@ -11,25 +11,31 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llamaloom.errors import ConstraintError
 from llamaloom.hookspecs import Candidates, Guide, SamplerContext, Tokenizer
 
+from .lengths import check_lark
+from .stack import with_stack_for
 from .truncation import likeliest
 
 # llguidance's own limits on the parser suit grammars whose lexemes are whole words.
 _LIMITS = LLParserLimits(
     max_items_in_row=100_000,
-    step_max_items=50_000_000,
+    step_max_items=10_000_000,
     initial_lexer_fuel=20_000_000,
     step_lexer_fuel=5_000_000,
     verbose_errors=False,
 )
 _MOST_TRIED = 200
 _MOST_FORCED = 256
+_MOST_DIGITS = 20  # In a row, in a JSON number. llguidance sets no limit.
 _NAMES = {"json_schema": "JSON Schema", "regex": "regular expression", "choices": "list of choices"}
 _tries: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
 _making = threading.Lock()
+_check_lengths = functools.lru_cache(maxsize=16)(check_lark)
 
 
 def checked(lark: str, kind: str, context: SamplerContext) -> str:
-    _compile(lark, context.tokenizer, f"The {_NAMES.get(kind, kind)}")
+    what = f"The {_NAMES.get(kind, kind)}"
+    _check_lengths(lark, what)
+    _compile(lark, context.tokenizer, what)
     return lark
 
 
@@ -38,13 +44,20 @@ class Matcher(Guide):
 
     _length: int
     _forced: list[int] | None
+    _digits: int
 
     def __init__(self, context: SamplerContext, *, answer: str | None, frame: str | None) -> None:
         grammar = frame or answer or ""
         if frame and answer:
             parts = [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": answer}]
             grammar = json.dumps({"grammars": parts})
+        _check_lengths(frame or "", "The grammar for these tools")
         self._fresh = _compile(grammar, context.tokenizer, "The grammar for these tools")
+        self.holds_answer, self._tokenizer, self._json = (
+            bool(answer),
+            context.tokenizer,
+            "%json" in grammar,
+        )
         self._history, self._ends = context.history, sorted(context.tokenizer.end_tokens)
         self._restart()
         if answer and context.frame and (begun := context.frame.begun):
@@ -57,8 +70,13 @@ class Matcher(Guide):
     def __call__(self, candidates: Candidates) -> Candidates:
         if forced := self.forced():
             return Candidates(np.array(forced[:1], np.intp), np.zeros(1, np.float32), True)
+        if self._digits >= _MOST_DIGITS and (found := self._ending_number(candidates)):
+            return found
         if self.needed and self.needed <= _MOST_TRIED and (found := self._try(candidates)):
             return found
+        return self._masked(candidates)
+
+    def _masked(self, candidates: Candidates) -> Candidates:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         self._check()
         if candidates.ranked or len(candidates.ids) < len(allowed):
@@ -73,6 +91,9 @@ class Matcher(Guide):
             new = list(self._history[self._length :])
             if new and self._matcher.try_consume_tokens(new) == len(new):
                 self._length, self._forced = len(self._history), None
+                for piece in map(self._tokenizer.piece, new if self._json else ()):
+                    digits = len(piece) - len(piece.rstrip(b"0123456789"))
+                    self._digits = digits + self._digits * (digits == len(piece))
             else:  # A caller who feeds the tokens has gone on to another text.
                 self._check()
                 self._restart()
@@ -96,9 +117,18 @@ class Matcher(Guide):
                 break
         return None
 
+    def _ending_number(self, candidates: Candidates) -> Candidates | None:
+        """Those that are no further digit. None within a text, and where more digits must come."""
+        if self._matcher.validate_tokens(self._tokenizer.encode_exactly('"')):
+            return None
+        allowed = self._masked(candidates)
+        pieces = map(self._tokenizer.piece, allowed.ids.tolist())
+        others = np.array([index for index, p in enumerate(pieces) if not p[:1].isdigit()], np.intp)
+        return allowed.take(others, ranked=allowed.ranked) if len(others) else None
+
     def _restart(self) -> None:
         self._matcher, self._length = self._fresh.deep_copy(), len(self._history)
-        self._forced = None
+        self._forced, self._digits = None, 0
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -122,7 +152,9 @@ def _compile(grammar: str, tokenizer: Tokenizer, what: str) -> LLMatcher:
 
 @functools.lru_cache(maxsize=16)
 def _cached(grammar: str, trie: LLTokenizer) -> LLMatcher:
-    return LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+    return with_stack_for(
+        grammar, "The grammar", lambda: LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+    )
 
 
 def _trie(tokenizer: Tokenizer) -> LLTokenizer:

@@ -10,6 +10,9 @@ from llguidance import LLMatcher
 
 from llamaloom.errors import ConstraintError, LlamaloomWarning, did_you_mean
 
+from .lengths import check_schema
+from .stack import with_stack_for
+
 Schema = dict[str, Any]
 # With one way to write the space between values, a key and all around it are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -17,7 +20,9 @@ _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINED = ("allOf", "anyOf", "oneOf")
 _NESTED = (*_COMBINED, "items", "prefixItems", "additionalItems", "additionalProperties")
 _LIMITS = "minLength maxLength minItems maxItems minimum maximum pattern required properties enum"
-_MOST_DEPTH = 50
+_NOTE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
+"""Those that every string has."""
+_MOST_DEPTH, _MOST_SUSPECTS = 50, 500
 
 
 def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
@@ -33,6 +38,8 @@ def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
     for path, part in parts:
         if part.get("uniqueItems") is False:
             del part["uniqueItems"]
+        if part.get("format") in _NOTE_FORMATS:
+            del part["format"]
         if not merged and _may_close(part):
             part.setdefault("additionalProperties", False)
         for key in part:
@@ -42,9 +49,13 @@ def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
     if not isinstance(own := schema.setdefault("x-guidance", {}), dict) or own.get("lenient"):
         raise ConstraintError(f"{what} needs an object for x-guidance, without `lenient`.")
     schema["x-guidance"] = _LAYOUT | own
-    if problem := _problem(schema):
+    check_schema(schema, what)
+    if problem := _problem(schema, what):
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        faulty = (path for path, part in reversed(parts) if _problem(shared | part) == problem)
+        suspects = parts[::-1] if len(parts) <= _MOST_SUSPECTS else []
+        faulty = (path for path, part in suspects if _problem(shared | part, what) == problem)
+        if "coerce_one_of" in problem:
+            problem = "the branches of oneOf may overlap. Use anyOf."
         raise ConstraintError(f"{what} cannot be enforced at {next(faulty, '#')}: {problem}")
     return f"%json {json.dumps(schema)}"
 
@@ -75,14 +86,17 @@ def _may_close(part: Schema) -> bool:
 
 
 def _misspelt(key: str) -> str | None:
+    if key == "schema":
+        return " Give the schema itself, or OpenAI's wrapper as response_format."
     for known in _LIMITS.split():
         if key != known and sorted(key.lower().replace("_", "")) == sorted(known.lower()):
             return did_you_mean(key, [known])
     return None
 
 
-def _problem(schema: Schema) -> str:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(
-        json.dumps({"grammars": [{"json_schema": schema}]})
+def _problem(schema: Schema, what: str) -> str:
+    grammar = json.dumps({"grammars": [{"json_schema": schema}]})
+    failed, messages = with_stack_for(
+        grammar, what, lambda: LLMatcher.validate_grammar_with_warnings(grammar)
     )
     return messages[0].strip() if failed else ""

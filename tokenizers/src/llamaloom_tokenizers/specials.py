@@ -57,7 +57,7 @@ class SpecialTokens:
                 if (clash := taken.rfind(1, start, end)) >= 0:
                     if (end := taken.find(0, clash)) < 0:
                         break
-                elif token in self._control and _MARK in protected[start:end]:
+                elif (any if token in self._control else all)(protected[start:end]):
                     end = start + 1
                 else:
                     while token in self._strip_left and is_free_space(start - 1):

@@ -199,7 +199,8 @@ class Engine:
         """The tokens that `generate` would start from, or for messages those that `chat` would."""
         if isinstance(text, str | bytes) and not options:
             return text_prompt(self._model, text).tokens
-        return self._chat.prepare(text, validate(ChatOptions, options)).tokens
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._chat.prepare(text, validate(ChatOptions, given)).tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")

@@ -28,6 +28,10 @@ def make_recipe(
 ) -> Recipe:
     """An option that is None has its default."""
     given = with_constraint(options)
+    if "max_completion_tokens" in given:
+        if "max_tokens" in given:
+            raise InputError("max_completion_tokens is max_tokens. Give only one of the two.")
+        given["max_tokens"] = given.pop("max_completion_tokens")
     callbacks = make_callbacks(
         given.pop("logits_processor", None), given.pop("stopping_criteria", None)
     )
@@ -48,6 +52,8 @@ def with_constraint(options: Mapping[str, Any]) -> dict[str, Any]:
     if hasattr(grammar, "_grammar"):  # A LlamaGrammar.
         given["grammar"] = getattr(grammar, "_grammar", None)
         schemas.append(getattr(grammar, "_json_schema", None))
+    elif isinstance(grammar, str) and grammar.startswith("%json "):  # Of json_schema_to_gbnf.
+        schemas.append(given.pop("grammar").removeprefix("%json "))
     schemas = [schema for schema in (*schemas, given.get("json_schema")) if schema is not None]
     if len(schemas) > 1:
         raise InputError("Two schemas were given, as response_format, grammar or json_schema.")
@@ -60,11 +66,13 @@ def _schema_of(form: Any) -> Any:
     match form:
         case {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_object" | "json_schema", "json_schema": {"schema": schema}} if (
+            schema is not None
+        ):
             return schema
         case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:
             return schema
-        case {"type": "json_object"}:
+        case {"type": "json_object"} if form.get("json_schema") is None:
             return {"type": "object"}
     raise InputError(
         f"response_format is {form!r:.80}. Give the type text, json_object, or json_schema with "

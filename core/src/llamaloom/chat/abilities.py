@@ -52,6 +52,18 @@ class Abilities:
         text = self._try([{"role": "system", "content": "probeS"}, _QUESTION], self.no_tools)
         return "probeS" in text or "probeQ" not in self._try([_QUESTION], self.no_tools)
 
+    @functools.cached_property
+    def has_several_systems(self) -> bool:
+        told = [{"role": "system", "content": f"probe{letter}"} for letter in "SZ"]
+        text = self._try([*told, _QUESTION], self.no_tools)
+        return "probeS" in text and "probeZ" in text
+
+    @functools.cached_property
+    def shows_type_lists(self) -> bool:
+        listed = _SCHEMA | {"properties": {"x": {"type": ["string", "null"], "description": "x"}}}
+        function = {"name": "probeT", "description": "x", "parameters": listed}
+        return bool(self._try([_QUESTION], [{"type": "function", "function": function}]))
+
     def _takes_parts(self, role: str) -> bool:
         def rendered(content: Any) -> str:
             message = {"role": role, "content": content}
@@ -85,6 +97,9 @@ def fit_messages(
     native: bool,
 ) -> list[Message]:
     """Unless the format is `native` to the template, tools, calls and results all become text."""
+    while [m["role"] for m in messages[:2]] == ["system"] * 2 and not abilities.has_several_systems:
+        told = _text(messages.pop(0))
+        messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
     if not form.parallel:
         messages = _one_by_one(messages)
     for message in messages:
@@ -106,6 +121,21 @@ def fit_messages(
         told = _text(messages.pop(0))
         messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
     return [form.adapt(message) for message in messages]
+
+
+def fit_tools(tools: list[Message], abilities: Abilities) -> list[Message]:
+    """For a template that fails on a list of types, each becomes an `anyOf`."""
+
+    def fitted(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(fitted, value)) if isinstance(value, list) else value
+        copy = {key: fitted(item) for key, item in value.items()}
+        if isinstance(copy.get("type"), list):
+            copy["anyOf"] = [{"type": kind} for kind in copy.pop("type")]
+        return copy
+
+    others: list[Message] = fitted(tools)
+    return tools if others == tools or abilities.shows_type_lists else others
 
 
 def _text(message: Message) -> str:

@@ -12,6 +12,8 @@ from .lark import ANY, SPACE, Lark, either, literal
 from .schemas import Schema
 
 JsonLark = Callable[[Schema, str], str]
+_Member = tuple[str, str]
+"""The rule for a key with its value, and how often it comes: "", "?" or "*"."""
 # Models write JSON with spaces or without.
 _LAYOUT = {"x-guidance": {"item_separator": ", ?", "key_separator": ": ?"}}
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -31,6 +33,9 @@ _FORMATS = {
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "uri": "[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
 }
+_NOTE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
+"""Those that every string has."""
+_MOST_UNORDERED = 6  # Each subset of the keys takes a rule.
 _INTEGER = "-?(0|[1-9][0-9]{0,17})"
 _SCALARS = {
     "null": '"null" | "None"',
@@ -57,7 +62,7 @@ class Arguments:
             if isinstance(form, Notation):
                 return self._notation(self._root, form)
             return self._tagged(ways[0], form)
-        except (ConstraintError, TypeError, AttributeError, RecursionError) as error:
+        except (ConstraintError, TypeError, ValueError, AttributeError, RecursionError) as error:
             if self._what in str(error):
                 raise
             cause = error if isinstance(error, ConstraintError) else f"it is malformed ({error})"
@@ -69,23 +74,30 @@ class Arguments:
             value = self._between_tags(schemas.ways(schema, self._root), tags)
             return f"{self._lark.mark(tags.key, key=key)} {value}"
 
-        return self._members(way, list(way.get("properties", ())), one, SPACE)
+        members = self._members(way, list(way.get("properties", ())), one)
+        if len(members) > _MOST_UNORDERED:
+            return self._in_order(members, SPACE)
+        return self._in_any_order(tuple(members))
 
     def _between_tags(self, ways: Sequence[Schema], tags: Tagged) -> str:
         lark, pad = self._lark, literal(tags.padding)
         if {"type": "string"} in ways:  # It takes in all others.
             return lark.until(ANY, tags.end)
+        texts = []
         if any(map(schemas.is_text, ways)):
             texts = [
-                _text(way) if schemas.is_text(way) else _plain(way)
+                text
                 for way in ways
-                if schemas.is_text(way) or _plain(way)
+                if (text := _text(way) if schemas.is_text(way) else _plain(way))
             ]
-            return lark.until(f"{pad} {either(texts)}", tags.end, padding=tags.padding)
+            ways = [way for way in ways if not (schemas.is_text(way) or _plain(way))]
         values = [_SCALARS[way["type"]] for way in ways if way.get("type") in ("null", "boolean")]
         if rest := [way for way in ways if way.get("type") not in ("null", "boolean")]:
             values.append(self._json({"anyOf": rest}))
-        return f"{pad} {_some(values)} {pad} {lark.mark(tags.end)}"
+        options = [f"{pad} {either(values)} {pad} {lark.mark(tags.end)}"] if values else []
+        if texts:
+            options.append(lark.until(f"{pad} {either(texts)}", tags.end, padding=tags.padding))
+        return _some(options)
 
     def _notation(self, schema: Any, form: Notation) -> str:
         name, new = self._lark.reserve((self._what, json.dumps(schema)))
@@ -116,7 +128,7 @@ class Arguments:
             return f'{key} ":" {self._notation(schema, form)}'
 
         keys = sorted(way.get("properties", ()), key=str.lower)
-        return f'"{{" {self._members(way, keys, one, literal(","))} "}}"'
+        return f'"{{" {self._in_order(self._members(way, keys, one), literal(","))} "}}"'
 
     def _items(self, way: Schema, form: Notation) -> str:
         schemas.refuse_others(way, allowed={"type", "items", "prefixItems", "minItems", "maxItems"})
@@ -132,9 +144,9 @@ class Arguments:
         return listed if least else f"({listed})?"
 
     def _members(
-        self, way: Schema, keys: Iterable[str], one: Callable[[str, Any], str], separator: str
-    ) -> str:
-        """In order. As in llama.cpp, an object that lists keys gets others only if it says so."""
+        self, way: Schema, keys: Iterable[str], one: Callable[[str, Any], str]
+    ) -> list[_Member]:
+        """As in llama.cpp, an object that lists keys gets others only if it says so."""
         allowed = {"type", "properties", "required", "additionalProperties"}
         schemas.refuse_others(way, allowed=allowed)
         listed, required = way.get("properties", {}), way.get("required", [])
@@ -148,15 +160,27 @@ class Arguments:
                 del self._path[-2:]
         if others is not False:
             taken = "".join(f" & ~{literal(key)}" for key in listed)
-            key = self._lark.lexeme(f"/[A-Za-z_][A-Za-z0-9_.-]{{0,63}}/{taken}")
+            key = self._lark.lexeme(f"/[A-Za-z0-9_][A-Za-z0-9_.-]{{0,63}}/{taken}")
             members.append((self._lark.rule(one(key, others)), "*"))
-        starts = []
-        for index, (rule, count) in enumerate(members):
-            rest = members[index + (count != "*") :]
-            starts.append(" ".join([rule, *(f"({separator} {r}){c}" for r, c in rest)]))
-            if not count:
-                return either(starts)
-        return either([*starts, '""'])
+        return members
+
+    def _in_order(self, members: Sequence[_Member], separator: str) -> str:
+        first = following = '""'
+        for rule, count in reversed(members):
+            later = self._lark.rule(f"({separator} {rule}){count} {following}")
+            own = f"{rule} {later if count == '*' else following}"
+            first, following = self._lark.rule(f"{own} | {first}" if count else own), later
+        return first
+
+    def _in_any_order(self, members: tuple[_Member, ...]) -> str:
+        name, new = self._lark.reserve(members)
+        if new:
+            options = ['""'] * all(count for _, count in members)
+            for index, (rule, count) in enumerate(members):
+                rest = members if count == "*" else members[:index] + members[index + 1 :]
+                options.append(f"{rule} {SPACE} {self._in_any_order(rest)}")
+            self._lark.define(name, either(options))
+        return name
 
     def _json(self, schema: Schema) -> str:
         alone = schemas.standing_alone(schema, self._root) | _LAYOUT
@@ -179,16 +203,33 @@ def _plain(way: Schema) -> str:
 def _text(way: Schema) -> str:
     if "const" in way:
         return literal(way["const"])
-    rules = [f"(?s:.{{{way.get('minLength', 0):d},{way.get('maxLength', '')}}})"]
+    most = int(way["maxLength"]) if "maxLength" in way else ""
+    rules = [f"(?s:.{{{int(way.get('minLength', 0))},{most}}})"]
     if (pattern := way.get("pattern")) is not None:
         if re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern):
             raise ConstraintError("a pattern cannot look around or refer back")
-        start = "" if pattern.startswith("^") else "(?s:.*)"
-        end = "" if re.search(r"(?<!\\)\$\Z", pattern) else "(?s:.*)"
-        rules.append(f"{start}({pattern[not start : len(pattern) - (not end)]}){end}")
-    if "format" in way:
+        rules.append("|".join(map(_anchored, _alternatives(pattern))))
+    if way.get("format", _NOTE_FORMATS[0]) not in _NOTE_FORMATS:
         if way["format"] not in _FORMATS:
             raise ConstraintError(f"the format {way['format']!r} is none of {', '.join(_FORMATS)}")
         rules.append(_FORMATS[way["format"]])
     escaped = (re.sub(r"(?s)\\.|.", lambda part: _ASCII.get(part[0], part[0]), r) for r in rules)
     return f"({' & '.join(f'/{rule}/' for rule in escaped)})"
+
+
+def _alternatives(pattern: str) -> list[str]:
+    found, depth = [""], 0
+    for part in re.findall(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]|.", pattern):
+        depth += (part == "(") - (part == ")")
+        if part == "|" and not depth:
+            found.append("")
+        else:
+            found[-1] += part
+    return found
+
+
+def _anchored(pattern: str) -> str:
+    """A pattern that is searched for, as one for the whole text."""
+    start = "" if pattern.startswith("^") else "(?s:.*)"
+    end = "" if re.search(r"(?<!\\)\$\Z", pattern) else "(?s:.*)"
+    return f"{start}({pattern[not start : len(pattern) - (not end)]}){end}"

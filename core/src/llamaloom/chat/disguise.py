@@ -29,6 +29,11 @@ class Disguise:
             text = text.replace(opener, stand_in)
         return text
 
+    def hidden_spellings(self, text: str) -> list[tuple[int, int]]:
+        """The whole range of each that `hide_spellings` hid."""
+        hidden = (re.escape(self._stand_ins[one[0]] + one[1:]) for one in self._spellings)
+        return [match.span() for one in hidden for match in re.finditer(one, text)]
+
     def reveal(self, text: str) -> tuple[str, list[tuple[int, int]]]:
         """The text with its own characters again, and the ranges where they were hidden."""
         ranges: list[tuple[int, int]] = []

@@ -1,10 +1,15 @@
 """The grammar of a whole reply: reasoning, then an answer or tool calls or both."""
 
+import re
 from collections.abc import Mapping
 
 from .arguments import Arguments, JsonLark
 from .lark import ANY, SPACE, Lark, either, is_token, lacking, literal
-from .marks import Syntax
+from .marks import BLANK, Syntax
+
+_LINES = r"/\n{1,8}/?"
+_BARE = literal("{"), literal("```json")
+"""How calls start that only their tool's name tells from other text."""
 
 
 def reply_grammar(
@@ -15,9 +20,11 @@ def reply_grammar(
     opens = syntax.reasoning and syntax.may_reason and start == "fresh"
     if not (syntax.tools or (constrained and (opens or start == "reasoning" or form.answers))):
         return None
-    lark = Lark(controls)
-    calls = _calls(lark, syntax, json_lark)
-    called = [lark.opening(items) for items in calls]
+    # A constrained answer may start with spaces of its own.
+    exact = constrained and not (form.answers or syntax.required)
+    lark = Lark(controls, lead=_LINES if exact else SPACE)
+    calls = _calls(lark, syntax, json_lark, constrained=constrained)
+    called = [lark.at_once(c) if exact and c[0] not in _BARE else lark.opening(c) for c in calls]
     if syntax.required:
         bodies = called
     elif form.answers:
@@ -35,25 +42,39 @@ def reply_grammar(
         bodies = [*called, "@answer"] if constrained else _text_then_calls(lark, syntax, calls)
     body = lark.rule(either(bodies))
     # Free text takes the space after reasoning in, and so does the start of a call.
-    spaced = f"{SPACE} {body}" if constrained and not (form.answers or syntax.required) else body
+    spaced = f"{_LINES} {body}" if exact else body
     if syntax.reasoning and (opens or start == "reasoning"):
         opener, closer = syntax.reasoning
         reasoned = f"{lark.until(ANY, closer)} {spaced}"
         return lark.text(
-            f"{lark.opening(lark.items(opener))} {reasoned} | {body}" if opens else reasoned
+            f"{lark.at_once(lark.items(opener))} {reasoned} | {body}" if opens else reasoned
+        )
+    if syntax.reasoning and start == "fresh":
+        return lark.text(
+            f"{lark.at_once(lark.items(' '.join(syntax.reasoning)))} {spaced} | {body}"
         )
     return lark.text(body)
 
 
-def _calls(lark: Lark, syntax: Syntax, json_lark: JsonLark) -> list[list[str]]:
+def _calls(
+    lark: Lark, syntax: Syntax, json_lark: JsonLark, *, constrained: bool
+) -> list[list[str]]:
     """The items of all of a reply's calls, for each tool and each way that the first may be."""
     form, singles = syntax.format, []
     for name, schema in syntax.tools.items():
         arguments = lark.rule(Arguments(lark, name, schema, json_lark).grammar(form.arguments))
-        singles += [
-            lark.items(call, name=literal(name), arguments=arguments) for call in form.calls
-        ]
-    rest = [SPACE, *lark.items(form.after)] if form.after else []
+        for call in form.calls:
+            head, tail = call.split("@arguments")
+            items = lark.items(head, name=literal(name))
+            if constrained and items[0] == literal("{") and not form.before:
+                # The lexer never goes back, so these must be the lexemes of an answer in JSON.
+                words = re.findall(r'"[^"]*"|[:,]', head.replace("@name", name))
+                items = [items[0], SPACE]
+                items += [
+                    literal(word) if word[1:] else f"/{word}{BLANK}{{0,8}}/" for word in words
+                ]
+            singles.append([*items, arguments, *lark.items(tail)])
+    rest = [SPACE, *lark.items(form.after)]
     if singles and syntax.parallel:
         one = lark.rule(either([" ".join(items) for items in singles]))
         rest.insert(0, lark.rule(f"({lark.mark(form.between)} {one})*"))
@@ -65,9 +86,9 @@ def _text_then_calls(lark: Lark, syntax: Syntax, calls: list[list[str]]) -> list
     """Any text, which becomes a call with a call's first word, or for bare JSON with its name."""
     names, cut = set(map(literal, syntax.tools)), []
     for items in calls:
-        bare = items[0] == literal("{")
+        bare = items[0] in _BARE
         size = 2 + next(n for n, item in enumerate(items) if item in names) if bare else 1
-        cut.append((" ".join(items[:size]), " ".join(items[size:])))
+        cut.append((" ".join(items[:size]).replace(SPACE, f"/{BLANK}*/"), " ".join(items[size:])))
     triggers = dict.fromkeys(trigger for trigger, _ in cut)
     allowed = ANY
     if tokens := [lark.spelled(trigger) for trigger in triggers if is_token(trigger)]:

@@ -14,9 +14,9 @@ _SPACES = r"\s+"
 
 
 class Lark:
-    def __init__(self, controls: Mapping[str, int]) -> None:
-        """`controls` are the tokens that marks may spell."""
-        self._controls = controls
+    def __init__(self, controls: Mapping[str, int], *, lead: str = SPACE) -> None:
+        """`controls` are the tokens that marks may spell. `lead` may come before an `opening`."""
+        self._controls, self._lead = controls, lead
         spellings = map(re.escape, sorted(controls, key=len, reverse=True))
         self._parts = re.compile(
             f"({'|'.join([*spellings, '@name|@key|@id|@arguments', _SPACES])})"
@@ -66,8 +66,14 @@ class Lark:
     def opening(self, items: Sequence[str]) -> str:
         """After any space. With the first word that is one lexeme, so that it can rival others."""
         if is_token(items[0]):
-            return " ".join([SPACE, *items])
-        return " ".join([self.lexeme(f"{SPACE} {items[0]}"), *items[1:]])
+            return " ".join([self._lead, *items])
+        return " ".join([self.lexeme(f"{self._lead} {items[0]}"), *items[1:]])
+
+    def at_once(self, items: Sequence[str]) -> str:
+        """Like `opening`, but the first word wins over a longer lexeme that starts with it."""
+        if is_token(items[0]):
+            return self.opening(items)
+        return " ".join([self.rule(self.opening(items[:1]), lazy=True), *items[1:]])
 
     def until(self, text: str, closer: str, *, padding: str = "") -> str:
         """A text that matches the Lark of a lexeme, then `padding` and a mark that it lacks."""

@@ -24,6 +24,7 @@ _MOST_BITS = 1 << 16
 _SIZED_BY_NUMBERS = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "to_bytes"}
 _SIZED_BY_NUMBERS |= {"batch", "slice", "tojson", "round"}
 _JOINING = {"replace", "join", "indent", "translate", "wordwrap", "format", "format_map"}
+_QUADRATIC, _QUICK_STEPS = {"sum", "trim", "strip", "lstrip", "rstrip"}, 64
 _WIDTH = re.compile(r"[%:][^%{}a-zA-Z]*?(\d{7}|\*|\{)")
 
 
@@ -102,6 +103,9 @@ def _guard(name: str, subject: Any, others: list[Any]) -> None:
             size += len(re.findall("[%{]", str(subject))) * max(map(meter.weigh, others))
         elif name != "indent":
             size += weights[-1] * weights[-2]
+    if name in _QUADRATIC and isinstance(subject, Sized):
+        repeated = subject if name == "sum" else others
+        size = len(subject) * meter.weigh(repeated) // _QUICK_STEPS
     meter.check(size)
 
 
@@ -118,7 +122,7 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def limited(*args: Any, **kwargs: Any) -> Any:
-        values = _listed(args[first:]) if name in _JOINING else args[first:]
+        values = _listed(args[first:]) if name in _JOINING | _QUADRATIC else args[first:]
         _guard(name, values[0], [*values[1:], *kwargs.values()])
         result = function(*args[:first], *values, **kwargs)
         return _each(result) if _is_lazy(result) else _weighed(result)
@@ -148,7 +152,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         """Call it once, when all filters are in place. The result is for `from_string`."""
         self.filters = {name: _limited(name, function) for name, function in self.filters.items()}
         self.filters |= {"<each>": _each, "<weighed>": _weighed}
-        del self.globals["lipsum"]
+        del self.globals["lipsum"], self.filters["urlize"], self.filters["striptags"]
         tree: nodes.Template = _Instrument().visit(self.parse(source))
         tree.set_environment(self)
         return tree

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ..hookspecs import ChatFormat
 
 NAME = r"[\w./:-]"
+BLANK = r"[ \t\r\n]"
 _ATOM = re.compile(r"@name|@key|@id|\s+|.", re.DOTALL)
 _ANY = {"@name": f"{NAME}+", "@key": r"[^<>]+", "@id": r"\w*"}
 
@@ -19,7 +20,7 @@ class Mark:
         self.pattern = pattern
         whole, begun = [], []
         for part in _ATOM.findall(pattern.strip()):
-            atom = r"\s*" if part.isspace() else _ANY.get(part) or re.escape(part)
+            atom = f"{BLANK}*" if part.isspace() else _ANY.get(part) or re.escape(part)
             begun.append(atom)
             if part == "@name":
                 whole += [f"({'|'.join(map(re.escape, names))})", rf"(?!{NAME}|\Z)"]
@@ -44,7 +45,7 @@ class Syntax:
     start: Literal["fresh", "reasoning", "reasoned", "answer"] = "fresh"
     """Where the prompt leaves off."""
     may_reason: bool = True
-    """If not, a grammar opens no reasoning."""
+    """If not, a grammar allows only empty reasoning."""
 
     def patterns(self) -> Sequence[str]:
         form = self.format

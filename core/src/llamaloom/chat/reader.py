@@ -27,9 +27,10 @@ _mark = functools.lru_cache(maxsize=256)(Mark)
 
 
 class ReplyReader:
-    """With `inline`, the reasoning and its marks are content."""
+    """With `inline`, the reasoning and its marks are content. A `constrained` answer is whole."""
 
-    def __init__(self, syntax: Syntax, *, inline: bool = False) -> None:
+    def __init__(self, syntax: Syntax, *, inline: bool, constrained: bool) -> None:
+        self._constrained = constrained
         self._syntax, self._format, self._inline = syntax, syntax.format, inline
         self._text, self._final, self._said = "", False, syntax.start == "answer"
         self._events: list[Event] = []
@@ -53,7 +54,7 @@ class ReplyReader:
         answers, heads = list(map(_mark, form.answers)), self._heads(form.before)
         if syntax.start == "reasoning":
             yield from self._reason()
-        elif syntax.start == "reasoned":
+        elif syntax.start == "reasoned" and not self._constrained:
             yield from self._skip_space()
         elif syntax.start == "answer" and answers:
             yield from self._until([_mark(form.answer_end)], "content")
@@ -61,12 +62,21 @@ class ReplyReader:
             if not self._said and (found := (yield from self._at(openers))):
                 self._emit("content", found[1].string[: found[1].end()] * self._inline)
                 yield from self._reason()
-            elif not (found := (yield from self._until([*answers, *heads], "content"))):
+            elif self._constrained and not (answers or syntax.required):
+                found = None if self._said else (yield from self._at(heads))
+                yield from self._calls(found) if found else self._until([], "content")
+                return
+            elif not (
+                found := (
+                    yield from self._until([*answers, *heads], [] if syntax.required else "content")
+                )
+            ):
                 return
             elif found[0] in answers:
                 yield from self._until([_mark(form.answer_end)], "content")
             else:
                 yield from self._calls(found)
+                return
 
     def _reason(self) -> Waiting[None]:
         assert self._syntax.reasoning
@@ -79,7 +89,7 @@ class ReplyReader:
         yield from self._skip_space()
         yield from self._until(closers, "reasoning", spaces="drop")
         self._reasoning = False
-        yield from self._skip_space()
+        yield from self._skip_space("\n" if self._constrained else None)
 
     def _heads(self, lead: str) -> list[Mark]:
         """What comes before the arguments, in each way to write a call."""
@@ -100,8 +110,6 @@ class ReplyReader:
                 yield from self._json()
             yield from self._at([_mark(tail) for tail in tails if tail.strip()])
             found = yield from self._at(self._heads(form.between))
-        yield from self._at([_mark(form.after)] if form.after else [])
-        yield from self._skip_space()
 
     def _json(self) -> Waiting[None]:
         yield from self._skip_space()
@@ -204,11 +212,11 @@ class ReplyReader:
         self._text = self._text[match.end() :] if match else ""
         return match[0] if match else ""
 
-    def _skip_space(self) -> Waiting[None]:
-        while not self._text.lstrip() and not self._final:
+    def _skip_space(self, kinds: str | None = None) -> Waiting[None]:
+        while not self._text.lstrip(kinds) and not self._final:
             self._text = ""
             yield
-        self._text = self._text.lstrip()
+        self._text = self._text.lstrip(kinds)
 
     def _emit(self, kind: str, text: str) -> None:
         if kind == "escaped":
@@ -225,7 +233,7 @@ def _value(text: str, ways: Sequence[dict[str, Any]]) -> str:
         value = json.loads(spelled, parse_constant=int)
     except (ValueError, RecursionError):
         return _dumps(text)
-    if not any(map(schemas.is_text, ways)):
+    if all("const" in way and way["const"] != text for way in ways if schemas.is_text(way)):
         return spelled
     fitting = not isinstance(value, str) and any(schemas.surely_fits(value, way) for way in ways)
     return spelled if fitting else _dumps(text)

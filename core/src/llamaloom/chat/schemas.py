@@ -1,6 +1,8 @@
 """Reads as much of a JSON Schema as is needed for arguments that are not written as JSON."""
 
+import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,11 +26,23 @@ _RULES["integer"] = _RULES["number"]
 _LOGIC = {"type", "const", "enum", "$ref", "anyOf", "oneOf", "allOf", "not", "if"}
 _KEYWORDS = _LOGIC.union(*_RULES.values())
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_BOUNDS = {"minimum": operator.ge, "maximum": operator.le, "minLength": operator.ge}
+_BOUNDS |= {
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "maxLength": operator.le,
+}
 _MOST_DEPTH, _MOST_WAYS = 32, 10_000
 
 
-def ways(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+def ways(schema: Any, root: Schema) -> list[Schema]:
     """Its alternatives. Each has a `const`, or one `type` and only the keywords for that."""
+    return _ways(schema, root, 0, iter(range(_MOST_WAYS)))
+
+
+def _ways(schema: Any, root: Schema, depth: int, visits: Iterator[int]) -> list[Schema]:
+    if next(visits, None) is None:
+        raise ConstraintError("it has too many alternatives")
     if schema is False:
         return []
     if not isinstance(schema, dict | bool) or depth > _MOST_DEPTH:
@@ -42,20 +56,17 @@ def ways(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     elif len(own.get("allOf", ())) == 1:
         options = own.pop("allOf")
     if options is not None:
-        found: list[Schema] = []
-        for option in options:
-            found += ways(_merged(own, option), root, depth + 1)
-            if len(found) > _MOST_WAYS:
-                raise ConstraintError("it has too many alternatives")
-        return found
+        return [w for one in options for w in _ways(_merged(own, one), root, depth + 1, visits)]
     refuse_others(own, allowed=_KEYWORDS - {"allOf", "not", "if"})
-    if "const" in own or "enum" in own:
-        return [{"const": value} for value in own.get("enum", [own.get("const")])]
     kinds = own.get("type", [kind for kind in _RULES if kind != "integer"])
     kinds = [kinds] if isinstance(kinds, str) else kinds
     if unknown := [kind for kind in kinds if kind not in _RULES]:
         raise ConstraintError(f"{unknown[0]!r} is no type")
-    return [{"type": kind} | {k: v for k, v in own.items() if k in _RULES[kind]} for kind in kinds]
+    typed = [{"type": kind} | {k: v for k, v in own.items() if k in _RULES[kind]} for kind in kinds]
+    if "const" in own or "enum" in own:
+        values = own.get("enum", [own.get("const")])
+        return [{"const": v} for v in values if any(_within(v, way) for way in typed)]
+    return typed
 
 
 def refuse_others(way: Schema, *, allowed: set[str]) -> None:
@@ -77,14 +88,22 @@ def surely_fits(value: Any, way: Schema) -> bool:
     """False also where that is too hard to tell."""
     if "const" in way:
         return type(value) is type(way["const"]) and bool(value == way["const"])
-    kind = "string" if isinstance(value, str) else _TYPES.get(type(value), "null")
-    if way.get("type") not in (kind, "number" if kind == "integer" else kind):
+    if not _within(value, way):
         return False
-    rules = {key: rule for key, rule in way.items() if key != "type" and rule not in (True, {})}
+    rules = {k: v for k, v in way.items() if k not in ("type", *_BOUNDS) and v not in (True, {})}
     if rules.keys() == {"items"} and isinstance(items := rules["items"], dict):
         plain = {key: rule for key, rule in items.items() if key in _KEYWORDS}
         return all(surely_fits(item, plain) for item in value)
     return not rules
+
+
+def _within(value: Any, way: Schema) -> bool:
+    """Whether it has the type and keeps the bounds."""
+    kind = "string" if isinstance(value, str) else _TYPES.get(type(value), "null")
+    if way.get("type") not in (kind, "number" if kind == "integer" else kind):
+        return False
+    size = len(value) if isinstance(value, str) else value
+    return all(keeps(size, way[key]) for key, keeps in _BOUNDS.items() if key in way)
 
 
 def standing_alone(part: Schema, root: Schema) -> Schema:
@@ -109,6 +128,8 @@ def _follow(reference: Any, root: Schema) -> Any:
     target: Any = root if first == "#" else None
     for step in steps:
         step = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(step) if isinstance(target, dict) else None
     if target is None:
         raise ConstraintError(f"the reference {reference!r:.60} leads nowhere")

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -81,18 +81,20 @@ class ChatTemplate(Renderer):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         parse_special: bool = False,
+        marks: Collection[str] = (),
         **variables: Any,
     ) -> list[int]:
         """The prompt's tokens, BOS included.
 
-        Only the template's own text gives control tokens, unless `parse_special` is set.
+        Only the template's own text gives control tokens, unless `parse_special` is set. Nor do
+        users and tools then give the tokens of `marks`.
         """
         given = _given(messages, add_generation_prompt, continue_final_message, variables)
         render = functools.partial(self._render, cut=continue_final_message)
         if parse_special:
             tokens = self._tokenizer.encode(render(given), special=True)
         else:
-            tokens = self._encode_guarded(given, render)
+            tokens = self._encode_guarded(given, render, marks)
         bos = self._tokenizer.bos
         if self._tokenizer.adds_bos and bos is not None:
             first = next((token for token in tokens if self.spell(token).strip()), None)
@@ -111,7 +113,7 @@ class ChatTemplate(Renderer):
         return {text: t for t in self._tokenizer.control_tokens if (text := self.spell(t))}
 
     def _encode_guarded(
-        self, given: dict[str, Any], render: Callable[[dict[str, Any]], str]
+        self, given: dict[str, Any], render: Callable[[dict[str, Any]], str], marks: Collection[str]
     ) -> list[int]:
         """Encode with as little of the messages hidden as keeps control tokens out of them.
 
@@ -120,9 +122,9 @@ class ChatTemplate(Renderer):
         but blinds a template that looks for tags such as "</think>". So that rendering tells
         which control tokens are the template's own, and is used only if no other agrees with it.
         """
-        disguise = Disguise(
-            self.controls, avoid=self.source + json.dumps(given, ensure_ascii=False)
-        )
+        avoid = self.source + json.dumps(given, ensure_ascii=False)
+        marked = Disguise([mark for mark in marks if mark not in self.controls], avoid=avoid)
+        disguise = Disguise(self.controls, avoid=avoid + marked.hide_spellings("".join(marks)))
 
         def hidden(value: Any, hide: Callable[[str], str], *, name: bool = False) -> Any:
             if isinstance(value, dict):
@@ -139,8 +141,12 @@ class ChatTemplate(Renderer):
 
         def encode(variables: dict[str, Any]) -> list[int]:
             text, literal = disguise.reveal(render(variables))
-            return self._tokenizer.encode(text, special=True, literal=literal)
+            literal = sorted(literal + marked.hidden_spellings(text))
+            return self._tokenizer.encode(marked.reveal(text)[0], special=True, literal=literal)
 
+        for message in given["messages"]:
+            if message["role"] in ("user", "tool") and "content" in message:
+                message["content"] = hidden(message["content"], marked.hide_spellings)
         guarded = hidden(given, disguise.hide_openers)
         safe = encode(guarded)
         if guarded != given:

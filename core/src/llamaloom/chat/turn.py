@@ -8,11 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..config.chat import ChatOptions
-from ..errors import ChatTemplateError, InputError, LlamaloomWarning, PluginError, did_you_mean
+from ..errors import (
+    ChatTemplateError,
+    InputError,
+    LlamaloomWarning,
+    PluginError,
+    UnsupportedError,
+    did_you_mean,
+)
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
 from ..modelfile import ModelFile
 from ..plugins import Plugins
-from .abilities import Abilities, fit_messages
+from .abilities import Abilities, fit_messages, fit_tools
 from .formats import named_template
 from .grammar import reply_grammar
 from .marks import Syntax
@@ -36,11 +43,11 @@ class Turn:
     """The most tokens of reasoning."""
     inline: bool
 
-    def reader(self) -> ReplyReader | None:
+    def reader(self, *, constrained: bool) -> ReplyReader | None:
         """None if the reply is all content."""
         syntax = self.syntax
         marked = syntax.tools or syntax.reasoning or syntax.format.answers
-        return ReplyReader(syntax, inline=self.inline) if marked else None
+        return ReplyReader(syntax, inline=self.inline, constrained=constrained) if marked else None
 
 
 class Chat:
@@ -104,7 +111,8 @@ class Chat:
             add_generation_prompt=options.add_generation_prompt is not False,
             continue_final_message=continued,
             parse_special=options.parse_special,
-            **variables | {"tools": offered if shown else abilities.no_tools},
+            marks=self._marks(form) if wanted else (),
+            **variables | {"tools": fit_tools(offered, abilities) if shown else abilities.no_tools},
         )
 
         off = variables.get("enable_thinking") is False
@@ -156,6 +164,11 @@ class Chat:
             message = "reasoning and reasoning_budget have no effect: this model does not reason."
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
         return None
+
+    def _marks(self, form: type[ChatFormat]) -> set[str]:
+        """The tags of its calls that are tokens."""
+        patterns = " ".join(Syntax(form, {"": {}}).patterns())
+        return set(filter(self._is_token, re.findall(r"<[^<>\s]+>", patterns)))
 
     def _is_token(self, text: str) -> bool:
         return len(self._tokenizer.encode(text, special=True)) == 1
@@ -216,4 +229,10 @@ def _leaving_off(syntax: Syntax, tail: str, begun: tuple[Any, Any] | None) -> tu
     if syntax.reasoning and (text.rfind(opener) > text.rfind(closer) or (reasoning and not text)):
         return replace(syntax, start="reasoning"), ""
     answer = text.rpartition(closer)[2].lstrip() if closer in text else text
+    form = syntax.format
+    first = re.split(r"[\s@]", form.before or form.calls[0])[0] if syntax.tools else "{"
+    if first != "{" and first in answer:
+        raise UnsupportedError(
+            f"A last message with {first!r} cannot be continued. Use tool_choice to start a call."
+        )
     return replace(syntax, start="answer"), answer

@@ -94,7 +94,8 @@ class Generation(Job):
         )
         self._choose = SamplerChain(recipe.samplers, sampling)
         self._text, self._sent = TextStream([*options.stop, *(form.stop if form else ())]), 0
-        self._reply, self._shown = Reply(form), form.shown if form else ()
+        self._reply = Reply(form, constrained=self._choose.constrained)
+        self._shown = form.shown if form else ()
         self._due: list[int] = []  # Tokens that the model has no say in.
         self._logprobs: list[TokenLogprob] = []
         self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)

@@ -32,7 +32,7 @@ class ReplyForm(Protocol):
     def stop(self) -> Sequence[str]: ...
     @property
     def budget(self) -> int | None: ...
-    def reader(self) -> Reader | None: ...
+    def reader(self, *, constrained: bool) -> Reader | None: ...
 
 
 class Parts(NamedTuple):
@@ -42,8 +42,8 @@ class Parts(NamedTuple):
 
 
 class Reply:
-    def __init__(self, form: ReplyForm | None) -> None:
-        self._reader = form.reader() if form else None
+    def __init__(self, form: ReplyForm | None, *, constrained: bool = False) -> None:
+        self._reader = form.reader(constrained=constrained) if form else None
         self._budget = form.budget if form and self._reader else None
         self._calls: list[ToolCall] = []
         self._parts: list[Parts] = []

@@ -113,6 +113,7 @@ class SamplerChain:
         self.likeliest_needed = _likeliest_needed(running, context)
         """The choice is the same among this many of the likeliest tokens, or None."""
         self._guides = [stage for _, stage in started if isinstance(stage, Guide)]
+        self.constrained = any(guide.holds_answer for guide in self._guides)
         for after, (_, stage) in enumerate(started, 1):
             if isinstance(stage, Guide):
                 stage.needed = _likeliest_needed(running[after:], context)

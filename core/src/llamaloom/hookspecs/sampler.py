@@ -65,6 +65,8 @@ class Guide(abc.ABC):
 
     needed: int | None = None
     """If the chain sets it, the next stage looks at only this many of the likeliest."""
+    holds_answer = True
+    """False if it follows only a chat's frame, in which the answer is free."""
 
     @abc.abstractmethod
     def __call__(self, candidates: Candidates) -> Candidates:

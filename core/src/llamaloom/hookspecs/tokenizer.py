@@ -37,7 +37,8 @@ class Tokenizer(abc.ABC):
         """The tokens of a text, with no BOS or EOS added.
 
         With `special`, the spelling of a control token gives that token, unless it overlaps one
-        of the `literal` ranges of characters, which are (start, end) in ascending order.
+        of the `literal` ranges of characters, which are (start, end) in ascending order. That of a
+        user-defined token always gives it, unless it lies wholly within them.
         """
 
     @abc.abstractmethod
