@@ -8,7 +8,7 @@ from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
 from . import engine, footprint, machine, quality, sampling, speed, tokenizing
-from .models import LARGE, MEDIUM, RANDOM, SMALL, model_path
+from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
 _PARTS = ("speed", "engine", "sampling", "tokenizing", "footprint", "quality")
 
@@ -56,7 +56,9 @@ def main() -> None:
     if "footprint" in parts:
         footprint.report(models or [SMALL, LARGE], threads=threads, rounds=arguments.rounds)
     if "quality" in parts:
-        usual = dict.fromkeys([SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model != RANDOM)])
+        usual = dict.fromkeys(
+            [SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model not in (RANDOM, *FAMILIES))]
+        )
         quality.report(models or usual, threads=threads)
 
 

@@ -10,13 +10,31 @@ from llamaloom.config.host import cache_folder
 from llamaloom.convert.quants import QUANTS
 from llamaloom.hub import fetch_model
 
-from .random_llama import Sizes, write_random_llama
+from .random_models import Sizes, write_random_llama, write_random_model
 from .workers import peer_python
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_K_M"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 RANDOM = "Random Llama 3 8B:Q4_K_M"
+# The widths of published models. The first two have fewer layers.
+# fmt: off
+FAMILIES = {
+    "Random Qwen3 30B-A3B, 8 layers:Q4_K_M": ("qwen3moe", {
+        "vocab_size": 151936, "layers": 8, "width": 2048, "hidden_width": 6144, "heads": 32,
+        "kv_heads": 4, "head_size": 128, "experts": 128, "experts_used": 8, "expert_width": 768,
+    }),
+    "Random Gemma 3 4B, 12 layers:Q4_K_M": ("gemma3", {
+        "vocab_size": 262144, "layers": 12, "width": 2560, "hidden_width": 10240, "heads": 8,
+        "kv_heads": 4, "head_size": 256, "window": 1024,
+    }),
+    "Random Qwen3.5 2B:Q4_K_M": ("qwen35", {
+        "vocab_size": 248320, "layers": 24, "width": 2048, "hidden_width": 6144, "heads": 8,
+        "kv_heads": 2, "head_size": 256, "rope_size": 64, "rope_sections": [11, 11, 10, 0],
+        "taps": 4, "delta_size": 128, "delta_heads": 16, "key_heads": 16, "delta_width": 2048,
+    }),
+}
+# fmt: on
 
 _QUANTIZE = """
 import sys, llama_cpp as c
@@ -38,6 +56,13 @@ def model_path(model: str) -> Path:
     if model == RANDOM:
         return _cached(model, lambda path: write_random_llama(path, Sizes(), "Q4_K_M"))
     quant = model.partition(":")[2]
+    if model in FAMILIES:
+        architecture, sizes = FAMILIES[model]
+        settings = sizes | {"context_length": 32768, "epsilon": 1e-6}
+        tied = "experts" not in sizes
+        return _cached(
+            model, lambda path: write_random_model(path, architecture, settings, quant, tied=tied)
+        )
     if quant in QUANTS or not quant:
         return fetch_model(model, progress=True)
 

@@ -11,7 +11,7 @@ from statistics import median
 from llamaloom.modelfile import ModelFile
 
 from .machine import Limits
-from .models import LARGE, MEDIUM, RANDOM, SMALL, as_quant, label, model_path
+from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, as_quant, label, model_path
 from .workers import Worker, peer_python
 
 PROMPT, STEPS = 512, 64
@@ -37,6 +37,7 @@ CASES = [
     Case(SMALL, depth=4096),
     Case(LARGE, sequences=8),
     Case(RANDOM),
+    *map(Case, FAMILIES),
 ]
 
 
@@ -123,10 +124,16 @@ def _share(case: Case, steps: int, rate: float, limits: Limits) -> str:
         used = [tensor for name, tensor in file.tensors.items() if name.startswith("blk.")]
         if steps:
             used.append(file.tensors.get("output.weight") or file.tensors["token_embd.weight"])
+        prefix = f"{file.metadata['general.architecture']}.expert_"
+        share = file.metadata.get(f"{prefix}used_count", 1) / file.metadata.get(f"{prefix}count", 1)
+    active = [(tensor, share if len(tensor.shape) == 3 else 1) for tensor in used]
     passes = rate / (case.sequences if steps else PROMPT)
+    read = sum(tensor.nbytes * (part if steps else 1) for tensor, part in active)
     shares = {
-        "bandwidth": passes * sum(tensor.nbytes for tensor in used) / limits.bandwidth,
-        "integer peak": rate * sum(math.prod(tensor.shape) for tensor in used) / limits.integer,
+        "bandwidth": passes * read / limits.bandwidth,
+        "integer peak": rate
+        * sum(math.prod(t.shape) * part for t, part in active)
+        / limits.integer,
     }
     nearer = max(shares, key=shares.__getitem__)
     return f"{shares[nearer]:.0%} of {nearer}"

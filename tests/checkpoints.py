@@ -2,36 +2,9 @@
 
 import numpy as np
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-VOCAB_SIZE = 320
-_TEXT = "The quick brown fox jumps over the lazy dog. What is the capital of France? It's Paris."
+from llamaloom.testing.checkpoints import CHATML, VOCAB_SIZE, save_tokenizer, scramble
 
-
-def save_tokenizer(folder):
-    """GPT-2's kind of tokenizer, with ChatML's control tokens."""
-    import tokenizers
-    import transformers
-
-    byte_level = tokenizers.pre_tokenizers.ByteLevel
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=VOCAB_SIZE - 8,  # As in real models, the embedding has rows to spare.
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
-        initial_alphabet=byte_level.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([_TEXT], trainer)
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token="<|endoftext|>",
-        eos_token="<|im_end|>",
-        chat_template=CHATML,
-    ).save_pretrained(folder)
+__all__ = ["CHATML", "VOCAB_SIZE", "save_tokenizer"]
 
 
 def save_checkpoint(folder, model_type="llama", *, max_shard_size="1GB", **settings):
@@ -93,22 +66,6 @@ def save_bert(folder, kind="BertModel", **settings):
     tokenizer = transformers.BertTokenizer(vocab={word: id for id, word in enumerate(words)})
     tokenizer.save_pretrained(folder)
     return model, tokenizer
-
-
-def scramble(model):
-    import torch
-
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name.lower() and "bias" not in name:
-                weight.uniform_(0.7, 1.5)
-                # Qwen3.5 adds 1 to these.
-                weight -= float("qwen3_5" in model.config.model_type and "linear_" not in name)
-            elif name.endswith("A_log"):  # Heads that remember for long, and for short.
-                weight.uniform_(-5, 0)
-            else:
-                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[-1] ** -0.5)
-    return model.eval()
 
 
 def reference_logits(model, tokens):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.random_llama import Sizes, write_random_llama
+from benchmarks.random_models import Sizes, write_random_llama
 from llamaloom.ggml.devices import load_devices
 from llamaloom.hub import fetch_model
 from llamaloom_backend_cpu.backend import CpuBackend
@@ -12,6 +12,8 @@ from llamaloom_buildkit.support import cache_folder
 from tests.checkpoints import save_checkpoint, save_hybrid
 from tests.models import converted, loaded
 from tests.workers import worker
+
+pytest_plugins = ["llamaloom.testing.fixtures"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -10,8 +10,6 @@ from llamaloom.convert import convert_checkpoint
 from llamaloom.engine.model import LoadedModel
 from llamaloom.ggml.types import TYPES_BY_NAME, quantize
 from llamaloom.memory import Batch
-from llamaloom.nn import interleave_halves
-from tests.checkpoints import save_checkpoint
 
 PATHS = {
     "own kernels": {},
@@ -53,37 +51,6 @@ def rewritten(source, output, *, keys=None, tensors=None, shard_tensors=0, align
             writer.add_tensor(name, data, raw_dtype=kind)
     finish(writer)
     return output
-
-
-def save_mixtral(folder, **sizes):
-    """transformers' model, and its weights in a GGUF file that is otherwise a dense model's."""
-    model = save_checkpoint(folder / "sparse", "mixtral", num_local_experts=5, **sizes)
-    save_checkpoint(folder / "dense", **sizes)
-    weights = {name: weight.detach().numpy() for name, weight in model.named_parameters()}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    tensors = {}
-    for name, weight in weights.items():
-        layer = "blk." + name.split(".")[2] if ".layers." in name else ""
-        if name.endswith("gate_up_proj"):
-            for part, values in zip(("gate", "up"), np.split(weight, 2, axis=1), strict=True):
-                tensors[f"{layer}.ffn_{part}_exps.weight"] = np.ascontiguousarray(values)
-            tensors |= {f"{layer}.ffn_{part}.weight": None for part in ("gate", "up", "down")}
-        elif name.endswith("experts.down_proj"):
-            tensors[f"{layer}.ffn_down_exps.weight"] = weight
-        elif name.endswith("gate.weight"):
-            tensors[f"{layer}.ffn_gate_inp.weight"] = weight
-        else:
-            rotated = name.endswith(("q_proj.weight", "k_proj.weight"))
-            values = interleave_halves(weight, model.config.head_dim) if rotated else weight
-            tensors[names.get_name(name, try_suffixes=[".weight"])] = values
-    keys = {
-        "llama.expert_count": 5,
-        "llama.expert_used_count": model.config.num_experts_per_tok,
-        "llama.rope.freq_base": float(model.config.rope_parameters["rope_theta"]),
-        "llama.attention.layer_norm_rms_epsilon": model.config.rms_norm_eps,
-    }
-    dense = converted(folder / "dense", folder / "dense.gguf")
-    return model, rewritten(dense, folder / "mixtral.gguf", keys=keys, tensors=tensors)
 
 
 def requantized(source, output, choose):

@@ -156,3 +156,9 @@ def test_a_backend_without_its_driver_says_why_and_leaves_the_cpu_working(site, 
     done = site.run(tiny_file, "--device", "CARD0")
     assert done.returncode == 1
     assert re.search("no device 'CARD0'.*No driver is installed", done.stderr)
+
+
+def test_a_plugin_for_a_later_contract_is_refused_by_name(site):
+    site.install("LLAMALOOM_CONTRACT = 99", "sampler", "zebra")
+    done = site.plugins()
+    assert re.search("outsider.*version 99 of the plugin contract", done.stdout + done.stderr)

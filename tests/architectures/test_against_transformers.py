@@ -3,7 +3,7 @@ import pytest
 
 from llamaloom import Llama
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint
-from tests.models import PATHS, converted, logits_of, random_tokens, save_mixtral
+from tests.models import PATHS, converted, logits_of, random_tokens
 
 
 def rope(kind, **settings):
@@ -44,23 +44,6 @@ def test_tiny_random_model_gives_transformers_logits(family, tmp_path):
     for options in PATHS.values():
         assert relative_error(logits_of(path, tokens, **options), expected) < 0.01
     assert relative_error(logits_of(path, tokens, chunk=1), expected) < 0.01
-
-
-def test_a_tiny_random_mixtral_gives_transformers_logits(tmp_path):
-    import torch
-
-    reference, path = save_mixtral(tmp_path)
-
-    def closest_call(tokens):
-        scores = reference(torch.tensor([tokens]), output_router_logits=True).router_logits
-        best = torch.cat(scores).topk(3).values
-        return (best[:, 1] - best[:, 2]).min().item()
-
-    # Where the second and third experts almost tie, F16 keys are enough to swap them.
-    tokens = max((random_tokens(40, seed=seed) for seed in range(10)), key=closest_call)
-    expected = reference_logits(reference, tokens)
-    for options in [*PATHS.values(), {"chunk": 1}]:
-        assert relative_error(logits_of(path, tokens, **options), expected) < 0.01
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])

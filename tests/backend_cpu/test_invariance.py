@@ -15,7 +15,6 @@ from tests.models import (
     logits_of,
     random_tokens,
     requantized,
-    save_mixtral,
 )
 
 pytestmark = pytest.mark.usefixtures("own_products")
@@ -31,11 +30,10 @@ def mixed_types(name):
 @pytest.fixture(scope="module", params=["llama with biases", "qwen3", "mixtral"])
 def f32_file(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("invariance")
-    if request.param == "mixtral":
-        return save_mixtral(folder, **WIDE, num_experts_per_tok=3)[1]
-    settings = {"qwen3": {"tie_word_embeddings": True}}.get(
-        request.param, {"attention_bias": True, "mlp_bias": True}
-    )
+    settings = {
+        "qwen3": {"tie_word_embeddings": True},
+        "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 3},
+    }.get(request.param, {"attention_bias": True, "mlp_bias": True})
     save_checkpoint(folder, request.param.split()[0], **WIDE, **settings)
     return converted(folder, folder / "model.gguf")
 

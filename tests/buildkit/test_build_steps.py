@@ -33,7 +33,10 @@ def test_a_clone_points_pip_at_its_siblings(tmp_path, monkeypatch):
 
 def test_a_distribution_on_its_own_asks_for_its_siblings_by_version(tmp_path, monkeypatch):
     alone = shutil.copytree(ROOT / "samplers", tmp_path / "samplers")
-    assert requirements(alone, tmp_path, monkeypatch) == {"llamaloom-core==0.1.0"}
+    assert requirements(alone, tmp_path, monkeypatch) == {
+        "llamaloom-core==0.1.0",
+        "llguidance>=1.9",
+    }
 
 
 def test_no_compiler_is_said_with_the_remedy(monkeypatch, tmp_path):

@@ -22,9 +22,12 @@ class Runner:
 
     def __init__(self, pages, *, parallel=4, batch=24, recurrent=False, kept=1000, faults=None):
         self.pages = PageTable(pages, states=2 * parallel + 3 if recurrent else 0)
-        self.plan = SimpleNamespace(causal=True, parallel=parallel, batch=batch, kept_pages=kept)
+        self.plan = SimpleNamespace(
+            causal=True, encodes=False, parallel=parallel, batch=batch, kept_pages=kept
+        )
         self.brake = SimpleNamespace(set=lambda _: None)
         self.slots, self.states = np.full((pages, PAGE_SIZE), -1), {0: 0}
+        self.plan.survey = SimpleNamespace(shares_memory=False)
         self.batches, self._faults = [], faults
 
     def read(self, batch, names):

@@ -16,7 +16,7 @@ OPTIONS = [{"window": 19}, {"causal": False}, {"causal": False, "window": 9}, {"
 class Bare(nn.Model):
     """Its logits are the attention of three embeddings."""
 
-    config_type = llama.Config
+    config_type = nn.DecoderConfig
 
     def __init__(self, config, options, sinks):
         super().__init__(config)
@@ -60,7 +60,7 @@ def test_eight_bit_memory_stays_close_and_is_smaller(tiny_file, path):
     assert 0.002 < error < 0.05
     with loaded(tiny_file, **options) as model:
         plan = model.runner.plan
-    assert plan.attention.bytes_per_token(plan.model.blk[0].attention) == 68 + (
+    assert plan.attention.bytes_per_token(plan.model.blk[0].mixer.attention) == 68 + (
         128 if plain else 68
     )
 

@@ -61,7 +61,7 @@ def test_without_our_kernels_ggml_repacks_the_weights(wide_file, tmp_path):
         plan = model.runner.plan
     if not {"AVX2", "DOTPROD"} & set(plan.device.features):
         pytest.skip("ggml repacks nothing on this CPU")
-    assert plan.placements[plan.model.blk[0].ffn_up.weight].buffer_type
+    assert plan.placements[plan.model.blk[0].mlp.ffn_up.weight].buffer_type
     assert plan.placements[plan.model.token_embd.weight].mapped
 
 

@@ -1,47 +1,65 @@
-"""Qwen3: a dense decoder that normalizes each head's queries and keys."""
+"""Qwen3, which normalizes each head's queries and keys. It also embeds, and reranks."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
 
 from llamaloom import nn
 
-
-class Block(nn.Module):
-    def __init__(self, c: nn.DecoderConfig) -> None:
-        self.head_size = c.head_size
-        self.attn_norm = nn.RMSNorm(c.width, c.epsilon)
-        self.attn_q = nn.Linear(c.width, c.heads * c.head_size)
-        self.attn_k = nn.Linear(c.width, c.kv_heads * c.head_size)
-        self.attn_v = nn.Linear(c.width, c.kv_heads * c.head_size)
-        self.attn_q_norm = nn.RMSNorm(c.head_size, c.epsilon)
-        self.attn_k_norm = nn.RMSNorm(c.head_size, c.epsilon)
-        self.attention = nn.Attention(c.heads, c.kv_heads, c.head_size)
-        self.attn_output = nn.Linear(c.heads * c.head_size, c.width)
-        self.ffn_norm = nn.RMSNorm(c.width, c.epsilon)
-        self.ffn_gate = nn.Linear(c.width, c.hidden_width)
-        self.ffn_up = nn.Linear(c.width, c.hidden_width)
-        self.ffn_down = nn.Linear(c.hidden_width, c.width)
-
-    def __call__(self, x: nn.Tensor, rope: nn.Rope, positions: nn.Tensor) -> nn.Tensor:
-        qkv = nn.project(self.attn_norm(x), self.attn_q, self.attn_k, self.attn_v)
-        q, k, v = (part.split_heads(self.head_size) for part in qkv)
-        q = rope(self.attn_q_norm(q), positions)
-        k = rope(self.attn_k_norm(k), positions)
-        x = x + self.attn_output(self.attention(q, k, v))
-        return x + nn.gated_mlp(self.ffn_norm(x), self.ffn_gate, self.ffn_up, self.ffn_down)
+_ANSWERS = ["yes", "no"]
+# The prompt that the rerankers were trained on.
+_RERANK = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that "
+    "answer the query\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
 
 
-class Model(nn.Model):
-    config_type = nn.DecoderConfig
-    hf_classes = ("Qwen3ForCausalLM",)
+class Config(nn.DecoderConfig):
+    labels: list[str] = nn.key("classifier.output_labels", default=[])
+    label_tokens: list[int] = Field([], exclude=True)
 
-    def __init__(self, c: nn.DecoderConfig) -> None:
-        super().__init__(c)
-        self.token_embd = nn.Embedding(c.vocab_size, c.width)
-        self.rope_freqs = nn.Rope(c)
-        self.blk = [Block(c) for _ in range(c.layers)]
-        self.output_norm = nn.RMSNorm(c.width, c.epsilon)
-        self.output = nn.Linear(c.width, c.vocab_size, tied_to=self.token_embd)
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        ranks = "reranker" in hf_config["_name_or_path"].lower()  # Nothing else tells it.
+        return super().hf_settings(hf_config) | (
+            {"labels": _ANSWERS, "pooling": 4} if ranks else {}
+        )
 
-    def __call__(self, batch: nn.Inputs) -> nn.Tensor:
-        x = self.token_embd(batch.tokens)
-        for block in self.blk:
-            x = block(x, self.rope_freqs, batch.positions)
-        return self.output(self.output_norm(x))
+
+class Classifier(nn.Module):
+    def __init__(self, c: Config) -> None:
+        self.output = nn.Linear(c.width, len(c.labels))
+
+
+class Model(nn.Decoder):
+    config_type = Config
+    hf_classes = ("Qwen3ForCausalLM", "Qwen3Model")
+    hf_names: ClassVar = {
+        **nn.DECODER_NAMES,
+        "cls.output.weight": tuple(
+            nn.Source(name, lambda rows, c: rows[c.label_tokens])
+            for name in ("lm_head.weight", "model.embed_tokens.weight")
+        ),
+    }
+
+    def begin(self, c: Config) -> None:
+        super().begin(c)
+        self.cls = Classifier(c) if c.labels else None
+
+    def block(self, c: Config) -> nn.Block:
+        return nn.Block(c, nn.SelfAttention(c, self.rope_freqs, normed=True), nn.GatedMLP(c))
+
+    def finish(self, x: nn.Tensor) -> nn.Tensor | nn.Encoding:
+        if not self.cls:
+            return self.logits(x)
+        x = self.output_norm(x)
+        return nn.Encoding(x, nn.softmax(self.cls.output(x)))
+
+    def prepare_conversion(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        c = self.config
+        c.label_tokens = [metadata["tokenizer.ggml.tokens"].index(label) for label in c.labels]
+        return {"tokenizer.chat_template.rerank": _RERANK} if c.labels else {}

@@ -61,8 +61,8 @@ void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks,
         Floats factors = exp(Floats{whole.peak, sinks[head]} - peak);
         factor = factors[0] / (whole.total * factors[0] + factors[1]);
     }
-    for (int d = 0; d < a.head_size; d++) mixed[d] *= factor;
-    spread(mixed, a.value_type, a.head_size);
+    for (int d = 0; d < a.value_size; d++) mixed[d] *= factor;
+    spread(mixed, a.value_type, a.value_size);
 }
 
 template <int SIZE = ROW_TILE, class Tile>
@@ -200,6 +200,7 @@ public:
             softmaxes[r] =
                 weigh(a, scores[r], computed, {seen[r].first - start, seen[r].end - start});
         }
+        size = a.value_size;
         std::fill_n(mixed, count * size, 0.0f);
         for (int page = pages.first; page < pages.end; page++) {
             const Half* values = tile(pool.values(sequence, page, kv_head), a.value_type, false);
@@ -223,7 +224,7 @@ public:
 private:
     const Half* tile(const uint8_t* stored, int type, bool transposed, int run = 0) {
         if (type == GGML_TYPE_F16) return reinterpret_cast<const Half*>(stored);
-        expand_tile(stored, type, a.head_size, transposed, expanded[run]);
+        expand_tile(stored, type, transposed ? a.head_size : a.value_size, transposed, expanded[run]);
         return expanded[run];
     }
 
@@ -238,13 +239,13 @@ private:
 
 // | Softmax | values | for each segment of each row.
 float* partial(float* partials, const Attention& a, int output, int segment) {
-    return partials + (size_t(output) * a.segments + segment) * (2 + a.head_size);
+    return partials + (size_t(output) * a.segments + segment) * (2 + a.value_size);
 }
 
 // Finishes the block's rows. Or, where threads share segments, stores the Partials of one `share`.
 void run(RowBlock& block, const ggml_tensor* node, const Attention& a, int share, int shares) {
     float* result = static_cast<float*>(node->data);
-    int size = a.head_size, lowest = block.span.first / SEGMENT;
+    int size = a.value_size, lowest = block.span.first / SEGMENT;
     int segments = divide_up(block.span.end, SEGMENT) - lowest;
     Softmax wholes[MOST_ROWS];
     split(segments, share, shares, [&](int i) {
@@ -274,7 +275,7 @@ NODE(loom_attend) {
     Pool pool(a, source<uint8_t>(node, POOL), source<int32_t>(node, TABLE));
     // Blocks are as large as leaves each thread several, but do not cut a group that fits in one.
     int group = a.heads / a.kv_heads, rows = a.tokens * group;
-    int most = std::min(MOST_ROWS, MOST_VALUES / a.head_size);
+    int most = std::min(MOST_ROWS, MOST_VALUES / std::max(a.head_size, a.value_size));
     int tokens = std::max(1, int(int64_t(a.tokens) * a.kv_heads / (4 * threads)));
     int size = group > most ? most : group * std::min(tokens, most / group);
     int blocks = divide_up(rows, size), shares = a.segments ? threads : 1;
@@ -298,12 +299,12 @@ NODE(loom_merge) {
     Pool pool(a, nullptr, source<int32_t>(node, TABLE));
     split(int64_t(a.tokens) * a.heads, thread, threads, [&](int output) {
         Range seen = visible(a, pool.token(output / a.heads));
-        float* mixed = static_cast<float*>(node->data) + size_t(output) * a.head_size;
+        float* mixed = static_cast<float*>(node->data) + size_t(output) * a.value_size;
         Softmax whole;
         for (int segment = seen.first / SEGMENT; segment < divide_up(seen.end, SEGMENT);
              segment++) {
             const float* from = partial(source<float>(node, PARTIALS), a, output, segment);
-            merge(whole, mixed, load<Softmax>(from), from + 2, a.head_size);
+            merge(whole, mixed, load<Softmax>(from), from + 2, a.value_size);
         }
         finish(a, whole, mixed, source<float>(node, SINKS), output % a.heads);
     });

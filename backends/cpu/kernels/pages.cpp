@@ -133,16 +133,17 @@ NODE(loom_remember) {
         int head = item / a.tokens, row = item % a.tokens;
         Token token = pool.token(row);
         int page = token.position / PAGE, slot = token.position % PAGE;
-        size_t offset = (size_t(row) * a.kv_heads + head) * a.head_size;
+        size_t index = size_t(row) * a.kv_heads + head;
+        const float* key = source<float>(node, KEYS) + index * a.head_size;
         alignas(LINE) float copy[LARGEST_HEAD];
-        rotate(a, source<float>(node, ROTATIONS), row, source<float>(node, KEYS) + offset, copy);
+        rotate(a, source<float>(node, ROTATIONS), row, key, copy);
         spread(copy, a.key_type, a.head_size);
         bool spoiled = has_nan(copy, a.head_size);
         write_head(copy, a.key_type, a.head_size, true, slot, pool.keys(token, page, head));
-        std::copy_n(source<float>(node, VALUES) + offset, a.head_size, copy);
-        spread(copy, a.value_type, a.head_size);
-        spoiled |= has_nan(copy, a.head_size);
-        write_head(copy, a.value_type, a.head_size, false, slot, pool.values(token, page, head));
+        std::copy_n(source<float>(node, VALUES) + index * a.value_size, a.value_size, copy);
+        spread(copy, a.value_type, a.value_size);
+        spoiled |= has_nan(copy, a.value_size);
+        write_head(copy, a.value_type, a.value_size, false, slot, pool.values(token, page, head));
         // In the key's first value or scale, a NaN reaches exactly the rows that see this token.
         if (spoiled) store(pool.keys(token, page, head) + slot * sizeof(Half), HALF_NAN);
     });

@@ -20,12 +20,12 @@
 namespace loom {
 
 constexpr int PAGE = 16, PAGE_PARTS = PAGE / LANES;
-constexpr int LARGEST_HEAD = 512;
+constexpr int LARGEST_HEAD = 576;
 
 // attention.py mirrors this.
 struct Attention {
     Team* team;
-    int32_t tokens, heads, kv_heads, head_size;
+    int32_t tokens, heads, kv_heads, head_size, value_size;
     int32_t key_type, value_type;
     int32_t rotated, interleaved;  // How many of a head's values rotate, and in what pairs.
     float scale, soft_cap;
@@ -49,7 +49,7 @@ struct Pool {
           table(table),
           kv_heads(a.kv_heads),
           key_bytes(tile_bytes(a.key_type, a.head_size)),
-          value_bytes(tile_bytes(a.value_type, a.head_size)) {}
+          value_bytes(tile_bytes(a.value_type, a.value_size)) {}
 
     Token token(int row) const { return reinterpret_cast<const Token*>(table)[row]; }
 

@@ -14,6 +14,7 @@ from .errors import PluginError, did_you_mean
 from .hookspecs import Backend, ChatFormat, Sampler, Spec, Tokenizer
 
 GROUP = "llamaloom"
+TUTORIAL = "A new family is one short module: see docs/new-model.md in llamaloom's repository."
 _T = TypeVar("_T")
 
 
@@ -122,7 +123,14 @@ class Plugins:
         # A manager for each plugin tells whose answer, and whose exception, is whose.
         manager = pluggy.PluginManager(GROUP)
         manager.add_hookspecs(hookspecs)
-        manager.register(entry_point.load())
+        plugin = entry_point.load()
+        stated = getattr(plugin, "LLAMALOOM_CONTRACT", 1)
+        if stated not in range(1, hookspecs.CONTRACT + 1):
+            raise PluginError(
+                f"it needs version {stated!r} of the plugin contract, and this llamaloom has "
+                f"{hookspecs.CONTRACT}. Upgrade llamaloom"
+            )
+        manager.register(plugin)
         manager.check_pending()
         offered = []
         for catalog in self._catalogs:

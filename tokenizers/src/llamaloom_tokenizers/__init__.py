@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
 
+LLAMALOOM_CONTRACT = 1
+
 
 @hookimpl
 def llamaloom_tokenizers() -> Iterator[Spec]:

@@ -24,6 +24,7 @@ class _Attention(ctypes.Structure):
         ("heads", c_int32),
         ("kv_heads", c_int32),
         ("head_size", c_int32),
+        ("value_size", c_int32),
         ("key_type", c_int32),
         ("value_type", c_int32),
         ("rotated", c_int32),
@@ -46,8 +47,8 @@ class CpuAttention(kernels.PagedAttention):
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
         return (
             {key_type.name, value_type.name} <= _MEMORY_TYPES
-            and layer.head_size % 16 == 0
-            and layer.head_size <= self._library.constant("largest_head")
+            and layer.head_size % 16 == layer.value_size % 16 == 0
+            and max(layer.head_size, layer.value_size) <= self._library.constant("largest_head")
         )
 
     def to_rows(
@@ -83,12 +84,12 @@ class CpuAttention(kernels.PagedAttention):
     ) -> Node:
         attend, settings = self._library.node("attend"), self._settings(layer, pages, q)
         sources = [pages.pool, pages.table, q.rotations, q.node, sinks]
-        shape = pages.tokens, layer.heads * layer.head_size
+        shape = pages.tokens, layer.heads * layer.value_size
         if g.threads == 1 or pages.tokens * layer.kv_heads >= _HEADS_PER_THREAD * g.threads:
             return g.custom(attend, settings, [*sources, after], shape)
 
         settings.segments = -(-pages.longest // self._segment)
-        each = (pages.tokens, layer.heads, settings.segments, 2 + layer.head_size)
+        each = (pages.tokens, layer.heads, settings.segments, 2 + layer.value_size)
         partials = g.custom(attend, settings, [*sources, after], each)
         sources = [None, pages.table, None, None, sinks, partials]
         return g.custom(self._library.node("merge"), settings, sources, shape)
@@ -100,6 +101,7 @@ class CpuAttention(kernels.PagedAttention):
             heads=layer.heads,
             kv_heads=layer.kv_heads,
             head_size=layer.head_size,
+            value_size=layer.value_size,
             key_type=pages.key_type.id,
             value_type=pages.value_type.id,
             rotated=heads.rope.size if heads.rope else 0,

@@ -2,6 +2,8 @@
 
 from llamaloom.hookspecs import Spec, hookimpl
 
+LLAMALOOM_CONTRACT = 1
+
 
 @hookimpl
 def llamaloom_backends() -> list[Spec]:

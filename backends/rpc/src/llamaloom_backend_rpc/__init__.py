@@ -4,6 +4,8 @@ from pathlib import Path
 
 from llamaloom.hookspecs import Backend, Spec, hookimpl
 
+LLAMALOOM_CONTRACT = 1
+
 
 class RpcBackend(Backend):
     native = Path(__file__).with_name("native")

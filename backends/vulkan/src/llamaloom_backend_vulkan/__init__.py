@@ -7,6 +7,8 @@ from pathlib import Path
 from llamaloom.errors import PluginError
 from llamaloom.hookspecs import Backend, Spec, hookimpl
 
+LLAMALOOM_CONTRACT = 1
+
 
 class VulkanBackend(Backend):
     native = Path(__file__).with_name("native")

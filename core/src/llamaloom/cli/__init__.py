@@ -18,6 +18,7 @@ _COMMANDS = {
     "batched-bench": "measure the speed of several requests at once",
     "inspect": "describe a model, and with --plan where it would go and why",
     "rpc-worker": "lend this machine's devices to others, which name it with --rpc",
+    "check-family": "compare a model family with transformers and llama.cpp",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141

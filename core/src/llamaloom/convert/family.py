@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from .. import nn
 from ..config.validation import describe
 from ..errors import ConversionError, PluginError, UnsupportedError
-from ..plugins import Plugins
+from ..plugins import TUTORIAL, Plugins
 from .files import interpreting, read_json
 from .pooling import read_pooling
 
@@ -26,7 +26,7 @@ class Family:
     """The weights that follow from the config, by their names in GGUF."""
 
 
-def read_family(folder: Path, plugins: Plugins) -> Family:
+def read_family(folder: Path, plugins: Plugins, *, name: str | None = None) -> Family:
     path = folder / "config.json"
     if not path.exists():
         adapter = (folder / "adapter_config.json").exists()
@@ -38,9 +38,11 @@ def read_family(folder: Path, plugins: Plugins) -> Family:
     hf_config = read_json(path)
     with interpreting(path):
         # A model that sees images too has its language model's settings in a table of their own.
-        outer = {name: value for name, value in hf_config.items() if value is not None}
+        outer = {key: value for key, value in hf_config.items() if value is not None}
         hf_config |= (hf_config.get("text_config") or {}) | outer | read_pooling(folder)
-        if quantization := hf_config.get("quantization_config"):
+        hf_config["_name_or_path"] = name or folder.resolve().name
+        quantization = hf_config.get("quantization_config")
+        if quantization and quantization.get("quant_method") != "mxfp4":
             raise ConversionError(
                 f"{path} describes a checkpoint that is already quantized "
                 f"({quantization.get('quant_method', 'quantization_config')}). "
@@ -83,7 +85,7 @@ def _claim(classes: list[str], plugins: Plugins, path: Path) -> tuple[str, type[
     message = (
         f"{path} describes a {' or '.join(classes)}, which no installed plugin converts. "
         f"Supported: {', '.join(sorted(known)) or 'none'}. "
-        "Install a plugin for this family, or use another model."
+        f"Install a plugin for this family, or use another model. {TUTORIAL}"
     )
     raise ConversionError(" ".join([message, *suspects]))
 
@@ -91,9 +93,9 @@ def _claim(classes: list[str], plugins: Plugins, path: Path) -> tuple[str, type[
 def _with_hf_names(problems: str, config_type: type[nn.Config]) -> str:
     """pydantic names a setting by its field or GGUF key, and the user sees neither in the file."""
     names = {
-        ours: str(extra["hf"])
+        ours: theirs[0]
         for name, field in config_type.model_fields.items()
-        if isinstance(extra := field.json_schema_extra, dict) and extra.get("hf")
+        if (theirs := config_type.hf_names(name))
         for ours in (name, field.alias)
     }
     return re.sub(r"(?:^|(?<=; ))\S+(?= is )", lambda m: names.get(m[0], m[0]), problems)

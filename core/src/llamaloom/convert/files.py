@@ -15,7 +15,9 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
-_NESTED_SETTINGS = re.compile(rf"{TEMPLATE_FOLDER}/[^/]+\.jinja|\d+_Pooling/config\.json")
+_NESTED_SETTINGS = re.compile(
+    rf"{TEMPLATE_FOLDER}/[^/]+\.jinja|\d+_(Pooling|Dense)/config\.json|\d+_Dense/model\.safetensors"
+)
 _SETTINGS = {
     _INDEX,
     "added_tokens.json",

@@ -1,43 +1,83 @@
-"""Pairs each weight that an architecture declares with a tensor of the checkpoint."""
+"""Pairs each weight that an architecture declares with tensors of the checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from .. import nn
 from ..errors import ConversionError, PluginError
 from .family import Family
 from .safetensors import FLOAT_TYPES, StoredTensor
 
 # Older versions of transformers saved these, although they follow from the config.
 _BUFFERS = re.compile(
-    r".*\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|masked_bias|position_ids)"
+    r".*\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|masked_bias|position_ids|att\w+\.bias)"
 )
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_EXPERT = "{expert}"
 _MAX_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Match:
+    """One tensor, or one for each expert."""
+
+    tensors: list[StoredTensor]
+    change: Callable[[nn.Values, Any], nn.Values] | None
+
+    def read(self, shape: tuple[int, ...], config: nn.Config) -> nn.Values:
+        first = self.tensors[0]
+        if len(self.tensors) > 1:
+            values = np.empty((len(self.tensors), *first.shape), np.float32)
+            for index, tensor in enumerate(self.tensors):
+                values[index] = tensor.read()
+        else:
+            values = first.read()
+        try:
+            changed = self.change(values, config) if self.change else values
+        except (ValueError, IndexError):
+            changed = values[:0]
+        if _squeezed(changed.shape) != _squeezed(shape):
+            raise ConversionError(
+                f"{first.name} in {first.path} has the shape {first.shape}, which does not fit its "
+                "config.json. Check that all the files are of one model."
+            )
+        return changed.reshape(shape)
 
 
 def match_tensors(
     family: Family, stored: Mapping[str, StoredTensor], folder: Path
-) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors by their names in GGUF, in the order of the declarations."""
+) -> dict[str, Match]:
+    """By the weights' names in GGUF, in the order of the declarations."""
     model = family.model
     stored = {usual: t for name, t in stored.items() if (usual := model.usual_hf_name(name))}
-    model.drop_absent(lambda name: _hf_name(name, model.hf_names) in stored)
+
+    def source_of(name: str) -> _Source | None:
+        options = _sources(name, model.hf_names)
+        present = (one for one in options if one.name.replace(_EXPERT, "0") in stored)
+        return next(present, options[0] if options else None)
+
+    model.drop_absent(lambda name: bool((found := source_of(name)) and found.names(1)[0] in stored))
     weights = dict(model.weights())
-    sources = {weight: _hf_name(name, model.hf_names) for name, weight in weights.items()}
+    sources = {weight: source_of(name) for name, weight in weights.items()}
     unused = dict(stored)
     tie = family.hf_config.get("tie_word_embeddings")
     for weight in weights.values():
         if weight.tied_to is None:
             continue
         own, shared = sources[weight], sources.get(weight.tied_to)
+        saved = own is not None and own.name in stored
         # Whether a family ties by default is written in transformers' code, not in the config.
-        if tie or (tie is None and own not in stored):
+        if tie or (tie is None and not saved):
             del sources[weight]
-            if own in stored and shared not in stored:  # Either name may be the one saved.
+            if saved and not (shared and shared.name in stored):  # Either may be the one saved.
                 sources[weight.tied_to] = own
-            elif own is not None and own in stored:
-                del unused[own]
+            elif own and saved:
+                del unused[own.name]
 
     matched, missing, unfit = {}, [], []
     for name, weight in weights.items():
@@ -49,15 +89,18 @@ def match_tensors(
                 f"The architecture {family.architecture!r} does not say in hf_names where a "
                 f"checkpoint has {name}. This is a mistake in the architecture's plugin."
             )
-        if source is None or source not in stored:
-            missing += [] if weight.optional else [str(source)]
+        names = source.names(weight.shape[0]) if source else []
+        if source is None or (absent := [one for one in names if one not in stored]):
+            missing += [] if weight.optional else absent
             continue
-        tensor = matched[name] = stored[source]
-        unused.pop(source, None)
-        if _squeezed(tensor.shape) != _squeezed(weight.shape):
-            unfit.append(f"{source} has the shape {tensor.shape}, not {weight.shape}")
-        elif tensor.dtype not in FLOAT_TYPES:
-            unfit.append(f"{source} is {tensor.dtype}, not one of {', '.join(FLOAT_TYPES)}")
+        matched[name] = Match([stored[one] for one in names], source.change)
+        shape = weight.shape[_EXPERT in source.name :]
+        for one, tensor in zip(names, matched[name].tensors, strict=True):
+            unused.pop(one, None)
+            if not source.change and _squeezed(tensor.shape) != _squeezed(shape):
+                unfit.append(f"{one} has the shape {tensor.shape}, not {shape}")
+            elif tensor.dtype not in (*FLOAT_TYPES, "MXFP4"):
+                unfit.append(f"{one} is {tensor.dtype}, not one of {', '.join(FLOAT_TYPES)}")
 
     findings = {
         "missing": missing,
@@ -72,12 +115,33 @@ def match_tensors(
     return matched
 
 
-def _hf_name(name: str, hf_names: Mapping[str, str]) -> str | None:
-    if own := hf_names.get(_NUMBER.sub("{}", name)):
-        return own.format(*_NUMBER.findall(name))
-    module, _, attribute = name.rpartition(".")
-    pattern = hf_names.get(_NUMBER.sub("{}", module))
-    return pattern and f"{pattern.format(*_NUMBER.findall(module))}.{attribute}"
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    change: Callable[[nn.Values, Any], nn.Values] | None
+
+    def names(self, experts: int) -> list[str]:
+        return [
+            self.name.replace(_EXPERT, str(n))
+            for n in range(experts if _EXPERT in self.name else 1)
+        ]
+
+
+def _sources(name: str, hf_names: nn.Names) -> list[_Source]:
+    """The names that it may have."""
+    path, suffix = name, ""
+    if _NUMBER.sub("{}", name) not in hf_names:
+        path, dot, attribute = name.rpartition(".")
+        suffix = dot + attribute
+    given: Any = hf_names.get(_NUMBER.sub("{}", path), ())
+    options = [
+        (one, None) if isinstance(one, str) else one
+        for one in (given if type(given) is tuple else [given])
+    ]
+    return [
+        _Source(pattern.format(*_NUMBER.findall(path), expert=_EXPERT) + suffix, change)
+        for pattern, change in options
+    ]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -35,6 +35,7 @@ QUANTS: Mapping[str, Quant] = {
     )
 }
 
+_KEPT_EXACT = ("_norm.weight", "ffn_gate_inp.weight")
 # For rows that are not a multiple of the K types' 256 values: a type in blocks of 32.
 _FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -59,7 +60,7 @@ def choose_types(quant: Quant, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
         wanted |= {
             f"blk.{layer}.{projection}.weight": quant.sensitive
             for layer in range(layers)
-            for projection in ("attn_v", "ffn_down")
+            for projection in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")
             if _is_sensitive(layer, layers)
         }
     return {
@@ -70,7 +71,7 @@ def choose_types(quant: Quant, shapes: Mapping[str, tuple[int, ...]]) -> dict[st
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     has_rows = any(size > 1 for size in shape[:-1])
-    return has_rows and name.endswith(".weight") and not name.endswith("_norm.weight")
+    return has_rows and name.endswith(".weight") and not name.endswith(_KEPT_EXACT)
 
 
 def _is_sensitive(layer: int, layers: int) -> bool:

@@ -14,6 +14,7 @@ from .sequences import Running, Sequences
 # While answers are running, a step takes prompt tokens for about this long, but at least so many.
 _STALL_SECONDS = 0.2
 _LEAST_CHUNK = 32
+_LEAST_SPARED = 8
 _MOST_LOGIT_ROWS = 128  # Of one job in one step. A row has up to a megabyte.
 
 
@@ -86,7 +87,7 @@ class Batcher:
             prefix, matched = self.sequences.find(jobs[0])
             if awaited := self._worth_awaiting(jobs[0], prefix.length):
                 self._deferred[call] = awaited
-                if self._runner.pages.recurrent:  # Those behind it may need states kept too.
+                if self._runner.pages.checkpointed:  # Those behind it may need states kept too.
                     for job in itertools.islice(jobs, 1, self._plan.parallel):
                         self._worth_awaiting(job, prefix.length)
                 continue
@@ -126,7 +127,7 @@ class Batcher:
 
         It is told to stop there.
         """
-        if not self._plan.causal:
+        if not self._plan.causal or self._plan.encodes:
             return None
         for other in self._running:
             most = min(job.wanted.start, other.job.wanted.start)
@@ -139,8 +140,12 @@ class Batcher:
 
     def _share_out(self) -> dict[Running, int]:
         """Answers come first. Half of the rest is for the shortest prompts, half for the oldest."""
-        names = min((r.job.names for r in self._running), key=lambda n: self._turns.get(n, -1))
-        alike = [running for running in self._running if running.job.names == names]
+        names = min((r.names for r in self._running), key=lambda n: self._turns.get(n, -1))
+        alike = [running for running in self._running if running.names == names]
+        if not names:
+            totals = itertools.accumulate((running.job.source for running in alike), initial=0)
+            fitting = zip(alike, totals, strict=False)
+            return {r: r.job.source for r, before in fitting if before < self._plan.batch}
         if not self._plan.causal:
             return {running: running.left for running in alike}
         answers = sorted((r for r in alike if r.left == 1), key=lambda r: r.last_step)
@@ -161,19 +166,21 @@ class Batcher:
         ends = [len(job.tokens)]
         if self._runner.pages.recurrent:
             ends += [stop for stop in running.stops if stop > running.length]
+        if self._plan.survey.shares_memory and job.wanted.start > running.length + _LEAST_SPARED:
+            ends.append(job.wanted.start)  # A step with no outputs leaves the last layers out.
         if "logits" in job.names:
             ends.append(max(job.wanted.start, running.length) + _MOST_LOGIT_ROWS)
         return min(ends) - running.length
 
     def _run(self, shares: dict[Running, int]) -> None:
         batch, spans = _make_batch(shares)
-        names, started = next(iter(shares)).job.names, time.perf_counter()
+        names, started = next(iter(shares)).names, time.perf_counter()
         self._turns[names] = self._steps = self._steps + 1
         try:
             self.in_flight = shares
             if any(running.job.call.cancelled for running in shares):
                 return
-            if all(running.job.shortlist for running in shares):
+            if names and all(running.job.shortlist for running in shares):
                 results = self._runner.read_top(batch)
             else:
                 results = self._runner.read(batch, names)
@@ -202,7 +209,7 @@ class Batcher:
         try:
             if stopped or count > 1:
                 self.sequences.remember(running, state=stopped)
-            if stopped and running.left and self._runner.pages.recurrent:
+            if stopped and running.left and self._runner.pages.checkpointed:
                 self.sequences.offer(running)
             if span:
                 job.wanted = range(span.stop, job.wanted.stop)
@@ -247,6 +254,7 @@ def _make_batch(shares: Mapping[Running, int]) -> tuple[Batch, list[range]]:
     sequences: list[int] = []
     outputs: list[int] = []
     segments: list[int] = []
+    sources: list[int] = []
     spans = []
     for running, count in shares.items():
         job, start, end = running.job, running.length, running.length + count
@@ -256,4 +264,5 @@ def _make_batch(shares: Mapping[Running, int]) -> tuple[Batch, list[range]]:
         positions += range(start, end)
         sequences += [running.sequence] * count
         segments += job.segments[start:end] if job.segments else [0] * count
-    return Batch(tokens, positions, sequences, outputs, segments), spans
+        sources += [job.source] * count
+    return Batch(tokens, positions, sequences, outputs, segments, sources), spans

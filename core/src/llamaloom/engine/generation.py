@@ -1,14 +1,14 @@
 """One answer to one prompt."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..config.options import RequestOptions
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..hookspecs import Sampler, SamplerContext
 from ..runtime.pool import Memory
 from .caches import PromptCache, recall_from, store_in
@@ -19,6 +19,8 @@ from .replies import Parts, Reply, ReplyForm
 from .results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from .sampling import SamplerChain
 from .text import TextStream
+
+_LONGEST_OPENING = 16
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,13 @@ def generations(
     """`n` for each prompt. Each has the seed that it would have without the other prompts."""
     options, made = recipe.options, list[Generation]()
     model.require("logits")
+    encodes = model.runner.plan.encodes
+    if encodes and (options.context_shift or options.prompt_logprobs is not None):
+        raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     for number, prompt in enumerate(prompts):
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
         shown = prompt.tokens[:1] if options.context_shift else prompt.tokens
-        model.check_length(shown, what=what, spare=options.max_tokens != 0)
+        model.check_length(shown, what=what, spare=(options.max_tokens != 0) + encodes)
         for choice in range(options.n):
             seed = options.seed if options.seed is None or not choice else [options.seed, choice]
             made.append(Generation(model, prompt, recipe, len(made), np.random.default_rng(seed)))
@@ -87,6 +92,11 @@ class Generation(Job):
         self._model, self._prompt, self._recipe, self._index = model, prompt, recipe, index
         self._options = options = recipe.options
         self._context = model.runner.plan.context
+        if (start := model.runner.plan.model.start_token) is not None:
+            self.source = len(self.tokens)
+            self.tokens.append(start)
+        elif prompt.reply and model.runner.pages.checkpointed:
+            self.landmark = _end_of_messages(self.tokens, model.tokenizer.end_tokens)
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.
         form = prompt.reply
         sampling = SamplerContext(
@@ -273,3 +283,9 @@ class Generation(Job):
         asked = len(self._prompt.tokens) if self._options.keep < 0 else self._options.keep
         keep = min(asked + self._model.tokenizer.adds_bos, max(self._context - 4, 0))
         self.tokens[keep:] = self.tokens[-max(1, (self._context - keep) // 2) :]
+
+
+def _end_of_messages(tokens: Sequence[int], ends: Container[int]) -> int:
+    """What follows opens the reply, and templates often write that otherwise in later turns."""
+    start = max(0, len(tokens) - _LONGEST_OPENING)
+    return max((at + 1 for at in range(start, len(tokens)) if tokens[at] in ends), default=start)

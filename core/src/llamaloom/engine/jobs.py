@@ -31,6 +31,10 @@ class Job:
     segments: Sequence[int] | None = None
     scope: Hashable = None
     """It shares memory only with jobs of the same scope."""
+    source = 0
+    """For an encoder-decoder: how many of the first tokens are the encoder's."""
+    landmark = 0
+    """A length at which a later prompt is likely to part from this one."""
     shortlist = False
     """The plan's `top` largest logits will do. `take` may then get those, and then their tokens."""
     rewritten = False

@@ -1,5 +1,6 @@
 """Jobs that sample nothing: embeddings, scores of pairs, logits and intermediates."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
@@ -74,7 +75,8 @@ def embeddings(
         model.check_length(tokens, what=f"The input at index {index}")
         wanted = range(len(tokens))
         if pooling not in ("none", "mean"):
-            wanted = wanted[-1:] if pooling == "last" else wanted[:1]
+            last = pooling == "last" or (pooling == "rank" and model.runner.plan.causal)
+            wanted = wanted[-1:] if last else wanted[:1]
         jobs.append(Reading(tokens, wanted, (name,), reduce))
     return jobs
 
@@ -85,19 +87,40 @@ def pairs(
     """Each is: start, query, separator, document, separator. A cut shortens the longer text."""
     model.require("scores")
     plan, tokenizer = model.runner.plan, model.tokenizer
+    if isinstance(template := model.file.metadata.get("tokenizer.chat_template.rerank"), str):
+        inputs = [_filled(model, template, query, text, truncate) for text in documents]
+        return embeddings(model, inputs, pooling="rank", normalize=False, truncate=False)
     start = [] if tokenizer.bos is None or not tokenizer.adds_bos else [tokenizer.bos]
     separator = [] if tokenizer.eos is None else [tokenizer.eos]
-    room = max(0, plan.context - len(start) - 2 * len(separator))
+    between = separator * plan.model.pair_separators
+    room = max(0, plan.context - len(start + between + separator))
     asked, inputs, splits = tokenizer.encode(query), [], []
     for document in documents:
         first, second = asked, tokenizer.encode(document)
         if truncate:
             first = first[: max(room - len(second), room // 2)]
             second = second[: room - len(first)]
-        inputs.append(start + first + separator + second + separator)
-        splits.append(len(start + first + separator))
+        inputs.append(start + first + between + second + separator)
+        splits.append(len(start + first + between))
     jobs = embeddings(model, inputs, pooling="rank", normalize=False, truncate=False)
     if plan.survey.limits.get("segments", 0) > 1:
         for job, split in zip(jobs, splits, strict=True):
             job.segments = [0] * split + [1] * (len(job.tokens) - split)
     return jobs
+
+
+def _filled(
+    model: LoadedModel, template: str, query: str, document: str, truncate: bool
+) -> list[int]:
+    """Only the template's own text gives control tokens. A cut shortens the document."""
+    while True:
+        text, literal = "", []
+        for part in re.split(r"(\{query\}|\{document\})", template):
+            given = {"{query}": query, "{document}": document}.get(part)
+            literal += [(len(text), len(text + given))] if given else []
+            text += part if given is None else given
+        tokens = model.tokenizer.encode(text, special=True, literal=literal)
+        if not (truncate and document) or (over := len(tokens) - model.runner.plan.context) <= 0:
+            return tokens
+        shorter = model.pieces(model.tokenizer.encode(document)[:-over]).decode(errors="ignore")
+        document = document[: min(len(shorter), len(document) - 1)]

@@ -15,7 +15,7 @@ from .state import Header, State, seal, unseal
 
 class _Transfer(Job):
     def __init__(self, model: LoadedModel, tokens: list[int], memory: Memory | None) -> None:
-        if not model.runner.plan.causal:
+        if not model.runner.plan.causal or model.runner.plan.encodes:
             raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
         if tokens:
             model.check_length(tokens, what="The state")

@@ -26,11 +26,16 @@ class Running:
     def left(self) -> int:
         return len(self.job.tokens) - self.length
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The results that its next step reads. Only jobs with the same share a step."""
+        return () if self.length < self.job.source else self.job.names
+
 
 class Sequences:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._table = runner, runner.pages
-        self._reuse = runner.plan.causal
+        self._reuse = runner.plan.causal and not runner.plan.encodes
         self.cache = PrefixCache(runner.pages)
 
     def find(self, job: Job) -> tuple[Prefix, int]:
@@ -51,9 +56,10 @@ class Sequences:
         new.length = prefix.length
         if self._reuse and (saved := job.recall(prefix.length)):
             self._restore(new, *saved)
-        if table.recurrent:
+        if table.checkpointed:
             # The same prompt may come again, and others may part from it where this one did.
             new.stops = {job.wanted.start, matched if matched >= new.length + PAGE_SIZE else 0}
+            new.stops.add(job.landmark)
 
     def remember(self, running: Running, *, state: bool) -> None:
         """Let later jobs find its pages, and perhaps its recurrent state."""
@@ -61,6 +67,9 @@ class Sequences:
             prefix = self._table.prefix(running.sequence)
             kept = prefix if state else Prefix(prefix.length, prefix.pages)
             self.cache.add(running.job.scope, running.job.tokens, kept)
+            if windows := self._table.windows:
+                for stop in sorted(running.stops | {running.length * state}):
+                    windows.keep(prefix.pages, stop * (stop <= running.length))
 
     def offer(self, running: Running) -> None:
         running.job.keep(lambda: self._runner.pool.read(self._table.prefix(running.sequence)))
@@ -97,6 +106,8 @@ class Sequences:
         if table.recurrent:
             table.set_state(new.sequence, table.states.take())
         try:
+            if table.windows:
+                table.windows.provide({new.sequence: length}, (), blank=True)
             self._runner.pool.write(table.prefix(new.sequence), memory)
         except BaseException:
             table.truncate(new.sequence, 0)

@@ -138,15 +138,23 @@ class Arena:
         product.op_params[0] = lib.GGML_PREC_F32
         return product
 
-    def softmax(self, scores: Handle, mask: Handle, *, scale: float, sinks: Handle) -> Handle:
-        result = lib.ggml_soft_max_ext(self.context, scores, mask, scale, 0)
+    def softmax(
+        self, scores: Handle, mask: Handle, *, scale: float, sinks: Handle, alibi: float = 0
+    ) -> Handle:
+        result = lib.ggml_soft_max_ext(self.context, scores, mask, scale, alibi)
         lib.ggml_soft_max_add_sinks(result, sinks or ffi.NULL)
         return result
 
     def flash_attention(
-        self, *qkv: Handle, mask: Handle, scale: float, soft_cap: float, sinks: Handle
+        self,
+        *qkv: Handle,
+        mask: Handle,
+        scale: float,
+        soft_cap: float,
+        sinks: Handle,
+        alibi: float = 0,
     ) -> Handle:
-        result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, 0, soft_cap)
+        result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, alibi, soft_cap)
         lib.ggml_flash_attn_ext_set_prec(result, lib.GGML_PREC_F32)
         lib.ggml_flash_attn_ext_add_sinks(result, sinks or ffi.NULL)
         return result

@@ -176,6 +176,17 @@ struct ggml_tensor * ggml_argsort_top_k(struct ggml_context *, struct ggml_tenso
 struct ggml_tensor * ggml_top_k(struct ggml_context *, struct ggml_tensor *, int);
 struct ggml_tensor * ggml_sum_rows(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_mul_mat_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_relu(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_gelu(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_soft_max(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_div(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_geglu_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_geglu_erf_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_add_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_ssm_scan(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_swiglu_oai(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
+struct ggml_tensor * ggml_scale_bias(struct ggml_context *, struct ggml_tensor *, float, float);
+struct ggml_tensor * ggml_repeat_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t);
 struct ggml_tensor * ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
 
 // Backends and devices

@@ -66,12 +66,19 @@ def stores_rows(device: Device, kind: TensorType, shape: Shape) -> bool:
 
 
 def flashes(
-    device: Device, heads: int, kv_heads: int, size: int, types: tuple[TensorType, TensorType]
+    device: Device,
+    heads: int,
+    kv_heads: int,
+    sizes: tuple[int, int],
+    types: tuple[TensorType, TensorType],
 ) -> bool:
     """Whether it has the fused attention kernel for such heads."""
     arena = Arena(9)
-    q = arena.swap_outer(arena.tensor(F32, (1, heads, size)))
-    k, v = (arena.swap_outer(arena.tensor(kind, (_SLOTS, kv_heads, size))) for kind in types)
+    q = arena.swap_outer(arena.tensor(F32, (1, heads, sizes[0])))
+    k, v = (
+        arena.swap_outer(arena.tensor(kind, (_SLOTS, kv_heads, size)))
+        for kind, size in zip(types, sizes, strict=True)
+    )
     mask = arena.tensor(F16, (1, _SLOTS))
     return device.runs(arena.flash_attention(q, k, v, mask=mask, scale=1, soft_cap=0, sinks=None))
 

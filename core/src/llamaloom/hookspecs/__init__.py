@@ -3,6 +3,9 @@
 A plugin is a module that an entry point in the group `llamaloom` names. It implements any of
 the five hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
 where to import the class from if a model turns out to need it.
+
+The module states the version of this contract, and of `nn`, that it was written for, as in
+`LLAMALOOM_CONTRACT = 1`. One that does not counts as written for the first.
 """
 
 from collections.abc import Iterable
@@ -17,6 +20,7 @@ from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage
 from .tokenizer import Tokenizer
 
 __all__ = [
+    "CONTRACT",
     "Backend",
     "Candidates",
     "ChatFormat",
@@ -34,6 +38,9 @@ __all__ = [
     "Vocabulary",
     "hookimpl",
 ]
+
+CONTRACT = 1
+"""It rises with each addition. Plugins for earlier versions go on working."""
 
 hookimpl = pluggy.HookimplMarker("llamaloom")
 _hookspec = pluggy.HookspecMarker("llamaloom")

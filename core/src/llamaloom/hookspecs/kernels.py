@@ -199,4 +199,4 @@ class PagedAttention(abc.ABC):
     def attend(
         self, g: Graph, layer: nn.Attention, pages: Pages, q: Heads, sinks: Node | None, after: Node
     ) -> Node:
-        """(tokens, heads * head_size). `after` is what `remember` gave: make it a source."""
+        """(tokens, heads * value_size). `after` is what `remember` gave: make it a source."""

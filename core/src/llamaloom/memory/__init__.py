@@ -4,6 +4,7 @@ from .batch import Batch, Step
 from .frames import Frames
 from .pages import PAGE_SIZE, PageTable, Prefix, pages_for
 from .prefixes import PrefixCache, common_length
+from .windows import Windows
 
 __all__ = [
     "PAGE_SIZE",
@@ -13,6 +14,7 @@ __all__ = [
     "Prefix",
     "PrefixCache",
     "Step",
+    "Windows",
     "common_length",
     "pages_for",
 ]

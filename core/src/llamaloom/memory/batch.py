@@ -1,8 +1,9 @@
 """A batch of tokens, and its place in the pool."""
 
+import copy
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import ContextOverflowError, InputError
 from .pages import PAGE_SIZE, PageTable
+from .windows import Windows
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Batch:
     """The rows whose results are wanted, ascending."""
     segments: Sequence[int] | None = None
     """Which text of a pair each token is in. By default, the first."""
+    sources: Sequence[int] | None = None
+    """For an encoder-decoder: how many first tokens of each token's sequence are the encoder's."""
 
     def rows_by_sequence(self) -> dict[int, list[int]]:
         rows: dict[int, list[int]] = {}
@@ -47,6 +51,9 @@ class Step:
     microseconds. So what a step of one token needs is made with lists and `array`.
     """
 
+    windowed: "Step"
+    """The same step in the pool of windows."""
+
     def __init__(self, batch: Batch, table: PageTable) -> None:
         rows = batch.rows_by_sequence()
         _check(batch, rows, table)
@@ -54,12 +61,25 @@ class Step:
         self.positions = array("i", batch.positions)
         self.outputs = array("i", batch.outputs)
         self.segments = array("i", batch.segments or [0] * len(self.tokens))
+        self.sources = batch.sources
         self.copies = table.extend({sequence: len(own) for sequence, own in rows.items()})
         """Pages to copy before the step runs, each (from, to)."""
         self.members = [Member(s, own, table.pages(s)) for s, own in rows.items()]
         recurrent = rows if table.recurrent else ()
         self.old_states = array("i", map(table.state, recurrent))
         self.new_states = array("i", [table.states.take() for _ in recurrent])
+
+    def enter(self, windows: Windows) -> list[tuple[int, int]]:
+        """Make `windowed`. The caller must copy the returned frames, as with `copies`."""
+        starts = {member.sequence: self.positions[member.rows[0]] for member in self.members}
+        copies = windows.provide(starts, self.copies)
+        self.windowed = copy.copy(self)
+        self.windowed.members = []
+        for sequence, rows, pages in self.members:
+            # The pages before the window are never read, so any frame may stand for them.
+            frames = windows.of(pages[(first := windows.first(starts[sequence])) :])
+            self.windowed.members.append(Member(sequence, rows, frames[:1] * first + frames))
+        return copies
 
     def rectangles(self) -> tuple[tuple[int, int], ...]:
         """Each run of sequences that have equally many tokens: (sequences, tokens of each)."""
@@ -93,16 +113,35 @@ class Step:
         padded.frombytes(bytes(4 * (size - len(table))))
         return padded
 
-    def visibility(self, slots: int, *, causal: bool, window: int) -> NDArray[np.bool_]:
+    def visibility(
+        self, slots: int, *, causal: bool, window: int, sees: str | None = None
+    ) -> NDArray[np.bool_]:
         """(tokens, slots): whether the slot holds a token of its sequence that this token sees."""
         visible = np.empty((len(self.tokens), slots), np.bool_)
-        for _, rows, pages in self.members:
-            by_page = np.full((slots // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
-            by_page[pages] = np.arange(len(pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
-            held, own = by_page.reshape(-1), np.asarray(self.positions)[rows, None]
+        for rows, held, own in self._places(slots):
             seen = held <= (own if causal else own[-1:])
+            if sees and self.sources:
+                source = held < self.sources[rows[0]]
+                seen = source if sees == "source" else seen & ~source
             visible[rows] = seen & (np.abs(held - own) < window) if window else seen
         return visible
+
+    def ahead(self, slots: int) -> NDArray[np.int32]:
+        """(tokens, slots): how far the slot's token is ahead of this one, if it is visible."""
+        distances = np.empty((len(self.tokens), slots), np.int32)
+        for rows, held, own in self._places(slots):
+            distances[rows] = held - own
+        return distances
+
+    def _places(
+        self, slots: int
+    ) -> Iterator[tuple[list[int], NDArray[np.int32], NDArray[np.int32]]]:
+        """Each sequence's rows, the position that each slot holds of it, and the rows' own."""
+        for _, rows, pages in self.members:
+            by_page = np.full((slots // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
+            # Of a page that is listed twice, the later place counts.
+            by_page[pages] = np.arange(len(pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
+            yield rows, by_page.reshape(-1), np.asarray(self.positions)[rows, None]
 
     def commit(self, table: PageTable) -> None:
         for member, state in zip(self.members, self.new_states, strict=False):

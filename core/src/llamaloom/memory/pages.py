@@ -1,10 +1,13 @@
 """Hands out the pool's slots, one for each token, in pages that sequences may share."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ContextOverflowError, InputError
 from .slots import Slots
+
+if TYPE_CHECKING:
+    from .windows import Windows
 
 PAGE_SIZE = 16
 BLANK_STATE = 0
@@ -38,6 +41,7 @@ class PageTable:
         self.recurrent = states > 0
         self.states = Slots(1 + states)
         self.states.take()  # BLANK_STATE
+        self.windows: Windows | None = None
         self._pages: dict[int, list[int]] = {}
         self._lengths: dict[int, int] = {}
         self._states: dict[int, int] = {}
@@ -46,6 +50,15 @@ class PageTable:
     @property
     def free_pages(self) -> int:
         return self.slots.free
+
+    @property
+    def sequences(self) -> list[int]:
+        return list(self._pages)
+
+    @property
+    def checkpointed(self) -> bool:
+        """Whether a long text can be gone on with only from where that was provided for."""
+        return self.recurrent or self.windows is not None
 
     def length(self, sequence: int) -> int:
         return self._lengths.get(sequence, 0)

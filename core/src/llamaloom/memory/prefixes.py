@@ -52,7 +52,7 @@ class PrefixCache:
     def find(self, scope: Hashable, tokens: Sequence[int]) -> tuple[Prefix, int]:
         """The longest usable start of `tokens`, and how many of them have pages.
 
-        The two differ only for a recurrent model, which can go on only from a kept state.
+        The two differ only where a state or a window must have been kept to go on from.
         """
         if (node := self._roots.get(scope)) is None:
             return Prefix(), 0
@@ -73,7 +73,9 @@ class PrefixCache:
             node = child
         self._touch(path)
         usable, state = matched, BLANK_STATE
-        if self._table.recurrent:
+        if windows := self._table.windows:
+            usable = windows.usable([node.page for node in path], matched)
+        elif self._table.recurrent:
             usable, node, tail = kept
             if usable:
                 state = node.states[tail]
@@ -120,6 +122,11 @@ class PrefixCache:
     def _child(self, parent: _Node, key: _Key, page: int) -> _Node:
         length, near = parent.nearest(key)
         if near and length == len(key):
+            windows = self._table.windows
+            if near.key == key and windows and windows.holds([page]) > windows.holds([near.page]):
+                self._table.slots.hold(page)
+                self._table.slots.release(near.page)
+                near.page = page
             return near
         child = parent.children[key] = _Node(key, page, parent)
         bisect.insort(parent.keys, key)

@@ -1,6 +1,7 @@
 """Numbered places that several owners may hold at once."""
 
 import heapq
+from collections.abc import Callable
 
 
 class Slots:
@@ -13,6 +14,7 @@ class Slots:
         self.capacity = capacity
         self._holders: list[int] = []  # Of each place that was ever taken.
         self._returned: list[int] = []  # A heap.
+        self.on_free: Callable[[int], None] | None = None
 
     @property
     def used(self) -> int:
@@ -41,3 +43,5 @@ class Slots:
         self._holders[slot] -= 1
         if not self._holders[slot]:
             heapq.heappush(self._returned, slot)
+            if self.on_free:
+                self.on_free(slot)

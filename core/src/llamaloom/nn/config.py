@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ..errors import UnsupportedError
+from .layers import LayerNorm, RMSNorm
 
 _Self = TypeVar("_Self", bound="Config")
 
@@ -14,15 +15,18 @@ _Self = TypeVar("_Self", bound="Config")
 _MAX_LAYERS = 1024
 _MAX_SIZE = 1 << 24
 _MAX_FLOAT = 1e30
+_BY_LAYER = {"hidden_width", "heads", "kv_heads", "expert_width", "experts_used"}
 
 
-def key(gguf: str, *, hf: str | None = None, **field: Any) -> Any:
-    """Declare a setting: its GGUF key after the architecture's name, and its name in config.json.
+def key(gguf: str, *, hf: str | tuple[str, ...] = (), **field: Any) -> Any:
+    """Declare a setting: its GGUF key after the architecture's name, and its names in config.json.
 
     A key that starts with `tokenizer.` stands without that name.
     Further arguments go to `pydantic.Field`.
     """
-    return Field(alias=gguf, json_schema_extra={"hf": hf}, **field)
+    return Field(
+        alias=gguf, json_schema_extra={"hf": [hf] if isinstance(hf, str) else [*hf]}, **field
+    )
 
 
 class Config(BaseModel):
@@ -32,18 +36,56 @@ class Config(BaseModel):
 
     old_keys: ClassVar[Mapping[str, str]] = {}
     """Keys that older files have, each with the key that replaced it."""
+    hf_defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for settings that a config.json leaves out."""
+    hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Settings of a config.json that GGUF has no key for, each with the values that are run."""
 
     vocab_size: int = key("vocab_size", hf="vocab_size", gt=0, le=_MAX_SIZE)
-    context_length: int = key("context_length", hf="max_position_embeddings", gt=0, lt=1 << 31)
-    width: int = key("embedding_length", hf="hidden_size", gt=0, le=_MAX_SIZE)
-    layers: int = key("block_count", hf="num_hidden_layers", gt=0, le=_MAX_LAYERS)
+    context_length: int = key(
+        "context_length", hf=("max_position_embeddings", "n_positions"), gt=0, lt=1 << 31
+    )
+    width: int = key(
+        "embedding_length", hf=("hidden_size", "n_embd", "n_embed", "d_model"), gt=0, le=_MAX_SIZE
+    )
+    layers: int = key(
+        "block_count", hf=("num_hidden_layers", "n_layer", "num_layers"), gt=0, le=_MAX_LAYERS
+    )
     pooling: int | None = key("pooling_type", hf="pooling_type", default=None, ge=0, le=4)
     """How tokens' embeddings become a text's: 0 none, 1 mean, 2 first, 3 last, 4 rank."""
+    draft_layers: int = key("nextn_predict_layers", default=0, ge=0)
+    """The last of the `layers`, which predict further tokens, and are not run."""
+    per_layer: dict[str, list[int]] = Field({}, exclude=True)
+    """Whole numbers that were given for each layer. The field itself then has the largest."""
+    layer: int = Field(0, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_old_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        return {new: keys[old] for old, new in cls.old_keys.items() if old in keys} | keys
+    def _accept_other_forms(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        keys = {new: keys[old] for old, new in cls.old_keys.items() if old in keys} | keys
+        keys["per_layer"] = {}
+        for name in _BY_LAYER & cls.model_fields.keys():
+            for given in keys.keys() & {name, cls.model_fields[name].alias}:
+                if isinstance(values := keys[given], list) and {*map(type, values)} == {int}:
+                    keys["per_layer"][name], keys[given] = values, max(values)
+        return keys
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> "Config":
+        if self.draft_layers >= self.layers:
+            raise ValueError(f"{self.draft_layers} of {self.layers} layers cannot be drafts")
+        for name, values in self.per_layer.items():
+            if len(values) != self.layers or min(values) < 0:
+                raise ValueError(f"{name} needs a size for each of {self.layers} layers")
+        return self
+
+    def at(self: _Self, layer: int) -> _Self:
+        """With the settings of one layer."""
+        own = {name: values[layer] for name, values in self.per_layer.items()}
+        return self.model_copy(update=own | {"layer": layer})
+
+    def each_layer(self: _Self) -> list[_Self]:
+        return [self.at(layer) for layer in range(self.layers - self.draft_layers)]
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,21 +93,30 @@ class Config(BaseModel):
 
         Extend this for those that are not simply renamed.
         """
-        settings = {}
-        for name, field in cls.model_fields.items():
-            extra = field.json_schema_extra
-            value = hf_config.get(str(extra.get("hf"))) if isinstance(extra, dict) else None
-            if value is not None:
-                settings[name] = value
-        return settings
+        for name, allowed in cls.hf_requires.items():
+            if hf_config.get(name) not in (None, *allowed):
+                raise UnsupportedError(f"{name} {hf_config[name]!r} is not supported.")
+        return {
+            name: hf_config[source]
+            for name in cls.model_fields
+            for source in cls.hf_names(name)[::-1]
+            if hf_config.get(source) is not None
+        }
+
+    @classmethod
+    def hf_names(cls, field: str) -> list[str]:
+        extra: Any = cls.model_fields[field].json_schema_extra
+        return list(extra.get("hf", ())) if isinstance(extra, dict) else []
 
     @classmethod
     def from_hf(cls: type[_Self], hf_config: Mapping[str, Any]) -> _Self:
-        return cls.model_validate(cls.hf_settings(hf_config))
+        return cls.model_validate(cls.hf_settings({**cls.hf_defaults, **hf_config}))
 
     def to_gguf(self) -> dict[str, Any]:
         """The keys to write, without the architecture's name. Untouched defaults are left out."""
         keys = self.model_dump(by_alias=True, exclude_unset=True, exclude_none=True)
+        fields = type(self).model_fields
+        keys |= {str(fields[name].alias): values for name, values in self.per_layer.items()}
         return {key: value for key, value in keys.items() if value != []}
 
 
@@ -73,15 +124,27 @@ class DecoderConfig(Config):
     """A transformer decoder with RMS norms, grouped-query attention and rotary positions."""
 
     old_keys: ClassVar[Mapping[str, str]] = {"rope.scale_linear": "rope.scaling.factor"}
+    hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish")}
+    hf_truncates_yarn: ClassVar[bool] = True
+    hf_ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "llama3")
 
     hidden_width: int = key("feed_forward_length", hf="intermediate_size", gt=0, le=_MAX_SIZE)
     epsilon: float = key("attention.layer_norm_rms_epsilon", hf="rms_norm_eps", ge=0, le=1)
-    heads: int = key("attention.head_count", hf="num_attention_heads", gt=0, le=_MAX_SIZE)
+    heads: int = key(
+        "attention.head_count",
+        hf=("num_attention_heads", "n_head", "num_heads"),
+        gt=0,
+        le=_MAX_SIZE,
+    )
     # For these four, 0 means the usual value, which `_fill_in` works out.
     kv_heads: int = key("attention.head_count_kv", hf="num_key_value_heads", default=0, ge=0)
     head_size: int = key("attention.key_length", hf="head_dim", default=0, ge=0, le=4096)
-    value_size: int = key("attention.value_length", default=0, ge=0)
+    value_size: int = key("attention.value_length", default=0, ge=0, le=4096)
     rope_size: int = key("rope.dimension_count", default=0, ge=0)
+
+    window: int = key("attention.sliding_window", default=0, ge=0, lt=1 << 31)
+    windowed: list[bool] | int = key("attention.sliding_window_pattern", default=1)
+    """Which layers have the window. A number N means all but every Nth, and 0 all."""
 
     rope_base: float = key("rope.freq_base", default=10000.0, gt=1, le=_MAX_FLOAT)
     rope_scaling: Literal["none", "linear", "yarn"] = key("rope.scaling.type", default="linear")
@@ -102,52 +165,88 @@ class DecoderConfig(Config):
         self.rope_size = self.rope_size or self.head_size
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads cannot share {self.kv_heads} key-value heads")
-        if self.value_size != self.head_size:
-            raise ValueError(f"keys of size {self.head_size} have values of size {self.value_size}")
+        if isinstance(self.windowed, list) and len(self.windowed) != self.layers:
+            raise ValueError(f"the pattern of windows is not for {self.layers} layers")
         if not 0 < self.rope_size <= self.head_size or self.rope_size % 2 or self.head_size % 2:
             raise ValueError(f"{self.rope_size} of a head's {self.head_size} values cannot rotate")
         return self
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        if hf_config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise UnsupportedError(f"hidden_act {hf_config['hidden_act']!r} is not supported.")
-        if hf_config.get("use_sliding_window"):
-            raise UnsupportedError("use_sliding_window is not supported yet.")
-        return super().hf_settings(hf_config) | _rope_settings(hf_config)
+        settings = super().hf_settings(hf_config)
+        rope = hf_rope(hf_config)
+        if rope["rope_type"] == "yarn" and rope.get("truncate", True) != cls.hf_truncates_yarn:
+            raise UnsupportedError(
+                f"YaRN with `truncate` {not cls.hf_truncates_yarn} is not supported."
+            )
+        if (kind := rope["rope_type"]) not in cls.hf_ropes:
+            raise UnsupportedError(f"RoPE scaling of the type {kind!r} is not supported.")
+        size = settings.get("head_size") or settings.get("width", 0) // (settings.get("heads") or 1)
+        return settings | _rope_settings(hf_config, size) | cls._window_settings(hf_config)
+
+    @classmethod
+    def _window_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        if not (hf_config.get("use_sliding_window", True) and hf_config.get("sliding_window")):
+            return {}
+        usual = cls.model_fields["windowed"].default
+        windowed = hf_config.get("sliding_window_pattern", usual if usual > 1 else 0)
+        if kinds := hf_config.get("layer_types"):
+            windowed = [kind == "sliding_attention" for kind in kinds]
+        elif (first := hf_config.get("max_window_layers")) is not None:
+            windowed = [layer >= first for layer in range(hf_config["num_hidden_layers"])]
+        return {"window": hf_config["sliding_window"], "windowed": windowed}
+
+    @property
+    def own_window(self) -> int:
+        """That of the layer which `at` chose, or 0."""
+        if isinstance(self.windowed, list):
+            return self.window * self.windowed[self.layer]
+        return self.window * (not self.windowed or (self.layer + 1) % self.windowed != 0)
+
+    def norm(self, width: int = 0) -> RMSNorm | LayerNorm:
+        """Of the model's kind, and by default of its width."""
+        return RMSNorm(width or self.width, self.epsilon)
 
 
-def hf_rope(hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint's RoPE settings in one table, from either form that transformers writes."""
+class LayerNormConfig(DecoderConfig):
+    """The same with norms that also centre."""
+
+    epsilon: float = key(
+        "attention.layer_norm_epsilon",
+        hf=("layer_norm_epsilon", "layer_norm_eps", "norm_epsilon", "norm_eps"),
+        ge=0,
+        le=1,
+    )
+
+    def norm(self, width: int = 0) -> LayerNorm:
+        return LayerNorm(width or self.width, self.epsilon)
+
+
+def hf_rope(hf_config: Mapping[str, Any], layers: str = "full_attention") -> dict[str, Any]:
+    """A checkpoint's RoPE settings in one table, from any form that transformers writes."""
     table = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
+    table = table.get(layers, table)
     return {
         "rope_theta": hf_config.get("rope_theta", 10000.0),
         "rope_type": table.get("type", "default"),
-        "original_max_position_embeddings": hf_config.get("max_position_embeddings"),
+        "original_max_position_embeddings": hf_config.get("original_max_position_embeddings")
+        or hf_config.get("max_position_embeddings"),
         **{name: value for name, value in table.items() if value is not None},
     }
 
 
-def _rope_settings(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+def _rope_settings(hf_config: Mapping[str, Any], head_size: int) -> dict[str, Any]:
     rope = hf_rope(hf_config)
     kind = rope["rope_type"]
     settings = {"rope_base": rope["rope_theta"]}
     share = rope.get("partial_rotary_factor", hf_config.get("partial_rotary_factor")) or 1
-    if share != 1:
-        size = (
-            hf_config.get("head_dim")
-            or hf_config["hidden_size"] // hf_config["num_attention_heads"]
-        )
-        settings["rope_size"] = int(size * share)
-    if kind in ("default", "llama3"):  # Llama 3's scaling is a tensor: see Rope.derive_weights.
+    if share != 1 and kind != "proportional":
+        settings["rope_size"] = int(head_size * share)
+    if kind not in ("linear", "yarn"):  # The others are tensors: see Rope.derive_weights.
         return settings
-    if kind not in ("linear", "yarn"):
-        raise UnsupportedError(f"RoPE scaling of the type {kind!r} is not supported.")
     settings |= {"rope_scaling": kind, "rope_factor": rope["factor"]}
     if kind == "linear":
         return settings
-    if not rope.get("truncate", True):
-        raise UnsupportedError("YaRN with `truncate: false` is not supported.")
 
     def magnitude(slope: float) -> float:
         return 1 + 0.1 * slope * math.log(max(rope["factor"], 1))

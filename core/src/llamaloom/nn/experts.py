@@ -1,31 +1,62 @@
-"""Mixture-of-experts layers."""
+"""The operations of a mixture of experts."""
 
-from .layers import Linear
+from .functions import gated
 from .module import Module, Weight
 from .tensor import Tensor, require
 
 
 class Experts(Module):
-    """One matrix for each expert."""
+    """One matrix for each expert, and if the file has them, a bias and a scale."""
 
     def __init__(self, count: int, inputs: int, outputs: int) -> None:
         self.count, self.inputs, self.outputs = count, inputs, outputs
         self.weight = Weight(count, outputs, inputs)
+        self.bias: Weight | None = Weight(count, outputs, optional=True, exact=True)
+        self.scale: Weight | None = Weight(count, optional=True)
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """(tokens, used, outputs), from an input for each token or for each of its experts."""
+        fits = x.shape in ((chosen.shape[0], self.inputs), (*chosen.shape, self.inputs))
+        require(fits and self.serves(chosen), f"the experts {self.weight.shape}", x, chosen)
+        y = Tensor("experts", (x, chosen), (*chosen.shape, self.outputs), self)
+        if self.scale:
+            y = y * Tensor("expert_scales", (chosen,), (*chosen.shape, 1), self.scale)
+        return Tensor("expert_bias", (y, chosen), y.shape, self.bias) if self.bias else y
+
+    def serves(self, chosen: Tensor) -> bool:
+        return chosen.op == "choose" and chosen.inputs[0].shape[1] == self.count
 
 
-def gated_experts(
-    x: Tensor, router: Linear, gate: Experts, up: Experts, down: Experts, *, used: int
-) -> Tensor:
-    """The gated MLPs of each token's `used` best experts, mixed by the softmax of their scores."""
-    fits = (
-        x.shape[1:] == (gate.inputs,)
-        and gate.weight.shape == up.weight.shape
-        and down.inputs == gate.outputs
-        and 0 < used <= router.outputs == gate.count == down.count
-    )
-    require(fits, f"{used} of the experts {gate.weight.shape} and {down.weight.shape}", x)
-    tokens, scores = x.shape[0], router(x)
-    chosen = Tensor("choose", (scores,), (tokens, used))
-    hidden = Tensor("expert_gate", (x, chosen), (tokens, used, gate.outputs), (gate, up))
-    each = Tensor("experts", (hidden, chosen), (tokens, used, down.outputs), down)
-    return Tensor("blend", (each, scores, chosen), (tokens, down.outputs))
+def choose(scores: Tensor, used: int) -> Tensor:
+    """The numbers of each token's best experts."""
+    require(len(scores.shape) == 2 and 0 < used <= scores.shape[1], f"a choice of {used}", scores)
+    return Tensor("choose", (scores,), (scores.shape[0], used))
+
+
+def best_groups(scores: Tensor, *, groups: int, used: int, counted: int) -> Tensor:
+    """Rules out all but `used` groups, by the sum of each group's `counted` best scores."""
+    fits = len(scores.shape) == 2 and 0 < used <= groups and scores.shape[1] % groups == 0
+    require(fits and 0 < counted <= scores.shape[1] // groups, f"{used} of {groups} groups", scores)
+    return Tensor("best_groups", (scores,), scores.shape, (groups, used, counted))
+
+
+def pick(scores: Tensor, chosen: Tensor, *, normalize: bool = False) -> Tensor:
+    """Those of the chosen experts. `normalize` makes them add up to 1."""
+    fits = chosen.op == "choose" and scores.shape == chosen.inputs[0].shape
+    require(fits, "a pick of scores", scores, chosen)
+    return Tensor("pick", (scores, chosen), chosen.shape, normalize)
+
+
+def blend(each: Tensor, shares: Tensor) -> Tensor:
+    """The weighted sum of each token's experts' results."""
+    require(len(each.shape) == 3 and each.shape[:2] == shares.shape, "a blend", each, shares)
+    return Tensor("blend", (each, shares), (each.shape[0], each.shape[2]))
+
+
+def expert_gate(x: Tensor, chosen: Tensor, gate: Experts, up: Experts) -> Tensor:
+    """silu(gate(x)) * up(x), which a backend may compute in one pass."""
+    fits = x.shape == (chosen.shape[0], gate.inputs) and gate.weight.shape == up.weight.shape
+    require(fits and gate.serves(chosen), f"a gate of the experts {gate.weight.shape}", x, chosen)
+    if gate.bias or gate.scale or up.bias or up.scale:
+        return gated(gate(x, chosen), up(x, chosen))
+    return Tensor("expert_gate", (x, chosen), (*chosen.shape, gate.outputs), (gate, up))

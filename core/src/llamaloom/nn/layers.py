@@ -1,5 +1,6 @@
 """The layers that model families share."""
 
+from .functions import Gating, gated
 from .module import Module, Weight, note
 from .tensor import Tensor, require
 
@@ -48,7 +49,7 @@ class Stacked(Linear):
 
     def found(self) -> None:
         for part in self._parts:
-            vars(part).update(weight=None, bias=None, _within=(self,))
+            vars(part).update(weight=None, _within=(self,))
 
 
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
@@ -61,19 +62,47 @@ def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     results = {}
     for index, layer in enumerate(stored):
         results[layer] = Tensor("part", (whole,), (tokens, layer.outputs), index)
-        if isinstance(layer, Stacked):
+        if isinstance(layer, Stacked) and layer not in layers:
             pieces = results[layer].split(*(part.outputs for part in layer._parts))
-            results.update(zip(layer._parts, pieces, strict=True))
+            for part, piece in zip(layer._parts, pieces, strict=True):
+                results[part] = piece + part.bias if part.bias else piece
     for layer in layers:
         note(layer, results[layer])
     return tuple(results[layer] for layer in layers)
 
 
-def gated_mlp(x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
-    """down(silu(gate(x)) * up(x))."""
+def gated_mlp(
+    x: Tensor, gate: Linear, up: Linear, down: Linear, activation: Gating = "silu"
+) -> Tensor:
+    """down(activation(gate(x)) * up(x))."""
+    if activation != "silu" or gate._within:
+        gates, ups = project(x, gate, up)
+        return down(gated(gates, ups, activation))
     fits = x.shape[1:] == (gate.inputs,) and gate.weight.shape == up.weight.shape
     require(fits, f"a gate of {gate.weight.shape} with an up projection of {up.weight.shape}", x)
     return down(Tensor("gate", (x,), (x.shape[0], gate.outputs), (gate, up)))
+
+
+class HeadLinear(Module):
+    """Each head times a matrix of its own."""
+
+    def __init__(self, heads: int, inputs: int, outputs: int) -> None:
+        self.weight = Weight(heads, outputs, inputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        heads, outputs, inputs = self.weight.shape
+        require(x.shape[1:] == (heads, inputs), f"{heads} matrices of {inputs} inputs", x)
+        return Tensor("by_head", (x,), (x.shape[0], heads, outputs), self)
+
+
+class Scale(Module):
+    """Multiplies by a weight."""
+
+    def __init__(self, *shape: int) -> None:
+        self.weight = Weight(*shape, exact=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * self.weight
 
 
 class RMSNorm(Module):
@@ -90,58 +119,13 @@ class RMSNorm(Module):
 
 
 class LayerNorm(Module):
-    """Centres and normalizes the last axis."""
+    """Centres and normalizes the last axis. With `heads`, each has its own weights."""
 
-    def __init__(self, width: int, epsilon: float) -> None:
-        self.weight = Weight(width)
+    def __init__(self, width: int, epsilon: float, *, heads: int = 0) -> None:
+        self.weight = Weight(heads, width, exact=True) if heads else Weight(width)
         self.bias: Weight | None = Weight(width, optional=True)
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
         scaled = Tensor("standardize", (x,), x.shape, self.epsilon) * self.weight
         return scaled + self.bias if self.bias else scaled
-
-
-class Sinks(Module):
-    """For each head, a score that joins the softmax of its attention but has no value."""
-
-    def __init__(self, heads: int) -> None:
-        self.weight = Weight(heads)
-
-
-class Attention(Module):
-    """Attention over what each sequence has seen. Each instance has its own memory.
-
-    A token sees those up to itself if `causal`, and otherwise the rest of its batch too. A `window`
-    keeps it to those less than that far away. A `soft_cap` makes a score cap * tanh(score / cap).
-    """
-
-    def __init__(
-        self,
-        heads: int,
-        kv_heads: int,
-        head_size: int,
-        *,
-        scale: float | None = None,
-        causal: bool = True,
-        window: int = 0,
-        soft_cap: float = 0.0,
-    ) -> None:
-        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.scale = scale or head_size**-0.5
-        self.causal, self.window, self.soft_cap = causal, window, soft_cap
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Sinks | None = None) -> Tensor:
-        """Three of (tokens, heads, head_size) to (tokens, heads * head_size)."""
-        tokens = q.shape[0]
-        fits = (
-            q.shape == (tokens, self.heads, self.head_size)
-            and k.shape == v.shape == (tokens, self.kv_heads, self.head_size)
-            and self.heads % self.kv_heads == 0
-            and (sinks is None or sinks.weight.shape == (self.heads,))
-        )
-        require(fits, f"attention with {self.heads} and {self.kv_heads} heads", q, k, v)
-        require(0 <= self.window < 1 << 31, f"a window of {self.window}", q)
-        memory = Tensor("remember", (k, v), k.shape, self)
-        subject = self, sinks.weight if sinks else None
-        return Tensor("attend", (q, memory), (tokens, self.heads * self.head_size), subject)

@@ -10,25 +10,8 @@ from numpy.typing import NDArray
 
 from .config import Config
 from .module import Module
+from .names import DECODER_NAMES, Names
 from .tensor import Tensor
-
-DECODER_NAMES: Mapping[str, str] = {
-    "token_embd": "model.embed_tokens",
-    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
-    "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
-    "blk.{}.attn_k": "model.layers.{}.self_attn.k_proj",
-    "blk.{}.attn_v": "model.layers.{}.self_attn.v_proj",
-    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
-    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
-    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
-    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
-    "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
-    "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
-    "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-}
-"""What most decoders in transformers call each module. `{}` is a layer's number."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class Encoding:
     embeddings: Tensor
     """(tokens, width), before pooling."""
     scores: Tensor | None = None
-    """(tokens, labels). A text's are those of its first token."""
+    """(tokens, labels). A text's are those of its first token, or in a causal model of its last."""
 
 
 class Model(Module, abc.ABC):
@@ -57,10 +40,14 @@ class Model(Module, abc.ABC):
     config_type: ClassVar[type[Config]]
     hf_classes: ClassVar[tuple[str, ...]] = ()
     """The entries of `architectures` in config.json that convert to this family."""
-    hf_names: ClassVar[Mapping[str, str]] = DECODER_NAMES
+    hf_names: ClassVar[Names] = DECODER_NAMES
     """Each module's path here, and in a checkpoint. A weight may have an entry of its own."""
     spare: tuple[str, ...] = ()
     """The starts of the names of tensors that a file may have, and that are of no use here."""
+    pair_separators = 1
+    """How many separators stand between a query and a document that are to be ranked."""
+    start_token: int | None = None
+    """That of the decoder, if this is an encoder-decoder. It then needs `encode`."""
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -68,6 +55,14 @@ class Model(Module, abc.ABC):
     @abc.abstractmethod
     def __call__(self, batch: Inputs) -> Tensor | Encoding:
         """Every token's logits or encoding. The runtime computes only the rows that are wanted."""
+
+    def encode(self, batch: Inputs) -> list[Tensor]:
+        """Read a prompt, and return what `Attention.remember` gave for each decoder layer."""
+        raise NotImplementedError
+
+    def prepare_conversion(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """For conversion: it sees the file's keys, the tokenizer's too, and may add some."""
+        return {}
 
     def usual_hf_name(self, stored: str) -> str | None:
         """For conversion: a tensor's name as `hf_names` spells it, or None to leave it out."""

@@ -45,6 +45,8 @@ class Module:
 
     optional = False
     """If the file has none of its weights, the attribute that holds it becomes None."""
+    flat = False
+    """If so, its attribute is no part of its weights' names. GGUF's names have few levels."""
 
     def __init_subclass__(cls) -> None:
         if (forward := vars(cls).get("__call__")) is None:
@@ -63,7 +65,7 @@ class Module:
         yield path, self
         for name, value in vars(self).items():
             if isinstance(value, Module):
-                yield from value.modules(f"{path}{name}.")
+                yield from value.modules(path if value.flat else f"{path}{name}.")
             elif isinstance(value, list):
                 for index, item in enumerate(value):
                     if isinstance(item, Module):

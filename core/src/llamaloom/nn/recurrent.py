@@ -19,12 +19,14 @@ class Convolution(Recurrent):
 
     def __init__(self, width: int, size: int) -> None:
         self.weight = Weight(width, size, exact=True)
+        self.bias: Weight | None = Weight(width, optional=True)
         self.state_size = width * (size - 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         width, size = self.weight.shape
         require(x.shape[1:] == (width,) and size > 1, f"a convolution of {width} by {size}", x)
-        return self._recur("convolve", (x,), x.shape)
+        mixed = self._recur("convolve", (x,), x.shape)
+        return mixed + self.bias if self.bias else mixed
 
 
 class DeltaRule(Recurrent):
@@ -50,3 +52,38 @@ class DeltaRule(Recurrent):
         )
         require(fits, f"the delta rule with {self.heads} and {self.key_heads} heads", *inputs)
         return self._recur("delta_rule", inputs, v.shape)
+
+
+class Scan(Recurrent):
+    """A selective state space. Each value x of a head has a vector s, and for each token:
+
+        t = softplus(step);   s = exp(t rates) s + t x b;   result = s . c
+
+    Heads that are next to each other share their b and c.
+    """
+
+    def __init__(self, heads: int, head_size: int, size: int) -> None:
+        self.heads, self.head_size, self.size = heads, head_size, size
+        self.state_size = heads * head_size * size
+
+    def __call__(self, x: Tensor, step: Tensor, b: Tensor, c: Tensor, *, rates: Weight) -> Tensor:
+        """`x` and the result are (tokens, heads, head_size), `b` and `c` (tokens, groups, size).
+
+        `step` is (tokens, heads). `rates` is (heads, size), or (heads, 1).
+        """
+        tokens = x.shape[0]
+        fits = (
+            x.shape == (tokens, self.heads, self.head_size)
+            and step.shape == (tokens, self.heads)
+            and b.shape == c.shape == (tokens, b.shape[1], self.size)
+            and self.heads % b.shape[1] == 0
+            and rates.exact
+            and rates.shape in ((self.heads, self.size), (self.heads, 1))
+        )
+        require(fits, f"a scan of {self.heads} heads", x, step, b, c)
+        self._rates = (rates,)
+        return self._recur("scan", (x, step, b, c), x.shape)
+
+    @property
+    def rates(self) -> Weight:
+        return self._rates[0]

@@ -1,5 +1,6 @@
-"""Rotary position embedding, with linear, YaRN and Llama 3 scaling."""
+"""Rotary position embedding, with linear, YaRN, Llama 3 and LongRoPE scaling."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,22 @@ class Rope(Module):
         self.magnitude = config.rope_magnitude
         """On top of the 1 + 0.1 ln(stretch) that YaRN applies."""
         self.weight: Weight | None = Weight(self.size // 2, optional=True)
+        self._divisors: NDArray[np.float32] | None = None
+
+    def divisors(self, context: int) -> Weight | NDArray[np.float32] | None:
+        """Of each pair's frequency, for a model that is loaded with this context."""
+        return self.weight or self._divisors
+
+    def smooth_yarn(self) -> "Rope":
+        """Let YaRN's ramp start and end between two pairs, which ggml's own cannot."""
+        if self.yarn_mix:
+            turns = self.trained_context / (2 * np.pi * np.array(self.yarn_betas))
+            ends = (self.size * np.log(turns) / (2 * math.log(self.base))).clip(0, self.size - 1)
+            kept = np.interp(np.arange(self.size // 2), ends, [self.yarn_mix, 0])
+            self._divisors = (1 / (kept + (1 - kept) / self.stretch)).astype(np.float32)
+            self.magnitude *= 1 + 0.1 * math.log(self.stretch)
+            self.stretch, self.yarn_mix = 1.0, 0.0
+        return self
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         fits = (
@@ -43,6 +60,9 @@ class Rope(Module):
 
     def derive_weights(self, hf_config: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
         rope = hf_rope(hf_config)
+        if rope["rope_type"] == "proportional":  # The pairs after this share do not turn.
+            still = np.arange(self.size // 2) >= int(rope["partial_rotary_factor"] * self.size / 2)
+            return {"weight": np.where(still, 1e30, 1).astype(np.float32)}
         if rope["rope_type"] != "llama3":
             return {}
         # Pairs that turn often within the trained context keep their frequency, those that turn
@@ -51,6 +71,44 @@ class Rope(Module):
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         return {"weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
+
+
+class PlainRope(Rope):
+    """With no scaling and a base of its own, for the layers that have a window."""
+
+    def __init__(self, config: DecoderConfig, *, base: float, size: int = 0) -> None:
+        plain = {"rope_base": base, "rope_scaling": "none", "rope_magnitude": 1.0}
+        super().__init__(config.model_copy(update=plain | {"rope_size": size or config.rope_size}))
+        self.weight = None
+
+    def derive_weights(self, hf_config: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
+        return {}
+
+
+class LongRope(Rope):
+    """As in llama.cpp, the long factors serve whenever the context is beyond the trained one."""
+
+    flat = True
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
+        self.weight = None
+        self.rope_factors_short = _Factors(self.size, "short_factor")
+        self.rope_factors_long = _Factors(self.size, "long_factor")
+
+    def divisors(self, context: int) -> Weight | None:
+        long = context > self.trained_context
+        return (self.rope_factors_long if long else self.rope_factors_short).weight
+
+
+class _Factors(Module):
+    def __init__(self, size: int, hf_name: str) -> None:
+        self.weight: Weight | None = Weight(size // 2, optional=True)
+        self._size, self._hf_name = size, hf_name
+
+    def derive_weights(self, hf_config: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
+        factors = hf_rope(hf_config).get(self._hf_name)
+        return {"weight": np.array(factors, np.float32).reshape(self._size // 2)} if factors else {}
 
 
 def interleave_halves(rows: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:

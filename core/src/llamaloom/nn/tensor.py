@@ -30,12 +30,13 @@ class Tensor:
         return f"Tensor({self.op}, {self.shape})"
 
     def __add__(self, other: "Tensor | Weight") -> "Tensor":
+        """As with `*`, the other may have axes of size 1, and a weight has none for the tokens."""
         return self._elementwise("add", other)
 
     def __mul__(self, other: "Tensor | Weight | float") -> "Tensor":
         if isinstance(other, Tensor | Weight):
             return self._elementwise("multiply", other)
-        return Tensor("scale", (self,), self.shape, float(other))
+        return self if other == 1 else Tensor("scale", (self,), self.shape, float(other))
 
     def split_heads(self, head_size: int) -> "Tensor":
         """(tokens, heads * head_size) to (tokens, heads, head_size)."""
@@ -45,6 +46,12 @@ class Tensor:
 
     def join_heads(self) -> "Tensor":
         return Tensor("reshape", (self,), (self.shape[0], math.prod(self.shape[1:])))
+
+    def repeat_heads(self, times: int) -> "Tensor":
+        """Each head so many times in a row."""
+        require(len(self.shape) == 3 and times > 0, f"{times} repeats of each head", self)
+        tokens, heads, size = self.shape
+        return Tensor("repeat", (self,), (tokens, heads * times, size)) if times > 1 else self
 
     def split(self, *widths: int) -> tuple["Tensor", ...]:
         """Cut the last axis into parts."""
@@ -58,11 +65,16 @@ class Tensor:
 
     def _elementwise(self, op: str, other: "Tensor | Weight") -> "Tensor":
         if isinstance(other, Weight):
-            fits = len(self.shape) > 1 and other.shape == self.shape[-1:]
+            fits = len(other.shape) < len(self.shape) and _spreads(other.shape, self.shape)
             require(fits, f"{op} with a weight of {other.shape}", self)
             return Tensor(f"{op}_weight", (self,), self.shape, other)
-        require(other.shape == self.shape, op, self, other)
+        alike = len(other.shape) == len(self.shape) and other.shape[0] == self.shape[0]
+        require(alike and _spreads(other.shape, self.shape), op, self, other)
         return Tensor(op, (self, other), self.shape)
+
+
+def _spreads(shape: tuple[int, ...], over: tuple[int, ...]) -> bool:
+    return all(size in (1, whole) for size, whole in zip(shape[::-1], over[::-1], strict=False))
 
 
 def require(fits: bool, operation: str, *operands: Tensor) -> None:

@@ -13,7 +13,7 @@ from ..ggml.library import Handle
 from ..ggml.types import TensorType
 from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
-from .graph import Graph
+from .graph import Fill, Graph
 from .lowering import Rule
 
 BLOCK = 256
@@ -56,16 +56,29 @@ class Rows(NamedTuple):
 
 
 class Attention(abc.ABC):
-    def __init__(self, key_type: TensorType, value_type: TensorType) -> None:
-        self.key_type, self.value_type = key_type, value_type
+    """If `windowed`, its layers' memory is in the pool that `memory.Windows` hands out."""
+
+    def __init__(
+        self, key_type: TensorType, value_type: TensorType, *, windowed: bool = False
+    ) -> None:
+        self.key_type, self.value_type, self.windowed = key_type, value_type, windowed
 
     @property
     def rules(self) -> dict[str, Rule]:
         return {"remember": self.remember, "attend": self.attend}
 
     def bytes_per_token(self, layer: nn.Attention) -> int:
-        shape = layer.kv_heads, layer.head_size
-        return self.key_type.nbytes(shape) + self.value_type.nbytes(shape)
+        keys = self.key_type.nbytes((layer.kv_heads, layer.head_size))
+        return keys + self.value_type.nbytes((layer.kv_heads, layer.value_size))
+
+    def seen(self, step: Step) -> Step:
+        """With the pages of its own pool."""
+        return step.windowed if self.windowed else step
+
+    def input(self, g: Graph, name: str, kind: TensorType, shape: Shape, fill: Fill) -> Handle:
+        if not self.windowed:
+            return g.step_input(name, kind, shape, fill)
+        return g.step_input(f"windows' {name}", kind, shape, lambda step: fill(step.windowed))
 
     @abc.abstractmethod
     def pools(self, layer: nn.Attention, slots: int) -> list[tuple[TensorType, Shape]]:

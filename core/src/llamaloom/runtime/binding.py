@@ -10,7 +10,7 @@ from .. import nn
 from ..config.validation import describe
 from ..errors import LlamaloomError, ModelFileError, PluginError, UnsupportedError
 from ..modelfile import ModelFile
-from ..plugins import Plugins
+from ..plugins import TUTORIAL, Plugins
 
 _MOST_PROBLEMS_SHOWN = 20
 
@@ -30,7 +30,8 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
     try:
         family = plugins.architectures.load(name)
     except PluginError as error:
-        raise PluginError(f"{file.path} cannot be run. {error}") from error
+        hint = "" if name in plugins.architectures.offers else f" {TUTORIAL}"
+        raise PluginError(f"{file.path} cannot be run. {error}{hint}") from error
     if not file.tensors:
         raise ModelFileError(
             f"{file.path} holds no weights. Pass the whole model, or load this with vocab_only."

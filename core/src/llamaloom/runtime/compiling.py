@@ -13,6 +13,7 @@ from ..ggml.types import I32
 from ..ggml.workspace import Work
 from ..memory import Step
 from . import recurrent
+from .attention import Rows
 from .graph import Graph
 from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
 from .parts import subjects
@@ -45,6 +46,12 @@ class Moves(NamedTuple):
 
     sources: list[int]
     targets: list[int]
+    windowed: bool
+    """Which of the two pools they are in."""
+
+    def frames(self, side: int, windowed: bool) -> list[int]:
+        """In the other pool, a frame is copied onto itself."""
+        return (self.sources, self.targets)[side] if windowed == self.windowed else [0] * MOVES
 
 
 @dataclass(frozen=True)
@@ -78,14 +85,14 @@ class Compiler:
             self._rules |= OwnProducts(plan.products, plan.placements).rules
 
     def shape_of(self, step: Step, names: tuple[str, ...], *, top: bool) -> Shape:
-        extents = tuple([attention.extent(step) for attention in self._attentions])
+        extents = tuple([attention.extent(attention.seen(step)) for attention in self._attentions])
         return Shape(len(step.tokens), len(step.outputs), names, extents, step.rectangles(), top)
 
     def largest_shapes(self) -> tuple[Shape, Shape]:
         """Of a step of one token, and of a step of many."""
         plan = self._plan
         tokens = min(plan.batch if plan.causal else plan.batch - 1 + plan.context, plan.slots)
-        names, extents = (plan.survey.result,), (plan.slots,) * len(self._attentions)
+        names, extents = (plan.survey.result,), tuple(map(plan.slots_of, self._attentions))
         answers = min(plan.parallel, tokens) - 1
         rectangles = (((answers, 1),) if answers else ()) + ((1, tokens - answers),)
         return (
@@ -102,6 +109,7 @@ class Compiler:
             stored=self._stored,
             extents=dict(zip(self._attentions, shape.extents, strict=True)),
             threads=plan.threads if shape.tokens == 1 else plan.batch_threads,
+            context_length=plan.context,
             rectangles=shape.rectangles,
             on_gpus=plan.uses_gpus,
             exact_sums=self._exact_sums,
@@ -126,19 +134,18 @@ class Compiler:
         graph = Graph(_MOST_TENSORS_PER_OPERATION * len(layers), stored=self._stored)
         writes, pins = [], []
         for layer in layers:
-            for pool, rows in zip(
-                graph.stored(layer), plan.attentions[layer].rows(layer), strict=True
-            ):
+            attention = plan.attentions[layer]
+            for pool, rows in zip(graph.stored(layer), attention.rows(layer), strict=True):
                 sources, targets = (
                     graph.step_input(
-                        f"{side} of {rows}",
+                        f"side {side} of {rows}, {attention.windowed}",
                         I32,
                         (MOVES * rows.per_page,),
-                        functools.partial(lambda rows, i, moves: rows.of(moves[i]), rows, index),
+                        functools.partial(_moved_rows, rows, side, attention.windowed),
                     )
-                    for index, side in enumerate(Moves._fields)
+                    for side in (0, 1)
                 )
-                table = graph.view(pool, rows.shape(plan.slots))
+                table = graph.view(pool, rows.shape(plan.slots_of(attention)))
                 pins.append((taken := graph.op("get_rows", table, sources), plan.memories[layer]))
                 writes.append(graph.op("set_rows", table, taken, targets))
         size = graph.count + 2 * len(layers)
@@ -184,6 +191,10 @@ class Compiler:
             )
 
         return takes_deferred(rule)
+
+
+def _moved_rows(rows: Rows, side: int, windowed: bool, moves: Moves) -> Any:
+    return rows.of(moves.frames(side, windowed))
 
 
 def _likeliest(g: Graph, logits: Handle, shape: tuple[int, ...], count: int) -> list[Handle]:

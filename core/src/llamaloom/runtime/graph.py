@@ -22,6 +22,7 @@ class Graph(Arena):
         stored: Mapping[object, Handle],
         extents: Mapping[object, int] | None = None,
         threads: int = 1,
+        context_length: int = 0,
         rectangles: tuple[tuple[int, int], ...] = (),
         on_gpus: bool = False,
         exact_sums: Container[nn.Weight] = (),
@@ -33,6 +34,7 @@ class Graph(Arena):
         self.exact_sums = exact_sums
         """The weights whose products must be asked to be summed in F32."""
         self.threads = threads
+        self.context_length = context_length
         self.rectangles = rectangles
         """See `Step.rectangles`."""
         self.shared: dict[object, Handle] = {}

@@ -25,6 +25,7 @@ _LEAST_FITTED_CONTEXT = 4096
 _MOST_SHARED_GPU_SLOTS = 32768
 _LEAST_ENCODER_SLOTS = 2048  # Short texts fill their pages badly.
 _MOST_KEPT_STATES = 256
+_KEPT_WINDOWS = 2
 _TOP = 128
 
 
@@ -51,7 +52,13 @@ class Layout:
         self._threads = self._thread_count(options.n_threads, machine.cores)
         self._batch_threads = self._thread_count(options.n_threads_batch, self._threads)
         self._states = _count_states(model, options)
-        self._causal = all(layer.causal for layer in model.layers_of(nn.Attention))
+        attending = model.layers_of(nn.Attention)
+        self._causal = all(layer.causal or layer.sees for layer in attending)
+        # A recurrent model goes on only from kept states, with which windows do not keep step.
+        windows = [layer.window for layer in attending if self._causal and not self._states]
+        self._window = max(windows, default=0)
+        # A decoder's answer follows the encoder's text in one sequence.
+        self._own_context = int(model.config.context_length) * (1 + (model.start_token is not None))
         self.plan = functools.cache(self._plan)
 
     def sizes(self) -> list[Size]:
@@ -76,7 +83,7 @@ class Layout:
         """The most that are wanted, and the least that will do."""
         if self._options.n_ctx:
             return self._options.n_ctx, self._options.n_ctx
-        own = min(int(self._model.config.context_length), MAX_CONTEXT)
+        own = min(self._own_context, MAX_CONTEXT)
         wanted = max(own, min(own * self._options.n_parallel, _MOST_SHARED_GPU_SLOTS))
         least = min(wanted, _LEAST_FITTED_CONTEXT)
         layers = self._model.layers_of(nn.Attention)
@@ -101,7 +108,7 @@ class Layout:
                     )
                     placed.refusals[f"{refusal}, so it stays on the CPU."] = None
         attentions = {
-            layer: placer.attention(device)
+            layer: placer.attention(device, bool(self._window and layer.window))
             for layer, device in memories.items()
             if isinstance(layer, nn.Attention)
         }
@@ -122,7 +129,7 @@ class Layout:
             placements=placed.placements,
             memories=memories,
             attentions=attentions,
-            attention=[placer.attention(cpu), *attentions.values()][-1],
+            attention=[placer.attention(cpu, False), *attentions.values()][-1],
             products=placer.products,
             helper=helper if placed.offloaded else None,
             offloaded=frozenset(placed.offloaded),
@@ -131,6 +138,8 @@ class Layout:
             causal=self._causal,
             context=min(context, surveyed.limits.get("positions", context)),
             slots=self._whole(slots),
+            window=self._window,
+            window_slots=self._window_slots(slots),
             parallel=options.n_parallel,
             states=self._states,
             kept_pages=(options.cache_ram << 20) // (per_token * PAGE_SIZE),
@@ -152,7 +161,7 @@ class Layout:
         options = self._options
         if options.n_ctx:
             return options.n_ctx, options.n_ctx
-        own = int(self._model.config.context_length)
+        own = self._own_context
         slots = min(own, MAX_CONTEXT)
         if self._machine.free is not None:
             on_host = [layer for layer, device in memories.items() if device.is_cpu]
@@ -174,15 +183,25 @@ class Layout:
         return not moved and probes.finds_top(output, _TOP, size)
 
     def _keeps(self, gpu: Device, memory: nn.Module, slots: int) -> bool:
-        return self._placer.keeps(gpu, memory, slots=self._whole(slots), states=self._states)
+        slots = self._window_slots(slots) if self._is_windowed(memory) else self._whole(slots)
+        return self._placer.keeps(gpu, memory, slots=slots, states=self._states)
+
+    def _is_windowed(self, memory: nn.Module) -> bool:
+        return isinstance(memory, nn.Attention) and bool(self._window and memory.window)
+
+    def _window_slots(self, slots: int) -> int:
+        """A window for each running sequence, a step's tokens, and some for the prefix cache."""
+        windows = (self._options.n_parallel + _KEPT_WINDOWS) * (self._window + 3 * PAGE_SIZE)
+        return whole_blocks(min(slots, windows + self._batch)) if self._window else 0
 
     def _whole(self, slots: int) -> int:
         return whole_blocks(slots if self._causal else max(slots, _LEAST_ENCODER_SLOTS))
 
     def _bytes_per_token(self, memory: nn.Module) -> int:
-        if not isinstance(memory, nn.Attention):
+        """What grows with the context."""
+        if not isinstance(memory, nn.Attention) or self._is_windowed(memory):
             return 0
-        return self._placer.attention(self._machine.cpu).bytes_per_token(memory)
+        return self._placer.attention(self._machine.cpu, False).bytes_per_token(memory)
 
     def _thread_count(self, asked: int, default: int) -> int:
         return min(asked if asked > 0 else default, self.most_threads)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from .. import nn
+from ..ggml.arena import Shape
 from ..ggml.library import Handle
 from ..ggml.types import F32, I32
 from ..nn import Tensor
@@ -17,6 +20,9 @@ Rule = Callable[..., Any]
 _Rule = TypeVar("_Rule", bound=Rule)
 _ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
 _MOST_ADDED_EXPERTS = 32
+_TINY = 1e-20
+_GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
+_GATES |= {"clamped": "swiglu_oai"}
 
 
 @dataclass
@@ -97,10 +103,39 @@ def _choose(g: Graph, node: Tensor, scores: Handle) -> Handle:
     return g.reshape(g.op("argsort_top_k", scores, node.shape[1]), node.shape)
 
 
-def _blend(g: Graph, node: Tensor, each: Handle, scores: Handle, chosen: Handle) -> Handle:
+def _picked(g: Graph, scores: Handle, chosen: Handle, shape: Shape, count: int) -> Handle:
+    """From (rows, many) scores, the (rows, count) that `chosen` names."""
+    return g.reshape(g.op("get_rows", g.reshape(scores, (*shape, 1)), chosen), (shape[0], count))
+
+
+def _pick(g: Graph, node: Tensor, scores: Handle, chosen: Handle) -> Handle:
+    picked = _picked(g, scores, chosen, node.inputs[0].shape, node.shape[1])
+    if not node.subject:
+        return picked
+    return g.op("div", picked, g.op("scale_bias", g.op("sum_rows", picked), 1, _TINY))
+
+
+def _best_groups(g: Graph, node: Tensor, scores: Handle) -> Handle:
+    (tokens, count), (groups, used, counted) = node.shape, node.subject
+    shape = tokens * groups, count // groups
+    rows = g.reshape(scores, shape)
+    best = g.reshape(g.op("argsort_top_k", rows, counted), (shape[0], counted))
+    merits = g.reshape(g.op("sum_rows", _picked(g, rows, best, shape, counted)), (tokens, groups))
+    kept = g.reshape(g.op("argsort_top_k", merits, used), (tokens, used))
+    grouped = g.reshape(scores, (tokens, groups, shape[1]))
+    ruled_out = g.op("scale_bias", grouped, 0, -1 / _TINY)
+    return g.reshape(g.op("set_rows", ruled_out, g.op("get_rows", grouped, kept), kept), node.shape)
+
+
+def _expert_scales(g: Graph, node: Tensor, chosen: Handle) -> Handle:
+    table = g.reshape(g.stored(node.subject), (*node.subject.shape, 1))
+    return g.reshape(
+        g.op("get_rows", table, g.reshape(chosen, (math.prod(node.shape),))), node.shape
+    )
+
+
+def _blend(g: Graph, node: Tensor, each: Handle, shares: Handle) -> Handle:
     tokens, used, width = node.inputs[0].shape
-    best = g.op("get_rows", g.reshape(scores, (*node.inputs[1].shape, 1)), chosen)
-    shares = g.op("soft_max_ext", g.reshape(best, (tokens, used)), None, 1, 0)
     weighted = g.op("mul", each, g.reshape(shares, (tokens, used, 1)))
     if g.on_gpus and 1 < used <= _MOST_ADDED_EXPERTS:  # Metal has no repeat_back.
         parts = [
@@ -133,11 +168,16 @@ def _rope(g: Graph, node: Tensor, x: Handle, positions: Handle) -> Handle:
 
 
 def rotate(g: Graph, rope: nn.Rope, x: Handle, positions: Handle, *, interleaved: bool) -> Handle:
+    divisors = rope.divisors(g.context_length)
+    if isinstance(divisors, np.ndarray):
+        table = g.step_input(f"divisors {id(rope)}", F32, divisors.shape, lambda _: divisors)
+    else:
+        table = divisors and g.stored(divisors)
     return g.op(
         "rope_ext",
         x,
         positions,
-        g.stored(rope.weight) if rope.weight else None,
+        table,
         rope.size,
         _ROPE_INTERLEAVED if interleaved else _ROPE_HALVES,
         rope.trained_context,
@@ -147,6 +187,37 @@ def rotate(g: Graph, rope: nn.Rope, x: Handle, positions: Handle, *, interleaved
         rope.magnitude,
         *rope.yarn_betas,
     )
+
+
+def _by_head(g: Graph, node: Tensor, x: Handle) -> Handle:
+    product = _product(g, "mul_mat", node.subject.weight, g.op("cont", g.swap_outer(x)))
+    return g.reshape(g.swap_outer(product), node.shape)
+
+
+def _repeat(g: Graph, node: Tensor, x: Handle) -> Handle:
+    tokens, heads, size = node.inputs[0].shape
+    apart = g.reshape(x, (tokens, heads, 1, size))
+    return g.reshape(
+        g.op("repeat_4d", apart, size, node.shape[1] // heads, heads, tokens), node.shape
+    )
+
+
+def _by_position(g: Graph, node: Tensor) -> Handle:
+    def fill(step: Any) -> Any:
+        return np.ascontiguousarray(node.subject(np.asarray(step.positions)), np.float32)
+
+    return g.step_input(f"by position {hash(node.subject)}", F32, node.shape, fill)
+
+
+def _text_mean(g: Graph, node: Tensor, x: Handle) -> Handle:
+    def fill(step: Any) -> Any:
+        shares = np.zeros((node.shape[0],) * 2, np.float32)
+        for member in step.members:
+            shares[np.ix_(member.rows, member.rows)] = 1 / len(member.rows)
+        return shares
+
+    shares = g.step_input("means", F32, (node.shape[0],) * 2, fill)
+    return g.product_in_f32(g.op("cont", g.op("transpose", x)), shares)
 
 
 def _select(g: Graph, node: Tensor, x: Handle) -> Handle:
@@ -177,7 +248,19 @@ RULES: dict[str, Rule] = {
     "choose": _choose,
     "expert_gate": _expert_gate,
     "experts": lambda g, node, x, chosen: expert_product(g, node, node.subject, x, chosen),
+    "expert_bias": lambda g, node, x, chosen: g.op("add_id", x, g.stored(node.subject), chosen),
+    "expert_scales": _expert_scales,
+    "best_groups": _best_groups,
+    "pick": _pick,
     "blend": _blend,
+    "glu": lambda g, node, a, b: g.op(_GATES[node.subject[0]], a, b, *node.subject[1:]),
+    "join": lambda g, node, a, b: g.op("concat", a, b, 0),
+    "normalize": lambda g, node, x: g.op("rms_norm", x, node.subject),
+    "by_head": _by_head,
+    "repeat": _repeat,
+    "by_position": _by_position,
+    "text_mean": _text_mean,
+    "recall": lambda g, node: g.stored(node.subject),
     "rms_norm": _rms_norm,
     "rope": _rope,
     "select": _select,

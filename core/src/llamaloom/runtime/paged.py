@@ -20,8 +20,8 @@ _LEAST_EXTENT = 1024
 
 
 class OwnAttention(Attention):
-    def __init__(self, kernels: PagedAttention, key_type: TensorType, value_type: TensorType):
-        super().__init__(key_type, value_type)
+    def __init__(self, kernels: PagedAttention, *types: TensorType, windowed: bool = False):
+        super().__init__(*types, windowed=windowed)
         self.kernels = kernels
 
     @property
@@ -65,7 +65,7 @@ class OwnAttention(Attention):
             pool=g.stored(layer)[0],
             key_type=self.key_type,
             value_type=self.value_type,
-            table=g.step_input("page table", I32, (size,), lambda step: step.page_table(size)),
+            table=self.input(g, "page table", I32, (size,), lambda step: step.page_table(size)),
             tokens=tokens,
             longest=g.extents[self],
         )

@@ -56,7 +56,7 @@ def divide(model: nn.Model) -> Parts:
             layer.memories.append(module)
         if isinstance(module, nn.Linear | nn.Experts) and module.weight:  # Some are optional.
             parts.products.add(module.weight)
-        if isinstance(module, nn.Experts):
+        if isinstance(module, nn.Experts) and module.weight:
             parts.experts.add(module.weight)
     if not layers:
         output.weights, output.memories = first.weights, first.memories

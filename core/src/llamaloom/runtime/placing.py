@@ -152,23 +152,24 @@ class Placer:
             return Placement(tensor, shape, buffer_type=layout)
         return Placement(tensor, shape, mapped=options.use_mmap)
 
-    def _attention(self, device: Device) -> Attention:
+    def _attention(self, device: Device, windowed: bool) -> Attention:
         options, types, layers = self._options, self.types, self._attending
         backend = self._machine.backends[members(device)[0]].backend
-        if options.flash_attn is False:
-            return PlainAttention(*types)
+        if options.flash_attn is False or any(layer.bias for layer in layers):
+            return PlainAttention(*types, windowed=windowed)
         own = backend.attention(device.features) if options.kernels and device.is_cpu else None
-        if own and all(own.supports(layer, *types) for layer in layers):
-            return OwnAttention(own, *types)
+        usual = not any(layer.alibi or layer.sees for layer in layers)
+        if own and usual and all(own.supports(layer, *types) for layer in layers):
+            return OwnAttention(own, *types, windowed=windowed)
         needed = options.flash_attn or types[1].block > 1 or len(members(device)) > 1
         flash = needed or (backend.flash_attention and self._flashes(device))
-        return (FlashAttention if flash else PlainAttention)(*types)
+        return (FlashAttention if flash else PlainAttention)(*types, windowed=windowed)
 
     def _ask_for_flash(self, device: Device) -> bool:
         # A worker claims every operation, but most GPUs need keys and values of one type.
         if members(device)[0].remote and self.types[0] is not self.types[1]:
             return False
-        heads = {(layer.heads, layer.kv_heads, layer.head_size) for layer in self._attending}
+        heads = {(a.heads, a.kv_heads, (a.head_size, a.value_size)) for a in self._attending}
         return all(probes.flashes(device, *sizes, self.types) for sizes in heads)
 
     def keeps(self, device: Device, layer: nn.Module, *, slots: int, states: int) -> bool:
@@ -176,9 +177,10 @@ class Placer:
         layout: list[tuple[TensorType, Shape]] = []
         if isinstance(layer, nn.Attention):
             # To attend on the CPU would be to copy all of the layer's memory there in each step.
-            if isinstance(self.attention(device), FlashAttention) and not self._flashes(device):
+            attention = self.attention(device, False)
+            if isinstance(attention, FlashAttention) and not self._flashes(device):
                 return False
-            layout = self.attention(device).pools(layer, slots)
+            layout = attention.pools(layer, slots)
         elif isinstance(layer, nn.Recurrent):
             layout = [(F32, (1 + states, layer.state_size))]
         return all(self.stores_rows(device, *tensor) for tensor in layout)
@@ -186,12 +188,17 @@ class Placer:
 
 def _cache_types(layers: list[nn.Attention], options: LoadOptions) -> tuple[TensorType, TensorType]:
     keys, values = (TYPES_BY_NAME[n.upper()] for n in (options.cache_type_k, options.cache_type_v))
-    for kind in keys, values:
-        if unfit := [layer.head_size for layer in layers if layer.head_size % kind.block]:
+    for kind, name in (keys, "head_size"), (values, "value_size"):
+        if unfit := [size for layer in layers if (size := getattr(layer, name)) % kind.block]:
             raise UnsupportedError(
                 f"{kind.name} KV memory needs heads of a multiple of {kind.block} values, and this "
                 f"model's have {unfit[0]}. Use f16."
             )
+    if (options.flash_attn or values.block > 1) and any(layer.bias for layer in layers):
+        raise UnsupportedError(
+            "This model adds a bias to its attention, so it can have neither flash attention nor "
+            "quantized values. Leave -fa on auto and -ctv on f16."
+        )
     if options.flash_attn is False and values.block > 1:
         raise UnsupportedError(
             f"{values.name} values need flash attention. Leave -fa on auto, or use -ctv f16."

@@ -69,6 +69,9 @@ class Plan:
     """The most tokens in one sequence."""
     slots: int
     """The tokens that the pool holds, over all sequences."""
+    window: int
+    """The largest, if the layers that have one keep their memory in a pool of their own."""
+    window_slots: int
     parallel: int
     """The most sequences that run together."""
     states: int
@@ -102,12 +105,20 @@ class Plan:
     def uses_gpus(self) -> bool:
         return any(device.has_memory for device in self.devices)
 
+    @property
+    def encodes(self) -> bool:
+        """Whether each sequence starts with a source, which an encoder reads in one step."""
+        return self.model.start_token is not None
+
+    def slots_of(self, attention: Attention) -> int:
+        return self.window_slots if attention.windowed else self.slots
+
     @functools.cached_property
     def stores(self) -> dict[nn.Module, list[Store]]:
         stores = {}
         for layer in self.memories:
             if isinstance(layer, nn.Attention):
-                layout = self.attentions[layer].pools(layer, self.slots)
+                layout = self.attentions[layer].pools(layer, self.slots_of(self.attentions[layer]))
             elif isinstance(layer, nn.Recurrent):
                 layout = [(F32, (1 + self.states, layer.state_size))]
             path = self.parts.paths[layer]

@@ -16,7 +16,7 @@ from ..ggml.arena import Arena
 from ..ggml.devices import Device
 from ..ggml.library import Handle
 from ..ggml.types import TensorType, dequantize, quantize
-from ..memory import PAGE_SIZE, Frames, Prefix
+from ..memory import PAGE_SIZE, Frames, Prefix, Windows
 from .attention import BLOCK, BLOCK_PAGES, Bytes, hadamard
 from .plan import Plan, Store
 
@@ -31,7 +31,10 @@ class Memory:
     key_type: TensorType
     value_type: TensorType
     parts: Sequence[Bytes]
-    """Each attention layer's keys and values, a row for each token. Then each F32 state."""
+    """Each attention layer's keys and values, a row for each token. Then each F32 state.
+
+    A layer with a window leaves out the pages of 16 that lie wholly before the model's largest.
+    """
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,15 @@ class Pool:
     """It lasts until `resources` is closed. `settle` waits for the devices, or raises."""
 
     def __init__(
-        self, plan: Plan, frames: Frames, resources: ExitStack, *, settle: Callable[[], None]
+        self,
+        plan: Plan,
+        frames: Frames,
+        windows: Windows | None,
+        resources: ExitStack,
+        *,
+        settle: Callable[[], None],
     ) -> None:
-        self._plan, self._frames, self._settle = plan, frames, settle
+        self._plan, self._frames, self._windows, self._settle = plan, frames, windows, settle
         self._arenas: list[Arena] = []
         self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.stores}
         self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
@@ -84,11 +93,13 @@ class Pool:
                 self._views[layer] = attention.by_page(layer, data)
         self._recurrent = [layer for layer in plan.stores if layer not in plan.attentions]
 
-    def move_on_host(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def move_on_host(
+        self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool
+    ) -> None:
         """Copy frames, all at once. A graph does the same on GPUs."""
         origin, place = np.divmod(sources, BLOCK_PAGES), np.divmod(targets, BLOCK_PAGES)
-        for views in self._views.values():
-            for view in views:
+        for layer, views in self._views.items():
+            for view in views if self._plan.attentions[layer].windowed == windowed else ():
                 view[place] = view[origin]
 
     def read(self, prefix: Prefix) -> Memory:
@@ -98,35 +109,37 @@ class Pool:
             for layer, attention in plan.attentions.items():
                 with self._pages(layer, prefix, changes=False) as (views, where):
                     both = attention.to_rows(layer, [view[where] for view in views])
-                parts += [rows[: prefix.length].reshape(-1) for rows in both]
+                parts += [rows[: self._rows(layer, prefix.length)].reshape(-1) for rows in both]
             for other in self._recurrent:
                 [states], row = self._tensors[other], np.array([prefix.state])
                 parts += list(states.fetch(row) if states.data is None else states.data[row])
         self._settle()
         types = plan.attention.key_type, plan.attention.value_type
-        return Memory(prefix.length, bool(self._recurrent), *types, parts)
+        return Memory(prefix.length, self._only_whole(prefix.length), *types, parts)
 
     def write(self, prefix: Prefix, memory: Memory) -> None:
         """Fill a prefix that nothing else holds with the start of `memory`."""
         sizes = [part.size for part in memory.parts]
-        if sizes != list(self._sizes(memory)) or memory.recurrent != bool(self._recurrent):
+        if sizes != list(self._sizes(memory)) or memory.recurrent != self._only_whole(
+            memory.length
+        ):
             raise StateError("The state does not have this model's layers. Make it again.")
         self._settle()
         parts = iter(memory.parts)
 
-        def rows(layer: nn.Attention, stored: TensorType, wanted: TensorType) -> Bytes:
-            data = next(parts).reshape(memory.length, -1)[: prefix.length]
+        def rows(layer: nn.Attention, size: int, stored: TensorType, wanted: TensorType) -> Bytes:
+            data = next(parts).reshape(self._rows(layer, memory.length), -1)[: prefix.length]
             if stored is not wanted:
                 values = dequantize(data, stored)
                 if stored.block != wanted.block:
-                    matrix = hadamard(layer.head_size)
+                    matrix = hadamard(size)
                     values = values.reshape(-1, len(matrix)) @ matrix
                 data = quantize(values.reshape(len(data), -1), wanted)
             return np.pad(data, ((0, -len(data) % PAGE_SIZE), (0, 0)))
 
         for layer, attention in self._plan.attentions.items():
-            keys = rows(layer, memory.key_type, attention.key_type)
-            values = rows(layer, memory.value_type, attention.value_type)
+            keys = rows(layer, layer.head_size, memory.key_type, attention.key_type)
+            values = rows(layer, layer.value_size, memory.value_type, attention.value_type)
             with self._pages(layer, prefix, changes=True) as (views, where):
                 for view, new in zip(views, attention.from_rows(layer, keys, values), strict=True):
                     view[where] = new.reshape(-1, *view.shape[2:])
@@ -143,7 +156,9 @@ class Pool:
         self, layer: nn.Attention, prefix: Prefix, *, changes: bool
     ) -> Iterator[tuple[list[Bytes], tuple[Any, Any]]]:
         """Views by page, and the prefix's index in them. A GPU's blocks are copied whole."""
-        blocks, within = np.divmod(self._frames.of(prefix.pages), BLOCK_PAGES)
+        pages = prefix.pages[self._skipped(layer, prefix.length) :]
+        windows = self._windows if self._plan.attentions[layer].windowed else None
+        blocks, within = np.divmod((windows or self._frames).of(pages), BLOCK_PAGES)
         if layer in self._views:
             yield self._views[layer], (blocks, within)
             return
@@ -175,18 +190,30 @@ class Pool:
             self.sizes[device] = resources.enter_context(closing(own)).size
         offset = 0
         for (layer, _), handle, size in zip(stores, handles, sizes, strict=True):
-            pieces, data = (
-                plan.slots // BLOCK if layer in plan.attentions else 1 + plan.states,
-                None,
-            )
+            pieces, data = 1 + plan.states, None
+            if isinstance(layer, nn.Attention):
+                pieces = plan.slots_of(plan.attentions[layer]) // BLOCK
             if device.is_cpu:
                 host.place(handle, offset)
                 data = host.bytes[offset : offset + size].reshape(pieces, -1)
                 offset += buffers.aligned(size)
             self._tensors[layer].append(_Tensor(handle, size // pieces, data))
 
+    def _skipped(self, layer: nn.Attention, length: int) -> int:
+        """The first pages, which a layer with a window will not read again."""
+        return self._windows.first(length) if self._windows and layer.window else 0
+
+    def _rows(self, layer: nn.Attention, length: int) -> int:
+        return length - PAGE_SIZE * self._skipped(layer, length)
+
+    def _only_whole(self, length: int) -> bool:
+        return bool(self._recurrent or (self._windows and self._windows.first(length)))
+
     def _sizes(self, memory: Memory) -> Iterator[int]:
         for layer in self._plan.attentions:
-            for kind in memory.key_type, memory.value_type:
-                yield memory.length * kind.nbytes((layer.kv_heads, layer.head_size))
+            for kind, size in (
+                (memory.key_type, layer.head_size),
+                (memory.value_type, layer.value_size),
+            ):
+                yield self._rows(layer, memory.length) * kind.nbytes((layer.kv_heads, size))
         yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)

@@ -54,7 +54,8 @@ class OwnProducts:
     @takes_deferred
     def _add(self, g: Graph, node: Tensor, a: Any, b: Any) -> Handle:
         for product, other in ((b, a), (a, b)):
-            if isinstance(product, Deferred) and product.node.op == "project":
+            whole = node.inputs[0].shape == node.inputs[1].shape
+            if whole and isinstance(product, Deferred) and product.node.op == "project":
                 x = _activations(g, product.inputs[0], node.shape[0])
                 matrices = self._matrices(g, product.node.subject)
                 return self._products.project(g, x, matrices, residual=settle(other))[0]
@@ -117,7 +118,7 @@ class OwnProducts:
                 type=self._packed[layer.weight],
                 rows=layer.weight.shape[-2],
                 columns=layer.weight.shape[-1],
-                bias=g.stored(layer.bias) if getattr(layer, "bias", None) else None,
+                bias=g.stored(layer.bias) if isinstance(layer, nn.Linear) and layer.bias else None,
             )
             for layer in layers
         ]

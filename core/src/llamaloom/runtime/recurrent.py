@@ -8,6 +8,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from .. import nn
 from ..ggml.library import Handle
 from ..ggml.types import I32
@@ -71,5 +73,21 @@ def _delta_rule(
     return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
 
 
-STEPS = {"convolve": _by_rectangle(_convolve), "delta_rule": _by_rectangle(_delta_rule)}
+def _scan(
+    g: Graph, layer: nn.Scan, rectangle: tuple[int, int], states: Handle, *inputs: Handle
+) -> tuple[Handle, Handle]:
+    (sequences, tokens), (x, step, b, c) = rectangle, inputs
+    order = np.arange(sequences, dtype=np.int32)
+    numbers = g.step_input(f"{sequences} in order", I32, (sequences,), lambda _: order)
+    states = g.reshape(states, (sequences, layer.heads, layer.head_size, layer.size))
+    both = g.op("ssm_scan", states, x, step, g.stored(layer.rates), b, c, numbers)
+    count = sequences * tokens * layer.heads * layer.head_size
+    return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
+
+
+STEPS = {
+    "scan": _by_rectangle(_scan),
+    "convolve": _by_rectangle(_convolve),
+    "delta_rule": _by_rectangle(_delta_rule),
+}
 RULES: dict[str, Rule] = {**STEPS, "recurred": lambda g, node, parts: parts[0]}

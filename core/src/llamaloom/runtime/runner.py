@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ComputeError, InputError, LlamaloomError
+from ..errors import ComputeError, InputError, LlamaloomError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.devices import Device
 from ..ggml.executor import Brake, Executor, spread_over_numa_nodes
 from ..ggml.team import Team
 from ..ggml.workspace import Workspace
-from ..memory import PAGE_SIZE, Batch, Frames, PageTable, Step
+from ..memory import PAGE_SIZE, Batch, Frames, PageTable, Step, Windows
 from ..modelfile import ModelFile
 from ..remote.link import Link
 from .attention import BLOCK_PAGES
@@ -47,9 +47,13 @@ class Runner:
         self.plan = plan
         self.vocab_size: int = plan.model.config.vocab_size
         self.pages = PageTable(plan.slots // PAGE_SIZE, states=plan.states)
+        if plan.window:
+            self.pages.windows = Windows(self.pages, plan.window, plan.window_slots // PAGE_SIZE)
         self.brake = Brake()
         self._frames = Frames(self.pages, block=BLOCK_PAGES)
-        self._masked = any(isinstance(one, MaskedAttention) for one in plan.attentions.values())
+        self._masked = any(
+            isinstance(a, MaskedAttention) and not a.windowed for a in plan.attentions.values()
+        )
         # A team remembers only its latest graph, and must get to run each that it was given.
         self._team = any(isinstance(device, Team) for device in plan.devices)
         self._process = os.getpid() if plan.uses_gpus else None
@@ -121,7 +125,7 @@ class Runner:
         )
         if plan.lock:
             self._weights.lock()
-        self.pool = Pool(plan, self._frames, resources, settle=self._settle)
+        self.pool = Pool(plan, self._frames, self.pages.windows, resources, settle=self._settle)
         resources.callback(executor.wait)
         self._compiler = compiler = Compiler(plan, self.pool.tensors | self._weights.tensors)
         # A step of one token has a graph of its own, which outlasts the next prompt's.
@@ -141,8 +145,12 @@ class Runner:
         self, batch: Batch, names: tuple[str, ...], results: list[NDArray[Any]], *, top: bool
     ) -> None:
         self._check(batch)
+        if self.plan.encodes and _is_source(batch):
+            names = ()
         step = Step(batch, self.pages)
         try:
+            if self.pages.windows and (copies := step.enter(self.pages.windows)):
+                self._move(copies, windowed=True)
             if step.copies:
                 self._move([tuple(self._frames.of(pair)) for pair in step.copies])
             if self._masked and (swaps := self._frames.gather(step)):
@@ -173,15 +181,17 @@ class Runner:
             if not 0 <= min(numbers) <= max(numbers) < limit:
                 raise InputError(f"The model has {limit} {kind}, and a batch names {max(numbers)}.")
 
-    def _move(self, moves: Sequence[tuple[int, ...]]) -> None:
+    def _move(self, moves: Sequence[tuple[int, ...]], *, windowed: bool = False) -> None:
         """Copy frames, each (from, to). The two halves of a swap are next to each other."""
         self._executor.wait()
         for start in range(0, len(moves), MOVES):
             sources, targets = map(list, zip(*moves[start : start + MOVES], strict=True))
-            self.pool.move_on_host(sources, targets)
+            self.pool.move_on_host(sources, targets, windowed=windowed)
             if self._moves_on_gpus:
                 spare = MOVES - len(sources)
-                padded = Moves(sources + sources[:1] * spare, targets + targets[:1] * spare)
+                padded = Moves(
+                    sources + sources[:1] * spare, targets + targets[:1] * spare, windowed
+                )
                 compiled = self._graph(self._moving, None, self._compiler.moves)
                 self._compute(compiled, self._moving, padded, wait=False)
 
@@ -208,6 +218,17 @@ class Runner:
         threads = compiled.graph.threads
         if not self._executor.compute(compiled.work, workspace, threads=threads, wait=wait):
             raise Cancelled
+
+
+def _is_source(batch: Batch) -> bool:
+    """For an encoder-decoder: whether the batch is of whole sources, and not of what follows."""
+    if batch.sources is None or len(batch.sources) != len(batch.tokens) or min(batch.sources) < 1:
+        raise UnsupportedError("An encoder-decoder can only generate from a prompt.")
+    within = {position < end for position, end in zip(batch.positions, batch.sources, strict=True)}
+    rows = batch.rows_by_sequence().values()
+    if True in within and (batch.outputs or any(len(r) != batch.sources[r[0]] for r in rows)):
+        raise InputError("An encoder-decoder needs whole sources in a batch with no outputs.")
+    return True in within
 
 
 def _settle(executor: Executor, machine: Machine) -> None:

@@ -49,7 +49,8 @@ def cut_tensors(
             (layer, sinks), (q, memory) = node.subject, node.inputs
             sources = [_projection_of(x, readers) for x in (q, *memory.inputs)]
             after = _only_reader(node, readers)
-            if sinks or after is None or None in sources:
+            unusual = sinks or layer.alibi or layer.sees or layer.value_size != layer.head_size
+            if unusual or after is None or None in sources:
                 raise _unsupported("its attention is not between four plain projections")
             group = layer.heads // layer.kv_heads * layer.head_size
             run = block(after) // math.gcd(group, block(after))

@@ -1,7 +1,9 @@
 """Records a model's forward pass for one shape of batch, without the work that no output needs."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import nn
 from ..errors import LlamaloomError, PluginError
@@ -11,8 +13,9 @@ from ..nn.module import calls
 # Each row of their result depends on the same row of their inputs, and on no other.
 _ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "rms_norm"}
 _ROW_WISE |= {"choose", "expert_gate", "experts", "blend", "add_weight", "multiply_weight"}
-_ROW_WISE |= {"each", "gelu", "standardize", "unit_length", "slice"}
-_STORES = {"remember", "convolve", "delta_rule"}
+_ROW_WISE |= {"each", "gelu", "standardize", "unit_length", "slice", "glu", "join", "normalize"}
+_ROW_WISE |= {"expert_bias", "expert_scales", "best_groups", "pick", "by_head", "repeat"}
+_STORES = {"remember", "convolve", "delta_rule", "scan"}
 _RESULTS = {"logits", "embeddings", "scores"}
 
 
@@ -33,6 +36,8 @@ class Survey:
     """Of one token's row, for "logits", "embeddings", "scores" and each module that runs once."""
     limits: dict[str, int]
     """The rows of its table, for each of "tokens", "positions" and "segments" that has one."""
+    shares_memory: bool = False
+    """Whether its last layers only attend to what earlier ones remembered."""
 
     @property
     def final_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -52,10 +57,16 @@ def survey(model: nn.Model) -> Survey:
         if tensor.op == "embed":
             numbers, rows = tensor.inputs[0].op, tensor.subject.weight.shape[0]
             limits[numbers] = min(rows, limits.get(numbers, rows))
-    return Survey({name: tensor.shape[1:] for name, tensor in named.items()}, limits)
+    counts = Counter(tensor.op for tensor in operations)
+    shapes = {name: tensor.shape[1:] for name, tensor in named.items()}
+    return Survey(shapes, limits, counts["attend"] > counts["remember"] + counts["recall"])
 
 
 def trace(model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int) -> Trace:
+    """With no names, it is an encoder-decoder's reading of its prompts."""
+    if not names:
+        operations = _ancestors(_run(model, model.encode, tokens))
+        return Trace(operations, [tensor for tensor in operations if tensor.op in _STORES], [])
     named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
     stores = [tensor for tensor in operations if tensor.op in _STORES]
     results = [named[name] for name in names] if outputs else []
@@ -68,16 +79,10 @@ def _forward(
     model: nn.Model, tokens: int, *, modules: bool
 ) -> tuple[dict[str, Tensor], list[Tensor]]:
     """The tensors that have names, and all that the model's own results are made from."""
-    family = f"{type(model).__module__}.{type(model).__name__}"
-    inputs = nn.Inputs(*(Tensor(op, (), (tokens,)) for op in ("tokens", "positions", "segments")))
     noted: list[tuple[nn.Module, object]] = []
     before = calls.set(noted if modules else None)
     try:
-        result = model(inputs)
-    except LlamaloomError:
-        raise
-    except Exception as error:
-        raise PluginError(f"The forward pass of {family} is broken: {error!r}.") from error
+        result = _run(model, model, tokens)
     finally:
         calls.reset(before)
 
@@ -88,7 +93,7 @@ def _forward(
         named = {"logits": result}
     else:
         raise PluginError(
-            f"The forward pass of {family} gave {result!r}, not logits of {expected}."
+            f"The forward pass of {_family(model)} gave {result!r}, not logits of {expected}."
         )
     operations = _ancestors(named.values())
     if projections := [tensor for tensor in operations if tensor.op == "project"]:
@@ -96,8 +101,22 @@ def _forward(
     return (_by_path(model, noted) if modules else {}) | named, operations
 
 
+def _run(model: nn.Model, forward: Callable[[nn.Inputs], Any], tokens: int) -> Any:
+    inputs = nn.Inputs(*(Tensor(op, (), (tokens,)) for op in ("tokens", "positions", "segments")))
+    try:
+        return forward(inputs)
+    except LlamaloomError:
+        raise
+    except Exception as error:
+        raise PluginError(f"The forward pass of {_family(model)} is broken: {error!r}.") from error
+
+
+def _family(model: nn.Model) -> str:
+    return f"{type(model).__module__}.{type(model).__name__}"
+
+
 def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str, Tensor]:
-    paths = {module: path.removesuffix(".") for path, module in model.modules()}
+    paths = {module: path.removesuffix(".") for path, module in model.modules() if not module.flat}
     results: dict[str, set[Tensor]] = {}
     for module, result in noted:
         if isinstance(result, Tensor) and paths.get(module):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.model import LoadedModel
+from ..errors import UnsupportedError
 from ..memory import PAGE_SIZE, Batch
 from ..runtime.masked import PlainAttention
 from ..runtime.paged import OwnAttention
@@ -44,6 +45,8 @@ def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, A
     """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
     model.require("logits")
+    if model.runner.plan.encodes:
+        raise UnsupportedError("bench does not support an encoder-decoder. Use batched-bench.")
     pages = model.runner.pages
     pages.truncate(_START, 0)
     _extend(model.runner, _START, tokens[: test.depth])

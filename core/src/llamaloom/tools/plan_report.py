@@ -60,6 +60,8 @@ def reasons(plan: Plan) -> Iterator[str]:
         f"The context holds {plan.slots:,} tokens, and one sequence up to {plan.context:,}. "
         f"A step has up to {plan.batch:,}."
     )
+    if plan.window:
+        yield f"Layers with a window of {plan.window:,} hold {plan.window_slots:,} tokens in all."
     yield from (*plan.reasons, *plan.machine.problems, *plan.warnings)
     if plan.offloaded and plan.helper:
         yield (

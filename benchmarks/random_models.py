@@ -1,15 +1,17 @@
-"""Llama files of random weights, made with no network. Speed does not depend on their values."""
+"""Files of random weights, made with no network. Speed does not depend on their values."""
 
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.convert.quants import QUANTS, choose_types
-from llamaloom.ggml.types import TensorType, quantize
+from llamaloom.ggml.types import F32, TensorType, quantize
+from llamaloom.plugins import installed_plugins
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,35 @@ class Sizes:
 
 
 def write_random_llama(path: Path, sizes: Sizes, quant: str) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(sizes.layers)
-    writer.add_context_length(sizes.context)
-    writer.add_embedding_length(sizes.width)
-    writer.add_feed_forward_length(sizes.hidden)
-    writer.add_head_count(sizes.heads)
-    writer.add_head_count_kv(sizes.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_rope_freq_base(500000)
-    if sizes.experts:
-        writer.add_expert_count(sizes.experts)
-        writer.add_expert_used_count(2)
-    _add_tokenizer(writer, sizes.vocabulary)
+    settings = {
+        "vocab_size": sizes.vocabulary,
+        "context_length": sizes.context,
+        "layers": sizes.layers,
+        "width": sizes.width,
+        "hidden_width": sizes.hidden,
+        "heads": sizes.heads,
+        "kv_heads": sizes.kv_heads,
+        "epsilon": 1e-5,
+        "rope_base": 500000,
+    }
+    settings |= {"experts": sizes.experts, "experts_used": 2} if sizes.experts else {}
+    write_random_model(path, "llama", settings, quant, gain=sizes.gain)
 
-    shapes = _shapes(sizes)
-    types = choose_types(QUANTS[quant], shapes)
+
+def write_random_model(
+    path: Path, architecture: str, settings: dict[str, Any], quant: str, *, gain: float = 0.64, tied: bool = False
+) -> None:
+    """`settings` are the fields of its config."""
+    family = installed_plugins().architectures.load(architecture)
+    model, writer = family(family.config_type(**settings)), gguf.GGUFWriter(path, architecture)
+    for key, value in model.config.to_gguf().items():
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value))
+    _add_tokenizer(writer, model.config.vocab_size)
+
+    model.drop_absent(lambda _: False)
+    weights = {n: w for n, w in model.weights() if not (w.optional or (tied and w.tied_to))}
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    types = choose_types(QUANTS[quant], shapes) | {n: F32 for n in weights if weights[n].exact}
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType(types[name].id)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), types[name].nbytes(shape), kind)
@@ -54,9 +69,10 @@ def write_random_llama(path: Path, sizes: Sizes, quant: str) -> None:
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         if len(shape) == 1:
-            writer.write_tensor_data(random.uniform(0.5, 1.5, shape).astype(np.float32))
+            sign = -1 if name.endswith("ssm_a") else 1  # A state must decay.
+            writer.write_tensor_data(sign * random.uniform(0.5, 1.5, shape).astype(np.float32))
         else:
-            blocks = _blocks(types[name], sizes.gain / shape[-1] ** 0.5)
+            blocks = _blocks(types[name], gain / shape[-1] ** 0.5)
             count = types[name].nbytes(shape) // types[name].block_bytes
             writer.write_tensor_data(blocks[random.integers(len(blocks), size=count)])
     writer.close()
@@ -67,27 +83,6 @@ def _blocks(kind: TensorType, deviation: float) -> NDArray[np.uint8]:
     """Blocks to draw from, which is much quicker than quantizing every weight."""
     values = np.random.default_rng(0).standard_normal((4096, kind.block), np.float32)
     return quantize((values - values.mean()) * np.float32(deviation), kind)
-
-
-def _shapes(sizes: Sizes) -> dict[str, tuple[int, ...]]:
-    width, hidden, shared = sizes.width, sizes.hidden, sizes.width // sizes.heads * sizes.kv_heads
-    mlp = {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
-    experts = {f"{name}_exps": (sizes.experts, *shape) for name, shape in mlp.items()}
-    layer = {
-        "attn_norm": (width,),
-        "attn_q": (width, width),
-        "attn_k": (shared, width),
-        "attn_v": (shared, width),
-        "attn_output": (width, width),
-        "ffn_norm": (width,),
-        **({"ffn_gate_inp": (sizes.experts, width), **experts} if sizes.experts else mlp),
-    }
-    return {
-        "token_embd.weight": (sizes.vocabulary, width),
-        **{f"blk.{n}.{name}.weight": layer[name] for n in range(sizes.layers) for name in layer},
-        "output_norm.weight": (width,),
-        "output.weight": (sizes.vocabulary, width),
-    }
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:

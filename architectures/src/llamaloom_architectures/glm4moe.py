@@ -1,0 +1,24 @@
+"""GLM-4.5 to 4.7."""
+
+from typing import ClassVar, Literal
+
+from llamaloom import nn
+
+
+class Config(nn.MixtureConfig):
+    hf_defaults: ClassVar = {"partial_rotary_factor": 0.5, "norm_topk_prob": True}
+
+    gating: Literal[1, 2] = nn.key("expert_gating_func", default=2)
+    normalize: bool = nn.key("expert_weights_norm", hf="norm_topk_prob", default=False)
+
+
+class Model(nn.Decoder):
+    config_type = Config
+    hf_has_drafts = True
+    hf_classes = ("Glm4MoeForCausalLM",)
+
+    def block(self, c: Config) -> nn.Block:
+        attention = nn.SelfAttention(c, self.rope_freqs)
+        attention.attn_q_norm = nn.optional(c.norm(c.head_size))
+        attention.attn_k_norm = nn.optional(c.norm(c.head_size))
+        return nn.Block(c, attention, nn.feed_forward(c), second="post_attention_norm")

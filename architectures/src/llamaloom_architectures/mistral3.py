@@ -1,0 +1,51 @@
+"""Ministral 3 and Devstral 2: Llama, with queries that grow beyond the trained context."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from llamaloom import nn
+
+
+class Config(nn.DecoderConfig):
+    growth: float = nn.key("attention.temperature_scale", default=0.0)
+    yarn_slope: float = nn.key("rope.scaling.yarn_log_multiplier", default=0.0, ge=0)
+
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        rope = nn.hf_rope(hf_config)
+        return super().hf_settings(hf_config) | {
+            "growth": rope.get("llama_4_scaling_beta", 0.0),
+            "rope_trained_context": rope["original_max_position_embeddings"],
+        }
+
+
+class Attention(nn.SelfAttention):
+    def __init__(self, c: Config, rope: nn.Rope, growth: Callable[[Any], Any]) -> None:
+        super().__init__(c, rope)
+        self._growth = growth
+
+    def rotate(
+        self, q: nn.Tensor, k: nn.Tensor, positions: nn.Tensor
+    ) -> tuple[nn.Tensor, nn.Tensor]:
+        q, k = super().rotate(q, k, positions)
+        return q * nn.by_position(positions, self._growth), k
+
+
+class Model(nn.Decoder):
+    config_type = Config
+    interleaved = True
+    hf_classes = ("Ministral3ForCausalLM", "Mistral3ForConditionalGeneration")
+
+    def begin(self, c: Config) -> None:
+        super().begin(c)
+        rope = self.rope_freqs
+        rope.magnitude /= 1 + 0.1 * c.yarn_slope * math.log(rope.stretch)
+        self._growth = lambda at: 1 + c.growth * np.log1p(at // rope.trained_context)
+
+    def block(self, c: Config) -> nn.Block:
+        rope = self.rope_freqs
+        attention = Attention(c, rope, self._growth) if c.growth else nn.SelfAttention(c, rope)
+        return nn.Block(c, attention, nn.GatedMLP(c))

@@ -1,0 +1,35 @@
+"""Phi-3 to Phi-4: fused projections, and LongRoPE."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from llamaloom import nn
+
+
+class Config(nn.DecoderConfig):
+    hf_ropes = ("default", "longrope", "su")
+
+    windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=0)
+
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        given, rope = super().hf_settings(hf_config), nn.hf_rope(hf_config)
+        if rope["rope_type"] == "default":
+            return given
+        trained = rope["original_max_position_embeddings"]
+        stretch = max(rope.get("factor", given["context_length"] / trained), 1)
+        magnitude = rope.get("attention_factor", math.sqrt(1 + math.log(stretch, trained)))
+        return given | {"rope_trained_context": trained, "rope_magnitude": magnitude}
+
+
+class Model(nn.Decoder):
+    config_type = Config
+    hf_classes = ("Phi3ForCausalLM",)
+    hf_names: ClassVar = {**nn.DECODER_NAMES, "blk.{}.ffn_up": "model.layers.{}.mlp.gate_up_proj"}
+
+    def begin(self, c: Config) -> None:
+        self.rope_freqs = nn.LongRope(c)
+
+    def block(self, c: Config) -> nn.Block:
+        return nn.Block(c, nn.SelfAttention(c, self.rope_freqs), nn.FusedMLP(c))

@@ -1,0 +1,94 @@
+"""Attention over a sequence's memory."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .module import Module, Weight
+from .tensor import Tensor, require
+
+
+class Sinks(Module):
+    """For each head, a score that joins the softmax of its attention but has no value."""
+
+    def __init__(self, heads: int) -> None:
+        self.weight = Weight(heads)
+
+
+class RelativeBias(Module):
+    """A score for each head and each bucket of distances. Far buckets grow in width."""
+
+    def __init__(self, buckets: int, heads: int, *, farthest: int, both_ways: bool) -> None:
+        self.weight = Weight(buckets, heads, exact=True)
+        self._farthest, self._both_ways = farthest, both_ways
+
+    def buckets(self, ahead: NDArray[np.int32]) -> NDArray[np.int32]:
+        """For how far each key is ahead of its query."""
+        count = self.weight.shape[0] // (1 + self._both_ways)
+        exact, distances = count // 2, np.arange(self._farthest + 1, dtype=np.float32)
+        growth = np.log(distances.clip(exact) / exact) / np.float32(np.log(self._farthest / exact))
+        table = np.where(distances < exact, distances, exact + growth * (count - exact))
+        found = table.astype(np.int32).clip(max=count - 1)[np.abs(ahead).clip(max=self._farthest)]
+        return np.asarray(found + count * (self._both_ways & (ahead > 0)), np.int32)
+
+
+class Attention(Module):
+    """Attention over what each sequence has seen. Each instance has its own memory.
+
+    A token sees those up to itself if `causal`, and otherwise the rest of its batch too. A `window`
+    keeps it to those less than that far away. A `soft_cap` makes a score cap * tanh(score / cap).
+    `alibi` is ALiBi's largest exponent, usually 8. In an encoder-decoder, `sees` says which text.
+    """
+
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        *,
+        value_size: int | None = None,
+        scale: float | None = None,
+        causal: bool = True,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        alibi: float = 0.0,
+        bias: RelativeBias | None = None,
+        sees: Literal["source", "target"] | None = None,
+    ) -> None:
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.value_size = value_size or head_size
+        self.scale = scale or head_size**-0.5
+        self.causal, self.window, self.soft_cap = causal, window, soft_cap
+        self.alibi, self.sees = alibi, sees
+        self._bias = (bias,)  # Layers share it, and a tuple is no part of the tree of modules.
+
+    @property
+    def bias(self) -> RelativeBias | None:
+        return self._bias[0]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Sinks | None = None) -> Tensor:
+        """Three of (tokens, heads, size) to (tokens, heads * value_size)."""
+        return self.attend(q, self.remember(k, v), sinks=sinks)
+
+    def remember(self, k: Tensor, v: Tensor) -> Tensor:
+        """The memory with these added. Several layers may `attend` to it."""
+        shape = k.shape[0], self.kv_heads
+        fits = (k.shape, v.shape) == ((*shape, self.head_size), (*shape, self.value_size))
+        require(fits, f"a memory of {self.kv_heads} heads", k, v)
+        return Tensor("remember", (k, v), k.shape, self)
+
+    def attend(self, q: Tensor, memory: Tensor | None, *, sinks: Sinks | None = None) -> Tensor:
+        """With None, to what the model's `encode` had it remember."""
+        memory = memory or Tensor("recall", (), (q.shape[0], self.kv_heads, self.head_size), self)
+        fits = (
+            q.shape == (memory.shape[0], self.heads, self.head_size)
+            and memory.subject is self
+            and self.heads % self.kv_heads == 0
+            and (sinks is None or sinks.weight.shape == (self.heads,))
+            and (self.bias is None or self.bias.weight.shape[1] == self.heads)
+        )
+        require(fits, f"attention with {self.heads} and {self.kv_heads} heads", q, memory)
+        require(0 <= self.window < 1 << 31, f"a window of {self.window}", q)
+        subject = self, sinks.weight if sinks else None
+        return Tensor("attend", (q, memory), (q.shape[0], self.heads * self.value_size), subject)

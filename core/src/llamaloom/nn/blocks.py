@@ -1,0 +1,69 @@
+"""The ways to put a mixer of tokens and an MLP around the residual stream."""
+
+from collections.abc import Callable
+
+from .config import DecoderConfig
+from .module import Module
+from .tensor import Tensor
+
+Mixer = Callable[[Tensor, Tensor], Tensor]
+"""A flat module, from the tokens' states and positions."""
+FeedForward = Callable[[Tensor], Tensor]
+
+
+class Block(Module):
+    """A norm before each half. `second` names the MLP's, and `scale` multiplies what is added."""
+
+    def __init__(
+        self,
+        c: DecoderConfig,
+        mixer: Mixer,
+        mlp: FeedForward,
+        *,
+        second: str = "ffn_norm",
+        scale: float = 1.0,
+    ) -> None:
+        self.attn_norm = c.norm()
+        self.mixer = mixer
+        setattr(self, second, c.norm())
+        self.mlp = mlp
+        self._second, self._scale = second, scale
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        x = x + self.mixer(self.attn_norm(x), positions) * self._scale
+        return x + self.mlp(getattr(self, self._second)(x)) * self._scale
+
+
+class SandwichBlock(Module):
+    """A norm before and after each half."""
+
+    def __init__(self, c: DecoderConfig, mixer: Mixer, mlp: FeedForward) -> None:
+        self.attn_norm, self.mixer, self.post_attention_norm = c.norm(), mixer, c.norm()
+        self.ffn_norm, self.mlp, self.post_ffw_norm = c.norm(), mlp, c.norm()
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        x = x + self.post_attention_norm(self.mixer(self.attn_norm(x), positions))
+        return x + self.post_ffw_norm(self.mlp(self.ffn_norm(x)))
+
+
+class ParallelBlock(Module):
+    """Both halves read one norm of the input."""
+
+    def __init__(self, c: DecoderConfig, mixer: Mixer, mlp: FeedForward) -> None:
+        self.attn_norm, self.mixer, self.mlp = c.norm(), mixer, mlp
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        normed = self.attn_norm(x)
+        return x + self.mixer(normed, positions) + self.mlp(normed)
+
+
+class PostNormBlock(Module):
+    """A norm after each sum, as in the first transformer."""
+
+    def __init__(self, c: DecoderConfig, mixer: Mixer, mlp: FeedForward) -> None:
+        self.mixer, self.attn_output_norm = mixer, c.norm()
+        self.mlp, self.layer_output_norm = mlp, c.norm()
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        x = self.attn_output_norm(x + self.mixer(x, positions))
+        return self.layer_output_norm(x + self.mlp(x))

@@ -1,0 +1,102 @@
+"""The two halves of most blocks, with their weights under GGUF's names."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .attention import Attention, Sinks
+from .config import DecoderConfig
+from .functions import Gating, gated
+from .layers import Linear, Stacked, gated_mlp, project
+from .module import Module
+from .rope import Rope
+from .tensor import Tensor
+
+
+class SelfAttention(Module):
+    """`normed` gives each head's queries and keys a norm. `options` are those of `Attention`."""
+
+    flat = True
+    attn_q_norm: Callable[[Tensor], Tensor] | None = None
+    attn_k_norm: Callable[[Tensor], Tensor] | None = None
+    attn_sinks: Sinks | None = None
+
+    def __init__(
+        self, c: DecoderConfig, rope: Rope | None, *, normed: bool = False, **options: Any
+    ) -> None:
+        self.attn_q = self.queries(c)
+        self.attn_k = Linear(c.width, c.kv_heads * c.head_size)
+        self.attn_v = Linear(c.width, c.kv_heads * c.value_size)
+        self.attn_qkv = Stacked(self.attn_q, self.attn_k, self.attn_v)
+        if normed:
+            self.attn_q_norm, self.attn_k_norm = c.norm(c.head_size), c.norm(c.head_size)
+        options = {"value_size": c.value_size, "window": c.own_window, **options}
+        self.attention = Attention(c.heads, c.kv_heads, c.head_size, **options)
+        self.attn_output = Linear(c.heads * c.value_size, c.width)
+        self._rope = (rope,)  # The model owns it, and a tuple is no part of the tree of modules.
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        q, k, v = project(x, self.attn_q, self.attn_k, self.attn_v)
+        return self.attn_output(self.mix(q, k, v, positions))
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        """From the projections to the input of the last."""
+        q, k = (one.split_heads(self.attention.head_size) for one in (q, k))
+        q, k = self.rotate(*self.normalize(q, k), positions)
+        return self.attention(q, k, v.split_heads(self.attention.value_size), sinks=self.attn_sinks)
+
+    def normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            self.attn_q_norm(q) if self.attn_q_norm else q,
+            self.attn_k_norm(k) if self.attn_k_norm else k,
+        )
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        [rope] = self._rope
+        return (rope(q, positions), rope(k, positions)) if rope else (q, k)
+
+    def queries(self, c: DecoderConfig) -> Linear:
+        return Linear(c.width, c.heads * c.head_size)
+
+
+class MLP(Module):
+    """down(activation(up(x)))."""
+
+    flat = True
+
+    def __init__(self, c: DecoderConfig, activation: Callable[[Tensor], Tensor]) -> None:
+        self.ffn_up = Linear(c.width, c.hidden_width)
+        self.ffn_down = Linear(c.hidden_width, c.width)
+        self._activation = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ffn_down(self._activation(self.ffn_up(x)))
+
+
+class GatedMLP(Module):
+    """down(activation(gate(x)) * up(x))."""
+
+    flat = True
+
+    def __init__(self, c: DecoderConfig, activation: Gating = "silu") -> None:
+        self.ffn_gate = Linear(c.width, c.hidden_width)
+        self.ffn_up = Linear(c.width, c.hidden_width)
+        self.ffn_down = Linear(c.hidden_width, c.width)
+        self._activation: Gating = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return gated_mlp(x, self.ffn_gate, self.ffn_up, self.ffn_down, self._activation)
+
+
+class FusedMLP(Module):
+    """The same, where `ffn_up` has the gate and then the up projection."""
+
+    flat = True
+
+    def __init__(self, c: DecoderConfig, activation: Gating = "silu") -> None:
+        self.ffn_up = Linear(c.width, 2 * c.hidden_width)
+        self.ffn_down = Linear(c.hidden_width, c.width)
+        self._activation: Gating = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.ffn_up(x).split(self.ffn_down.inputs, self.ffn_down.inputs)
+        return self.ffn_down(gated(gate, up, self._activation))

@@ -1,0 +1,73 @@
+"""What transformers computes, on tokens for which rounding decides nothing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .libraries import library
+
+Floats = NDArray[np.float32]
+SOURCE = 40
+"""So many first tokens are the prompt where the rest are fed one by one, or go to a decoder."""
+_USABLE = 3, 256
+_CLOSE, _MOST_DRAWS = 0.01, 200
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: list[int]
+    rows: Floats
+    """Logits or embeddings. For an encoder-decoder, those from the start token on."""
+    layers: list[Floats]
+    scores: Floats | None
+
+
+def sample(model: Any, length: int, *, seed: int) -> Sample:
+    """A token whose experts almost tie is drawn again: F16 keys would be enough to swap them."""
+    random = np.random.default_rng(seed)
+    tokens = random.integers(*_USABLE, length)
+    tokens[0] = _USABLE[0] + seed
+    for _ in range(_MOST_DRAWS):
+        found, close = _run(model, tokens.tolist())
+        if not close.any():
+            break
+        tokens[close] = random.integers(*_USABLE, close.sum())
+    return found
+
+
+def _run(model: Any, tokens: list[int]) -> tuple[Sample, NDArray[np.bool_]]:
+    torch, close, layers = library("torch"), np.zeros(len(tokens), np.bool_), []
+
+    def watch(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") == "topk" and args[0].ndim == 2:
+            ranked, used = args[0].sort(descending=True).values.clamp(min=-1e3), result[1].shape[1]
+            if used < ranked.shape[1]:
+                margin = ranked[:, used - 1] - ranked[:, used]
+                close[(margin < _CLOSE * ranked[:, used].abs().clamp(min=1e-3)).numpy()] = True
+        return result
+
+    def keep(_: Any, inputs: Any, result: Any) -> None:
+        layers.append((result[0] if isinstance(result, tuple) else result)[0].numpy().copy())
+
+    inputs = {"input_ids": torch.tensor([tokens])}
+    if model.config.is_encoder_decoder:
+        answer = [model.config.decoder_start_token_id, *tokens[SOURCE:]]
+        inputs = {
+            "input_ids": inputs["input_ids"][:, :SOURCE],
+            "decoder_input_ids": torch.tensor([answer]),
+        }
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    hooks = [block.register_forward_hook(keep) for block in blocks]
+    watching = type("Watching", (torch.overrides.TorchFunctionMode,), {"__torch_function__": watch})
+    with torch.no_grad(), watching():
+        result = model(**inputs, **({"use_cache": False} if model.can_generate() else {}))
+        for hook in hooks:
+            hook.remove()
+        logits = getattr(result, "logits", None)
+        if model.can_generate():
+            return Sample(tokens, result.logits[0].numpy(), layers, None), close
+        rows = model.base_model(**inputs).last_hidden_state[0].numpy()
+    return Sample(tokens, rows, layers, None if logits is None else logits.numpy()), close

@@ -1,0 +1,28 @@
+import pytest
+
+from llamaloom.modelfile import ModelFile
+from llamaloom.plugins import installed_plugins
+from llamaloom.testing import check_family, tiny_config
+from tests.architectures.families import CASES
+
+TWO_WAYS = [pytest.param(name, False, id=name) for name in CASES]
+THREE_WAYS = [
+    pytest.param(name, True, id=f"{name}, with llama.cpp", marks=pytest.mark.peer)
+    for name, case in CASES.items()
+    if not case.unlike
+]
+
+
+@pytest.mark.parametrize(("name", "peer"), TWO_WAYS + THREE_WAYS)
+def test_each_family_gives_transformers_numbers(name, peer, tmp_path):
+    case = CASES[name]
+    config = tiny_config(case.model_type, **case.settings)
+    check_family(config, model_class=case.model_class, peer=peer, folder=tmp_path)
+    with ModelFile(tmp_path / "model.gguf") as file:
+        assert file.metadata["general.architecture"] == case.architecture
+
+
+def test_no_family_goes_unchecked_by_llama_cpp():
+    offers = installed_plugins().architectures.offers
+    ours = {n for n in offers if offers[n][0].distribution == "llamaloom-architectures"}
+    assert ours == {case.architecture for case in CASES.values() if not case.unlike}
