@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from llamaloom.config.host import cache_folder
 from llamaloom.convert.quants import QUANTS
@@ -19,7 +20,7 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 RANDOM = "Random Llama 3 8B:Q4_K_M"
 # The widths of published models. The first two have fewer layers.
 # fmt: off
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "Random Qwen3 30B-A3B, 8 layers:Q4_K_M": ("qwen3moe", {
         "vocab_size": 151936, "layers": 8, "width": 2048, "hidden_width": 6144, "heads": 32,
         "kv_heads": 4, "head_size": 128, "experts": 128, "experts_used": 8, "expert_width": 768,

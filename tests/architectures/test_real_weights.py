@@ -48,12 +48,14 @@ def test_greedy_text(name, prompt):
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         "FacebookAI/xlm-roberta-base",
         "FacebookAI/roberta-base",
+        "answerdotai/ModernBERT-base",
     ],
 )
 def test_embeddings(name):
     from sentence_transformers import SentenceTransformer
 
     texts = ["The house is small.", "Das Haus ist klein, aber schön!", "这个房子很小。"]
+    texts.append("The quick brown fox jumps over the lazy dog. " * 10)
     expected = SentenceTransformer(name).encode(texts, normalize_embeddings=True)
     with Engine(f"{name}:F16") as engine:
         assert np.linalg.norm(engine.embed(texts, pooling="mean") - expected, axis=1).max() < 0.01

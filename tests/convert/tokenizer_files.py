@@ -16,7 +16,15 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _TAIL
 )
+GPT4O = TEKKEN.replace(r"]+|", r"]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|", 1).replace(
+    r"]*|\p{N}|", r"]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|"
+)
+DEEPSEEK = (
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+    " ?[\\p{P}\\p{S}]+[\r\n]*|" + _TAIL
+)
 BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
+BYTE_LEVEL_KINDS += ["gpt-4o", "deepseek-v3", "bloom", "falcon"]
 VOCAB_SIZE = 400
 
 
@@ -31,9 +39,9 @@ def save_byte_level(folder, kind):
     import transformers
     from tokenizers import pre_tokenizers as pre
 
-    def split(pattern):
-        isolate = pre.Split(tokenizers.Regex(pattern), "isolated")
-        return pre.Sequence([isolate, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
+    def split(*patterns):
+        isolate = (pre.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns)
+        return pre.Sequence([*isolate, pre.ByteLevel(add_prefix_space=False, use_regex=False)])
 
     gpt2 = pre.ByteLevel(add_prefix_space=False)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -53,6 +61,17 @@ def save_byte_level(folder, kind):
         "dbrx": split(LLAMA3),
         "qwen2": split(QWEN2),
         "tekken": split(TEKKEN),
+        "gpt-4o": split(GPT4O),
+        "deepseek-v3": split(r"\p{N}{1,3}", "[一-龥\u3040-ゟ\u30a0-ヿ]+", DEEPSEEK),
+        "bloom": split(" ?[^(\\s|[.,!?…。\uff0c、।\u06d4،])]+"),
+        "falcon": pre.Sequence(
+            [
+                pre.Punctuation("contiguous"),
+                gpt2,
+                pre.Digits(),
+                pre.Split(tokenizers.Regex("[0-9][0-9][0-9]"), "isolated"),
+            ]
+        ),
     }[kind]
     if kind == "qwen2":
         tokenizer.normalizer = tokenizers.normalizers.NFC()

@@ -18,6 +18,18 @@ _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[{_WORD}]+|{_DIGIT}| ?[^\s{_WORD}\p{{N}}]+[\r
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACES}"
 )
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|{_DIGITS}|{_SIGNS}[\r\n/]*|{_SPACES}"
+)
+_DEEPSEEK_V3 = (
+    _DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
+_BLOOM = " ?[^(\\s|[.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c])]+"
+_PUNCTUATION, _NUMBER = r"\p{P}+", r"\p{N}+"
 
 # In GGUF the name also settles whether a word that is a token skips the merges.
 _NAMES = {
@@ -28,6 +40,11 @@ _NAMES = {
     ((_QWEN2,), False): "qwen2",
     ((_QWEN35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
+    ((_GPT4O,), False): "gpt-4o",
+    ((_GPT4O,), True): "gpt-4o",  # As llama.cpp has it: the merges reach each of its words.
+    (_DEEPSEEK_V3, False): "deepseek-v3",
+    ((_BLOOM,), False): "bloom",
+    ((_PUNCTUATION, _GPT2, _NUMBER, "[0-9][0-9][0-9]"), False): "falcon",
 }
 
 
@@ -38,8 +55,10 @@ def recognise(steps: Sequence[Mapping[str, Any]], *, ignore_merges: bool) -> str
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 patterns += [_GPT2] if step.get("use_regex", True) else []
-            case {"type": "Digits", "individual_digits": True}:
-                patterns.append(_DIGIT)
+            case {"type": "Digits", "individual_digits": each}:
+                patterns.append(_DIGIT if each else _NUMBER)
+            case {"type": "Punctuation", "behavior": "Contiguous"}:
+                patterns.append(_PUNCTUATION)
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
                 patterns.append(pattern)
             # Keeping only the matches is the same when they cover every character.
