@@ -128,7 +128,8 @@ def test_qwen3_embeds_and_reranks(tmp_path):
 
 def test_embeddinggemma_keeps_its_dense_modules(tmp_path):
     import torch
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules as models
 
     prepared("gemma-embedding", tmp_path)
     (tmp_path / "checkpoint" / "chat_template.jinja").unlink()  # It would be applied.
@@ -148,3 +149,51 @@ def test_embeddinggemma_keeps_its_dense_modules(tmp_path):
             )
             < 0.01
         )
+
+
+def test_deepseek_v3_with_no_key_for_its_gate(tmp_path):
+    assert_same(prepared("deepseek v3", tmp_path)[1], keys={"deepseek2.expert_gating_func": None})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"sliding_window": 4}),
+        (
+            "qwen2",
+            {
+                "sliding_window": 4,
+                "use_sliding_window": None,
+                "layer_types": None,
+                "max_window_layers": 0,
+            },
+        ),
+        ("qwen3", {"is_causal": False}),
+        ("mixtral", {"rope_parameters": None}),
+        ("command-r", {"logit_scale": None}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("falcon mamba", {"expand": 16, "time_step_rank": "auto"}),
+    ],
+)
+def test_a_config_with_other_keys_means_what_it_does_to_transformers(name, changes, tmp_path):
+    model, _ = prepared(name, tmp_path)
+    path = tmp_path / "checkpoint" / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(
+        json.dumps({k: v for k, v in config.items() if k not in changes or v is not None})
+    )
+    expected = reference_logits(type(model).from_pretrained(path.parent), TOKENS[:12])
+    found = logits_of(converted(path.parent, tmp_path / "other.gguf"), TOKENS[:12])
+    assert relative_error(found, expected) < 0.01
+
+
+def test_an_output_of_its_own_counts_although_the_config_says_tied(tmp_path):
+    model, _ = prepared("gemma", tmp_path)
+    folder = tmp_path / "checkpoint"
+    stored = load_file(folder / "model.safetensors")
+    stored["lm_head.weight"] = stored["model.embed_tokens.weight"][::-1].copy()
+    save_file(stored, folder / "model.safetensors")
+    expected = reference_logits(type(model).from_pretrained(folder), TOKENS)
+    assert (
+        relative_error(logits_of(converted(folder, tmp_path / "own.gguf"), TOKENS), expected) < 0.01
+    )

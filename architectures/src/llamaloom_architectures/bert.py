@@ -72,7 +72,7 @@ class Model(_encoder.Model):
         super().__init__(c)
         self.position_embd = nn.Embedding(c.context_length, c.width, exact=True)
         self.blk = [
-            nn.PostNormBlock(c, nn.SelfAttention(c, None, causal=c.causal), nn.MLP(c, nn.gelu))
+            nn.PostNormBlock(c, nn.SelfAttention(c, None), nn.MLP(c, nn.gelu))
             for _ in range(c.layers)
         ]
         self.cls = Classifier(c)

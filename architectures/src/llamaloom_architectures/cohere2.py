@@ -6,6 +6,8 @@ from . import command_r
 
 
 class Config(command_r.Config):
+    hf_windows = True
+
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=4)
 
 

@@ -6,6 +6,8 @@ from llamaloom import nn
 
 
 class Config(nn.LayerNormConfig):
+    hf_defaults: ClassVar = {"logit_scale": 0.0625}
+
     logit_scale: float = nn.key("logit_scale", hf="logit_scale", default=0.0)
 
 

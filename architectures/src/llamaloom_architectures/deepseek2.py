@@ -20,6 +20,8 @@ class Config(nn.MixtureConfig):
     full_head_size: int = nn.key("attention.key_length_mla", default=0, ge=0, le=4096)
     full_value_size: int = nn.key("attention.value_length_mla", hf="v_head_dim", default=0, ge=0)
     yarn_slope: float = nn.key("rope.scaling.yarn_log_multiplier", default=0.0, ge=0)
+    growth: float = nn.key("attention.temperature_scale", default=0.0, ge=0, le=0)
+    """Queries that grow with the position are not run."""
     normalize: bool = nn.key("expert_weights_norm", hf="norm_topk_prob", default=False)
 
     @classmethod
@@ -78,6 +80,7 @@ class Attention(nn.Module):
             c.kv_heads,
             c.head_size,
             value_size=c.value_size,
+            causal=c.causal,
             scale=gain**2 / math.sqrt(size),
         )
         self.attn_output = nn.Linear(c.heads * value, c.width)

@@ -9,25 +9,33 @@ from . import gemma
 
 
 class Config(gemma.Config):
-    hf_defaults: ClassVar = {"query_pre_attn_scalar": 256}
+    hf_windows = True
+    hf_defaults: ClassVar = {
+        "query_pre_attn_scalar": 256,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    }
     large: ClassVar[int] = 46
     """The layers of the 27B model. Files with no `scale` scale its queries by another rule."""
 
     window: int = nn.key("attention.sliding_window", default=4096, ge=0, lt=1 << 31)
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=2)
     score_cap: float = nn.key(
-        "attn_logit_softcapping", hf="attn_logit_softcapping", default=0.0, ge=0
+        "attn_logit_softcapping", hf="attn_logit_softcapping", default=50.0, ge=0
     )
     logit_cap: float = nn.key(
-        "final_logit_softcapping", hf="final_logit_softcapping", default=0.0, ge=0
+        "final_logit_softcapping", hf="final_logit_softcapping", default=30.0, ge=0
     )
     scale: float = nn.key("attention.scale", default=0.0, ge=0)
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        return super().hf_settings(hf_config) | {
-            "scale": hf_config["query_pre_attn_scalar"] ** -0.5
+        usual = {
+            "score_cap": 0.0,
+            "logit_cap": 0.0,
+            "scale": hf_config["query_pre_attn_scalar"] ** -0.5,
         }
+        return usual | super().hf_settings(hf_config)
 
     @property
     def scoring(self) -> dict[str, Any]:

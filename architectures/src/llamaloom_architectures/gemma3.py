@@ -19,6 +19,10 @@ class Config(gemma2.Config):
 
     window: int = nn.key("attention.sliding_window", default=0, ge=0, lt=1 << 31)
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=6)
+    score_cap: float = nn.key("attn_logit_softcapping", default=0.0, ge=0)
+    logit_cap: float = nn.key(
+        "final_logit_softcapping", hf="final_logit_softcapping", default=0.0, ge=0
+    )
     window_base: float = nn.key("rope.freq_base_swa", default=10000.0, gt=1, le=1e30)
 
     @classmethod

@@ -13,6 +13,7 @@ _Memories = dict[nn.Attention, nn.Tensor]
 class Config(nn.MixtureConfig):
     """`head_size` and `rope_base` are those of the layers that have no window."""
 
+    hf_windows = True
     hf_requires: ClassVar = {
         "hidden_activation": ("gelu_pytorch_tanh",),
         "use_bidirectional_attention": ("vision",),
@@ -68,7 +69,7 @@ class Attention(nn.Module):
             self.attn_k, self.attn_k_norm = nn.Linear(c.width, c.kv_heads * size), c.norm(size)
             self.attn_v = nn.optional(nn.Linear(c.width, c.kv_heads * size))
         self.attention = shared or nn.Attention(
-            c.heads, c.kv_heads, size, scale=1.0, window=c.own_window
+            c.heads, c.kv_heads, size, scale=1.0, causal=c.causal, window=c.own_window
         )
         self.attn_output = nn.Linear(c.heads * size, c.width)
         self._rope, self._epsilon = (rope,), c.epsilon

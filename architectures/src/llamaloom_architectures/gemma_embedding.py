@@ -39,7 +39,7 @@ class Model(gemma3.Model):
         self.dense_3 = nn.Linear(c.second_in, c.second_out) if c.second_out else None
 
     def block(self, c: Any, **options: Any) -> Callable[..., nn.Tensor]:
-        return super().block(c, causal=False, window=c.own_window and c.window // 2 + 1)
+        return super().block(c, window=c.own_window and c.window // 2 + 1)
 
     def finish(self, x: nn.Tensor) -> nn.Encoding:
         x = self.output_norm(x)

@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from llamaloom import nn
 
@@ -8,7 +8,6 @@ from llamaloom import nn
 class Config(nn.MixtureConfig):
     hf_defaults: ClassVar = {"partial_rotary_factor": 0.5, "norm_topk_prob": True}
 
-    gating: Literal[1, 2] = nn.key("expert_gating_func", default=2)
     normalize: bool = nn.key("expert_weights_norm", hf="norm_topk_prob", default=False)
 
 

@@ -8,6 +8,7 @@ from llamaloom import nn
 
 
 class Config(nn.MixtureConfig):
+    hf_windows = True
     hf_requires: ClassVar = {"swiglu_limit": (7,)}
     hf_truncates_yarn = False
 

@@ -1,14 +1,31 @@
 """Llama 1 to 3 and the many models of their shape: Mistral, Mixtral, SmolLM, TinyLlama, Yi."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from llamaloom import nn
 
 
-class Model(nn.Decoder):
-    config_type = nn.MixtureConfig
-    interleaved = True
-    hf_classes = ("LlamaForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
+class Config(nn.MixtureConfig):
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        kind = hf_config["architectures"][0]
+        base = {"rope_theta": 1e6} if kind.startswith("Mixtral") else {}
+        windows = kind.startswith(("Mistral", "Mixtral"))
+        return super().hf_settings({**base, **hf_config, "use_sliding_window": windows})
 
-    def block(self, c: nn.MixtureConfig) -> nn.Block:
+
+class Model(nn.Decoder):
+    config_type = Config
+    interleaved = True
+    hf_classes = (
+        "LlamaForCausalLM",
+        "LLaMAForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+    )
+
+    def block(self, c: Config) -> nn.Block:
         return nn.Block(c, nn.SelfAttention(c, self.rope_freqs), nn.feed_forward(c))
 
     def usual_hf_name(self, stored: str) -> str | None:

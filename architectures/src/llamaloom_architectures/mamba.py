@@ -21,8 +21,11 @@ class Config(nn.Config):
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        return super().hf_settings(hf_config) | {
-            "inner": hf_config["expand"] * hf_config["hidden_size"],
+        given, width = super().hf_settings(hf_config), hf_config["hidden_size"]
+        stated = "num_heads" not in hf_config and hf_config.get("intermediate_size")
+        return given | {
+            "inner": stated or hf_config["expand"] * width,
+            "steps": -(-width // 16) if given["steps"] == "auto" else given["steps"],
             "normed": "FalconMambaForCausalLM" in hf_config["architectures"],
         }
 

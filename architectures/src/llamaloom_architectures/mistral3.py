@@ -10,6 +10,8 @@ from llamaloom import nn
 
 
 class Config(nn.DecoderConfig):
+    hf_windows = True
+
     growth: float = nn.key("attention.temperature_scale", default=0.0)
     yarn_slope: float = nn.key("rope.scaling.yarn_log_multiplier", default=0.0, ge=0)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from llamaloom import nn
+from llamaloom.errors import UnsupportedError
 
 from . import _encoder
 
@@ -16,7 +17,7 @@ class Config(_encoder.Config):
         "local_rope_theta": 10000.0,
         "global_attn_every_n_layers": 3,
     }
-    hf_requires: ClassVar = {"classifier_activation": ("gelu",)}
+    hf_requires: ClassVar = {}
 
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=3)
     window_base: float = nn.key("rope.freq_base_swa", default=10000.0, gt=1, le=1e30)
@@ -27,6 +28,9 @@ class Config(_encoder.Config):
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        ranks = "Classification" in hf_config["architectures"][0]
+        if ranks and hf_config.get("classifier_activation", "gelu") != "gelu":
+            raise UnsupportedError("A classifier_activation other than gelu is not supported.")
         local = nn.hf_rope(
             {**hf_config, "rope_theta": hf_config["local_rope_theta"]}, "sliding_attention"
         )
@@ -49,7 +53,7 @@ class Config(_encoder.Config):
 class Block(nn.Module):
     def __init__(self, c: Config, rope: nn.Rope) -> None:
         self.attn_norm = c.norm() if c.layer else nn.optional(c.norm())
-        self.mixer = nn.SelfAttention(c, rope, causal=False)
+        self.mixer = nn.SelfAttention(c, rope)
         self.ffn_norm, self.mlp = c.norm(), nn.FusedMLP(c, c.activation)
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:

@@ -51,7 +51,7 @@ class Model(_encoder.Model):
         super().__init__(c)
         self.rope_freqs = nn.Rope(c)
         self.blk = [
-            nn.PostNormBlock(c, nn.SelfAttention(c, self.rope_freqs, causal=False), nn.GatedMLP(c))
+            nn.PostNormBlock(c, nn.SelfAttention(c, self.rope_freqs), nn.GatedMLP(c))
             for _ in range(c.layers)
         ]
 

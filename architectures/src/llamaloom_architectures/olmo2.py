@@ -4,6 +4,8 @@ from llamaloom import nn
 
 
 class Config(nn.DecoderConfig):
+    hf_windows = True
+
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=4)
 
 

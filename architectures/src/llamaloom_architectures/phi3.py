@@ -8,6 +8,7 @@ from llamaloom import nn
 
 
 class Config(nn.DecoderConfig):
+    hf_windows = True
     hf_ropes = ("default", "longrope", "su")
 
     windowed: list[bool] | int = nn.key("attention.sliding_window_pattern", default=0)

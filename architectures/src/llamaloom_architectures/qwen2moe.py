@@ -13,4 +13,5 @@ class Model(nn.Decoder):
 
     def block(self, c: Config) -> nn.Block:
         c.shared_width = c.shared_width or c.hidden_width
+        c.expert_width = c.expert_width or c.hidden_width // c.experts_used  # In early files.
         return nn.Block(c, nn.SelfAttention(c, self.rope_freqs), nn.Mixture(c))

@@ -9,6 +9,12 @@ from . import gpt2
 
 
 class Config(gpt2.Config):
+    # GGUF cannot tell the exact GELU from its approximation, which is within 0.0005 of it.
+    hf_requires: ClassVar = {
+        **gpt2.Config.hf_requires,
+        "activation_function": ("gelu", "gelu_new", "gelu_pytorch_tanh"),
+    }
+
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         given = super().hf_settings(hf_config)

@@ -6,6 +6,7 @@ from llamaloom import nn
 
 
 class Config(nn.LayerNormConfig):
+    hf_windows = True
     hf_requires: ClassVar = {"hidden_act": ("gelu_pytorch_tanh",)}
 
 

@@ -1,5 +1,6 @@
 """Pairs each weight that an architecture declares with tensors of the checkpoint."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -72,6 +73,10 @@ def match_tensors(
         own, shared = sources[weight], sources.get(weight.tied_to)
         saved = own is not None and own.name in stored
         # Whether a family ties by default is written in transformers' code, not in the config.
+        # transformers keeps an output that differs from the embedding, whatever the config says.
+        both = [stored[one.name] for one in (own, shared) if one and one.name in stored]
+        if len(both) == 2 and _differ(*both):
+            continue
         if tie or (tie is None and not saved):
             del sources[weight]
             if saved and not (shared and shared.name in stored):  # Either may be the one saved.
@@ -142,6 +147,15 @@ def _sources(name: str, hf_names: nn.Names) -> list[_Source]:
         _Source(pattern.format(*_NUMBER.findall(path), expert=_EXPERT) + suffix, change)
         for pattern, change in options
     ]
+
+
+def _differ(first: StoredTensor, second: StoredTensor) -> bool:
+    """Judged by their starts."""
+    count = min(2 * math.prod(first.shape), 1 << 20)
+    ours, theirs = (
+        np.fromfile(one.path, np.uint8, count, offset=one.offset) for one in (first, second)
+    )
+    return first.dtype == second.dtype and not np.array_equal(ours, theirs)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -125,6 +125,8 @@ class DecoderConfig(Config):
 
     old_keys: ClassVar[Mapping[str, str]] = {"rope.scale_linear": "rope.scaling.factor"}
     hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish")}
+    hf_windows: ClassVar[bool] = False
+    """Whether `sliding_window` counts in a config.json that has no `use_sliding_window`."""
     hf_truncates_yarn: ClassVar[bool] = True
     hf_ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "llama3")
 
@@ -142,6 +144,7 @@ class DecoderConfig(Config):
     value_size: int = key("attention.value_length", default=0, ge=0, le=4096)
     rope_size: int = key("rope.dimension_count", default=0, ge=0)
 
+    causal: bool = key("attention.causal", hf="is_causal", default=True)
     window: int = key("attention.sliding_window", default=0, ge=0, lt=1 << 31)
     windowed: list[bool] | int = key("attention.sliding_window_pattern", default=1)
     """Which layers have the window. A number N means all but every Nth, and 0 all."""
@@ -186,7 +189,9 @@ class DecoderConfig(Config):
 
     @classmethod
     def _window_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        if not (hf_config.get("use_sliding_window", True) and hf_config.get("sliding_window")):
+        if not (
+            hf_config.get("use_sliding_window", cls.hf_windows) and hf_config.get("sliding_window")
+        ):
             return {}
         usual = cls.model_fields["windowed"].default
         windowed = hf_config.get("sliding_window_pattern", usual if usual > 1 else 0)

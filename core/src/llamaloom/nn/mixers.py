@@ -29,7 +29,7 @@ class SelfAttention(Module):
         self.attn_qkv = Stacked(self.attn_q, self.attn_k, self.attn_v)
         if normed:
             self.attn_q_norm, self.attn_k_norm = c.norm(c.head_size), c.norm(c.head_size)
-        options = {"value_size": c.value_size, "window": c.own_window, **options}
+        options = {"value_size": c.value_size, "window": c.own_window, "causal": c.causal} | options
         self.attention = Attention(c.heads, c.kv_heads, c.head_size, **options)
         self.attn_output = Linear(c.heads * c.value_size, c.width)
         self._rope = (rope,)  # The model owns it, and a tuple is no part of the tree of modules.

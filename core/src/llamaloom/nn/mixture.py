@@ -15,7 +15,7 @@ from .mixers import GatedMLP
 from .module import Module, optional
 from .tensor import Tensor
 
-_SOFTMAX, _SIGMOID = 1, 2
+_SIGMOID = 2
 
 
 class MixtureConfig(DecoderConfig):
@@ -44,8 +44,8 @@ class MixtureConfig(DecoderConfig):
     dense_layers: int = key(
         "leading_dense_block_count", hf="first_k_dense_replace", default=0, ge=0
     )
-    gating: Literal[1, 2] = key("expert_gating_func", default=_SOFTMAX)
-    """1 is a softmax, and 2 a sigmoid."""
+    gating: Literal[0, 1, 2] = key("expert_gating_func", default=0)
+    """1 is a softmax, and 2 a sigmoid. 0 is a sigmoid where the choice has a bias."""
     normalize: bool = key("expert_weights_norm", hf="norm_topk_prob", default=True)
     routed_scale: float = key("expert_weights_scale", hf="routed_scaling_factor", default=1.0)
     groups: int = key("expert_group_count", hf="n_group", default=1, ge=0)
@@ -101,10 +101,11 @@ class Mixture(Module):
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their shares."""
         c = self._config
-        shares = sigmoid(scores) if c.gating == _SIGMOID else softmax(scores)
+        apart = c.gating == _SIGMOID or (not c.gating and self.exp_probs_b)
+        shares = sigmoid(scores) if apart else softmax(scores)
         merits = self.exp_probs_b(shares) if self.exp_probs_b else shares
         if c.groups > 1:
-            counted = min(2 if c.gating == _SIGMOID else 1, c.experts // c.groups)
+            counted = min(2 if apart else 1, c.experts // c.groups)
             merits = experts.best_groups(
                 merits, groups=c.groups, used=c.groups_used, counted=counted
             )

@@ -14,6 +14,7 @@ from ..api.engine import Engine
 from ..convert import convert_checkpoint
 from ..errors import LlamaloomError
 from .checkpoints import save_random_model
+from .libraries import library
 from .peer import peer_rows
 from .reference import SOURCE, Floats, Sample, sample
 
@@ -43,6 +44,8 @@ def check_family(
     if folder is None:
         with tempfile.TemporaryDirectory() as made:
             return check_family(config, model_class=model_class, peer=peer, folder=made, **load)
+    if peer and not importlib.util.find_spec("llama_cpp"):
+        library("llama_cpp")  # It says what to install.
     checks = _Checks(config, Path(folder), model_class, load)
     errors = {}
     for name, found, expected in checks.all():

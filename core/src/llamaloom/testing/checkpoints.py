@@ -19,6 +19,7 @@ _SIZES = {
     "max_position_embeddings": 1024, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1,
     "num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2,
     "moe_intermediate_size": 64, "shared_expert_intermediate_size": 32,
+    "query_pre_attn_scalar": 32,
 }
 # fmt: on
 
@@ -33,7 +34,12 @@ def tiny_config(model_type: str, **settings: Any) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
     usual = kind().to_dict()
     named = {kind.attribute_map.get(name, name): size for name, size in _SIZES.items()}
-    return kind(**{name: size for name, size in named.items() if name in usual} | settings)
+    sizes = {name: size for name, size in named.items() if name in usual}
+    sizes |= {"decoder_start_token_id": 0} if usual.get("is_encoder_decoder") else {}
+    try:
+        return kind(**sizes | settings)
+    except Exception as error:  # Its validators raise errors of their own.
+        raise InputError(f"transformers refuses this config of {model_type}: {error}") from error
 
 
 def save_random_model(config: Any, folder: Path, model_class: str | None) -> Any:

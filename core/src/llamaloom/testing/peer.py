@@ -1,6 +1,10 @@
-"""What llama.cpp computes from a file."""
+"""What llama.cpp computes from a file. It runs in a process of its own, since it may abort."""
 
 import contextlib
+import json
+import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +17,33 @@ from .reference import SOURCE, Floats
 
 def peer_rows(path: Path, tokens: list[int], *, context: int, embeddings: bool) -> Floats:
     """As in `Sample.rows`."""
+    command = [sys.executable, "-c", f"import {__name__} as peer; peer.main()"]
+    request = json.dumps([str(path), tokens, context, embeddings])
+    done = subprocess.run(command, input=request, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        said = [
+            line for line in done.stderr.splitlines() if re.search("(?i)error|assert|fail", line)
+        ]
+        raise ModelFileError(
+            f"Our own checks pass, but llama.cpp cannot run {path}: {' '.join(said[:3])}"
+        )
+    rows: Floats = np.load(path.with_suffix(".npy"))
+    return rows
+
+
+def main() -> None:
+    path, *others = json.load(sys.stdin)
+    np.save(Path(path).with_suffix(".npy"), _rows(Path(path), *others))
+
+
+def _rows(path: Path, tokens: list[int], context: int, embeddings: bool) -> Floats:
     api = library("llama_cpp")
-    library("llama_cpp._logger").set_verbose(False)
     api.llama_backend_init()
     with contextlib.ExitStack() as stack:
         if not (
             model := api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         ):
-            raise ModelFileError(f"llama.cpp cannot load {path}. Its message is above.")
+            raise ModelFileError("It refuses the file.")
         stack.callback(api.llama_model_free, model)
         options = api.llama_context_default_params()
         options.n_ctx = options.n_batch = options.n_ubatch = context
@@ -29,7 +52,7 @@ def peer_rows(path: Path, tokens: list[int], *, context: int, embeddings: bool) 
             options.embeddings, options.pooling_type = True, api.LLAMA_POOLING_TYPE_NONE
         options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It sums in F16.
         if not (session := api.llama_init_from_model(model, options)):
-            raise ModelFileError(f"llama.cpp cannot run {path}. Its message is above.")
+            raise ModelFileError("It makes no context.")
         stack.callback(api.llama_free, session)
         if (start := api.llama_model_decoder_start_token(model)) >= 0:
             _feed(api, api.llama_encode, session, tokens[:SOURCE])
