@@ -47,13 +47,23 @@ def write_random_llama(path: Path, sizes: Sizes, quant: str) -> None:
 
 
 def write_random_model(
-    path: Path, architecture: str, settings: dict[str, Any], quant: str, *, gain: float = 0.64, tied: bool = False
+    path: Path,
+    architecture: str,
+    settings: dict[str, Any],
+    quant: str,
+    *,
+    gain: float = 0.64,
+    tied: bool = False,
 ) -> None:
     """`settings` are the fields of its config."""
     family = installed_plugins().architectures.load(architecture)
     model, writer = family(family.config_type(**settings)), gguf.GGUFWriter(path, architecture)
     for key, value in model.config.to_gguf().items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(
+            f"{architecture}.{key}",
+            value,
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
+        )
     _add_tokenizer(writer, model.config.vocab_size)
 
     model.drop_absent(lambda _: False)
