@@ -56,6 +56,8 @@ def test_embeddings(name):
 
     texts = ["The house is small.", "Das Haus ist klein, aber schön!", "这个房子很小。"]
     texts.append("The quick brown fox jumps over the lazy dog. " * 10)
-    expected = SentenceTransformer(name).encode(texts, normalize_embeddings=True)
+    reference = SentenceTransformer(name)
+    reference.max_seq_length = 512  # It would cut the last text.
+    expected = reference.encode(texts, normalize_embeddings=True)
     with Engine(f"{name}:F16") as engine:
         assert np.linalg.norm(engine.embed(texts, pooling="mean") - expected, axis=1).max() < 0.01
