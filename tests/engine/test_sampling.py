@@ -7,7 +7,13 @@ import pytest
 import llamaloom_samplers
 from llamaloom.config.options import GenerationOptions
 from llamaloom.engine.sampling import SamplerChain, configure_samplers, sampler_types
-from llamaloom.errors import ComputeError, InputError, LlamaloomWarning, PluginError
+from llamaloom.errors import (
+    ComputeError,
+    ConstraintError,
+    InputError,
+    LlamaloomWarning,
+    PluginError,
+)
 from llamaloom.hookspecs import Sampler, SamplerContext, Spec, hookimpl
 from llamaloom.plugins import Plugins
 
@@ -162,7 +168,7 @@ def test_unusable_logits_are_an_error(options, rest, last, message):
 
 
 def test_a_stage_that_leaves_nothing_is_named():
-    with pytest.raises(ComputeError, match="Ban left no token"):
+    with pytest.raises(ConstraintError, match="Ban left no token"):
         chain(plugins=plugins_with(ban="Ban"), ban=[0, 1])(np.zeros(2, np.float32))
 
 

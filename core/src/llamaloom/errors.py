@@ -15,9 +15,12 @@ class InputError(LlamaloomError, ValueError):
 class ContextOverflowError(InputError):
     """More tokens than the context holds."""
 
+    tokens = context = 0
+    """The two counts, if a prompt is what does not fit."""
+
 
 class ConstraintError(InputError):
-    """A grammar, schema or pattern that cannot be compiled or enforced."""
+    """A grammar, schema, pattern or ban that cannot be compiled or enforced."""
 
 
 class StateError(InputError):

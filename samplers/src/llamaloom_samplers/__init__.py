@@ -25,4 +25,5 @@ def llamaloom_samplers() -> Iterator[Spec]:
     yield Spec("xtc", f"{__name__}.shape:ExcludeTop")
     yield Spec("temperature", f"{__name__}.choice:Temperature")
     yield Spec("mirostat", f"{__name__}.mirostat:Mirostat")
+    yield Spec("adaptive_p", f"{__name__}.choice:AdaptiveP")
     yield Spec("dist", f"{__name__}.choice:Draw")

@@ -8,6 +8,8 @@ from pydantic import Field
 
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
 
+_ADAPTIVE_WIDTH, _ADAPTIVE_SHARPNESS = 0.3, 10  # llama.cpp's.
+
 
 class Greedy(Sampler):
     order = 200
@@ -63,18 +65,48 @@ class Temperature(Sampler):
         return _scale(candidates, temperature) if temperature > 0 else _likeliest(candidates)
 
 
+class AdaptiveP(Sampler):
+    """It favours the tokens whose probability brings the recent average back to a target."""
+
+    order = 800
+    always = True
+
+    adaptive_target: float = Field(
+        default=-1.0, le=1, description="Prefer tokens of about this probability (under 0 = off)"
+    )
+    adaptive_decay: float = Field(
+        default=0.9, ge=0, le=0.99, description="The weight of earlier tokens in that average"
+    )
+
+    def start(self, context: SamplerContext) -> Stage | None:
+        average = self.adaptive_target
+
+        def choose(candidates: Candidates) -> Candidates:
+            nonlocal average
+            probabilities = candidates.probabilities()
+            aim = min(max(2 * self.adaptive_target - average, 0), 1)
+            distances = np.abs(probabilities - aim) / _ADAPTIVE_WIDTH
+            logits = (-_ADAPTIVE_SHARPNESS * distances**2 / (1 + distances)).astype(np.float32)
+            logits[candidates.logits == -np.inf] = -np.inf
+            index = _drawn(Candidates(candidates.ids, logits), context)
+            average += (1 - self.adaptive_decay) * (probabilities.item(index) - average)
+            return _only(candidates, index)
+
+        return choose if self.adaptive_target >= 0 else None
+
+
 class Draw(Sampler):
     order = 1000
     always = True
 
     def start(self, context: SamplerContext) -> Stage:
-        def draw(candidates: Candidates) -> Candidates:
-            totals = candidates.running_totals()
-            # Searching from the right never lands on a candidate whose probability is 0.
-            point = context.random.random() * totals[-1]
-            return _only(candidates, bisect.bisect_right(totals, point))
+        return lambda candidates: _only(candidates, _drawn(candidates, context))
 
-        return draw
+
+def _drawn(candidates: Candidates, context: SamplerContext) -> int:
+    totals = candidates.running_totals()
+    # Searching from the right never lands on a candidate whose probability is 0.
+    return bisect.bisect_right(totals, context.random.random() * totals[-1])
 
 
 def _scale(candidates: Candidates, temperature: float) -> Candidates:

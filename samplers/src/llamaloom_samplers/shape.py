@@ -1,9 +1,13 @@
 """Stages that drop candidates by the shape of the whole distribution."""
 
+import functools
+
 import numpy as np
 from pydantic import Field
 
 from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+
+from .truncation import keeping_enough
 
 
 class TopNSigma(Sampler):
@@ -38,7 +42,7 @@ class TailFree(Sampler):
     )
 
     def start(self, context: SamplerContext) -> Stage | None:
-        return self._truncate if self.tfs_z < 1 else None
+        return keeping_enough(self._truncate, context) if self.tfs_z < 1 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         candidates = candidates.rank()
@@ -62,16 +66,18 @@ class Typical(Sampler):
     )
 
     def start(self, context: SamplerContext) -> Stage | None:
-        return self._truncate if self.typical_p < 1 else None
+        return functools.partial(self._truncate, context.min_keep) if self.typical_p < 1 else None
 
-    def _truncate(self, candidates: Candidates) -> Candidates:
+    def _truncate(self, fewest: int, candidates: Candidates) -> Candidates:
         probabilities = candidates.probabilities()
         possible = probabilities.nonzero()[0]
         probabilities = probabilities[possible]
         surprises = -np.log(probabilities)
         order = np.abs(surprises - (probabilities * surprises).sum()).argsort(kind="stable")
         last = int(probabilities[order].cumsum().searchsorted(self.typical_p))
-        return candidates.take(np.sort(possible[order[: last + 1]]), ranked=candidates.ranked)
+        return candidates.take(
+            np.sort(possible[order[: max(last + 1, fewest)]]), ranked=candidates.ranked
+        )
 
 
 class ExcludeTop(Sampler):
@@ -97,7 +103,7 @@ class ExcludeTop(Sampler):
             probabilities = candidates.probabilities()
             kept = (probabilities < self.xtc_threshold) | (probabilities == 0)
             likely = (~kept).nonzero()[0][::-1]
-            if len(likely) > 1:
+            if 1 < len(likely) <= len(kept) + 1 - context.min_keep:
                 kept[likely[probabilities[likely].argmin()]] = True
                 return candidates.take(kept.nonzero()[0], ranked=candidates.ranked)
             return candidates

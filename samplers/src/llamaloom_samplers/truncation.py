@@ -42,7 +42,7 @@ class TopP(Sampler):
     )
 
     def start(self, context: SamplerContext) -> Stage | None:
-        return self._truncate if self.top_p < 1 else None
+        return keeping_enough(self._truncate, context) if self.top_p < 1 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         if candidates.ranked:
@@ -70,7 +70,7 @@ class MinP(Sampler):
     )
 
     def start(self, context: SamplerContext) -> Stage | None:
-        return self._truncate if self.min_p > 0 else None
+        return keeping_enough(self._truncate, context) if self.min_p > 0 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         logits = candidates.logits
@@ -79,6 +79,16 @@ class MinP(Sampler):
             return candidates.take((logits >= floor).nonzero()[0], ranked=False)
         count = bisect.bisect_right(range(len(logits)), -floor, key=lambda i: -logits.item(i))
         return candidates.take(slice(count), ranked=True)
+
+
+def keeping_enough(truncate: Stage, context: SamplerContext) -> Stage:
+    def truncate_less(candidates: Candidates) -> Candidates:
+        kept = truncate(candidates)
+        return (
+            kept if len(kept.ids) >= context.min_keep else likeliest(candidates, context.min_keep)
+        )
+
+    return truncate_less if context.min_keep > 1 else truncate
 
 
 def likeliest(candidates: Candidates, count: int) -> Candidates:

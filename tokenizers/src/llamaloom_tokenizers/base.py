@@ -15,7 +15,13 @@ from llamaloom.hookspecs import Tokenizer, TokenKind, Vocabulary
 from .compiled import NONE, Encoder, Table
 from .cutting import Cutter
 from .packing import Packed, pack
-from .roles import end_and_control_tokens, infill_tokens, stripping_tokens, tokens_of_kind
+from .roles import (
+    end_and_control_tokens,
+    file_tokens,
+    infill_tokens,
+    stripping_tokens,
+    tokens_of_kind,
+)
 from .specials import SpecialTokens
 
 SPACE = "▁"
@@ -66,6 +72,7 @@ class WordTokenizer(Tokenizer):
             vocabulary, self._ids, self.eos
         )
         self.infill = infill_tokens(vocabulary, self._ids)
+        self.infill_files = file_tokens(vocabulary, self._ids)
         self._byte_values = _byte_values(vocabulary)
         self._byte_tokens = {byte: token for token, byte in self._byte_values.items()}
         user_defined = tokens_of_kind(vocabulary, TokenKind.USER_DEFINED)

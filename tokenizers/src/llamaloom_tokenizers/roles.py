@@ -46,6 +46,7 @@ _INFILL = {
     "fim_sep": ("<|file_sep|>",),
 }
 # fmt: on
+_OLD_ROLES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _MASK_STRIPPERS = (
     "jina-v2-de",
@@ -63,15 +64,19 @@ def tokens_of_kind(vocabulary: Vocabulary, kind: TokenKind) -> list[int]:
 
 
 def infill_tokens(vocabulary: Vocabulary, ids: Mapping[str, int]) -> tuple[int, int, int] | None:
-    def find(role: str, old_role: str) -> int | None:
-        spelled = next((ids[name] for name in _INFILL[role] if name in ids), None)
-        return vocabulary.token_id(role, vocabulary.token_id(old_role, spelled))
-
-    found = find("fim_pre", "prefix"), find("fim_suf", "suffix"), find("fim_mid", "middle")
-    match found:
+    match [_infill_token(vocabulary, ids, role) for role in ("fim_pre", "fim_suf", "fim_mid")]:
         case int(prefix), int(suffix), int(middle):
             return prefix, suffix, middle
     return None
+
+
+def file_tokens(vocabulary: Vocabulary, ids: Mapping[str, int]) -> tuple[int | None, int | None]:
+    return _infill_token(vocabulary, ids, "fim_rep"), _infill_token(vocabulary, ids, "fim_sep")
+
+
+def _infill_token(vocabulary: Vocabulary, ids: Mapping[str, int], role: str) -> int | None:
+    spelled = next((ids[name] for name in _INFILL[role] if name in ids), None)
+    return vocabulary.token_id(role, vocabulary.token_id(_OLD_ROLES.get(role, role), spelled))
 
 
 def stripping_tokens(vocabulary: Vocabulary, special: Set[int]) -> tuple[Set[int], Set[int]]:

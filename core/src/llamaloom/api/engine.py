@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
@@ -21,7 +20,7 @@ from ..engine.reading import Pooling, Reading
 from ..engine.results import Completion, Score
 from ..engine.state import State
 from ..errors import InputError
-from ..hub import fetch_model, local_model
+from ..hub import find_model
 from ..memory import common_length
 from . import requests
 from .requests import Messages, Text, listed, text_prompt
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from ..chat import Chat
 
 _T = TypeVar("_T")
-_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
 
 
 @dataclass(frozen=True)
@@ -64,9 +62,7 @@ class Engine:
         self._cache, self._template_source = requests.check_cache(cache), chat_template
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
-        if isinstance(model, str) and _REPOSITORY.fullmatch(model) and not os.path.lexists(model):
-            model = fetch_model(model, progress=progress)
-        self._model = LoadedModel(local_model(model, progress=progress), load)
+        self._model = LoadedModel(find_model(model, progress=progress), load)
 
     @property
     def context(self) -> int:

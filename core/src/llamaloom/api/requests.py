@@ -12,7 +12,7 @@ from ..engine.caches import PromptCache
 from ..engine.generation import Prompt, Recipe
 from ..engine.model import LoadedModel
 from ..engine.sampling import configure_samplers
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from .callbacks import make_callbacks
 
 if TYPE_CHECKING:
@@ -128,6 +128,34 @@ def text_prompt(model: LoadedModel, prompt: Text) -> Prompt:
     if not isinstance(prompt, Iterable):
         raise InputError(f"The prompt is {prompt!r:.40}. Give a text or token ids.")
     return Prompt(model.checked(prompt))
+
+
+def continuing(model: LoadedModel, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """The tokens of a text that goes on from another, without the space that starts one."""
+    if not model.tokenizer.adds_space:
+        return encode(text)
+    tokens, newline = encode("\n" + text), model.tokenizer.encode("\n")[-1:]
+    return tokens[tokens.index(*newline) + 1 :] if newline and newline[0] in tokens else tokens
+
+
+def infill_prompt(
+    model: LoadedModel,
+    prefix: list[int],
+    suffix: list[int],
+    *,
+    suffix_first: bool,
+    context: Sequence[int] = (),
+) -> Prompt:
+    tokenizer = model.tokenizer
+    if not tokenizer.infill:
+        raise UnsupportedError(
+            "This model has no tokens for filling in a middle. Use a code model."
+        )
+    opening = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
+    before = [tokenizer.infill[0], *prefix[prefix[:1] == [tokenizer.bos] :]]
+    after = [tokenizer.infill[1], *suffix]
+    middle = after + before if suffix_first else before + after
+    return Prompt([*opening, *context, *middle, tokenizer.infill[2]])
 
 
 def embedding_inputs(

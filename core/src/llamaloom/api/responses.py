@@ -14,15 +14,16 @@ from . import shapes
 class _Responder:
     prefix: str
 
-    def __init__(self, tokenizer: Tokenizer, model: str) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, model: str, ids: bool) -> None:
+        """With `ids`, log-probabilities also have what llama-server adds."""
+        self._tokenizer, self._ids = tokenizer, ids
         self._common: Any = {
             "id": f"{self.prefix}-{os.urandom(16).hex()}",
             "created": int(time.time()),
             "model": model,
         }
 
-    def _response(self, kind: str, choices: list[Any], whole: Sequence[Completion] = ()) -> Any:
+    def response(self, kind: str, choices: list[Any], whole: Sequence[Completion] = ()) -> Any:
         response = {**self._common, "object": kind, "choices": choices}
         if whole:
             asked, said = whole[0].usage.prompt_tokens, sum(len(one.tokens) for one in whole)
@@ -31,13 +32,31 @@ class _Responder:
             )
         return response
 
-    def _spell(self, token: int) -> str:
-        """Part of a character is spelled as OpenAI does, so that no two look alike."""
-        piece = self._tokenizer.piece(token, special=True)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+def spell(tokenizer: Tokenizer, token: int) -> str:
+    """Part of a character is spelled as OpenAI does, so that no two look alike."""
+    piece = tokenizer.piece(token, special=True)
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def describe_tokens(
+    tokenizer: Tokenizer, entries: Iterable[TokenLogprob], *, ids: bool
+) -> list[Any]:
+    """In the form of a chat's log-probabilities. llama-server adds the `ids`."""
+
+    def described(token: int, logprob: float | None) -> dict[str, Any]:
+        data = list(tokenizer.piece(token, special=True))
+        entry = {"token": spell(tokenizer, token), "logprob": logprob, "bytes": data}
+        return {"id": token} | entry if ids else entry
+
+    return [
+        described(entry.token, entry.logprob)
+        | {"token": entry.text, "top_logprobs": [described(*other) for other in entry.top]}
+        for entry in entries
+    ]
 
 
 class TextResponder(_Responder):
@@ -45,55 +64,65 @@ class TextResponder(_Responder):
 
     prefix = "cmpl"
 
-    def __init__(self, tokenizer: Tokenizer, model: str, *, prompt: str, echo: bool) -> None:
-        super().__init__(tokenizer, model)
-        self._start, self._echo = len(prompt), prompt if echo else ""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model: str,
+        *,
+        prompts: Sequence[str],
+        echo: bool,
+        ids: bool = False,
+    ) -> None:
+        """There is one of `prompts` for each answer."""
+        super().__init__(tokenizer, model, ids)
+        self._prompts, self._echo = prompts, echo
+        self._begun: set[int] = set()
 
     def whole(self, answers: Sequence[Completion]) -> shapes.CreateCompletionResponse:
         choices = [
             shapes.CompletionChoice(
-                text=self._echo + answer.text,
+                text=self._prompts[index] * self._echo + answer.text,
                 index=index,
-                logprobs=self._logprobs(answer.prompt_logprobs, answer.logprobs),
+                logprobs=self._logprobs(index, answer.prompt_logprobs, answer.logprobs),
                 finish_reason=answer.finish_reason,
             )
             for index, answer in enumerate(answers)
         ]
-        response: shapes.CreateCompletionResponse = self._response(
+        response: shapes.CreateCompletionResponse = self.response(
             "text_completion", choices, answers
         )
         return response
 
-    def chunks(
-        self, chunks: Iterable[Chunk], jobs: Sequence[Generation]
-    ) -> Iterator[shapes.CreateCompletionResponse]:
-        def part(index: int, text: str, logprobs: Any, finish: str | None = None) -> Any:
+    def parts(self, chunk: Chunk, job: Generation) -> Iterator[shapes.CreateCompletionResponse]:
+        def part(text: str, logprobs: Any, finish: str | None = None) -> Any:
             choice = {"text": text, "index": index, "logprobs": logprobs, "finish_reason": finish}
-            return self._response("text_completion", [choice])
+            return self.response("text_completion", [choice])
 
-        begun = set()
-        for chunk in chunks:
-            if (index := chunk.index) not in begun:
-                begun.add(index)
-                if (echoed := jobs[index].prompt_logprobs()) or self._echo:
-                    yield part(index, self._echo, self._logprobs(echoed, None))
-            if chunk.text or chunk.logprobs:
-                yield part(index, chunk.text, self._logprobs(None, chunk.logprobs))
-            if chunk.completion:
-                yield part(index, "", None, chunk.completion.finish_reason)
+        if (index := chunk.index) not in self._begun:
+            self._begun.add(index)
+            text = self._prompts[index] * self._echo
+            if (echoed := job.prompt_logprobs()) or text:
+                yield part(text, self._logprobs(index, echoed, None))
+        if chunk.text or chunk.logprobs:
+            yield part(chunk.text, self._logprobs(index, None, chunk.logprobs))
+        if chunk.completion:
+            yield part("", None, chunk.completion.finish_reason)
 
     def _logprobs(
-        self, prompt: list[TokenLogprob] | None, answer: list[TokenLogprob] | None
-    ) -> shapes.CompletionLogprobs | None:
+        self, index: int, prompt: list[TokenLogprob] | None, answer: list[TokenLogprob] | None
+    ) -> Any:
         if prompt is None and answer is None:
             return None
-        prompt, answer = prompt or [], answer or []
-        return shapes.CompletionLogprobs(
+        prompt, answer, start = prompt or [], answer or [], len(self._prompts[index])
+        classic = shapes.CompletionLogprobs(
             tokens=[entry.text for entry in prompt + answer],
-            text_offset=[e.offset for e in prompt] + [self._start + e.offset for e in answer],
+            text_offset=[e.offset for e in prompt] + [start + e.offset for e in answer],
             token_logprobs=[entry.logprob for entry in prompt + answer],
             top_logprobs=[self._top(entry) for entry in prompt + answer],
         )
+        if self._ids:
+            return {**classic, "content": describe_tokens(self._tokenizer, answer, ids=True)}
+        return classic
 
     def _top(self, entry: TokenLogprob) -> dict[str, float] | None:
         """The likeliest tokens, and the one that was taken."""
@@ -101,7 +130,9 @@ class TextResponder(_Responder):
             return None
         top: dict[str, float] = {}
         for token, logprob in entry.top:
-            top.setdefault(entry.text if token == entry.token else self._spell(token), logprob)
+            top.setdefault(
+                entry.text if token == entry.token else spell(self._tokenizer, token), logprob
+            )
         top.setdefault(entry.text, entry.logprob)
         return top
 
@@ -111,9 +142,12 @@ class ChatResponder(_Responder):
 
     prefix = "chatcmpl"
 
-    def __init__(self, tokenizer: Tokenizer, model: str, *, functions: bool = False) -> None:
-        super().__init__(tokenizer, model)
+    def __init__(
+        self, tokenizer: Tokenizer, model: str, *, functions: bool = False, ids: bool = False
+    ) -> None:
+        super().__init__(tokenizer, model, ids)
         self._functions = functions
+        self._calls: dict[int, int] = {}  # How many each answer has begun.
 
     def whole(self, answers: Sequence[Completion]) -> shapes.CreateChatCompletionResponse:
         choices = [
@@ -125,37 +159,31 @@ class ChatResponder(_Responder):
             )
             for index, answer in enumerate(answers)
         ]
-        response: shapes.CreateChatCompletionResponse = self._response(
+        response: shapes.CreateChatCompletionResponse = self.response(
             "chat.completion", choices, answers
         )
         return response
 
-    def chunks(
-        self, chunks: Iterable[Chunk]
-    ) -> Iterator[shapes.CreateChatCompletionStreamResponse]:
-        def part(index: int, delta: Any, logprobs: Any = None, finish: str | None = None) -> Any:
+    def parts(self, chunk: Chunk) -> Iterator[shapes.CreateChatCompletionStreamResponse]:
+        def part(delta: Any, logprobs: Any = None, finish: str | None = None) -> Any:
             choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
-            return self._response("chat.completion.chunk", [choice])
+            return self.response("chat.completion.chunk", [choice])
 
-        calls: dict[int, int] = {}  # How many each answer has begun.
-        for chunk in chunks:
-            if (index := chunk.index) not in calls:
-                calls[index] = 0
-                yield part(index, {"role": "assistant"})
-            if chunk.reasoning_content:
-                yield part(index, {"reasoning_content": chunk.reasoning_content})
-            if chunk.text or chunk.logprobs:
-                yield part(index, {"content": chunk.text}, self._logprobs(chunk.logprobs))
-            for call in chunk.tool_calls:
-                # Clients join the parts of every field, so the id and the name come only once.
-                more = {"function": {"arguments": call.arguments}}
-                delta = {"index": call.index} | (
-                    more if call.index < calls[index] else call.as_openai()
-                )
-                calls[index] = call.index + 1
-                yield part(index, self._with_old_form({"tool_calls": [delta]}))
-            if chunk.completion:
-                yield part(index, {}, finish=chunk.completion.finish_reason)
+        if (index := chunk.index) not in self._calls:
+            self._calls[index] = 0
+            yield part({"role": "assistant"})
+        if chunk.reasoning_content:
+            yield part({"reasoning_content": chunk.reasoning_content})
+        if chunk.text or chunk.logprobs:
+            yield part({"content": chunk.text}, self._logprobs(chunk.logprobs))
+        for call in chunk.tool_calls:
+            # Clients join the parts of every field, so the id and the name come only once.
+            more = {"function": {"arguments": call.arguments}}
+            delta = more if call.index < self._calls[index] else call.as_openai()
+            self._calls[index] = call.index + 1
+            yield part(self._with_old_form({"tool_calls": [{"index": call.index} | delta]}))
+        if chunk.completion:
+            yield part({}, finish=chunk.completion.finish_reason)
 
     def _with_old_form(self, message: dict[str, Any]) -> Any:
         if self._functions and "tool_calls" in message:
@@ -163,15 +191,7 @@ class ChatResponder(_Responder):
         return message
 
     def _logprobs(self, entries: list[TokenLogprob] | None) -> shapes.ChatCompletionLogprobs | None:
-        def described(token: int, logprob: float | None) -> Any:
-            data = list(self._tokenizer.piece(token, special=True))
-            return {"token": self._spell(token), "logprob": logprob, "bytes": data}
-
         if entries is None:
             return None
-        content = [
-            described(entry.token, entry.logprob)
-            | {"token": entry.text, "top_logprobs": [described(*other) for other in entry.top]}
-            for entry in entries
-        ]
+        content = describe_tokens(self._tokenizer, entries, ids=self._ids)
         return {"content": content, "refusal": None}

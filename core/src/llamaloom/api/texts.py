@@ -83,10 +83,11 @@ class TextModel(TokenModel):
         options.setdefault("prompt_logprobs", logprobs if echo else None)
         jobs = self._jobs(asked, options, stream=stream)
         responder = TextResponder(
-            self._model.tokenizer, model or self.model_path, prompt=text, echo=echo
+            self._model.tokenizer, model or self.model_path, prompts=[text] * len(jobs), echo=echo
         )
         if stream:
-            return responder.chunks(self._chunks(jobs, appended), jobs)
+            chunks = self._chunks(jobs, appended)
+            return (part for one in chunks for part in responder.parts(one, jobs[one.index]))
         return responder.whole([replace(a, text=a.text + appended) for a in self._answers(jobs)])
 
     __call__ = create_completion
@@ -144,9 +145,9 @@ class TextModel(TokenModel):
         jobs = self._jobs(asked, options, stream=stream)
         name, old = given.get("model") or self.model_path, bool(given.get("functions"))
         responder = ChatResponder(self._model.tokenizer, name, functions=old)
-        return (
-            responder.chunks(self._chunks(jobs)) if stream else responder.whole(self._answers(jobs))
-        )
+        if stream:
+            return (part for chunk in self._chunks(jobs) for part in responder.parts(chunk))
+        return responder.whole(self._answers(jobs))
 
     def _embedding_response(
         self, vectors: Sequence[Floats], tokens: int, model: str | None, encoding_format: str
@@ -187,18 +188,9 @@ class TextModel(TokenModel):
         return requests.text_prompt(self._model, prompt)
 
     def _infill(self, prefix: list[int], suffix: str) -> Prompt:
-        tokenizer = self._model.tokenizer
-        assert tokenizer.infill
-        start = prefix[:1] if prefix[:1] == [tokenizer.bos] else []
-        before = [tokenizer.infill[0], *prefix[len(start) :]]
-        # The suffix continues a text, so it must not get the space that starts one.
-        lead = "\n" if tokenizer.adds_space else ""
-        tokens = self.tokenize(lead + suffix, add_bos=False)
-        if lead and self._newline in tokens:
-            tokens = tokens[tokens.index(self._newline) + 1 :]
-        after = [tokenizer.infill[1], *tokens]
-        middle = after + before if self.spm_infill else before + after
-        return Prompt([*(start if tokenizer.adds_bos else []), *middle, tokenizer.infill[2]])
+        encode = functools.partial(self.tokenize, add_bos=False)
+        after = requests.continuing(self._model, suffix, encode)
+        return requests.infill_prompt(self._model, prefix, after, suffix_first=self.spm_infill)
 
     def _chat_prompt(self, chat: "Chat", messages: Messages, options: ChatOptions) -> Prompt:
         prompt = requests.chat_prompt(chat, messages, options)

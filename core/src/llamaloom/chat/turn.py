@@ -3,7 +3,7 @@
 import functools
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,8 @@ class Turn:
     budget: int | None
     """The most tokens of reasoning."""
     inline: bool
+    render: Callable[[], str]
+    """The prompt as text."""
 
     def reader(self, *, constrained: bool) -> ReplyReader | None:
         """None if the reply is all content."""
@@ -106,13 +108,15 @@ class Chat:
         offered = list(tools.values()) if callable_tools else []
         shown = offered and native and abilities.shows_tools
         variables = _variables(template, options)
+        fitted = fit_messages(messages, offered, form, abilities, native=native)
+        variables |= {
+            "add_generation_prompt": options.add_generation_prompt is not False,
+            "continue_final_message": continued,
+            "tools": fit_tools(offered, abilities) if shown else abilities.no_tools,
+        }
+        marks = self._marks(form) if wanted else ()
         tokens = template.encode(
-            fit_messages(messages, offered, form, abilities, native=native),
-            add_generation_prompt=options.add_generation_prompt is not False,
-            continue_final_message=continued,
-            parse_special=options.parse_special,
-            marks=self._marks(form) if wanted else (),
-            **variables | {"tools": fit_tools(offered, abilities) if shown else abilities.no_tools},
+            fitted, parse_special=options.parse_special, marks=marks, **variables
         )
 
         off = variables.get("enable_thinking") is False
@@ -139,7 +143,13 @@ class Chat:
             self._stop,
             budget=0 if off else options.reasoning_budget,
             inline=options.reasoning_format == "none",
+            render=functools.partial(template.render, fitted, **variables),
         )
+
+    @property
+    def source(self) -> str:
+        """Of the template that serves when there are no tools."""
+        return str(self._sources[0])
 
     def _compile(self, source: str) -> tuple[ChatTemplate, Abilities, type[ChatFormat]]:
         template = ChatTemplate(source, self._tokenizer, origin=self._origin)

@@ -135,11 +135,13 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> Any:
+def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -> Any:
     """It returns their group, of which one must be given."""
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group(required=required)
     source.add_argument("-m", "--model", metavar="PATH", help="a GGUF file or safetensors folder")
-    source.add_argument("-hf", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model")
+    source.add_argument(
+        "-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model"
+    )
     return source
 
 

@@ -39,7 +39,7 @@ class TemplateOptions(Options):
     @classmethod
     def _read_variables(cls, value: Any) -> Any:
         value = json.loads(value) if isinstance(value, str) else value
-        if isinstance(value, dict) and (taken := value.keys() & {*_OURS, "self"}):
+        if isinstance(value, dict) and (taken := value.keys() & {*_OURS, "self", "marks"}):
             raise ValueError(f"{min(taken)} is an option of its own")
         return value
 

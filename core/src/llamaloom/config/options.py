@@ -137,19 +137,28 @@ class LoadOptions(DeviceOptions):
         0, "-tb --threads-batch", "threads for prompts; 0 or -1 is the same as -t", ge=-1
     )
     flash_attn: bool | None = option(
-        None, "-fa --flash-attn", "attend in one fused kernel; auto takes the faster attention"
+        None,
+        "-fa --flash-attn",
+        "attend in one fused kernel; auto takes the faster attention",
+        off="--no-flash-attn",
     )
     kernels: bool = option(
         True, "--kernels", "use the backend's own kernels: faster than ggml's, and batch-invariant"
     )
-    cache_type_k: CacheType = option("f16", "-ctk --cache-type-k", "type of the keys in memory")
-    cache_type_v: CacheType = option("f16", "-ctv --cache-type-v", "type of the values in memory")
+    cache_type_k: CacheType = option(
+        "f16", "-ctk --cache-type-k --type-k", "type of the keys in memory"
+    )
+    cache_type_v: CacheType = option(
+        "f16", "-ctv --cache-type-v --type-v", "type of the values in memory"
+    )
     use_mmap: bool = option(True, "--mmap", "map the weights that are not repacked, not read them")
     use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
     numa: Literal["distribute", "isolate", "numactl"] | None = option(
         None, "--numa", "how the process's threads are tied to NUMA nodes"
     )
-    repack: bool = option(True, "--repack", "lay weights out for faster products at load")
+    repack: bool = option(
+        True, "--repack", "lay weights out for faster products at load", off="-nr"
+    )
     kv_overrides: dict[str, bool | int | float | str] = option(
         {}, "--override-kv", "replace a metadata value; TYPE is int, float, bool or str"
     )
@@ -199,6 +208,13 @@ class GenerationOptions(Options):
         "--samplers --sampling-seq --sampler-seq",
         "the stages to run, in order, by name or by llama.cpp's letters: top_k;temperature or kt",
         metavar="A;B;...",
+    )
+    min_keep: int = option(
+        0,
+        "--min-keep",
+        "fewest tokens that top-p, min-p, typical, tail-free and XTC leave",
+        ge=0,
+        le=MAX_CONTEXT,
     )
     context_shift: bool = option(
         False, "--context-shift", "when the context is full, forget its older half and go on"

@@ -3,9 +3,9 @@
 import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from ..errors import ContextOverflowError
+from ..errors import ComputeError, ContextOverflowError, InputError, UnsupportedError
 from ..memory import PAGE_SIZE, Batch, common_length
 from ..runtime.runner import Cancelled, Runner
 from .jobs import Call, Floats, Job
@@ -27,6 +27,10 @@ class Batcher:
         self.in_flight: Mapping[Running, int] = {}
         """The tokens of each job in the step that is being computed."""
         self.preemptions = 0
+        self.fault: BaseException | None = None
+        """Why the latest step failed, if no request was to blame."""
+        self.on_step: Callable[[int], None] = lambda _: None
+        """It is told how many jobs each step had."""
         self._waiting: OrderedDict[Call, deque[Job]] = OrderedDict()
         self._running: list[Running] = []  # Oldest first.
         self._deferred: dict[Call, tuple[Running, int]] = {}  # Until that one has this length.
@@ -37,6 +41,10 @@ class Batcher:
     @property
     def idle(self) -> bool:
         return not (self._waiting or self._running)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     def add(self, call: Call) -> None:
         self._waiting[call] = deque(call.jobs)
@@ -127,7 +135,7 @@ class Batcher:
 
         It is told to stop there.
         """
-        if not self._plan.causal or self._plan.encodes:
+        if not self._plan.causal or self._plan.encodes or not job.reuses:
             return None
         for other in self._running:
             most = min(job.wanted.start, other.job.wanted.start)
@@ -187,11 +195,15 @@ class Batcher:
         except Cancelled:
             return
         except Exception as error:
+            if not isinstance(error, InputError | UnsupportedError):
+                self.fault = error
             for running in shares:
                 self._end(running, error)
             return
         finally:
             self.in_flight = {}
+        self.fault = None
+        self.on_step(len(shares))
         # A step with nothing to read returns before a GPU has done it.
         if len(batch.tokens) >= _LEAST_CHUNK and (batch.outputs or not self._plan.uses_gpus):
             rate = len(batch.tokens) / max(time.perf_counter() - started, 1e-6)
@@ -211,10 +223,13 @@ class Batcher:
                 self.sequences.remember(running, state=stopped)
             if stopped and running.left and self._runner.pages.checkpointed:
                 self.sequences.offer(running)
+            job.advance(running.length)
             if span:
                 job.wanted = range(span.stop, job.wanted.stop)
                 job.take(span.start, results)
         except BaseException as error:
+            if isinstance(error, ComputeError):
+                self.fault = error
             return self._end(running, error)
         if job.rewritten:
             self._set_back(running)
@@ -227,7 +242,7 @@ class Batcher:
         """It will be the next to start, from whatever is left of its memory by then."""
         self._running.remove(running)
         self.sequences.release(running)
-        call = running.job.call
+        call, running.job.reuses = running.job.call, True
         self._waiting.setdefault(call, deque()).appendleft(running.job)
         self._waiting.move_to_end(call, last=False)
         self._deferred.pop(call, None)

@@ -13,7 +13,7 @@ from ..hookspecs import Sampler, SamplerContext
 from ..runtime.pool import Memory
 from .caches import PromptCache, recall_from, store_in
 from .jobs import Floats, Job
-from .logprobs import UNPREDICTED, Measured, line_up, measure
+from .logprobs import UNPREDICTED, Measured, line_up, measure, measure_among
 from .model import LoadedModel
 from .replies import Parts, Reply, ReplyForm
 from .results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
@@ -32,6 +32,8 @@ class Callbacks:
     should_stop: Callable[[list[int], Floats], bool] | None = None
     piece: Callable[[list[int]], bytes] | None = None
     """The bytes of the last of some tokens, in place of the tokenizer's."""
+    started: Callable[["Generation"], None] | None = None
+    finished: Callable[[Completion], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Recipe:
     callbacks: Callbacks = Callbacks()
     cache: PromptCache | None = None
     stream: bool = False
+    progress: bool = False
+    """Post an empty chunk after each step of the prompt."""
+    after_sampling: bool = False
+    """Log-probabilities are among the candidates that the samplers leave."""
 
 
 def generations(
@@ -79,6 +85,13 @@ class Generation(Job):
     """It posts Chunks if the recipe streams, and leaves its `completion`."""
 
     completion: Completion
+    ended = False
+    """Whether a token ended the answer. That is no part of it."""
+    ending: TokenLogprob | None = None
+    """That token's log-probability, if those are wanted."""
+    shifted = False
+    computed = 0
+    """How many of its tokens have run."""
 
     def __init__(
         self,
@@ -89,7 +102,7 @@ class Generation(Job):
         random: np.random.Generator,
     ) -> None:
         super().__init__(list(prompt.tokens), range(0))
-        self._model, self._prompt, self._recipe, self._index = model, prompt, recipe, index
+        self._model, self._prompt, self._recipe, self.index = model, prompt, recipe, index
         self._options = options = recipe.options
         self._context = model.runner.plan.context
         if (start := model.runner.plan.model.start_token) is not None:
@@ -100,7 +113,7 @@ class Generation(Job):
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.
         form = prompt.reply
         sampling = SamplerContext(
-            model.tokenizer, self._history, random, form.frame if form else None
+            model.tokenizer, self._history, random, form.frame if form else None, options.min_keep
         )
         self._choose = SamplerChain(recipe.samplers, sampling)
         self._text, self._sent = TextStream([*options.stop, *(form.stop if form else ())]), 0
@@ -111,7 +124,6 @@ class Generation(Job):
         self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
         self._finish: Finish | None = None
-        self._ended = False  # By a token.
         self._cached = 0
         self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
 
@@ -150,6 +162,13 @@ class Generation(Job):
         if len(self._moments) == 1:
             self._cached = reused
             self._moments.append(time.perf_counter())
+            if started := self._recipe.callbacks.started:
+                started(self)
+
+    def advance(self, length: int) -> None:
+        self.computed = length
+        if self._recipe.progress and len(self._moments) == 2:
+            self._send(Parts("", "", []))
 
     def take(self, position: int, results: list[Floats]) -> None:
         if len(results) > 1:
@@ -174,6 +193,18 @@ class Generation(Job):
         text = prompt.text or model.decode(prompt.tokens).decode(errors="replace")
         return line_up(model.tokenizer, prompt.tokens, text, self._measured)
 
+    @property
+    def stop_text(self) -> str:
+        """The stop string that ended it, if one did."""
+        return self._text.stopped
+
+    def so_far(self) -> tuple[Usage, Timings]:
+        """Any thread may ask."""
+        made, started, first, ended = (*self._moments, *[time.perf_counter()] * 3)[:4]
+        asked = len(self._prompt.tokens)
+        usage = Usage(asked, self._cached, len(self._history) - asked)
+        return usage, Timings(started - made, first - started, ended - first)
+
     def finish(self) -> None:
         rest = self._text.push(b"", final=True)
         if self._text.stopped:
@@ -183,7 +214,7 @@ class Generation(Job):
             self._logprobs[-1] = replace(
                 self._logprobs[-1], text=self._logprobs[-1].text + self._text.latest
             )
-        made, started, first, ended = (*self._moments, *[time.perf_counter()] * 3)[:4]
+        usage, timings = self.so_far()
         answer = self._history[len(self._prompt.tokens) :]
         last, whole = self._reply.add(rest, final=True), self._reply.whole()
         finish = self._finish or ("cancelled" if self.call.cancelled else "length")
@@ -192,12 +223,14 @@ class Generation(Job):
             reasoning_content=whole.reasoning,
             tool_calls=whole.calls,
             tokens=answer,
-            finish_reason="tool_calls" if whole.calls and self._ended else finish,
-            usage=Usage(len(self._prompt.tokens), self._cached, len(answer)),
-            timings=Timings(started - made, first - started, ended - first),
+            finish_reason="tool_calls" if whole.calls and self.ended else finish,
+            usage=usage,
+            timings=timings,
             logprobs=None if self._options.logprobs is None else self._logprobs,
             prompt_logprobs=self.prompt_logprobs(),
         )
+        if finished := self._recipe.callbacks.finished:
+            finished(self.completion)
         self._send(last, self.completion)
 
     def _answer(self, logits: Floats, ids: NDArray[np.intp] | None = None) -> None:
@@ -232,7 +265,9 @@ class Generation(Job):
         options, callbacks, history = self._options, self._recipe.callbacks, self._history
         tokenizer = self._model.tokenizer
         if token in tokenizer.end_tokens:
-            self._finish, self._ended = "stop", True
+            self._finish, self.ended = "stop", True
+            if options.logprobs is not None:
+                self.ending = self._logprob(token, "", raw)
             return False
 
         history.append(token)
@@ -241,10 +276,7 @@ class Generation(Job):
         else:
             text = self._text.push(tokenizer.piece(token, special=token in self._shown))
         if options.logprobs is not None:
-            before = self._logprobs[-1] if self._logprobs else None
-            offset = before.offset + len(before.text) if before else 0
-            measured = measure(raw, token, options.logprobs)
-            self._logprobs.append(TokenLogprob(token, self._text.latest, offset, *measured))
+            self._logprobs.append(self._logprob(token, self._text.latest, raw))
         if text:
             self._sent += len(text)
             if any(parts := self._reply.add(text)):
@@ -264,6 +296,15 @@ class Generation(Job):
                 self.rewritten = True
         return self._finish is None
 
+    def _logprob(self, token: int, text: str, raw: Floats) -> TokenLogprob:
+        before, top = self._logprobs[-1] if self._logprobs else None, self._options.logprobs or 0
+        offset = before.offset + len(before.text) if before else 0
+        if self._recipe.after_sampling:
+            return TokenLogprob(
+                token, text, offset, *measure_among(self._choose.drawn_from, token, top)
+            )
+        return TokenLogprob(token, text, offset, *measure(raw, token, top))
+
     def _send(self, parts: Parts, completion: Completion | None = None) -> None:
         """A token's log-probability goes out with the first of its text."""
         if self._recipe.stream:
@@ -272,7 +313,7 @@ class Generation(Job):
             self._sent_logprobs += len(due)
             logprobs = None if self._options.logprobs is None else due
             tokens, self._sent_tokens = self._history[self._sent_tokens :], len(self._history)
-            self.call.post(Chunk(self._index, parts.text, tokens, logprobs, completion, *parts[1:]))
+            self.call.post(Chunk(self.index, parts.text, tokens, logprobs, completion, *parts[1:]))
 
     def _shift(self) -> None:
         """Keep the first tokens, and fill half of the remaining room with the latest.
@@ -283,6 +324,7 @@ class Generation(Job):
         asked = len(self._prompt.tokens) if self._options.keep < 0 else self._options.keep
         keep = min(asked + self._model.tokenizer.adds_bos, max(self._context - 4, 0))
         self.tokens[keep:] = self.tokens[-max(1, (self._context - keep) // 2) :]
+        self.shifted = True
 
 
 def _end_of_messages(tokens: Sequence[int], ends: Container[int]) -> int:

@@ -31,6 +31,8 @@ class Job:
     segments: Sequence[int] | None = None
     scope: Hashable = None
     """It shares memory only with jobs of the same scope."""
+    reuses = True
+    """Whether it may start from the memory that other jobs left."""
     source = 0
     """For an encoder-decoder: how many of the first tokens are the encoder's."""
     landmark = 0
@@ -52,6 +54,9 @@ class Job:
 
     def start(self, reused: int) -> None:
         """It is about to run, perhaps again after having made room for others."""
+
+    def advance(self, length: int) -> None:
+        """So many of its tokens have run."""
 
     def take(self, position: int, results: list[Floats]) -> None:
         """The rows of each result from `position` on. It may add tokens, and want more."""
@@ -75,10 +80,21 @@ class Call:
         self._error: BaseException | None = None
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake: Callable[[], None] | None = None
+        self._resting = False
         for job in jobs:
             job.call = self
         if not jobs:
             self.post(_END)
+
+    @property
+    def left(self) -> int:
+        """The jobs that have not ended."""
+        return self._left
+
+    @property
+    def pending(self) -> bool:
+        """Whether reading on would not wait."""
+        return not self._events.empty()
 
     def cancel(self) -> None:
         """Any thread may call this at any time."""
@@ -88,7 +104,7 @@ class Call:
 
     def post(self, event: object) -> None:
         self._events.put(event)
-        if wake := self._wake:
+        if (wake := self._wake) and (event is _END or not self._resting):
             wake()
 
     def end(self, job: Job, error: BaseException | None = None) -> None:
@@ -109,7 +125,14 @@ class Call:
             self.cancel()
         self._conclude()
 
-    async def __aiter__(self) -> AsyncGenerator[Any, None]:
+    def __aiter__(self) -> AsyncGenerator[Any, None]:
+        return self.events()
+
+    async def events(self, *, rest: float = 0) -> AsyncGenerator[Any, None]:
+        """Once it has caught up, only the end wakes the reader for `rest` seconds.
+
+        Each waking takes a core from the threads that compute, and all of them wait for that one.
+        """
         import asyncio
 
         loop, posted = asyncio.get_running_loop(), asyncio.Event()
@@ -122,16 +145,22 @@ class Call:
 
         if self._wake:
             raise InputError("Another task is reading this stream. Give each its own.")
-        self._wake = wake
+        self._wake, self._resting = wake, False
         try:
             while True:
                 posted.clear()
-                if self._events.empty() and self._process == os.getpid():
-                    await posted.wait()
-                elif (event := self._next()) is _END:
-                    break
-                else:
+                if self.pending or self._process != os.getpid():
+                    if (event := self._next()) is _END:
+                        break
+                    self._resting = rest > 0
                     yield event
+                elif self._resting:
+                    timer = loop.call_later(rest, posted.set)
+                    await posted.wait()
+                    timer.cancel()
+                    self._resting = False
+                else:
+                    await posted.wait()
         finally:
             self._wake = None
             self.cancel()

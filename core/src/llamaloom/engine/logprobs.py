@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..hookspecs import Tokenizer
+from ..hookspecs import Candidates, Tokenizer
 from .jobs import Floats
 from .results import TokenLogprob
 
@@ -21,6 +21,15 @@ def measure(logits: Floats, token: int, top: int) -> Measured:
         best = np.argpartition(logits, -top)[-top:].tolist()
         best.sort(key=lambda other: (-logits.item(other), other))
     return logits.item(token) - offset, tuple((t, logits.item(t) - offset) for t in best)
+
+
+def measure_among(candidates: Candidates, token: int, top: int) -> Measured:
+    """A token that is not among them was certain: the model had no say in it."""
+    possible = candidates.take((candidates.logits > -np.inf).nonzero()[0], ranked=False)
+    if token not in (ids := possible.ids.tolist()):
+        return 0.0, ((token, 0.0),)[:top]
+    own, best = measure(possible.logits, ids.index(token), top)
+    return own, tuple((ids[index], logprob) for index, logprob in best)
 
 
 def line_up(

@@ -113,10 +113,12 @@ class LoadedModel:
         if len(tokens) + spare > context:
             table = self.runner.plan.survey.limits.get("positions")
             remedy = "" if table == context else ", or raise the context size (-c, n_ctx)"
-            raise ContextOverflowError(
+            error = ContextOverflowError(
                 f"{what} has {len(tokens)} tokens, but the context holds {context}"
                 f"{', answer included' if spare else ''}. Shorten it{remedy}."
             )
+            error.tokens, error.context = len(tokens), context
+            raise error
 
     def close(self) -> None:
         if self._worker is not None:

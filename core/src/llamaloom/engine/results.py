@@ -108,14 +108,18 @@ class Score:
     tokens: list[TokenLogprob]
 
 
+def generating_steps(completion: Completion) -> int:
+    """The first token comes with the prompt, and one that ends the answer is not counted in it."""
+    cut = completion.finish_reason in ("length", "cancelled")
+    return max(0, completion.usage.completion_tokens - cut)
+
+
 def describe_speed(completion: Completion) -> str:
     def rate(tokens: int, seconds: float) -> str:
         return f"{tokens} tokens in {seconds:.2f} s ({tokens / (seconds or 1):.1f} tokens/s)"
 
     usage, timings = completion.usage, completion.timings
-    # The first token comes with the prompt, and one that ends the answer is not counted in it.
-    steps = max(0, usage.completion_tokens - (completion.finish_reason in ("length", "cancelled")))
     return (
         f"prompt: {rate(usage.prompt_tokens - usage.cached_tokens, timings.prompt)}; "
-        f"generation: {rate(steps, timings.generation)}"
+        f"generation: {rate(generating_steps(completion), timings.generation)}"
     )

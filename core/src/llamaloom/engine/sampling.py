@@ -11,16 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..config.validation import validate
-from ..errors import ComputeError, InputError, LlamaloomWarning, PluginError, did_you_mean
+from ..errors import (
+    ComputeError,
+    ConstraintError,
+    InputError,
+    LlamaloomWarning,
+    PluginError,
+    did_you_mean,
+)
 from ..hookspecs import Candidates, Guide, Sampler, SamplerContext
 from ..plugins import Catalog, Plugins
 
 
 def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
-    return list(_named_types(plugins).values())
+    return list(named_sampler_types(plugins).values())
 
 
-def _named_types(plugins: Plugins) -> dict[str, type[Sampler]]:
+def named_sampler_types(plugins: Plugins) -> dict[str, type[Sampler]]:
     """Every usable stage, in the order in which they run. The others are warned of.
 
     No two share an option: of two that claim one, the later stage is left out.
@@ -56,7 +63,7 @@ def configure_samplers(
     others: Iterable[str] = (),
 ) -> list[Sampler]:
     """The stages with their own options. `others` are what a mistyped one may have meant."""
-    stages = _named_types(plugins)
+    stages = named_sampler_types(plugins)
     if not stages:
         raise plugins.samplers.absent("a sampler that works")
     known = [option for stage in stages.values() for option in stage.model_fields]
@@ -109,6 +116,8 @@ class SamplerChain:
             and (stage := sampler.start(context)) is not None
         ]
         self._stages = [(type(sampler).__name__, stage) for sampler, stage in started]
+        self.drawn_from = Candidates(np.empty(0, np.intp), np.empty(0, np.float32))
+        """What the stages left to chance in the latest choice."""
         running = [sampler for sampler, _ in started]
         self.likeliest_needed = _likeliest_needed(running, context)
         """The choice is the same among this many of the likeliest tokens, or None."""
@@ -137,14 +146,16 @@ class SamplerChain:
                 "damaged or may overflow: download it again, or try another quantization."
             )
         candidates = Candidates(_all_tokens(len(logits)) if ids is None else ids, logits)
-        unguided = len(self._guides)
+        self.drawn_from, unguided = candidates, len(self._guides)
         for name, stage in self._stages:
-            candidates = stage(candidates)
+            self.drawn_from, candidates = candidates, stage(candidates)
             unguided -= unguided and stage in self._guides
             if len(candidates.ids) == 1 and not unguided:
+                if stage is not self._stages[-1][1]:
+                    self.drawn_from = candidates
                 break
             if len(candidates.ids) == 0:
-                raise ComputeError(
+                raise ConstraintError(
                     f"The sampler {name} left no token to choose. Relax its options."
                 )
         return int(candidates.ids.item(0 if candidates.ranked else candidates.logits.argmax()))

@@ -13,7 +13,9 @@ from .model import LoadedModel
 from .state import Header, State, seal, unseal
 
 
-class _Transfer(Job):
+class Transfer(Job):
+    """It puts `memory` into the prefix cache, or if that is None, leaves that of the tokens."""
+
     def __init__(self, model: LoadedModel, tokens: list[int], memory: Memory | None) -> None:
         if not model.runner.plan.causal or model.runner.plan.encodes:
             raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
@@ -32,9 +34,18 @@ class _Transfer(Job):
             self.memory = memory
 
 
+class Forgetting(Job):
+    def __init__(self, model: LoadedModel, tokens: list[int]) -> None:
+        super().__init__([], range(0))
+        self._cache, self._forgotten = model.worker.batcher.sequences.cache, tokens
+
+    def start(self, reused: int) -> None:
+        self._cache.forget(self.scope, self._forgotten)
+
+
 def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None) -> State:
     """What is no longer in the pool runs again."""
-    model.run([job := _Transfer(model, tokens, None)])
+    model.run([job := Transfer(model, tokens, None)])
     assert job.memory
     return seal(model.identity, tokens, job.memory, seed=seed)
 
@@ -42,5 +53,5 @@ def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None
 def load_state(model: LoadedModel, state: State) -> Header:
     """Put its memory into the prefix cache."""
     header, memory = unseal(state, model.identity)
-    model.run([_Transfer(model, model.checked(header.tokens), memory)])
+    model.run([Transfer(model, model.checked(header.tokens), memory)])
     return header

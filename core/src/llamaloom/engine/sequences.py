@@ -40,7 +40,8 @@ class Sequences:
 
     def find(self, job: Job) -> tuple[Prefix, int]:
         """As `PrefixCache.find`."""
-        return self.cache.find(job.scope, job.tokens[: job.wanted.start if self._reuse else 0])
+        reusable = self._reuse and job.reuses
+        return self.cache.find(job.scope, job.tokens[: job.wanted.start * reusable])
 
     def fits(self, job: Job, prefix: Prefix, running: list[Running]) -> bool:
         """Whether the pool holds all their tokens so far, and a page more for each."""

@@ -8,7 +8,8 @@ class TextStream:
     """Holds back a character until its last byte, and text while it might become a stop string."""
 
     def __init__(self, stop: Iterable[str] = ()) -> None:
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that ended it, if one has."""
         self._stop = [text for text in stop if text]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -26,9 +27,9 @@ class TextStream:
             return ""
         self.latest = self._decoder.decode(piece, final)
         text = self._held + self.latest
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]:
+            end, self.stopped = min(found)
+            return text[:end]
         certain = len(text) if final or not self._stop else self._possible_stop(text)
         self._held = text[certain:]
         return text[:certain]

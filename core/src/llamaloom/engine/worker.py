@@ -50,6 +50,11 @@ class Worker:
             self._open.add(call)
         return call
 
+    @property
+    def waiting(self) -> int:
+        """The jobs that are not running yet."""
+        return max(0, sum(call.left for call in self._open.copy()) - self.batcher.running)
+
     def refuse_callbacks(self) -> None:
         """Call this before waiting for anything that may itself be waiting for the worker."""
         if threading.current_thread() is self._thread:
@@ -97,6 +102,7 @@ class Worker:
                     batcher.sequences.cache.clear()
                 batcher.step()
             except BaseException as error:  # Or the callers would wait for ever.
+                batcher.fault = error
                 batcher.fail_all(error)
 
     def _brake_if_worthwhile(self) -> None:

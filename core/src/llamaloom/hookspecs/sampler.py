@@ -103,6 +103,8 @@ class SamplerContext:
     random: np.random.Generator
     """Seeded for this generation."""
     frame: Frame | None = None
+    min_keep: int = 0
+    """A stage that cuts by probability leaves at least so many candidates."""
 
 
 class Sampler(BaseModel, abc.ABC):

@@ -26,6 +26,8 @@ class Tokenizer(abc.ABC):
     """The tokens that only `special=True` reads and writes."""
     infill: tuple[int, int, int] | None = None
     """The tokens before a prefix, a suffix and the middle, if the model can fill in a middle."""
+    infill_files: tuple[int | None, int | None] = (None, None)
+    """Those before a repository's name and before each of its files, which may precede that."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary

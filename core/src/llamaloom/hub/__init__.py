@@ -4,7 +4,7 @@ Finding a cached model is part of every start, so the modules that import huggin
 converter are imported only when there is work for them.
 """
 
-from .fetch import fetch_model
+from .fetch import fetch_model, find_model, is_repository
 from .local import local_model
 
-__all__ = ["fetch_model", "local_model"]
+__all__ = ["fetch_model", "find_model", "is_repository", "local_model"]

@@ -1,11 +1,13 @@
 """A repository's name to a GGUF file, straight from its record if there is one."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.host import cache_folder
 from . import names
-from .local import convert_folder, list_folder, split_folder
+from .local import convert_folder, list_folder, local_model, split_folder
 from .request import (
     DEFAULT_REVISION,
     Request,
@@ -15,6 +17,20 @@ from .request import (
     hub_is_offline,
     is_commit,
 )
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
+
+
+def is_repository(name: str) -> bool:
+    """Whether it has the form of one. A path may have that too."""
+    return bool(_REPOSITORY.fullmatch(name))
+
+
+def find_model(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
+    """The GGUF file for a path, or for a repository's name if no such path exists."""
+    if isinstance(model, str) and is_repository(model) and not os.path.lexists(model):
+        model = fetch_model(model, progress=progress)
+    return local_model(model, progress=progress)
 
 
 def fetch_model(

@@ -49,6 +49,10 @@ class PrefixCache:
         self._nodes: OrderedDict[_Node, None] = OrderedDict()
         self._states: OrderedDict[tuple[_Node, _Key], None] = OrderedDict()
 
+    @property
+    def pages(self) -> int:
+        return len(self._nodes)
+
     def find(self, scope: Hashable, tokens: Sequence[int]) -> tuple[Prefix, int]:
         """The longest usable start of `tokens`, and how many of them have pages.
 
@@ -99,6 +103,18 @@ class PrefixCache:
                 self._table.states.hold(prefix.state)
             self._states[node, tail] = None
             self._states.move_to_end((node, tail))
+
+    def forget(self, scope: Hashable, tokens: Sequence[int]) -> None:
+        """Drop the pages of a text that no other text goes on from."""
+        path, node = [], self._roots.get(scope)
+        for start in range(0, len(tokens), PAGE_SIZE):
+            key = tuple(tokens[start : start + PAGE_SIZE])
+            length, node = node.nearest(key) if node else (0, None)
+            if node is None or node.key != key[:length]:
+                break
+            path.append(node)
+        while path and not path[-1].children:
+            self._remove(path.pop())
 
     def evict_page(self, *, shared: bool = False) -> bool:
         """Forget the least recent page that no sequence holds. With `shared`, any will do."""
