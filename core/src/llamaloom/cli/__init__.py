@@ -12,6 +12,7 @@ from ..errors import LlamaloomError
 
 _COMMANDS = {
     "run": "answer a prompt, or chat",
+    "serve": "serve models over HTTP, with a chat page",
     "embed": "turn texts into vectors, or rank them against a query",
     "tokenize": "turn a text into tokens, or tokens into text",
     "bench": "measure prompt and generation speed",

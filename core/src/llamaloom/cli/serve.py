@@ -1,0 +1,177 @@
+"""Serve a model to clients of OpenAI, Anthropic and llama-server, with a chat page.
+
+A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --config.
+"""
+
+import argparse
+import asyncio
+import functools
+import logging
+import logging.handlers
+import os
+import signal
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..config.chat import TemplateOptions
+from ..config.file import read_config
+from ..config.options import GenerationOptions, LoadOptions
+from ..config.server import ServerOptions, ServingOptions
+from ..config.validation import validate
+from ..engine.sampling import sampler_types
+from ..errors import InputError, LlamaloomError, LlamaloomWarning
+from ..plugins import installed_plugins
+from ..server import notes
+from ..server.failures import log
+from ..server.served import Offer, make_offer, offers_of
+from ..server.shelf import Shelf, memory_budget
+from . import flags, llama_server
+
+if TYPE_CHECKING:
+    from ..server.listening import Listener
+
+_SOURCES = ("model", "hf_repo", "config")
+_UNLIMITED_MIB = 1 << 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = flags.add_model_flags(parser, required=False)
+    source.add_argument("--config", metavar="PATH", help="a TOML file of models and settings")
+    flags.add_options(parser, "serving", [ServerOptions, ServingOptions])
+    add = parser.add_argument
+    add(
+        "--rerank",
+        "--reranking",
+        dest="pooling",
+        action="store_const",
+        const="rank",
+        default=argparse.SUPPRESS,
+        help="--pooling rank",
+    )
+    add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
+    add("--log-file", metavar="PATH", help="log there too")
+    add("--log-disable", action="store_true", help="log errors only")
+    add("-v", "--verbose", "--log-verbose", action="store_true", help="log GET requests too")
+    flags.add_options(parser, "defaults of requests", [TemplateOptions, *_sampling_models()])
+    flags.add_options(parser, "loading", [LoadOptions])
+    flags.add_hub_flags(parser)
+    llama_server.add_flags(parser)
+    parser.set_defaults(parser=parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    arguments = _with_environment(arguments)
+    given = flags.given_options(arguments, [ServerOptions])
+    options, sampling = (
+        _model_options(arguments),
+        flags.given_options(arguments, _sampling_models()),
+    )
+    reread: Callable[[], Sequence[Offer]] | None = None
+    if (config := arguments.config) is not None:
+        if arguments.hf_file or arguments.revision or arguments.hf_token or arguments.offline:
+            raise InputError(
+                "The flags for downloading go with -hf. With --config, set the HF_* variables."
+            )
+        file = read_config(config)
+        server = validate(ServerOptions, file.server | given)
+        budget = memory_budget(server.models_memory)
+        shelf = Shelf(offers_of(file, options, sampling), budget=budget, most=server.models_max)
+        reread = lambda: offers_of(read_config(config), options, sampling)  # noqa: E731
+    else:
+        server = validate(ServerOptions, given)
+        if server.models_memory or server.models_max:
+            raise InputError("--models-memory and --models-max have no effect without --config.")
+        shelf = Shelf([_lone_offer(arguments, options, sampling)], budget=None)
+
+    from ..server.app import Server  # FastAPI takes a while to import, and --help does not need it.
+    from ..server.listening import Listener
+
+    _start_log(arguments)
+    asyncio.run(_serve(Listener(Server(server, shelf)), shelf, reread))
+    return 0
+
+
+def _sampling_models() -> list[Any]:
+    return [GenerationOptions, *sampler_types(installed_plugins())]
+
+
+def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
+    parser = arguments.parser
+    merged = vars(parser.parse_args(llama_server.flags_in(os.environ, parser)))
+    given = {name: value for name, value in vars(arguments).items() if name not in merged}
+    given |= {n: v for n, v in vars(arguments).items() if v != parser.get_default(n)}
+    if given.keys() & _SOURCES:
+        merged |= dict.fromkeys(_SOURCES)
+    return argparse.Namespace(**merged | given)
+
+
+def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = flags.given_options(arguments, [LoadOptions, TemplateOptions, ServingOptions])
+    if options.get("n_parallel") == "-1":
+        del options["n_parallel"]
+    if options.get("cache_ram") == "-1":
+        options["cache_ram"] = _UNLIMITED_MIB
+    if (scale := arguments.rope_scale) is not None:
+        if not scale > 0:
+            raise InputError(f"--rope-scale is {scale}. Give a number above 0.")
+        options["rope_freq_scale"] = 1 / scale
+    return options
+
+
+def _lone_offer(
+    arguments: argparse.Namespace, options: dict[str, Any], sampling: dict[str, Any]
+) -> Offer:
+    if not (source := arguments.model or arguments.hf_repo):
+        raise InputError(
+            "There is no model to serve. Name one with -m or -hf, or some with --config."
+        )
+    find = functools.partial(
+        flags.find_model, arguments, path=arguments.model, repo=arguments.hf_repo
+    )
+    name = arguments.hf_repo or Path(source).name
+    return make_offer([] if options.get("alias") else [name], source, find, options, sampling)
+
+
+def _start_log(arguments: argparse.Namespace) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if path := arguments.log_file:
+        try:
+            handlers.append(logging.handlers.WatchedFileHandler(path, encoding="utf-8"))
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    form = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.ERROR, format=form, handlers=handlers)
+    # It would report each client that leaves within a stream.
+    logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
+    if not arguments.log_disable:
+        log.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
+    # Each request gets its own warnings, and none is remembered.
+    warnings.simplefilter("always", LlamaloomWarning)
+    warnings.showwarning = lambda message, *_, **__: notes.note(str(message))
+
+
+async def _serve(
+    listener: "Listener", shelf: Shelf, reread: Callable[[], Sequence[Offer]] | None
+) -> None:
+    loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+
+    def reload() -> None:
+        try:
+            assert reread
+            tasks.add(task := loop.create_task(shelf.replace(reread())))
+        except LlamaloomError as error:
+            return log.error("The models stay as they are. %s", error)
+        task.add_done_callback(tasks.discard)
+        return log.info("read the models again")
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(listener.stop))
+    if reread and hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(reload))
+    try:
+        await listener.run()
+    finally:
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,238 @@
+"""Makes a request's generations, runs them, and sends their results whole or as events."""
+
+import abc
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from ..api import requests
+from ..engine.generation import Callbacks, Generation, Prompt, generations
+from ..engine.jobs import Call, Job
+from ..engine.results import Chunk, Completion, generating_steps
+from ..errors import InputError
+from . import fields
+from .failures import Gone, Refusal, as_refusal
+from .fields import Generating
+from .lines import LineStop
+from .served import Served
+from .wire import Json, Visit, dump
+
+MOST_TOKENS = 1 << 21
+EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+"""For the description of a route that can stream."""
+_REST_SECONDS = 0.03
+
+
+class Answers:
+    """The generations of one request. Making them takes a while, so it is not for the event loop.
+
+    `given` has the fields that are options of the engine, or of nothing.
+    """
+
+    def __init__(
+        self,
+        visit: Visit,
+        served: Served,
+        body: Generating,
+        prompts: Sequence[Prompt],
+        given: dict[str, Any],
+        *,
+        n: int = 1,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+    ) -> None:
+        self.served, self.body, self.prompts, self.n = served, body, prompts, n
+        server, model = visit.server, served.model
+        check_count(visit, len(prompts) * n)
+        if logprobs is None and body.n_probs:
+            logprobs = body.n_probs
+        if prompt_logprobs is not None:
+            check_total(n * (1 + prompt_logprobs) * sum(len(one.tokens) for one in prompts))
+        if (wanted := max(body.id_slot, body.slot_id)) >= 0:
+            served.slots.check(wanted)
+        options = fields.generation_options(served, given)
+        options |= {"n": n, "logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        recipe = requests.make_recipe(model, options, None, stream=body.stream)
+        limited = {"max_tokens": fields.most_tokens(served, recipe.options)}
+        recipe = replace(
+            recipe,
+            options=recipe.options.model_copy(update=limited),
+            progress=body.stream and body.return_progress,
+            after_sampling=body.post_sampling_probs,
+        )
+        self.settings = settings = fields.settings_of(served, recipe, body)
+        self.slots: dict[int, int] = {}
+        """The slot of each answer that has started."""
+        slots, caller = self.slots, visit.caller
+
+        def started(job: Generation) -> None:  # It does not refer to self, which would be a cycle.
+            slots[job.index] = served.slots.take(caller, job, wanted, settings)
+
+        callbacks = Callbacks(started=started, finished=server.metrics.answered)
+        if body.n_indent or body.t_max_predict_ms > 0:
+            if len(prompts) * n > 1:
+                raise InputError("n_indent and t_max_predict_ms are for a single answer.")
+            stop = LineStop(
+                model.tokenizer, indent=body.n_indent, seconds=body.t_max_predict_ms / 1e3
+            )
+            callbacks = replace(callbacks, piece=stop.piece, should_stop=stop.should_stop)
+        self.jobs = generations(model, prompts, replace(recipe, callbacks=callbacks))
+        if not (server.options.cache_prompt if body.cache_prompt is None else body.cache_prompt):
+            for job in self.jobs:
+                job.reuses = False
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [job.completion for job in self.jobs]
+
+    def counts(self) -> tuple[int, int, int]:
+        """The tokens of the prompts, how many of those were cached, and those of the answers."""
+        usages = [job.so_far()[0] for job in self.jobs]
+        return (
+            sum(usage.prompt_tokens for usage in usages[:: self.n]),
+            sum(usage.cached_tokens for usage in usages[:: self.n]),
+            sum(usage.completion_tokens for usage in usages),
+        )
+
+    def timings(self, index: int) -> dict[str, Any]:
+        """In llama-server's form."""
+        if whole := getattr(self.jobs[index], "completion", None):
+            usage, timings, steps = whole.usage, whole.timings, generating_steps(whole)
+        else:
+            usage, timings = self.jobs[index].so_far()
+            steps = max(0, usage.completion_tokens - 1)
+        read = max(0, usage.prompt_tokens - usage.cached_tokens)
+        return {
+            "cache_n": usage.cached_tokens,
+            **_speed("prompt", read, read, timings.prompt),
+            **_speed("predicted", usage.completion_tokens, steps, timings.generation),
+        }
+
+    def extras(self, chunk: Chunk) -> dict[str, Any]:
+        """What llama-server adds to a part of a stream, on request."""
+        extras: dict[str, Any] = {}
+        if self.body.timings_per_token:
+            extras["timings"] = self.timings(chunk.index)
+        if is_progress(chunk):
+            job = self.jobs[chunk.index]
+            usage, timings = job.so_far()
+            extras["prompt_progress"] = {
+                "total": usage.prompt_tokens,
+                "cache": usage.cached_tokens,
+                "processed": min(job.computed, usage.prompt_tokens),
+                "time_ms": round(1e3 * timings.prompt),
+            }
+        return extras
+
+
+def is_progress(chunk: Chunk) -> bool:
+    said = chunk.text or chunk.reasoning_content or chunk.tool_calls
+    return not (said or chunk.tokens or chunk.completion)
+
+
+def _speed(name: str, count: int, timed: int, seconds: float) -> dict[str, float]:
+    return {
+        f"{name}_n": count,
+        f"{name}_ms": 1e3 * seconds,
+        f"{name}_per_token_ms": 1e3 * seconds / timed if timed else 0.0,
+        f"{name}_per_second": timed / seconds if seconds else 0.0,
+    }
+
+
+def check_count(visit: Visit, answers: int) -> None:
+    if not 0 < answers <= (most := visit.server.options.max_answers):
+        raise InputError(
+            f"The request is for {answers} answers. Ask for 1 to {most} (--max-answers)."
+        )
+
+
+def check_total(results: int) -> None:
+    if results > MOST_TOKENS:
+        raise InputError("The response would be too large. Send fewer tokens at a time.")
+
+
+class Form(abc.ABC):
+    """How one API words answers. An event is JSON, or bytes that are sent as they are."""
+
+    named = False
+    """Whether each event's type is also its name."""
+
+    def __init__(self, answers: Answers) -> None:
+        self.answers = answers
+
+    @abc.abstractmethod
+    def whole(self) -> Any: ...
+
+    @abc.abstractmethod
+    def events(self, chunk: Chunk) -> Iterable[Any]: ...
+
+    def last_events(self) -> Iterable[Any]:
+        return ()
+
+    def failure(self, refusal: Refusal) -> Any:
+        return refusal.body
+
+
+async def answer(visit: Visit, body: Generating, prepare: Callable[[Served], Form]) -> Response:
+    served = await visit.borrow(body.model)
+    served.model.require("logits")
+    form = await asyncio.to_thread(prepare, served)
+    if body.stream:
+        return _Events(form, _start(visit, served, form.answers.jobs))
+    await run(visit, served, form.answers.jobs)
+    return await asyncio.to_thread(lambda: Json(form.whole()))
+
+
+async def run(visit: Visit, served: Served, jobs: Sequence[Job]) -> None:
+    async for _ in _start(visit, served, jobs):
+        pass
+
+
+def _start(visit: Visit, served: Served, jobs: Sequence[Job]) -> Call:
+    call = served.submit(jobs, visit.caller)
+    visit.cleanup.callback(call.cancel)
+    return call
+
+
+class _Events(Response):
+    """Server-sent events. The engine runs ahead of a slow reader, and never waits for it."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, form: Form, call: Call) -> None:
+        self._form, self._call = form, call
+        self.status_code, self.background = 200, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        form, call, unsent = self._form, self._call, bytearray()
+
+        def add(events: Iterable[Any]) -> None:
+            for event in events:
+                name = b"event: %s\n" % event["type"].encode() if form.named else b""
+                unsent.extend(
+                    b"%sdata: %s\n\n" % (name, event if isinstance(event, bytes) else dump(event))
+                )
+
+        async def flush(*, more: bool) -> None:
+            await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})
+            unsent.clear()
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async with contextlib.aclosing(call.events(rest=_REST_SECONDS)) as chunks:
+                async for chunk in chunks:
+                    add(form.events(chunk))
+                    if not call.pending or len(unsent) > 1 << 16:
+                        await flush(more=True)
+            add(form.last_events())
+        except Gone:
+            raise
+        except Exception as error:
+            add([form.failure(as_refusal(error))])
+        await flush(more=False)

@@ -1,0 +1,86 @@
+"""Puts the server together."""
+
+import os
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from .. import __version__
+from ..config.server import ServerOptions
+from ..errors import InputError
+from . import fields, mcp
+from .access import Keys, Sites
+from .failures import Refusal
+from .guard import Guard
+from .metrics import Metrics
+from .routes import completions, messages, native, page, responses, slots, status, tokens, vectors
+from .shelf import Shelf
+
+_ROUTES = completions, responses, messages, native, vectors, tokens, slots, status, page
+_FOR_FLAGS = {"flags", "file_flags", "off", "metavar"}
+
+
+class Server:
+    """What all requests share. `app` is the ASGI application."""
+
+    def __init__(self, options: ServerOptions, shelf: Shelf) -> None:
+        if options.slot_save_path is not None and not os.path.isdir(options.slot_save_path):
+            raise InputError(f"{options.slot_save_path} is not a folder. Make it, for the slots.")
+        self.options, self.shelf, self.started = options, shelf, int(time.time())
+        self.sites, self.keys = Sites(options), Keys(options)
+        self.bridge = mcp.Bridge(mcp.read_config(options.mcp_config) if options.mcp_config else ())
+        self.metrics = Metrics(shelf)
+        shelf.on_load = self.metrics.watch
+        self.app = _Application(
+            title="llamaloom",
+            version=__version__,
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+        )
+        for module in _ROUTES:
+            self.app.include_router(module.router)
+        self.app.add_exception_handler(RequestValidationError, _invalid)
+        self.app.add_exception_handler(HTTPException, _unrouted)
+        self.app.add_middleware(Guard, server=self)
+
+
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the samplers' options, which plugins declare, and with the keys."""
+        if self.openapi_schema:
+            return self.openapi_schema
+        document = super().openapi()
+        options: dict[str, Any] = {}
+        for model in fields.option_models():
+            for name, schema in model.model_json_schema()["properties"].items():
+                options[name] = {
+                    key: value for key, value in schema.items() if key not in _FOR_FLAGS
+                }
+        for schema in document["components"]["schemas"].values():
+            if "cache_prompt" in schema.get("properties", ()):
+                schema["properties"] = options | schema["properties"]
+        document["components"]["securitySchemes"] = {
+            "bearer": {"type": "http", "scheme": "bearer"},
+            "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+        }
+        document["security"] = [{}, {"bearer": []}, {"key": []}]
+        return document
+
+
+async def _invalid(request: Request, error: Any) -> Response:
+    problems: dict[str, str] = {}
+    for problem in error.errors()[:10]:
+        place = str(problem["loc"][1]) if len(problem["loc"]) > 1 else "The body"
+        message = problem["msg"].removeprefix("Value error, The body ").removeprefix("Input ")
+        problems.setdefault(place, "is missing" if problem["type"] == "missing" else message)
+    said = (f"{place} {m}" if m[0].islower() else f"{place}: {m}" for place, m in problems.items())
+    raise Refusal(400, "; ".join(said) + ".")
+
+
+async def _unrouted(request: Request, error: Any) -> Response:
+    message = f"{error.detail}. /openapi.json lists the routes."
+    raise Refusal(error.status_code, message, headers=error.headers)

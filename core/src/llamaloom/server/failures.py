@@ -1,0 +1,74 @@
+"""Errors as HTTP gives them, in OpenAI's shape."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..errors import (
+    ChatTemplateError,
+    ContextOverflowError,
+    InputError,
+    LlamaloomError,
+    UnsupportedError,
+)
+
+log = logging.getLogger("llamaloom.server")
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    code: int
+    param: None
+
+
+class Failure(BaseModel):
+    error: Problem
+
+
+class Gone(Exception):
+    """The client has left, or has stopped reading."""
+
+
+class Refusal(LlamaloomError):
+    """An answer with a status of its own."""
+
+    def __init__(
+        self, status: int, message: str, *, headers: Mapping[str, str] | None = None, **more: Any
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, dict(headers or {})
+        if status == 503:
+            self.headers.setdefault("Retry-After", "1")
+        kind = _TYPES.get(status, "invalid_request_error")
+        error = {"message": message, "type": kind, "code": status, "param": None} | more
+        self.body = {"type": "error", "error": error}  # Anthropic's clients want the outer type.
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ContextOverflowError):
+        counts = {"n_prompt_tokens": error.tokens, "n_ctx": error.context} if error.tokens else {}
+        return Refusal(400, str(error), headers=None, type="exceed_context_size_error", **counts)
+    if isinstance(error, UnsupportedError):
+        return Refusal(400, str(error), type="not_supported_error")
+    if isinstance(error, InputError | ChatTemplateError):
+        return Refusal(400, str(error))
+    if isinstance(error, LlamaloomError | MemoryError):
+        return Refusal(503, str(error) or "The server is out of memory.")
+    # Its message may quote the prompt, so the log gets only where it came from.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("%s, which is a bug in llamaloom:\n%s", type(error).__name__, frames)
+    return Refusal(500, f"The server failed with {type(error).__name__}. Its log says where.")

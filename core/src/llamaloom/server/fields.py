@@ -1,0 +1,201 @@
+"""Turns the fields of OpenAI's and llama-server's requests into the engine's options, and back."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from ..api.requests import with_constraint
+from ..config.chat import ChatOptions
+from ..config.options import GenerationOptions
+from ..engine.generation import Recipe
+from ..engine.sampling import named_sampler_types
+from ..errors import InputError, UnsupportedError
+from ..hookspecs import Sampler, Tokenizer
+from ..plugins import installed_plugins
+from . import notes
+from .served import Served
+from .wire import Body
+
+MOST_LOGPROBS = 100
+MOST_SHIFTED_TOKENS = 1 << 17
+_MOST_ITEMS = {"stop": 256, "dry_sequence_breakers": 64, "samplers": 64, "logit_bias": 1 << 18}
+_LONGEST_ITEM = 1024
+_SPELLINGS = {
+    "n_predict": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "n_keep": "keep",
+    "mirostat": "mirostat_mode",
+    "typ_p": "typical_p",
+    "repetition_penalty": "repeat_penalty",
+    "thinking_budget_tokens": "reasoning_budget",
+}
+"""One of these wins over the name that it stands for."""
+_CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
+_LABELS = {
+    *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
+    *("cache_control", "chat_format", "reasoning_in_content", "speculative.types"),
+}
+"""They ask nothing of the answer."""
+_REFUSED = {
+    *("audio", "background", "conversation", "previous_response_id", "web_search_options"),
+    *("grammar_lazy", "image_data", "lora", "mcp_servers", "multimodal_data"),
+}
+"""Without them the answer would be another, so they are not just ignored."""
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Generating(Body):
+    """What all routes that generate take. So do they every option of the samplers."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_prompt: bool | None = Field(None, description="reuse the memory of earlier prompts")
+    id_slot: int = Field(-1, ge=-1, description="the slot to run in, or -1 for any")
+    slot_id: int = Field(-1, ge=-1, description="the older name of id_slot")
+    n_probs: int = Field(0, ge=0, le=MOST_LOGPROBS, description="likeliest tokens to report")
+    post_sampling_probs: bool = Field(False, description="report those that the samplers left")
+    timings_per_token: bool = Field(False, description="put timings in each part of a stream")
+    return_progress: bool = Field(False, description="stream the progress of the prompt")
+    t_max_predict_ms: float = Field(0, description="after this long, stop at a line's end")
+    n_indent: int = Field(0, ge=0, description="stop at a line with less indentation")
+
+
+@functools.cache
+def _stages() -> dict[str, type[Sampler]]:
+    return named_sampler_types(installed_plugins())
+
+
+def option_models() -> list[type[BaseModel]]:
+    return [GenerationOptions, *_stages().values()]
+
+
+@functools.cache
+def _option_names() -> frozenset[str]:
+    names = (name for model in option_models() for name in model.model_fields)
+    return frozenset({*names, "response_format"})
+
+
+def set_aside(fields: Mapping[str, Any]) -> None:
+    """Deal with the fields that nothing reads. Most clients send some, and most of those empty."""
+    asked = {name for name, value in fields.items() if value} - _LABELS
+    if refused := asked & _REFUSED:
+        raise UnsupportedError(f"{min(refused)} is not supported. Leave it out.")
+    notes.ignore(asked)
+
+
+def chat_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
+    """They are removed from `fields`, and given the model's defaults."""
+    _respell(fields)
+    names = (*ChatOptions.model_fields, "functions", "function_call")
+    given = {name: value for name in names if (value := fields.pop(name, None)) is not None}
+    defaults = dict(served.offer.chatting)
+    if isinstance(variables := given.get("chat_template_kwargs"), dict):
+        given["chat_template_kwargs"] = defaults.get("chat_template_kwargs", {}) | variables
+    if not served.offer.serving.prefill_assistant:
+        defaults["continue_final_message"] = False
+    return defaults | given
+
+
+def generation_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
+    """With the model's defaults. The other `fields` are set aside."""
+    _respell(fields)
+    known = fields.keys() & _option_names()
+    set_aside({name: value for name, value in fields.items() if name not in known})
+    given = with_constraint({name: fields[name] for name in known})
+    if given.get("grammar") == "":
+        del given["grammar"]
+    _check_sizes(given)
+    if "logit_bias" in given:
+        given["logit_bias"] = _biases(given["logit_bias"], served.model.tokenizer)
+    if isinstance(seed := given.get("seed"), int) and seed < -1:
+        given["seed"] = seed % 2**64
+    if isinstance(order := given.get("samplers"), list) and "infill" in order:
+        notes.ignore(["samplers.infill"])
+        given["samplers"] = [name for name in order if name != "infill"]
+
+    defaults = dict(served.offer.sampling)
+    for name in _CONSTRAINTS if given.keys() & _CONSTRAINTS else ():
+        defaults.pop(name, None)
+    options = defaults | given
+    if not options.get("context_shift") and options.pop("keep", 0):
+        notes.note("n_keep has no effect without context_shift.")
+    return options
+
+
+def most_tokens(served: Served, options: GenerationOptions) -> int:
+    """The model's `max_tokens` is also the most that a request may ask for."""
+    limits = [options.max_tokens, served.offer.sampling.get("max_tokens", -1)]
+    if options.context_shift and options.max_tokens != -2:
+        limits.append(MOST_SHIFTED_TOKENS)
+    return min((limit for limit in limits if limit >= 0), default=options.max_tokens)
+
+
+def settings_of(served: Served, recipe: Recipe, body: Generating) -> dict[str, Any]:
+    """As llama-server's `generation_settings`. It also takes them as a request."""
+    options, settings = recipe.options, dict[str, Any]()
+    for sampler in recipe.samplers:
+        settings |= {name: value for name, value in sampler if value is not None}
+    settings["mirostat"] = settings.pop("mirostat_mode", 0)
+    biases = settings.get("logit_bias", {}).items()
+    return settings | {
+        "seed": 0xFFFFFFFF if options.seed is None else options.seed,
+        "logit_bias": [{"token": token, "bias": max(bias, -1e30)} for token, bias in biases],
+        "grammar": settings.get("grammar", ""),
+        "stop": options.stop,
+        "max_tokens": options.max_tokens,
+        "n_predict": options.max_tokens,
+        "n_keep": options.keep,
+        "min_keep": options.min_keep,
+        "samplers": _optional_stages() if options.samplers is None else options.samplers,
+        "reasoning_format": served.offer.chatting.get("reasoning_format", "deepseek"),
+        "stream": body.stream,
+        "n_probs": body.n_probs,
+        "post_sampling_probs": body.post_sampling_probs,
+        "timings_per_token": body.timings_per_token,
+        "lora": [],
+    }
+
+
+def _optional_stages() -> list[str]:
+    return [name for name, stage in _stages().items() if not stage.always]
+
+
+def _respell(fields: dict[str, Any]) -> None:
+    for other, name in _SPELLINGS.items():
+        if other in fields:
+            fields[name] = fields.pop(other)
+
+
+def _check_sizes(options: Mapping[str, Any]) -> None:
+    """The engine goes through these for every token, while all requests wait."""
+    for name, most in _MOST_ITEMS.items():
+        items = [value] if isinstance(value := options.get(name), str) else value
+        if isinstance(items, list | dict) and (
+            len(items) > most or any(isinstance(i, str) and len(i) > _LONGEST_ITEM for i in items)
+        ):
+            raise InputError(f"{name} may have {most} items, each of {_LONGEST_ITEM} characters.")
+
+
+def _biases(given: Any, tokenizer: Tokenizer) -> dict[int, float]:
+    """From a table or from pairs. A text stands for each of its tokens, and false forbids."""
+    biases: dict[int, float] = {}
+    if isinstance(given, dict):
+        given = [[int(key) if key.isdecimal() else key, bias] for key, bias in given.items()]
+    for entry in given if isinstance(given, list) else [given]:
+        match [entry.get("token"), entry.get("bias")] if isinstance(entry, dict) else entry:
+            case [int() | str() as named, int() | float() as bias] if abs(bias) < 1e300:
+                tokens = (
+                    [named] if isinstance(named, int) else tokenizer.encode(named[:_LONGEST_ITEM])
+                )
+                biases |= dict.fromkeys(tokens, -math.inf if bias is False else bias)
+            case _:
+                raise InputError(
+                    f"logit_bias has {entry!r:.60}. Give a token or a text, with a number or false."
+                )
+    return biases

@@ -1,0 +1,149 @@
+"""What every request goes through: admission, limits, cancellation, errors and the log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from . import notes
+from .failures import Gone, Refusal, as_refusal, log
+from .wire import Json, Visit, parse
+
+if TYPE_CHECKING:
+    from .app import Server
+
+_HEALTH = ("/health", "/v1/health")
+_GONE = 499  # As nginx logs a client that left.
+_PARSED_IN_PLACE = 1 << 16
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, server: "Server") -> None:
+        self._app, self._server = app, server
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, reply = time.perf_counter(), _Reply(send, self._server.options.timeout)
+        notes.current.set(reply.notes)
+        try:
+            await self._serve(scope, receive, reply)
+        except Gone:
+            reply.status = _GONE
+        except asyncio.CancelledError:  # The time to drain is over.
+            await reply.refuse(Refusal(503, "The server is shutting down."), scope, receive)
+        except Exception as error:
+            await reply.refuse(as_refusal(error), scope, receive)
+        # The path as it was sent, and the query, might hold a key or a prompt.
+        route, seconds = getattr(scope.get("route"), "path", "-"), time.perf_counter() - started
+        self._server.metrics.responded(route, reply.status, seconds)
+        level = logging.DEBUG if scope["method"] == "GET" and route != "-" else logging.INFO
+        client = (scope.get("client") or ["-"])[0]
+        log.log(
+            level, "%s %.8s %s %d %.3f s", client, scope["method"], route, reply.status, seconds
+        )
+        return None
+
+    async def _serve(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
+        server, headers = self._server, Headers(scope=scope)
+        prefix, path = server.options.api_prefix, scope["path"]
+        server.sites.check_host(headers)
+        if prefix and path == prefix:
+            return await RedirectResponse(prefix + "/")(scope, receive, reply.send)
+        if path not in _HEALTH and not path.startswith(prefix + "/"):
+            raise Refusal(404, f"The routes of this server are under {prefix}/.")
+        scope["path"] = path = path if path in _HEALTH else path.removeprefix(prefix)
+        page = scope["method"] in ("GET", "HEAD") and (path == "/" or path.startswith("/page/"))
+        if not page and (origin := server.sites.check_origin(headers)):
+            reply.headers |= {
+                "Access-Control-Allow-Origin": origin,
+                "Access-Control-Expose-Headers": "*",
+                "Vary": "Origin",
+            }
+            if scope["method"] == "OPTIONS":
+                return await _preflight(headers)(scope, receive, reply.send)
+        scope["visit"] = visit = Visit(server, "")
+        if not (page or path in _HEALTH):
+            visit.caller = server.keys.identify(headers)
+            server.keys.count(visit.caller)
+        try:
+            body = await asyncio.wait_for(self._read(headers, receive), server.options.timeout)
+        except asyncio.TimeoutError:
+            raise Refusal(408, "The body did not arrive in time.") from None
+        with visit.cleanup:
+            return await _until_gone(self._route(scope, body, reply), receive)
+
+    async def _read(self, headers: Headers, receive: Receive) -> bytes:
+        limit, body = self._server.options.max_body, bytearray()
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise Refusal(415, "Compressed bodies are not supported. Send plain JSON.")
+        while max(len(body), int(headers.get("content-length", 0))) <= limit << 20:
+            if (message := await receive())["type"] != "http.request":
+                raise Gone
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= limit << 20:
+                return bytes(body)
+        raise Refusal(413, f"The body is larger than {limit} MiB. See --max-body.")
+
+    async def _route(self, scope: Scope, body: bytes, reply: "_Reply") -> None:
+        if body and scope["method"] == "POST":
+            small = len(body) < _PARSED_IN_PLACE
+            scope["visit"].json = parse(body) if small else await asyncio.to_thread(parse, body)
+            # `curl -d` calls it a form. Other sites' forms are refused by their Origin.
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        await self._app(scope, replay, reply.send)
+
+
+class _Reply:
+    def __init__(self, send: Send, timeout: float) -> None:
+        self._send, self._timeout = send, timeout
+        self.status = 0
+        self.headers = {"X-Content-Type-Options": "nosniff"}
+        self.notes: list[str] = []
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            MutableHeaders(scope=message).update(self.headers)
+            if self.notes:
+                message["headers"].append((notes.HEADER, notes.as_header(self.notes)))
+        try:
+            await asyncio.wait_for(self._send(message), self._timeout)
+        except asyncio.TimeoutError:
+            raise Gone from None
+
+    async def refuse(self, refusal: Refusal, scope: Scope, receive: Receive) -> None:
+        if not self.status:
+            await Json(refusal.body, refusal.status, refusal.headers)(scope, receive, self.send)
+
+
+async def _until_gone(work: Awaitable[None], receive: Receive) -> None:
+    """After the body, all that a client can still send is that it has left."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        working.cancel()
+        await asyncio.wait((working,))
+    if working.cancelled():
+        raise Gone
+    working.result()
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": headers.get("access-control-request-headers", "*"),
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status_code=204, headers=allowed)

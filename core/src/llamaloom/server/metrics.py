@@ -1,0 +1,120 @@
+"""Prometheus metrics: llama-server's, and ours. Each is a sum over models and keys."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from ..engine.results import Completion, generating_steps
+from ..memory import PAGE_SIZE
+from .served import Served
+from .shelf import Shelf
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
+
+
+class Metrics:
+    def __init__(self, shelf: Shelf) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            name = f"llamaloom:{name}_seconds"
+            return Histogram(name, meaning, labels, registry=registry, buckets=_SECONDS)
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(name, meaning, registry=registry).set_function(read)
+
+        def total(read: Callable[[Served], int]) -> Callable[[], int]:
+            return lambda: sum(map(read, shelf.loaded))
+
+        def ratio(above: str, below: str) -> Callable[[], float]:
+            return lambda: self._sums[above] / (self._sums[below] or 1)
+
+        self._counters = {
+            "read": counter("llamacpp:prompt_tokens", "Tokens of prompts that were computed"),
+            "reading": counter("llamacpp:prompt_seconds", "Time until first tokens"),
+            "written": counter("llamacpp:tokens_predicted", "Tokens that were generated"),
+            "writing": counter("llamacpp:tokens_predicted_seconds", "Time after first tokens"),
+            "steps": counter("llamacpp:n_decode", "Steps of the model"),
+            "shares": counter("llamaloom:step_sequences", "Sequences in all those steps"),
+            "cached": counter("llamaloom:cached_tokens", "Tokens of prompts that were reused"),
+            "hits": counter("llamaloom:cache_hits", "Answers that reused some of their prompt"),
+            "misses": counter("llamaloom:cache_misses", "Answers that reused none"),
+        }
+        self._sums = dict.fromkeys(self._counters, 0.0)
+        self._longest = 0
+        self._answers = counter("llamaloom:answers", "Answers that have ended", "finish_reason")
+        self._responses = counter("llamaloom:responses", "HTTP responses", "route", "status")
+        self._response = histogram("response", "From a request's start to its end", "route")
+        self._queue = histogram("queue", "An answer's wait for its turn")
+        self._first = histogram("time_to_first_token", "That wait and the prompt")
+        self._next = histogram("time_per_token", "Each answer's mean time between tokens")
+
+        waiting = total(lambda one: one.model.worker.waiting)
+        used = total(lambda one: one.model.runner.pages.slots.used)
+        pool = total(lambda one: one.model.runner.pages.slots.capacity)
+        cached = total(lambda one: one.batcher.sequences.cache.pages)
+        gauges: dict[str, tuple[str, Callable[[], float]]] = {
+            "llamacpp:prompt_tokens_seconds": ("Mean speed of prompts", ratio("read", "reading")),
+            "llamacpp:predicted_tokens_seconds": (
+                "Mean speed of answers",
+                ratio("written", "writing"),
+            ),
+            "llamacpp:n_busy_slots_per_decode": (
+                "Mean sequences in a step",
+                ratio("shares", "steps"),
+            ),
+            "llamacpp:n_tokens_max": ("The longest sequence so far", lambda: self._longest),
+            "llamacpp:requests_processing": ("Running", total(lambda one: one.batcher.running)),
+            "llamacpp:requests_deferred": ("Waiting for a slot", waiting),
+            "llamacpp:kv_cache_tokens": (
+                "Room for tokens in used pages",
+                lambda: used() * PAGE_SIZE,
+            ),
+            "llamacpp:kv_cache_usage_ratio": ("Their share of all", lambda: used() / (pool() or 1)),
+            "llamaloom:queue_length": (
+                "Waiting for a slot or a model",
+                lambda: waiting() + shelf.awaiting_loads,
+            ),
+            "llamaloom:pages_cached": ("Pages that later prompts can reuse", cached),
+            "llamaloom:pages_held": (
+                "Pages that only running requests hold",
+                lambda: used() - cached(),
+            ),
+            "llamaloom:models_loaded": ("Models in memory", lambda: len(shelf.loaded)),
+        }
+        for name, (meaning, read) in gauges.items():
+            gauge(name, meaning, read)
+
+    def watch(self, served: Served) -> None:
+        served.batcher.on_step = lambda jobs: self._add(steps=1, shares=jobs)
+
+    def responded(self, route: str, status: int, seconds: float) -> None:
+        self._responses.labels(route, status).inc()
+        self._response.labels(route).observe(seconds)
+
+    def read(self, tokens: int, seconds: float) -> None:
+        self._add(read=tokens, reading=seconds)
+
+    def answered(self, answer: Completion) -> None:
+        usage, timings = answer.usage, answer.timings
+        self._answers.labels(answer.finish_reason).inc()
+        if answer.finish_reason == "cancelled" and not answer.tokens:
+            return
+        cached = usage.cached_tokens
+        self.read(max(0, usage.prompt_tokens - cached), timings.prompt)
+        self._add(written=usage.completion_tokens, writing=timings.generation)
+        self._add(cached=cached, hits=cached > 0, misses=cached == 0)
+        self._longest = max(self._longest, usage.prompt_tokens + usage.completion_tokens)
+        self._queue.observe(timings.queue)
+        self._first.observe(timings.queue + timings.prompt)
+        if steps := generating_steps(answer):
+            self._next.observe(timings.generation / steps)
+
+    def _add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._counters[name].inc(amount)
+            self._sums[name] += amount

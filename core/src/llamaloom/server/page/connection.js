@@ -1,0 +1,49 @@
+// Waits for the server, and learns its models and tools.
+
+import * as api from "./api.js";
+import { byId, element, showText } from "./dom.js";
+import { apiKey, prefer, preferences } from "./preferences.js";
+import { askForKey } from "./settings.js";
+import { loadTools, offeredTools } from "./tools.js";
+
+const RETRY_MS = 1000;
+const picker = byId("model");
+let connecting = Promise.resolve();
+let retry;
+
+picker.onchange = () => prefer({ model: picker.value });
+
+export function connect() {
+  clearTimeout(retry);
+  return (connecting = attempt());
+}
+
+async function attempt() {
+  let notice = "";
+  try {
+    await api.health();
+    const models = await api.models();
+    const wanted = picker.value || preferences().model;
+    const option = (id) => element("option", { value: id, selected: id === wanted }, [id]);
+    picker.replaceChildren(...models.map(option));
+    picker.hidden = !models.length;
+    await loadTools();
+  } catch (error) {
+    notice = error.status === 503 ? "The model is loading…" : error.message;
+    if (error.status === 401) {
+      notice = "This server needs an API key. Enter it under Settings.";
+      askForKey(apiKey() ? "The server refused this key." : "This server needs an API key.");
+    } else {
+      clearTimeout(retry);
+      retry = setTimeout(connect, RETRY_MS);
+    }
+  }
+  showText(byId("server-notice"), notice);
+}
+
+/** The fields of a chat request other than the messages, and the system prompt. */
+export async function requestOptions() {
+  await connecting;
+  const { system, sampling } = preferences();
+  return { ...sampling, system, model: picker.value || undefined, tools: offeredTools() };
+}

@@ -1,0 +1,54 @@
+"""The chat page's files, and the MCP tools that it may use."""
+
+from importlib import resources
+from typing import Any
+
+from fastapi import Response
+from pydantic import BaseModel
+
+from ..failures import Refusal
+from ..wire import Json, Visit, Visiting, make_router
+
+router = make_router()
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; "
+    "base-uri 'none'; form-action 'none'",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+class ToolCallBody(BaseModel):
+    name: str
+    arguments: dict[str, Any] = {}
+
+
+@router.get("/", include_in_schema=False)
+@router.head("/", include_in_schema=False)
+async def index(visit: Visiting) -> Response:
+    return _file(visit, "index.html")
+
+
+@router.get("/page/{name}", include_in_schema=False)
+async def page_file(name: str, visit: Visiting) -> Response:
+    return _file(visit, name)
+
+
+@router.get("/mcp/tools")
+async def mcp_tools(visit: Visiting) -> Response:
+    return Json(await visit.server.bridge.tools())
+
+
+@router.post("/mcp/call")
+async def mcp_call(body: ToolCallBody, visit: Visiting) -> Response:
+    return Json(await visit.server.bridge.call(body.name, body.arguments))
+
+
+def _file(visit: Visit, name: str) -> Response:
+    if not visit.server.options.ui:
+        raise Refusal(404, "This server was started with --no-ui.")
+    files = {file.name: file for file in (resources.files("llamaloom.server") / "page").iterdir()}
+    if name not in files or not (kind := _TYPES.get(name.rpartition(".")[2])):
+        raise Refusal(404, "The page has no such file.")
+    return Response(files[name].read_bytes(), media_type=kind, headers=_HEADERS)

@@ -1,0 +1,147 @@
+"""What the server has and how it is: health, metrics, properties and models."""
+
+import math
+from typing import Any
+
+import prometheus_client
+from fastapi import Response
+
+from ... import __version__
+from ...api import requests
+from ...errors import ChatTemplateError, LlamaloomError
+from .. import fields
+from ..failures import Refusal
+from ..served import Served
+from ..shelf import Place
+from ..wire import Body, Json, Visit, Visiting, make_router
+from .slots import is_set
+
+router = make_router()
+
+
+@router.get("/health")
+@router.head("/health", include_in_schema=False)
+@router.get("/v1/health", include_in_schema=False)
+async def health(visit: Visiting, fail_on_no_slot: str = "") -> Response:
+    shelf = visit.server.shelf
+    if shelf.starting:
+        return _unwell("loading model", "Loading model")
+    total = sum(served.slots.count for served in shelf.loaded)
+    busy = sum(min(served.batcher.running, served.slots.count) for served in shelf.loaded)
+    counts = {"slots_idle": total - busy, "slots_processing": busy}
+    for served in shelf.loaded:
+        if fault := served.batcher.fault:
+            shown = isinstance(fault, LlamaloomError) and not visit.server.keys.needed
+            cause = fault if shown else type(fault).__name__
+            return _unwell("error", f"The engine's last step failed: {cause}", **counts)
+    if total and busy == total and is_set(fail_on_no_slot):
+        return _unwell("no slot available", "no slot available", **counts)
+    return Json({"status": "ok", **counts})
+
+
+def _unwell(status: str, message: str, **counts: int) -> Response:
+    refusal = Refusal(503, message)
+    return Json({"status": status, **counts, **refusal.body}, 503, refusal.headers)
+
+
+@router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
+async def metrics(visit: Visiting) -> Response:
+    if not visit.server.options.metrics:
+        raise Refusal(404, "This server was started with --no-metrics.")
+    text = prometheus_client.generate_latest(visit.server.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4")
+
+
+@router.get("/props")
+async def props(visit: Visiting, model: str | None = None) -> Response:
+    served, options = await visit.borrow(model, working=False), visit.server.options
+    tokenizer = served.model.tokenizer
+    recipe = requests.make_recipe(served.model, served.offer.sampling, None, stream=False)
+    settings = fields.settings_of(served, recipe, fields.Generating())
+    try:
+        template = served.chatting.source
+    except ChatTemplateError:
+        template = ""
+
+    def spelled(token: int | None) -> str:
+        return (
+            "" if token is None else tokenizer.piece(token, special=True).decode(errors="replace")
+        )
+
+    return Json(
+        {
+            "default_generation_settings": {"params": settings, "n_ctx": served.context},
+            "total_slots": served.slots.count,
+            "model_alias": served.name,
+            "model_path": str(served.path),
+            "modalities": {"vision": False, "audio": False},
+            "endpoint_slots": options.slots,
+            "endpoint_props": False,
+            "endpoint_metrics": options.metrics,
+            "ui": options.ui,
+            "webui": options.ui,
+            "chat_template": template,
+            "bos_token": spelled(tokenizer.bos),
+            "eos_token": spelled(tokenizer.eos),
+            "build_info": f"llamaloom-{__version__}",
+            "is_sleeping": False,
+        }
+    )
+
+
+@router.get("/v1/models")
+@router.get("/models", include_in_schema=False)
+async def models(visit: Visiting) -> Response:
+    data = [_describe(visit, place) for place in visit.server.shelf.places]
+    listed = [{"name": one["id"], "model": one["id"], "type": "model"} for one in data]
+    return Json({"object": "list", "data": data, "models": listed, "has_more": False})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, visit: Visiting) -> Response:
+    return Json(_describe(visit, visit.server.shelf.find(name)))
+
+
+@router.post("/models/load")
+async def load(body: Body, visit: Visiting) -> Response:
+    fields.set_aside(body.rest)
+    await visit.borrow(body.model, working=False)
+    return Json({"success": True})
+
+
+@router.post("/models/unload")
+async def unload(body: Body, visit: Visiting) -> Response:
+    """The next request for the model loads it again."""
+    fields.set_aside(body.rest)
+    await visit.server.shelf.unload(visit.server.shelf.find(body.model))
+    return Json({"success": True})
+
+
+@router.get("/lora-adapters")
+async def lora_adapters() -> Response:
+    """None can be loaded yet."""
+    return Json([])
+
+
+def _describe(visit: Visit, place: Place) -> dict[str, Any]:
+    return {
+        "id": place.offer.name,
+        "aliases": place.offer.names[1:],
+        "object": "model",
+        "created": visit.server.started,
+        "owned_by": "llamaloom",
+        "status": {"value": place.status},
+        "meta": _meta(place.served) if place.served else None,
+    }
+
+
+def _meta(served: Served) -> dict[str, int]:
+    config, tensors = served.plan.model.config, served.model.file.tensors.values()
+    return {
+        "n_vocab": served.model.vocab_size,
+        "n_ctx": served.context,
+        "n_ctx_train": config.context_length,
+        "n_embd": config.width,
+        "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+        "size": sum(tensor.nbytes for tensor in tensors),
+    }

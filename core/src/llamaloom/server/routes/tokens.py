@@ -1,0 +1,72 @@
+"""Texts and chats to tokens, and back."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Response
+from pydantic import Field
+
+from .. import fields, prompts
+from ..answering import check_total
+from ..wire import Body, Json, Visiting, make_router
+
+router = make_router()
+
+
+class TokenizeBody(Body):
+    content: str | list[Any] = Field("", examples=["Hello"])
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = []
+
+
+class TemplateBody(Body):
+    messages: list[dict[str, Any]] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, visit: Visiting) -> Response:
+    fields.set_aside(body.rest)
+    model = (await visit.borrow(body.model, working=False)).model
+
+    def described(token: int) -> dict[str, Any]:
+        piece = model.tokenizer.piece(token, special=True)
+        try:
+            return {"id": token, "piece": piece.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(piece)}
+
+    def respond() -> Response:
+        tokens = prompts.mixed_tokens(
+            model, body.content, add_special=body.add_special, special=body.parse_special
+        )
+        check_total(len(tokens) * body.with_pieces)
+        return Json({"tokens": list(map(described, tokens)) if body.with_pieces else tokens})
+
+    return await asyncio.to_thread(respond)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, visit: Visiting) -> Response:
+    fields.set_aside(body.rest)
+    check_total(len(body.tokens))
+    model = (await visit.borrow(body.model, working=False)).model
+    text = await asyncio.to_thread(model.pieces, body.tokens, special=True)
+    return Json({"content": text.decode(errors="replace")})
+
+
+@router.post("/apply-template")
+async def apply_template(body: TemplateBody, visit: Visiting) -> Response:
+    served = await visit.borrow(body.model, working=False)
+
+    def respond() -> Response:
+        text = prompts.chat_turn(served, body.messages, given := body.rest).render()
+        given.pop("stream", None)
+        fields.generation_options(served, given)  # It takes all that a chat completion does.
+        return Json({"prompt": text})
+
+    return await asyncio.to_thread(respond)

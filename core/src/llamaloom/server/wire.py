@@ -1,0 +1,119 @@
+"""JSON in and out, and what a route knows of its request."""
+
+import json
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+import pydantic_core
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from ..errors import InputError
+from .failures import Failure
+
+if TYPE_CHECKING:
+    from .app import Server
+    from .served import Served
+
+MOST_DEPTH = 64
+
+
+def parse(body: bytes) -> Any:
+    try:
+        value = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion" not in str(error):
+            raise InputError(f"The body is not JSON in UTF-8: {error}.") from None
+    else:
+        level = [value] if body.count(b"[") + body.count(b"{") > MOST_DEPTH else []
+        for _ in range(MOST_DEPTH):
+            lists = (one.values() if isinstance(one, dict) else one for one in level if _nests(one))
+            level = [item for items in lists for item in items if _nests(item)]
+        if not level:
+            return value
+    raise InputError(f"The body is nested more than {MOST_DEPTH} deep.")
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, list | dict)
+
+
+def dump(value: Any) -> bytes:
+    try:
+        return pydantic_core.to_json(value, inf_nan_mode="null")
+    except pydantic_core.PydanticSerializationError:  # A path or a token that is not UTF-8.
+        return json.dumps(value).encode()
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return dump(content)
+
+
+class Body(BaseModel):
+    """A field that is null has its default. Those that are not declared are in `rest`."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("The body should be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+@dataclass
+class Visit:
+    """One request that the guard has admitted."""
+
+    server: "Server"
+    caller: str
+    """It stands for the API key."""
+    json: Any = None
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """It is closed when the response has been sent, or the client has left."""
+
+    async def borrow(self, name: str | None, *, working: bool = True) -> "Served":
+        """The model stays loaded until the visit ends. Only `working` counts for its queue."""
+        return await self.server.shelf.borrow(name, self.cleanup, working=working)
+
+
+async def _visit_of(request: Request) -> Visit:
+    visit: Visit = request.scope["visit"]
+    return visit
+
+
+Visiting = Annotated[Visit, Depends(_visit_of)]
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        return self.scope["visit"].json
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_parsed(request: Request) -> Response:
+            return await handle(_ParsedRequest(request.scope, request.receive))
+
+        return handle_parsed
+
+
+def make_router() -> APIRouter:
+    failure: dict[str, Any] = {"model": Failure, "description": "Refused"}
+    return APIRouter(
+        route_class=_Route, default_response_class=Json, responses={"4XX": failure, 503: failure}
+    )
