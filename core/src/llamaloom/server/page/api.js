@@ -29,7 +29,10 @@ export const models = async () => (await json("v1/models")).data.map(({ id }) =>
 export const tools = () => json("mcp/tools");
 export const callTool = (name, args, signal) => json("mcp/call", { name, arguments: args }, signal);
 
+/** None for a model that is not loaded: asking would load it, and might unload another. */
 export async function defaults(model) {
+  const { data } = await json("v1/models");
+  if (data.find(({ id }) => id === model)?.status.value !== "loaded") return {};
   const props = await json(`props?model=${encodeURIComponent(model)}`);
   return props.default_generation_settings?.params ?? {};
 }

@@ -38,8 +38,10 @@ function parse(text) {
 function question(chat, call, args) {
   if (chat.busy || call !== chat.pendingCall) return hint("Waits for the call above.");
   const problem = "The arguments are not a JSON object.";
+  // The next call's button can take this one's place between the clicks of a double click.
+  const allow = ({ detail }) => detail < 2 && chat.allow(args);
   const choices = args
-    ? [button("Deny", () => chat.deny(), ""), button("Allow", () => chat.allow(args), "primary")]
+    ? [button("Deny", () => chat.deny(), ""), button("Allow", allow, "primary")]
     : [button("Tell the model", () => chat.deny(problem), "")];
   const label = element("span", { className: "spacer" }, [args ? "Run this call?" : problem]);
   return element("div", { className: "buttons" }, [label, ...choices]);

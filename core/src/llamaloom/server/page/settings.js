@@ -33,8 +33,9 @@ async function openSettings() {
   const defaults = await api.defaults(byId("model").value).catch(() => ({}));
   for (const [name, { min = -Infinity, max = Infinity, unset = "" }] of Object.entries(SAMPLING)) {
     const value = defaults[name];
-    const known = typeof value === "number" && value >= min && value <= max;
-    form.elements[name].placeholder = known ? Number(value.toFixed(4)) : unset;
+    const input = form.elements[name];
+    if (typeof value !== "number") input.placeholder = "default";
+    else input.placeholder = value >= min && value <= max ? Number(value.toFixed(4)) : unset;
   }
 }
 

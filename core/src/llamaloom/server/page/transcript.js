@@ -25,6 +25,9 @@ function follow() {
   if (following) scroller.scrollTop = scroller.scrollHeight;
 }
 
+// A phone's keyboard or a growing message box would otherwise cover the end.
+new ResizeObserver(follow).observe(scroller);
+
 export function drawTranscript(chat) {
   following ||= chat !== shown || chat.busy;
   shown = chat;
