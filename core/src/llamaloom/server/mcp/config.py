@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 from typing_extensions import Self
 
 from ...config.text import read_text
@@ -15,7 +15,8 @@ from ...errors import InputError, did_you_mean
 
 _SECTIONS = ("servers", "mcpServers")
 _HTTP_SPELLINGS = ("streamable-http", "streamable_http", "streamableHttp")
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*)\}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+_EXPANDED = ("command", "args", "env", "cwd", "url", "headers")
 
 
 class McpServer(BaseModel):
@@ -35,7 +36,7 @@ class McpServer(BaseModel):
     """The only tools to offer. None offers all."""
     timeout: float = Field(default=60, gt=0, le=3600)
     """Seconds for connecting, and for each call."""
-    disabled: bool = False
+    disabled: StrictBool = False
 
     @model_validator(mode="after")
     def _fits_transport(self) -> Self:
@@ -57,7 +58,7 @@ class McpServer(BaseModel):
 
 def read_config(path: str | os.PathLike[str]) -> Sequence[McpServer]:
     """The servers that are not disabled, in the file's order."""
-    text = read_text(path)
+    text = read_text(path).rstrip() or "{}"
     servers: dict[str, McpServer] = {}
     try:
         for key, entry in _entries(json.loads(text, object_pairs_hook=_without_repeats)):
@@ -69,6 +70,8 @@ def read_config(path: str | os.PathLike[str]) -> Sequence[McpServer]:
             f"{path} is not JSON: line {error.lineno}, column {error.colno}: {error.msg}. "
             "JSON has no comments or trailing commas, and a backslash is written twice."
         ) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a list of servers.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return [server for server in servers.values() if not server.disabled]
@@ -108,7 +111,7 @@ def _server(key: str, entry: object) -> McpServer:
     if "type" in values and "transport" in values:
         raise InputError(f"{key} has both type and transport, which mean the same. Keep one.")
     if not values.get("disabled"):
-        for field in values.keys() & {"env", "headers", "url"}:
+        for field in values.keys() & _EXPANDED:
             values[field] = _expand(values[field], f"{key}.{field}")
     transport = values.pop("type", None) or values.get("transport") or _implied(values.get("url"))
     values["transport"] = "http" if transport in _HTTP_SPELLINGS else transport
@@ -127,12 +130,18 @@ def _implied(url: object) -> str:
 
 
 def _expand(value: object, key: str) -> object:
-    """Fills in `${NAME}` from the environment, so that the file need hold no secret."""
+    """Fills in `${NAME}` and `${NAME:-default}`, so that the file need hold no secret."""
+
+    def filled(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        if default is not None:
+            return os.environ.get(name) or default
+        if name not in os.environ:
+            raise InputError(f"{key} needs the environment variable {name!r}. Set it.")
+        return os.environ[name]
+
     if isinstance(value, dict):
         return {name: _expand(item, f"{key}.{name}") for name, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    try:
-        return _VARIABLE.sub(lambda match: os.environ[match[1]], value)
-    except KeyError as error:
-        raise InputError(f"{key} needs the environment variable {error}. Set it.") from None
+    if isinstance(value, list):
+        return [_expand(item, key) for item in value]
+    return _VARIABLE.sub(filled, value) if isinstance(value, str) else value

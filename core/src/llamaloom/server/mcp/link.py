@@ -124,4 +124,6 @@ class Link:
         if response := getattr(error, "response", None):
             # The error's own text quotes the URL, which may hold a token.
             return f"HTTP status {response.status_code}"
+        if isinstance(error, OSError) and error.filename:
+            return f"{error.filename}: {error.strerror} (the server's command or cwd setting)"
         return str(error) or type(error).__name__

@@ -3,13 +3,20 @@
 from importlib import resources
 from typing import Any
 
-from fastapi import Response
+from fastapi import Depends, Response
 from pydantic import BaseModel
 
 from ..failures import Refusal
-from ..wire import Json, Visit, Visiting, make_router
+from ..wire import Json, Visiting, make_router
+
+
+async def _require_page(visit: Visiting) -> None:
+    if not visit.server.options.ui:
+        raise Refusal(404, "This server was started with --no-ui.")
+
 
 router = make_router()
+router.dependencies.append(Depends(_require_page))
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; "
@@ -26,13 +33,13 @@ class ToolCallBody(BaseModel):
 
 @router.get("/", include_in_schema=False)
 @router.head("/", include_in_schema=False)
-async def index(visit: Visiting) -> Response:
-    return _file(visit, "index.html")
+async def index() -> Response:
+    return _file("index.html")
 
 
 @router.get("/page/{name}", include_in_schema=False)
-async def page_file(name: str, visit: Visiting) -> Response:
-    return _file(visit, name)
+async def page_file(name: str) -> Response:
+    return _file(name)
 
 
 @router.get("/mcp/tools")
@@ -45,9 +52,7 @@ async def mcp_call(body: ToolCallBody, visit: Visiting) -> Response:
     return Json(await visit.server.bridge.call(body.name, body.arguments))
 
 
-def _file(visit: Visit, name: str) -> Response:
-    if not visit.server.options.ui:
-        raise Refusal(404, "This server was started with --no-ui.")
+def _file(name: str) -> Response:
     files = {file.name: file for file in (resources.files("llamaloom.server") / "page").iterdir()}
     if name not in files or not (kind := _TYPES.get(name.rpartition(".")[2])):
         raise Refusal(404, "The page has no such file.")
