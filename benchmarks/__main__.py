@@ -7,10 +7,10 @@ from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
-from . import engine, footprint, machine, quality, sampling, speed, tokenizing
+from . import engine, footprint, machine, quality, sampling, serving, soak, speed, tokenizing
 from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
-_PARTS = ("speed", "engine", "sampling", "tokenizing", "footprint", "quality")
+_PARTS = ("speed", "engine", "serving", "soak", "sampling", "tokenizing", "footprint", "quality")
 
 
 def main() -> None:
@@ -49,6 +49,11 @@ def main() -> None:
         speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
+    if "serving" in parts:
+        loads = [(case.model, case.sequences) for case in cases] or [(LARGE, 8), (SMALL, 1)]
+        serving.report(loads, threads=threads, rounds=arguments.rounds)
+    if "soak" in parts:
+        soak.report((models or [SMALL])[0], threads=threads)
     if "sampling" in parts:
         sampling.report((models or [SMALL])[0], threads=threads, rounds=arguments.rounds)
     if "tokenizing" in parts:

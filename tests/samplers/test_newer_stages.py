@@ -9,19 +9,22 @@ import numpy as np
 import pytest
 
 from llamaloom.hookspecs import Candidates, SamplerContext
-from llamaloom_samplers.choice import Temperature
+from llamaloom_samplers.choice import AdaptiveP, Temperature
 from llamaloom_samplers.dry import Dry
 from llamaloom_samplers.ending import IgnoreEnd, MinLength
-from llamaloom_samplers.shape import ExcludeTop, TopNSigma
+from llamaloom_samplers.shape import ExcludeTop, TailFree, TopNSigma, Typical
+from llamaloom_samplers.truncation import MinP, TopP
 from tests.tokenizers_.helpers import load, small_bpe
 
 TOKENIZER = small_bpe(control=["<|im_end|>"], eos_token_id=257)
 PROBABILITIES = [0.05, 0.4, 0.15, 0.3, 0.1]
 
 
-def after(sampler, logits, *, history=(), ranked=False, tokenizer=TOKENIZER):
+def after(sampler, logits, *, history=(), ranked=False, tokenizer=TOKENIZER, min_keep=0):
     """Each token that is left, with its logit."""
-    stage = sampler.start(SamplerContext(tokenizer, history, np.random.default_rng(0)))
+    stage = sampler.start(
+        SamplerContext(tokenizer, history, np.random.default_rng(0), None, min_keep)
+    )
     given = Candidates(np.arange(len(logits)), np.array(logits, np.float32))
     given = given.rank() if ranked else given
     given.logits.flags.writeable = False
@@ -133,3 +136,20 @@ def test_they_agree_with_llama_cpp(corpus, seed):
         left = after(ours, logits, history=history, tokenizer=tokenizer)
         shift = max(left.values()) - max(expected.values())
         assert {t: v - shift for t, v in left.items()} == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "sampler", [TopP(top_p=0.1), MinP(min_p=0.9), Typical(typical_p=0.1), TailFree(tfs_z=0.01)]
+)
+def test_min_keep_leaves_enough(sampler):
+    logits = np.log(PROBABILITIES)
+    assert len(after(sampler, logits)) < 3 == len(after(sampler, logits, min_keep=3))
+    assert len(after(sampler, logits, min_keep=9)) == 5
+
+
+@pytest.mark.parametrize("target", [0.15, 0.3])
+def test_adaptive_p_holds_the_mean_probability_near_its_target(target):
+    context = SamplerContext(TOKENIZER, [], np.random.default_rng(0))
+    stage, logits = AdaptiveP(adaptive_target=target).start(context), np.log(PROBABILITIES)
+    drawn = [stage(Candidates(np.arange(5), logits.astype(np.float32))).ids[0] for _ in range(999)]
+    assert np.take(PROBABILITIES, drawn).mean() == pytest.approx(target, abs=0.03)

@@ -145,7 +145,8 @@ def _speed(name: str, count: int, timed: int, seconds: float) -> dict[str, float
 
 
 def check_count(visit: Visit, answers: int) -> None:
-    if not 0 < answers <= (most := visit.server.options.max_answers):
+    most = visit.server.options.max_answers
+    if not 0 < answers <= most:
         raise InputError(
             f"The request is for {answers} answers. Ask for 1 to {most} (--max-answers)."
         )

@@ -36,7 +36,13 @@ _SPELLINGS = {
 _CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
 _LABELS = {
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
-    *("cache_control", "chat_format", "reasoning_in_content", "speculative.types"),
+    *(
+        "cache_control",
+        "chat_format",
+        "reasoning_format",
+        "reasoning_in_content",
+        "speculative.types",
+    ),
 }
 """They ask nothing of the answer."""
 _REFUSED = {
@@ -186,7 +192,7 @@ def _biases(given: Any, tokenizer: Tokenizer) -> dict[int, float]:
     """From a table or from pairs. A text stands for each of its tokens, and false forbids."""
     biases: dict[int, float] = {}
     if isinstance(given, dict):
-        given = [[int(key) if key.isdecimal() else key, bias] for key, bias in given.items()]
+        given = [[int(k) if k.isdecimal() and len(k) < 20 else k, v] for k, v in given.items()]
     for entry in given if isinstance(given, list) else [given]:
         match [entry.get("token"), entry.get("bias")] if isinstance(entry, dict) else entry:
             case [int() | str() as named, int() | float() as bias] if abs(bias) < 1e300:

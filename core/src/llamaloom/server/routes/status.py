@@ -17,6 +17,8 @@ from ..wire import Body, Json, Visit, Visiting, make_router
 from .slots import is_set
 
 router = make_router()
+_CAPABILITIES = "tools tool_calls parallel_tool_calls system_role string_content typed_content"
+"""Of a chat, whatever its template, since messages are fitted to that."""
 
 
 @router.get("/health")
@@ -81,6 +83,9 @@ async def props(visit: Visiting, model: str | None = None) -> Response:
             "ui": options.ui,
             "webui": options.ui,
             "chat_template": template,
+            "chat_template_caps": {
+                f"supports_{one}": bool(template) for one in _CAPABILITIES.split()
+            },
             "bos_token": spelled(tokenizer.bos),
             "eos_token": spelled(tokenizer.eos),
             "build_info": f"llamaloom-{__version__}",
@@ -92,8 +97,8 @@ async def props(visit: Visiting, model: str | None = None) -> Response:
 @router.get("/v1/models")
 @router.get("/models", include_in_schema=False)
 async def models(visit: Visiting) -> Response:
-    data = [_describe(visit, place) for place in visit.server.shelf.places]
-    listed = [{"name": one["id"], "model": one["id"], "type": "model"} for one in data]
+    places = visit.server.shelf.places
+    data, listed = [_describe(visit, place) for place in places], list(map(_as_in_ollama, places))
     return Json({"object": "list", "data": data, "models": listed, "has_more": False})
 
 
@@ -133,6 +138,13 @@ def _describe(visit: Visit, place: Place) -> dict[str, Any]:
         "status": {"value": place.status},
         "meta": _meta(place.served) if place.served else None,
     }
+
+
+def _as_in_ollama(place: Place) -> dict[str, Any]:
+    name, served = place.offer.name, place.served
+    details = {"format": "gguf", "family": served.plan.architecture if served else ""}
+    able = ["embedding" if served and not served.generates else "completion"]
+    return {"name": name, "model": name, "type": "model", "capabilities": able, "details": details}
 
 
 def _meta(served: Served) -> dict[str, int]:

@@ -150,7 +150,8 @@ def _vectors(served: Served, body: EmbeddingBody, job: Reading) -> list[Any]:
 
 
 def _check_count(visit: Visit, count: int, name: str) -> None:
-    if not 0 < count <= (most := visit.server.options.max_inputs):
+    most = visit.server.options.max_inputs
+    if not 0 < count <= most:
         raise InputError(f"{name} has {count} texts. Give 1 to {most} (--max-inputs).")
 
 
