@@ -110,12 +110,14 @@ def test_an_odd_name_is_made_safe_and_a_picture_is_left_out(server):
 
 def test_a_rule_that_no_grammar_enforces_does_not_keep_a_tool_from_a_chat(server):
     [tag] = [tool for tool in listed(server)["tools"] if tool["name"] == "stdio__tag"]
-    properties = tag["parameters"]["properties"]
-    assert list(properties) == ["names", "counts", "contains", "word"]
-    assert properties["names"]["description"] == '{"uniqueItems": true}'
     tools = [{"type": "function", "function": {"name": "tag", "parameters": tag["parameters"]}}]
     messages = [{"role": "user", "content": "Tag it"}]
-    server.ok("/v1/chat/completions", messages=messages, tools=tools, max_tokens=1)
+    response = server.post("/v1/chat/completions", messages=messages, tools=tools, max_tokens=1)
+    assert response.is_success and "not enforced" in response.headers["x-llamaloom-warning"]
+    prompt = server.ok("/apply-template", messages=messages, tools=tools)["prompt"]
+    assert '"contains"' in prompt and r"{\"uniqueItems\": true}" in prompt
+    tools[0]["function"]["strict"] = True
+    assert server.post("/v1/chat/completions", messages=messages, tools=tools).status_code == 400
 
 
 def test_only_allowed_tools_can_be_called(server, folder):

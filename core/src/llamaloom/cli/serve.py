@@ -143,8 +143,9 @@ def _start_log(arguments: argparse.Namespace) -> None:
             raise InputError(f"{path} cannot be written: {error.strerror}.") from None
     form = "%(asctime)s %(levelname)s %(message)s"
     logging.basicConfig(level=logging.ERROR, format=form, handlers=handlers)
-    # It would report each client that leaves within a stream.
-    logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)
+    # They would report each client that leaves within a stream, and each banner of an MCP server.
+    for name in "uvicorn.error", "mcp":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     if not arguments.log_disable:
         log.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
     # Each request gets its own warnings, and none is remembered.

@@ -16,6 +16,7 @@ from ..errors import InputError, UnsupportedError
 from ..hookspecs import Sampler, Tokenizer
 from ..plugins import installed_plugins
 from . import notes
+from .schemas import relaxed_tool
 from .served import Served
 from .wire import Body
 
@@ -100,6 +101,8 @@ def chat_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
     _respell(fields)
     names = (*ChatOptions.model_fields, "functions", "function_call")
     given = {name: value for name in names if (value := fields.pop(name, None)) is not None}
+    if isinstance(tools := given.get("tools"), list):
+        given["tools"] = list(map(relaxed_tool, tools))
     defaults = dict(served.offer.chatting)
     if isinstance(variables := given.get("chat_template_kwargs"), dict):
         given["chat_template_kwargs"] = defaults.get("chat_template_kwargs", {}) | variables

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
+import anyio
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -72,8 +73,9 @@ class Guard:
             visit.caller = server.keys.identify(headers)
             server.keys.count(visit.caller)
         try:
-            body = await asyncio.wait_for(self._read(headers, receive), server.options.timeout)
-        except asyncio.TimeoutError:
+            with anyio.fail_after(server.options.timeout):
+                body = await self._read(headers, receive)
+        except TimeoutError:
             raise Refusal(408, "The body did not arrive in time.") from None
         with visit.cleanup:
             return await _until_gone(self._route(scope, body, reply), receive)
@@ -117,8 +119,9 @@ class _Reply:
             if self.notes:
                 message["headers"].append((notes.HEADER, notes.as_header(self.notes)))
         try:
-            await asyncio.wait_for(self._send(message), self._timeout)
-        except asyncio.TimeoutError:
+            with anyio.fail_after(self._timeout):  # asyncio.wait_for can swallow a cancellation.
+                await self._send(message)
+        except TimeoutError:
             raise Gone from None
 
     async def refuse(self, refusal: Refusal, scope: Scope, receive: Receive) -> None:

@@ -12,7 +12,6 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from .config import McpServer
-from .schemas import relaxed
 
 
 class Session:
@@ -30,7 +29,7 @@ class Session:
             for tool in page.tools:
                 found[tool.name] = {
                     "description": tool.description or "",
-                    "parameters": relaxed(tool.input_schema),
+                    "parameters": tool.input_schema,
                 }
             if not (cursor := page.next_cursor):
                 return found

@@ -25,7 +25,10 @@ async function request(path, body, signal) {
 const json = async (...args) => (await request(...args)).json();
 
 export const health = () => request("health");
-export const models = async () => (await json("v1/models")).data.map(({ id }) => id);
+export async function models() {
+  const { models } = await json("v1/models");
+  return models.filter((one) => one.capabilities.includes("completion")).map(({ name }) => name);
+}
 export const tools = () => json("mcp/tools");
 export const callTool = (name, args, signal) => json("mcp/call", { name, arguments: args }, signal);
 

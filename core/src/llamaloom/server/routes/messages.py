@@ -70,7 +70,9 @@ def _tool_options(body: MessagesBody) -> dict[str, Any]:
     tools = []
     for tool in body.tools:
         if tool.get("type") in (None, "custom"):
-            function = {key: tool.get(key) for key in ("name", "description")}
+            function = {
+                key: tool.get(key) for key in ("name", "description", "strict") if key in tool
+            }
             tools.append(function | {"parameters": tool.get("input_schema")})
         else:
             notes.note(f"Tools of the type {tool['type']!r:.40} are not supported, and left out.")

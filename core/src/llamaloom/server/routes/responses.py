@@ -57,7 +57,7 @@ def _options(body: ResponsesBody) -> dict[str, Any]:
     tools = []
     for tool in body.tools:
         if tool.get("type") == "function":
-            tools.append({key: value for key, value in tool.items() if key != "strict"})
+            tools.append(tool)
         else:
             notes.note(
                 f"Tools of the type {tool.get('type')!r:.40} are not supported, and left out."

@@ -1,11 +1,13 @@
 """Takes out of a tool's schema the rules that a grammar cannot hold a model to.
 
-One such rule in one tool would have every chat refused. The MCP server still checks them.
+One such rule in one tool would have every chat refused. The tool itself is left to check them.
 """
 
 import json
 import re
 from typing import Any
+
+from . import notes
 
 # fmt: off
 _BEYOND_GRAMMARS = {
@@ -18,6 +20,18 @@ _FORMATS = ("date", "time", "date-time", "uuid", "email", "hostname", "ipv4", "u
 _IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _TABLES = ("properties", "patternProperties", "$defs", "definitions")
 _PARTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def relaxed_tool(tool: Any) -> Any:
+    """One that is `strict` stays as it is. So does one that is malformed, to be refused later."""
+    if not isinstance(tool, dict) or tool.get("strict"):
+        return tool
+    if "function" in tool:
+        return tool | {"function": relaxed_tool(tool["function"])}
+    if (schema := relaxed(tool.get("parameters"))) == tool.get("parameters"):
+        return tool
+    notes.note(f"Some rules of the tool {tool.get('name')!r:.60} are described, and not enforced.")
+    return tool | {"parameters": schema}
 
 
 def relaxed(schema: Any) -> Any:
