@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from llamaloom_buildkit.source import find_source
+from tests.server import serving
 
 pytestmark = pytest.mark.install
 
@@ -49,6 +50,9 @@ def answers(scripts, clone, smollm_f16):
         command = [*emulator, scripts / "python", scripts / "llamaloom"]
         flags = ["-no-cnv", "-p", "The capital of France is", "-n", 1, "--temp", 0]
         assert call(*command, "run", "-m", smollm_f16, *flags) == " Paris\n"
+        if not emulator:
+            with serving("-m", smollm_f16, command=command) as server:
+                assert server.get("/").is_success and server.get("/page/app.js").is_success
         return call(*command, "plugins")
 
     return check

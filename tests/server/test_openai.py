@@ -231,6 +231,10 @@ def test_what_has_no_effect_is_reported_and_what_cannot_be_done_refused(client):
         "x-llamaloom-warning"
     ]
     assert "store" in warning and r"a\r\nb: c" in warning
+    assert (
+        "do_sample"
+        in create(**asked, extra_body={"do_sample": False}).headers["x-llamaloom-warning"]
+    )
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     for change, said in [
         ({"modalities": ["audio"]}, "modalities"),

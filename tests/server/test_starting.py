@@ -10,6 +10,7 @@ import pytest
 
 from tests.cli import llamaloom
 from tests.server import eventually, serving
+from tests.server.test_running import ENDLESS, unread
 
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 
@@ -17,9 +18,10 @@ SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 def test_a_script_for_llama_server_runs(small_file, tmp_path):
     flags = """--ctx-size 1024 --parallel 4 -ngl 0 --cont-batching --flash-attn --type-k q8_0
         -ctv q8_0 --jinja --metrics --no-webui --temp 0.3 -n 5 -b 256 -ub 128 --threads 1
-        --threads-http 2 --defrag-thold 0.1 --api-prefix /llm --no-slots"""
+        --threads-http 2 --defrag-thold 0.1 --api-prefix /llm --no-slots --chat-template chatml"""
     env = {"LLAMA_ARG_MODEL": str(small_file), "LLAMA_ARG_CTX_SIZE": "64", "LLAMA_ARG_TOP_K": "7"}
     env |= {"LLAMA_ARG_ALIAS": "one,two", "LLAMA_ARG_NO_MMAP": "1", "LLAMA_ARG_NOTHING": "1"}
+    env["LLAMA_ARG_CHAT_TEMPLATE_FILE"] = "absent.jinja"
     with serving(*flags.split(), "--log-file", tmp_path / "log", env=env) as server:
         props = server.get("/props").json()
         settings = props["default_generation_settings"]
@@ -143,4 +145,10 @@ def test_models_are_loaded_on_demand_and_swapped_within_the_budget(small_file, t
         server.process.send_signal(signal.SIGHUP)
         eventually(lambda: server.get("/v1/models/new").is_success)
         assert (answered_by("new"), loaded()) == ("new", ["a", "new"])
-        assert server.ok("/models/unload", model="a") and loaded() == ["new"]
+        assert server.post("/models/unload").status_code == 400
+        assert server.ok("/models/unload", model="new") and loaded() == ["a"]
+        with ThreadPoolExecutor() as pool, unread(server, **ENDLESS, model="a"):
+            eventually(lambda: server.metric("llamacpp:requests_processing"))
+            unloading = pool.submit(server.ok, "/models/unload", model="a")
+            assert answered_by("new") == "new" and not unloading.done()
+        assert unloading.result() and loaded() == ["new"]

@@ -32,7 +32,12 @@ from . import flags, llama_server
 if TYPE_CHECKING:
     from ..server.listening import Listener
 
-_SOURCES = ("model", "hf_repo", "config")
+_RIVALS = [
+    ("model", "hf_repo", "config"),
+    ("chat_template", "chat_template_file"),
+    ("rope_scale", "rope_freq_scale"),
+]
+"""A flag for one of a group overrides the variables of all."""
 _UNLIMITED_MIB = 1 << 30
 
 
@@ -102,8 +107,10 @@ def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
     merged = vars(parser.parse_args(llama_server.flags_in(os.environ, parser)))
     given = {name: value for name, value in vars(arguments).items() if name not in merged}
     given |= {n: v for n, v in vars(arguments).items() if v != parser.get_default(n)}
-    if given.keys() & _SOURCES:
-        merged |= dict.fromkeys(_SOURCES)
+    for name in (name for group in _RIVALS if given.keys() & group for name in group):
+        merged.pop(name, None)
+        if parser.get_default(name) != argparse.SUPPRESS:
+            merged[name] = None
     return argparse.Namespace(**merged | given)
 
 

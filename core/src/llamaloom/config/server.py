@@ -52,7 +52,7 @@ class ServerOptions(Options):
         60, "--drain-timeout", "seconds that requests get to finish after SIGTERM", gt=0, le=10**9
     )
     threads_http: int = option(
-        -1, "--threads-http", "threads that prepare requests; -1 goes by the cores", ge=-1
+        -1, "--threads-http", "threads that prepare requests; -1 is 8", ge=-1
     )
     cache_prompt: bool = option(True, "--cache-prompt", "reuse the memory of earlier prompts")
     slot_save_path: str | None = option(

@@ -182,7 +182,7 @@ class Form(abc.ABC):
 async def answer(visit: Visit, body: Generating, prepare: Callable[[Served], Form]) -> Response:
     served = await visit.borrow(body.model)
     served.model.require("logits")
-    form = await asyncio.to_thread(prepare, served)
+    form = await visit.prepare(lambda: prepare(served))
     if body.stream:
         return _Events(form, _start(visit, served, form.answers.jobs))
     await run(visit, served, form.answers.jobs)

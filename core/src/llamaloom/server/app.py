@@ -1,7 +1,9 @@
 """Puts the server together."""
 
+import asyncio
 import os
 import time
+from collections import defaultdict
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -20,6 +22,7 @@ from .routes import completions, messages, native, page, responses, slots, statu
 from .shelf import Shelf
 
 _ROUTES = completions, responses, messages, native, vectors, tokens, slots, status, page
+_USUAL_THREADS = 8
 _FOR_FLAGS = {"flags", "file_flags", "off", "metavar"}
 
 
@@ -32,6 +35,9 @@ class Server:
         self.options, self.shelf, self.started = options, shelf, int(time.time())
         self.sites, self.keys = Sites(options), Keys(options)
         self.bridge = mcp.Bridge(mcp.read_config(options.mcp_config) if options.mcp_config else ())
+        self.threads = options.threads_http if options.threads_http > 0 else _USUAL_THREADS
+        share = max(1, self.threads // 2) if self.keys.needed else self.threads
+        self.turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(share))
         self.metrics = Metrics(shelf)
         shelf.on_load = self.metrics.watch
         self.app = _Application(

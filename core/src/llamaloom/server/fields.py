@@ -51,6 +51,16 @@ _REFUSED = {
     *("grammar_lazy", "image_data", "lora", "mcp_servers", "multimodal_data"),
 }
 """Without them the answer would be another, so they are not just ignored."""
+_OFF_HERE = {
+    "store",
+    "truncation",
+    "echo",
+    "logprobs",
+    "backend_sampling",
+    "n_discard",
+    "n_cache_reuse",
+}
+"""As false or 0, they ask for what happens anyway."""
 
 
 class StreamOptions(BaseModel):
@@ -90,7 +100,8 @@ def _option_names() -> frozenset[str]:
 
 def set_aside(fields: Mapping[str, Any]) -> None:
     """Deal with the fields that nothing reads. Most clients send some, and most of those empty."""
-    asked = {name for name, value in fields.items() if value} - _LABELS
+    said = {name for name, value in fields.items() if value not in (None, "", [], {})} - _LABELS
+    asked = {name for name in said if fields[name] or name not in _OFF_HERE | _REFUSED}
     if refused := asked & _REFUSED:
         raise UnsupportedError(f"{min(refused)} is not supported. Leave it out.")
     notes.ignore(asked)
@@ -194,6 +205,7 @@ def _check_sizes(options: Mapping[str, Any]) -> None:
 def _biases(given: Any, tokenizer: Tokenizer) -> dict[int, float]:
     """From a table or from pairs. A text stands for each of its tokens, and false forbids."""
     biases: dict[int, float] = {}
+    characters = 0
     if isinstance(given, dict):
         given = [[int(k) if k.isdecimal() and len(k) < 20 else k, v] for k, v in given.items()]
     for entry in given if isinstance(given, list) else [given]:
@@ -202,6 +214,8 @@ def _biases(given: Any, tokenizer: Tokenizer) -> dict[int, float]:
                 tokens = (
                     [named] if isinstance(named, int) else tokenizer.encode(named[:_LONGEST_ITEM])
                 )
+                if (characters := characters + (isinstance(named, str) and len(named))) > 1 << 16:
+                    raise InputError("The texts of logit_bias have over 65,536 characters in all.")
                 biases |= dict.fromkeys(tokens, -math.inf if bias is False else bias)
             case _:
                 raise InputError(

@@ -56,8 +56,8 @@ class Listener:
 
     async def run(self) -> None:
         """If the first model cannot be loaded, it raises why."""
-        server, threads = self._server, self._server.options.threads_http
-        pool = ThreadPoolExecutor(threads if threads > 0 else None, "llamaloom-http")
+        server = self._server
+        pool = ThreadPoolExecutor(server.threads, "llamaloom-http")
         asyncio.get_running_loop().set_default_executor(pool)
         with _bound(server.options) as listening, contextlib.closing(server.shelf):
             self._announce(listening)

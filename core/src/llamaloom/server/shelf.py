@@ -32,7 +32,7 @@ class Place:
     requests: int = 0
     """Those that have work for it, loaded or not."""
     last_used: float = 0
-    leaving: bool = False
+    leaving: "asyncio.Task[None] | None" = None
     """It takes no new users, and is closed when the last has gone."""
     loading: "asyncio.Task[None] | None" = None
 
@@ -91,6 +91,9 @@ class Shelf:
         while not place.served or place.leaving:
             if place not in self.places:  # The file was read again meanwhile.
                 return await self.borrow(name, until, working=working)
+            if place.leaving:
+                await asyncio.shield(place.leaving)
+                continue
             if not place.loading:
                 # Others may be waiting for it too, so it outlives this request and its context.
                 place.loading = contextvars.Context().run(asyncio.create_task, self._load(place))
@@ -105,16 +108,15 @@ class Shelf:
 
     async def unload(self, place: Place) -> None:
         """Its requests finish first."""
-        async with self._swapping:
-            await self._close(place)
+        if place.loading:
+            await asyncio.wait([place.loading])
+        await self._release(place)
 
     async def replace(self, offers: Sequence[Offer]) -> None:
         """Models whose offers have not changed stay as they are."""
         before = self.places
         self.places = [next((p for p in before if p.offer == o), Place(o)) for o in offers]
-        for place in before:
-            if place not in self.places:
-                await self.unload(place)
+        await asyncio.gather(*(self.unload(place) for place in before if place not in self.places))
 
     def close(self) -> None:
         for served in self.loaded:
@@ -165,22 +167,26 @@ class Shelf:
             )
         held = self._holding
         while len(held) >= self._most or sum(one.size for one in held) + place.size > budget:
-            await self._close(min(held, key=lambda one: (one.users > 0, one.last_used)))
+            await self._release(min(held, key=lambda p: (p.users > 0, not p.leaving, p.last_used)))
         return load
 
+    async def _release(self, place: Place) -> None:
+        if place.served and not place.leaving:
+            place.leaving = asyncio.create_task(self._close(place))
+        if place.leaving:
+            await asyncio.shield(place.leaving)
+
     async def _close(self, place: Place) -> None:
-        if not (served := place.served):
-            return
-        place.leaving = True
+        while place.users:
+            self._returned.clear()
+            await self._returned.wait()
+        served, place.served = place.served, None
+        assert served
         try:
-            while place.users:
-                self._returned.clear()
-                await self._returned.wait()
+            await _in_background(served.close)
         finally:
-            place.leaving = False
-        place.served = None
-        self._holding.remove(place)
-        await _in_background(served.close)
+            self._holding.remove(place)
+            place.leaving = None
         log.info("unloaded %s", served.name)
         del served
         gc.collect()  # Its vocabulary and graphs are in cycles.

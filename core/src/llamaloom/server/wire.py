@@ -1,16 +1,17 @@
 """JSON in and out, and what a route knows of its request."""
 
+import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import pydantic_core
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ..errors import InputError
 from .failures import Failure
@@ -20,16 +21,23 @@ if TYPE_CHECKING:
     from .served import Served
 
 MOST_DEPTH = 64
+_MOST_BRACKETS, _MOST_FIELDS = 1 << 18, 256
+_T = TypeVar("_T")
+# Bodies are checked on the event loop, which must not list a million mistakes.
+Items = Annotated[list[_T], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=4096)]
 
 
 def parse(body: bytes) -> Any:
+    if (brackets := body.count(b"[") + body.count(b"{")) > _MOST_BRACKETS:
+        raise InputError(f"The body has more than {_MOST_BRACKETS:,} opening brackets.")
     try:
         value = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         if "recursion" not in str(error):
             raise InputError(f"The body is not JSON in UTF-8: {error}.") from None
     else:
-        level = [value] if body.count(b"[") + body.count(b"{") > MOST_DEPTH else []
+        level = [value] if brackets > MOST_DEPTH else []
         for _ in range(MOST_DEPTH):
             lists = (one.values() if isinstance(one, dict) else one for one in level if _nests(one))
             level = [item for items in lists for item in items if _nests(item)]
@@ -66,6 +74,8 @@ class Body(BaseModel):
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("The body should be a JSON object")
+        if len(fields) > _MOST_FIELDS:
+            raise ValueError(f"The body has more than {_MOST_FIELDS} fields")
         return {name: value for name, value in fields.items() if value is not None}
 
     @property
@@ -87,6 +97,15 @@ class Visit:
     async def borrow(self, name: str | None, *, working: bool = True) -> "Served":
         """The model stays loaded until the visit ends. Only `working` counts for its queue."""
         return await self.server.shelf.borrow(name, self.cleanup, working=working)
+
+    async def prepare(self, work: Callable[[], _T]) -> _T:
+        """On a thread. One key gets only some of those, even for clients that have left."""
+        turns = self.server.turns[self.caller]
+        await turns.acquire()
+        task = asyncio.ensure_future(asyncio.to_thread(work))
+        task.add_done_callback(lambda _: turns.release())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # If none waits.
+        return await asyncio.shield(task)
 
 
 async def _visit_of(request: Request) -> Visit:

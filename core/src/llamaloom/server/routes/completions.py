@@ -17,18 +17,18 @@ from .. import prompts
 from ..answering import EVENTS, Answers, Form, answer, check_count, is_progress
 from ..fields import MOST_LOGPROBS, Generating
 from ..served import Served
-from ..wire import Visiting, make_router
+from ..wire import Items, Objects, Visiting, make_router
 
 router = make_router()
 _Part = TypeVar("_Part", Chunk, Completion)
 
 
 class ChatBody(Generating):
-    messages: list[dict[str, Any]] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    messages: Objects = Field(examples=[[{"role": "user", "content": "Hello"}]])
     n: int = Field(1, gt=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    modalities: list[str] = ["text"]
+    modalities: Items[str] = ["text"]
 
 
 class CompletionBody(Generating):

@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import asyncio
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from ..answering import EVENTS, Answers, Form, answer
 from ..blocks import Block, Blocks, new_id
 from ..fields import Generating
 from ..served import Served
-from ..wire import Json, Visiting, make_router
+from ..wire import Items, Json, Objects, Visiting, make_router
 
 router = make_router()
 _DELTAS = {
@@ -27,10 +26,10 @@ _DELTAS = {
 
 
 class MessagesBody(Generating):
-    messages: list[dict[str, Any]] = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    system: str | list[dict[str, Any]] = ""
-    stop_sequences: list[str] = []
-    tools: list[dict[str, Any]] = []
+    messages: Objects = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    system: str | Objects = ""
+    stop_sequences: Items[str] = []
+    tools: Objects = []
     tool_choice: dict[str, Any] = {"type": "auto"}
     thinking: dict[str, Any] = {}
     output_config: dict[str, Any] = {}
@@ -48,9 +47,13 @@ async def messages(body: MessagesBody, visit: Visiting) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesBody, visit: Visiting) -> Response:
     served = await visit.borrow(body.model, working=False)
-    prompt, given = await asyncio.to_thread(_translate, served, body)
-    fields.generation_options(served, given)
-    return Json({"input_tokens": len(prompt.tokens)})
+
+    def respond() -> Response:
+        prompt, given = _translate(served, body)
+        fields.generation_options(served, given)
+        return Json({"input_tokens": len(prompt.tokens)})
+
+    return await visit.prepare(respond)
 
 
 def _translate(served: Served, body: MessagesBody) -> tuple[Prompt, dict[str, Any]]:

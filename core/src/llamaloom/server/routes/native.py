@@ -12,10 +12,10 @@ from ...api.responses import describe_tokens
 from ...engine.generation import Prompt
 from ...engine.results import Chunk, TokenLogprob
 from .. import prompts
-from ..answering import EVENTS, Answers, Form, answer, check_count
+from ..answering import EVENTS, Answers, Form, answer, check_count, check_total
 from ..fields import Generating
 from ..served import Served
-from ..wire import Visiting, make_router
+from ..wire import Items, Visiting, make_router
 
 router = make_router()
 _SEPARATOR = "\n\n--- snippet ---\n\n"
@@ -25,7 +25,9 @@ class _Native(Generating):
     n: int = Field(1, gt=0)
     n_cmpl: int = Field(1, gt=0, description="the same as n")
     return_tokens: bool = False
-    response_fields: list[str] = Field([], max_length=100, description="paths like timings/cache_n")
+    response_fields: Items[str] = Field(
+        [], max_length=100, description="paths like timings/cache_n"
+    )
 
 
 class NativeBody(_Native):
@@ -40,7 +42,7 @@ class Snippet(BaseModel):
 class InfillBody(_Native):
     input_prefix: str | list[Any]
     input_suffix: str | list[Any]
-    input_extra: list[Snippet] = Field([], max_length=1024)
+    input_extra: Items[Snippet] = Field([], max_length=1024)
     prompt: str = Field("", description="the start of the line, after the prefix")
 
 
@@ -105,6 +107,7 @@ class _Results(Form):
     def __init__(self, answers: Answers, body: _Native) -> None:
         super().__init__(answers)
         self._body, self._model = body, answers.served.model
+        check_total(8 * len(answers.jobs) * len(answers.settings["logit_bias"]))  # Each has them.
         self._said = [0] * len(answers.jobs)
         self._texts = [prompts.prompt_text(self._model, p, special=True) for p in answers.prompts]
 

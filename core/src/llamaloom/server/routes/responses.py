@@ -17,7 +17,7 @@ from ..blocks import Block, Blocks, new_id
 from ..failures import Refusal
 from ..fields import MOST_LOGPROBS, Generating
 from ..served import Served
-from ..wire import Visiting, make_router
+from ..wire import Items, Objects, Visiting, make_router
 
 router = make_router()
 _LOGPROBS = "message.output_text.logprobs"
@@ -25,15 +25,15 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 
 
 class ResponsesBody(Generating):
-    input: str | list[dict[str, Any]] = Field(examples=["Hello"])
+    input: str | Objects = Field(examples=["Hello"])
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
-    tools: list[dict[str, Any]] = []
+    tools: Objects = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: dict[str, Any] = {}
     reasoning: dict[str, Any] = {}
-    include: list[str] = []
+    include: Items[str] = []
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, Any] = {}
     truncation: str = "disabled"

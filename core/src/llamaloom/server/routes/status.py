@@ -1,6 +1,7 @@
 """What the server has and how it is: health, metrics, properties and models."""
 
 import math
+import time
 from typing import Any
 
 import prometheus_client
@@ -8,7 +9,7 @@ from fastapi import Response
 
 from ... import __version__
 from ...api import requests
-from ...errors import ChatTemplateError, LlamaloomError
+from ...errors import ChatTemplateError, InputError, LlamaloomError, UnsupportedError
 from .. import fields
 from ..failures import Refusal
 from ..served import Served
@@ -110,7 +111,7 @@ async def model(name: str, visit: Visiting) -> Response:
 @router.post("/models/load")
 async def load(body: Body, visit: Visiting) -> Response:
     fields.set_aside(body.rest)
-    await visit.borrow(body.model, working=False)
+    await visit.borrow(_named(visit, body), working=False)
     return Json({"success": True})
 
 
@@ -118,7 +119,7 @@ async def load(body: Body, visit: Visiting) -> Response:
 async def unload(body: Body, visit: Visiting) -> Response:
     """The next request for the model loads it again."""
     fields.set_aside(body.rest)
-    await visit.server.shelf.unload(visit.server.shelf.find(body.model))
+    await visit.server.shelf.unload(visit.server.shelf.find(_named(visit, body)))
     return Json({"success": True})
 
 
@@ -128,6 +129,20 @@ async def lora_adapters() -> Response:
     return Json([])
 
 
+@router.post("/lora-adapters")
+@router.delete("/lora-adapters")
+async def change_lora_adapters(visit: Visiting) -> Response:
+    if visit.json not in (None, [], {"adapters": []}):
+        raise UnsupportedError("LoRA adapters are not supported yet. Send an empty list.")
+    return Json({"success": True})
+
+
+def _named(visit: Visit, body: Body) -> str | None:
+    if not body.model and len(visit.server.shelf.places) > 1:
+        raise InputError("model is missing. See /v1/models.")
+    return body.model
+
+
 def _describe(visit: Visit, place: Place) -> dict[str, Any]:
     return {
         "id": place.offer.name,
@@ -135,6 +150,9 @@ def _describe(visit: Visit, place: Place) -> dict[str, Any]:
         "object": "model",
         "created": visit.server.started,
         "owned_by": "llamaloom",
+        "type": "model",  # This and the next two are Anthropic's.
+        "display_name": place.offer.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(visit.server.started)),
         "status": {"value": place.status},
         "meta": _meta(place.served) if place.served else None,
     }

@@ -1,6 +1,5 @@
 """Texts and chats to tokens, and back."""
 
-import asyncio
 from typing import Any
 
 from fastapi import Response
@@ -8,7 +7,7 @@ from pydantic import Field
 
 from .. import fields, prompts
 from ..answering import check_total
-from ..wire import Body, Json, Visiting, make_router
+from ..wire import Body, Items, Json, Objects, Visiting, make_router
 
 router = make_router()
 
@@ -21,11 +20,11 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int] = []
+    tokens: Items[int] = []
 
 
 class TemplateBody(Body):
-    messages: list[dict[str, Any]] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    messages: Objects = Field(examples=[[{"role": "user", "content": "Hello"}]])
 
 
 @router.post("/tokenize")
@@ -47,7 +46,7 @@ async def tokenize(body: TokenizeBody, visit: Visiting) -> Response:
         check_total(len(tokens) * body.with_pieces)
         return Json({"tokens": list(map(described, tokens)) if body.with_pieces else tokens})
 
-    return await asyncio.to_thread(respond)
+    return await visit.prepare(respond)
 
 
 @router.post("/detokenize")
@@ -55,7 +54,7 @@ async def detokenize(body: DetokenizeBody, visit: Visiting) -> Response:
     fields.set_aside(body.rest)
     check_total(len(body.tokens))
     model = (await visit.borrow(body.model, working=False)).model
-    text = await asyncio.to_thread(model.pieces, body.tokens, special=True)
+    text = await visit.prepare(lambda: model.pieces(body.tokens, special=True))
     return Json({"content": text.decode(errors="replace")})
 
 
@@ -69,4 +68,4 @@ async def apply_template(body: TemplateBody, visit: Visiting) -> Response:
         fields.generation_options(served, given)  # It takes all that a chat completion does.
         return Json({"prompt": text})
 
-    return await asyncio.to_thread(respond)
+    return await visit.prepare(respond)

@@ -18,7 +18,7 @@ from ...errors import InputError
 from .. import fields, prompts
 from ..answering import check_total, run
 from ..served import Served
-from ..wire import Body, Json, Visit, Visiting, make_router
+from ..wire import Body, Items, Json, Visit, Visiting, make_router
 
 router = make_router()
 _INT16_PEAK = 32760  # llama.cpp's.
@@ -35,8 +35,8 @@ class EmbeddingBody(Body):
 
 class RerankBody(Body):
     query: str
-    documents: list[str | dict[str, Any]] | None = Field(None, examples=[["A cat.", "A dog."]])
-    texts: list[str] | None = Field(None, description="in place of documents, for TEI's form")
+    documents: Items[str | dict[str, Any]] | None = Field(None, examples=[["A cat.", "A dog."]])
+    texts: Items[str] | None = Field(None, description="in place of documents, for TEI's form")
     top_n: int | None = Field(None, ge=0)
     return_documents: bool = False
     return_text: bool = False
@@ -104,7 +104,7 @@ async def rerank(body: RerankBody, visit: Visiting) -> Response:
 async def _read(
     visit: Visit, served: Served, prepare: Callable[[], list[Reading]]
 ) -> list[Reading]:
-    jobs = await asyncio.to_thread(prepare)
+    jobs = await visit.prepare(prepare)
     started = time.perf_counter()
     await run(visit, served, jobs)
     visit.server.metrics.read(_usage(jobs)["total_tokens"], time.perf_counter() - started)
