@@ -48,32 +48,42 @@ async def _measure(model: str, clients: int, threads: int, rounds: int) -> None:
             name: await stack.enter_async_context(serving(command, *flags))
             for name, command in commands.items()
         }
-        seconds, replies = defaultdict[str, list[float]](list), defaultdict[str, list[Reply]](list)
-        for turn in range(3 * rounds + 1):  # The first warms up.
-            asked = chats(_PROMPT_WORDS)
+        trials = {name: await _timed(servers[name], chats(1), _STEPS // 4) for name in servers}
+        del servers[max(list(servers)[1:], key=lambda name: trials[name][0])]
+        engine.chat(chats(1), max_tokens=_STEPS // 4)
+
+        runs = defaultdict[str, list[tuple[float, float, list[Reply]]]](list)
+        for turn in range(turns := rounds * (4 if clients > 1 else 12)):
+            asked, results = chats(_PROMPT_WORDS), {}
             pair = ["engine", "llamaloom"][:: 1 if turn % 2 else -1]
-            for name in pair + list(servers)[1:] * (turn % 3 == 0):
-                time.sleep(_SETTLE_SECONDS)
-                started = time.perf_counter()
-                if name == "engine":
-                    engine.chat(asked, max_tokens=_STEPS, ignore_eos=True, seed=0)
-                else:
-                    replies[name] += await _together(servers[name], asked, _STEPS) * (turn > 0)
-                seconds[name] += [time.perf_counter() - started] * (turn > 0)
-        for name, server in servers.items():
-            beside = seconds["engine"] if name == "llamaloom" else seconds["engine"][2::3]
-            ratios = [a / b for a, b in zip(beside, seconds[name], strict=True)]
-            arrivals = [_arrivals(reply) for reply in replies[name]]
-            cells = (
-                f"{label(model)}, {clients} streaming",
-                name,
-                f"{clients * _STEPS / median(seconds[name]):.1f}",
-                f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-                _percentiles([times[0] for times in arrivals]),
-                _percentiles([b - a for times in arrivals for a, b in itertools.pairwise(times)]),
-                _percentiles(await _health(server, chats(10 * _PROMPT_WORDS)), 100),
-            )
-            print("| " + " | ".join(cells) + " |", flush=True)
+            for name in pair + list(servers)[1:] * (turn % (turns // rounds) == 0):
+                results[name] = await _timed(servers.get(name, engine), asked, _STEPS)
+            for name, result in results.items():
+                runs[name].append((results["engine"][0], *result))
+        health = await _health(servers["llamaloom"], chats(10 * _PROMPT_WORDS))
+    for name in servers:
+        ratios = [engines / own for engines, own, _ in runs[name]]
+        arrivals = [_arrivals(reply) for _, _, replies in runs[name] for reply in replies]
+        cells = (
+            f"{label(model)}, {clients} streaming",
+            name,
+            f"{clients * _STEPS / median(own for _, own, _ in runs[name]):.1f}",
+            f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+            _percentiles([times[0] for times in arrivals]),
+            _percentiles([b - a for times in arrivals for a, b in itertools.pairwise(times)]),
+            _percentiles(health, 100) if name == "llamaloom" else "",
+        )
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+
+async def _timed(who: Address | Engine, chats: list[Any], steps: int) -> tuple[float, list[Reply]]:
+    time.sleep(_SETTLE_SECONDS)
+    started, replies = time.perf_counter(), []
+    if isinstance(who, Engine):
+        who.chat(chats, max_tokens=steps, ignore_eos=True, seed=0)
+    else:
+        replies = await _together(who, chats, steps)
+    return time.perf_counter() - started, replies
 
 
 async def _together(server: Address, chats: list[Any], steps: int) -> list[Reply]:

@@ -27,6 +27,7 @@ class Batcher:
         self.in_flight: Mapping[Running, int] = {}
         """The tokens of each job in the step that is being computed."""
         self.preemptions = 0
+        self._woken = 0  # The count of steps when it was last idle.
         self.fault: BaseException | None = None
         """Why the latest step failed, if no request was to blame."""
         self.on_step: Callable[[int], None] = lambda _: None
@@ -47,6 +48,8 @@ class Batcher:
         return len(self._running)
 
     def add(self, call: Call) -> None:
+        if self.idle:
+            self._woken = self._steps
         self._waiting[call] = deque(call.jobs)
 
     def step(self) -> None:
@@ -160,7 +163,9 @@ class Batcher:
         prompts = [running for running in alike if running.left > 1]
         shares = dict.fromkeys(answers[: self._plan.batch - bool(prompts)], 1)
         room = self._plan.batch - len(shares)
-        if any(running.left == 1 for running in self._running):
+        # Of requests that come together, the first would otherwise make all the others take turns.
+        together = self._steps == self._woken + 1 and sum(r.left for r in prompts) <= room
+        if not together and any(running.left == 1 for running in self._running):
             room = min(room, self._chunk)
         for order, spare in (sorted(prompts, key=lambda r: r.left), room - room // 2), (prompts, 0):
             for running in order:

@@ -128,8 +128,8 @@ class Call:
     def __aiter__(self) -> AsyncGenerator[Any, None]:
         return self.events()
 
-    async def events(self, *, rest: float = 0) -> AsyncGenerator[Any, None]:
-        """Once it has caught up, only the end wakes the reader for `rest` seconds.
+    async def events(self, *, rest: Callable[[], float] | None = None) -> AsyncGenerator[Any, None]:
+        """Once it has caught up, only the end wakes the reader for `rest()` seconds.
 
         Each waking takes a core from the threads that compute, and all of them wait for that one.
         """
@@ -152,10 +152,10 @@ class Call:
                 if self.pending or self._process != os.getpid():
                     if (event := self._next()) is _END:
                         break
-                    self._resting = rest > 0
+                    self._resting = rest is not None
                     yield event
-                elif self._resting:
-                    timer = loop.call_later(rest, posted.set)
+                elif rest and self._resting:
+                    timer = loop.call_later(rest(), posted.set)
                     await posted.wait()
                     timer.cancel()
                     self._resting = False

@@ -25,7 +25,6 @@ from .wire import Json, Visit, dump
 MOST_TOKENS = 1 << 21
 EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 """For the description of a route that can stream."""
-_REST_SECONDS = 0.03
 
 
 class Answers:
@@ -226,7 +225,7 @@ class _Events(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
-            async with contextlib.aclosing(call.events(rest=_REST_SECONDS)) as chunks:
+            async with contextlib.aclosing(call.events(rest=form.answers.served.rest)) as chunks:
                 async for chunk in chunks:
                     add(form.events(chunk))
                     if not call.pending or len(unsent) > 1 << 16:

@@ -13,6 +13,7 @@ from ..api.engine import Engine
 from ..chat import Chat
 from ..config.chat import TemplateOptions
 from ..config.file import ConfigFile
+from ..config.host import usable_cpus
 from ..config.options import GenerationOptions, LoadOptions
 from ..config.server import ServingOptions
 from ..config.text import read_text
@@ -30,6 +31,7 @@ from .slots import Slots
 
 MAX_QUEUE = 256
 _LEAST_CONTEXT = 2048
+_REST_SECONDS, _MOST_RESTS = 0.03, 5
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Served(Engine):
         self.model: LoadedModel = self._model
         self.plan, self.batcher = self.model.runner.plan, self.model.worker.batcher
         self.slots = Slots(self.plan.parallel)
+        self._crowded = self.plan.threads >= len(usable_cpus()) and not self.plan.uses_gpus
         if offer.template is not None:
             try:
                 self.chatting  # noqa: B018  (A template that does not compile fails the load.)
@@ -157,6 +160,10 @@ class Served(Engine):
     @property
     def generates(self) -> bool:
         return "logits" in self.plan.survey.shapes
+
+    def rest(self) -> float:
+        """Seconds between a stream's parts. With no core to spare, each part stalls a step."""
+        return _REST_SECONDS * (min(self.batcher.running, _MOST_RESTS) if self._crowded else 1)
 
     def submit(self, jobs: Sequence[Job], caller: str) -> Call:
         """A caller's jobs share memory with none of another's."""
