@@ -19,6 +19,7 @@ SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 BUILDS = {
     "sanitized": ([*AVX2, "-DLOOM_AVX2", *SANITIZERS], []),
     "avxvnni": ([*SIMDE, "-DLOOM_AVXVNNI"], []),
+    "avx512": ([*SIMDE, "-DLOOM_AVX512"], []),
     "avx512vnni": ([*SIMDE, "-DLOOM_AVX512VNNI"], []),
     "neon": (
         ["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-DLOOM_NEON"],
@@ -54,7 +55,8 @@ def build(request, library, library_path, ggml_headers, tmp_path_factory):
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda source: compile_("-c", source), KERNELS.glob("*.cpp")))
         compile_("-shared", *folder.glob("*.o"), "-o", library_path := folder / "kernels.so")
-    panel = {"installed": library.constant("panel"), "avx512vnni": 32}.get(request.param, 16)
+    panel = 32 if "512" in request.param else 16
+    panel = panel if request.param in BUILDS else library.constant("panel")
     return [*emulator, folder / "driver", library_path], panel
 
 

@@ -14,6 +14,7 @@ from tests.models import converted, loaded, random_tokens, requantized, run
 
 NEEDS = {
     "avx2": ["AVX2"],
+    "avx512": ["AVX2", "AVX512"],
     "avx512vnni": ["AVX2", "AVX512", "AVX512_VNNI"],
     "avxvnni": ["AVX2", "AVX_VNNI"],
 }
@@ -33,7 +34,8 @@ def release(library_path, tmp_path):
     ("features", "products", "attention"),
     [
         ("SSE3 AVX", None, None),
-        ("AVX2 AVX512", "avx2", "avx2"),
+        ("AVX2", "avx2", "avx2"),
+        ("AVX2 AVX512", "avx512", "avx512"),
         ("AVX2 AVX_VNNI", "avxvnni", "avxvnni"),
         ("AVX2 AVX_VNNI AVX512 AVX512_VNNI", "avx512vnni", "avx512vnni"),
         ("AVX2 AVX512 AVX512_VNNI AMX_INT8", None, "avx512vnni"),

@@ -75,10 +75,12 @@ void quantize(const float* values, int blocks, Form form, ByteChunk& chunk) {
 
 void widen_chunk(const ByteChunk& from, int blocks, WideChunk& to) {
     for (int b = 0; b < blocks; b++) {
-#ifdef LOOM_AVX2
-        Split words = split_bytes(load<Words>(from.values + b * BLOCK));
-        store(to.even + b * LANES, words.even);
-        store(to.odd + b * LANES, words.odd);
+#ifdef LOOM_NARROW
+        Words bytes = {};  // A vector may be wider than a block.
+        __builtin_memcpy(&bytes, from.values + b * BLOCK, BLOCK);
+        Split words = split_bytes(bytes);
+        __builtin_memcpy(to.even + b * BLOCK / 4, &words.even, BLOCK);
+        __builtin_memcpy(to.odd + b * BLOCK / 4, &words.odd, BLOCK);
         to.less_pairs[b] = -fold<uint32_t>(multiply_pairs(words.even, words.odd), std::plus<>());
 #endif
         to.scales[b] = from.scales[b];

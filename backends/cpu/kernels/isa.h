@@ -32,6 +32,8 @@ namespace loom {
 
 #if defined(LOOM_AVX2)
 constexpr int LANES = 8, PANEL = 16, TILE = 4, BYTE_OFFSET = 0;
+#elif defined(LOOM_AVX512)
+constexpr int LANES = 16, PANEL = 32, TILE = 6, BYTE_OFFSET = 0;
 #elif defined(LOOM_AVXVNNI)
 constexpr int LANES = 8, PANEL = 16, TILE = 6, BYTE_OFFSET = 128;
 #elif defined(LOOM_AVX512VNNI)
@@ -97,7 +99,7 @@ INLINE Words look_up(const void* table, Words nibbles) {
     return as<Words>(_mm256_shuffle_epi8(both, as<__m256i>(nibbles)));
 }
 
-#elif defined(LOOM_AVX512VNNI)
+#elif defined(LOOM_AVX512) || defined(LOOM_AVX512VNNI)
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
     return as<Floats>(_mm512_fmadd_ps(as<__m512>(a), as<__m512>(b), as<__m512>(c)));
@@ -135,18 +137,27 @@ INLINE Words look_up(const void* table, Words nibbles) {
 
 #endif
 
-#if defined(LOOM_AVX2)
+#if defined(LOOM_AVX2) || defined(LOOM_AVX512)
+#define LOOM_NARROW
 
 constexpr bool NARROW_SUMS = true;
 
+#if defined(LOOM_AVX2)
+#define NATIVE(name) _mm256_##name
+typedef __m256i Native;
+#else
+#define NATIVE(name) _mm512_##name
+typedef __m512i Native;
+#endif
+
 INLINE Sum dot(Sum sum, Words weights, Words activations) {
-    __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(activations));
-    return as<Sum>(_mm256_add_epi16(as<__m256i>(sum), pairs));
+    Native pairs = NATIVE(maddubs_epi16)(as<Native>(weights), as<Native>(activations));
+    return as<Sum>(NATIVE(add_epi16)(as<Native>(sum), pairs));
 }
 // A small integer for each lane, in the form in which `widen` multiplies by it.
 INLINE Ints as_factor(Ints v) { return as<Ints>((as<Words>(v) & 0xffff) | as<Words>(v) << 16); }
 INLINE Ints widen(Sum sum, Ints factor) {
-    return as<Ints>(_mm256_madd_epi16(as<__m256i>(sum), as<__m256i>(factor)));
+    return as<Ints>(NATIVE(madd_epi16)(as<Native>(sum), as<Native>(factor)));
 }
 
 // For wide.h.
@@ -161,8 +172,13 @@ INLINE Words multiply_pairs(Shorts a, Shorts b) {
     return as<Words>(widen(as<Sum>(a), as<Ints>(b)));
 }
 INLINE Sum dot_signed(Words weights, Words activations) {
-    __m256i w = as<__m256i>(weights), a = as<__m256i>(activations);
-    return as<Sum>(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)));
+    Native w = as<Native>(weights), a = as<Native>(activations);
+#if defined(LOOM_AVX2)
+    Native signs_moved = _mm256_sign_epi8(a, w);
+#else
+    Native signs_moved = _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), Native{}, a);
+#endif
+    return as<Sum>(NATIVE(maddubs_epi16)(NATIVE(abs_epi8)(w), signs_moved));
 }
 
 #else

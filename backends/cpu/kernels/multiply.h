@@ -8,13 +8,13 @@
 #include <type_traits>
 
 #include "blocks.h"
-#ifdef LOOM_AVX2
+#ifdef LOOM_NARROW
 #include "wide.h"
 #endif
 
 namespace loom {
 
-// For AVX2 alone: see wide.h.
+// For narrow sums alone: see wide.h.
 template <class K>
 struct Widened;
 template <class K>
