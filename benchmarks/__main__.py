@@ -7,10 +7,32 @@ from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.backends import find_cpu
 
-from . import engine, footprint, machine, quality, sampling, serving, soak, speed, tokenizing
+from . import (
+    engine,
+    footprint,
+    machine,
+    quality,
+    quantizations,
+    sampling,
+    serving,
+    soak,
+    speed,
+    tokenizing,
+    tools,
+)
 from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
-_PARTS = ("speed", "engine", "serving", "soak", "sampling", "tokenizing", "footprint", "quality")
+_PARTS: tuple[str, ...] = (
+    "speed",
+    "engine",
+    "serving",
+    "soak",
+    "sampling",
+    "tokenizing",
+    "footprint",
+    "quality",
+)
+_PARTS += ("tools", "budgets", "agreement")
 
 
 def main() -> None:
@@ -20,6 +42,7 @@ def main() -> None:
     add("-m", "--model", action="append", help="a GGUF file or REPO:QUANT, in place of the usual")
     add("-d", "--depth", type=int, default=0, help="with -m: tokens already in the context")
     add("-s", "--sequences", type=int, default=1, help="with -m: sequences that generate together")
+    add("-q", "--quant", action="append", help="for budgets and agreement, in place of the usual")
     add("-t", "--threads", type=int, default=2)
     add("-r", "--rounds", type=int, default=3)
     add("--ggml", action="store_true", help="also time us on ggml's kernels, flash on and off")
@@ -31,6 +54,9 @@ def main() -> None:
         parser.error("-d and -s need -m")
     if arguments.depth and arguments.sequences != 1:
         parser.error("-d and -s are not supported together")
+
+    if arguments.quant and not {"budgets", "agreement"} & set(parts):
+        parser.error("-q is for the parts budgets and agreement")
 
     cases = [speed.Case(model, arguments.depth, arguments.sequences) for model in models or ()]
     _, backend, device = find_cpu(installed_plugins())
@@ -65,6 +91,14 @@ def main() -> None:
             [SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model not in (RANDOM, *FAMILIES))]
         )
         quality.report(models or usual, threads=threads)
+    if "tools" in parts:
+        tools.report(models or [MEDIUM], threads=threads, rounds=arguments.rounds)
+    for model in models or [MEDIUM, LARGE]:
+        quants = arguments.quant or quantizations.USUAL
+        if "budgets" in parts:
+            quantizations.report_budgets(model, quants, threads=threads)
+        if "agreement" in parts:
+            quantizations.report_agreement(model, quants, threads=threads)
 
 
 main()

@@ -2,17 +2,14 @@
 
 import functools
 import os
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from llamaloom.config.host import cache_folder
-from llamaloom.convert.quants import QUANTS
 from llamaloom.hub import fetch_model
 
 from .random_models import Sizes, write_random_llama, write_random_model
-from .workers import peer_python
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_K_M"
@@ -37,13 +34,6 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # fmt: on
 
-_QUANTIZE = """
-import sys, llama_cpp as c
-options = c.llama_model_quantize_default_params()
-options.ftype = getattr(c, "LLAMA_FTYPE_MOSTLY_" + sys.argv[3])
-sys.exit(c.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), options))
-"""
-
 
 def as_quant(model: str, quant: str) -> str:
     return f"{model.partition(':')[0]}:{quant}"
@@ -51,34 +41,27 @@ def as_quant(model: str, quant: str) -> str:
 
 @functools.cache
 def model_path(model: str) -> Path:
-    """For a path, or `repo:quant`. llama.cpp makes the quantizations that we do not convert to."""
+    """For a path, or `repo:quant`."""
     if Path(model).is_file():
         return Path(model).resolve()
     if model == RANDOM:
-        return _cached(model, lambda path: write_random_llama(path, Sizes(), "Q4_K_M"))
+        return cached(model, lambda path: write_random_llama(path, Sizes(), "Q4_K_M"))
     quant = model.partition(":")[2]
     if model in FAMILIES:
         architecture, sizes = FAMILIES[model]
         settings = sizes | {"context_length": 32768, "epsilon": 1e-6}
         tied = "experts" not in sizes
-        return _cached(
+        return cached(
             model, lambda path: write_random_model(path, architecture, settings, quant, tied=tied)
         )
-    if quant in QUANTS or not quant:
-        return fetch_model(model, progress=True)
-
-    def quantize(path: Path) -> None:
-        source = model_path(as_quant(model, "F16"))
-        subprocess.run([peer_python(), "-c", _QUANTIZE, source, path, quant], check=True)
-
-    return _cached(model, quantize)
+    return fetch_model(model, progress=True)
 
 
 def label(model: str) -> str:
     return Path(model).name.replace("-Instruct", "").replace(":", " ")
 
 
-def _cached(model: str, write: Callable[[Path], None]) -> Path:
+def cached(model: str, write: Callable[[Path], None]) -> Path:
     path = cache_folder() / "benchmarks" / f"{label(model).replace(' ', '-')}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

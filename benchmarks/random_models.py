@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom.convert.quants import QUANTS, choose_types
+from llamaloom.convert.mixes import choose_types
+from llamaloom.convert.quants import QUANTS
 from llamaloom.ggml.types import F32, TensorType, quantize
 from llamaloom.plugins import installed_plugins
 
@@ -69,7 +70,9 @@ def write_random_model(
     model.drop_absent(lambda _: False)
     weights = {n: w for n, w in model.weights() if not (w.optional or (tied and w.tied_to))}
     shapes = {name: weight.shape for name, weight in weights.items()}
-    types = choose_types(QUANTS[quant], shapes) | {n: F32 for n in weights if weights[n].exact}
+    keys = {f"{architecture}.{key}": value for key, value in model.config.to_gguf().items()}
+    chosen = choose_types(QUANTS[quant], shapes, keys | {"general.architecture": architecture})
+    types = {name: F32 if w.exact else chosen.get(name, F32) for name, w in weights.items()}
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType(types[name].id)
         writer.add_tensor_info(name, shape, np.dtype(np.float32), types[name].nbytes(shape), kind)

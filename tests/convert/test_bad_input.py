@@ -9,7 +9,7 @@ import importlib_metadata
 import numpy as np
 import pytest
 
-from llamaloom.convert import convert_checkpoint
+from llamaloom.convert.checkpoint import convert_checkpoint
 from llamaloom.errors import ConversionError, InputError, ModelNotFoundError
 from llamaloom.hookspecs import Spec, hookimpl
 from llamaloom.plugins import GROUP, Plugins
@@ -140,12 +140,12 @@ def test_a_missing_shard_is_named(tmp_path, refusal):
 
 
 def test_an_unknown_quantization_lists_the_known(folder, refusal):
-    assert "F32, F16, Q8_0, Q4_0, Q4_K_M" in refusal(folder, InputError, quant="Q3_X")
+    assert "F32, F16, BF16, Q8_0, Q6_K" in refusal(folder, InputError, quant="Q3_X")
 
 
 def test_the_checkpoint_is_not_written_over(folder):
     before = (folder / "model.safetensors").read_bytes()
-    with pytest.raises(InputError, match="checkpoint's own files"):
+    with pytest.raises(InputError, match="is an input"):
         convert_checkpoint(folder, folder / "model.safetensors")
     assert (folder / "model.safetensors").read_bytes() == before
 
@@ -170,7 +170,7 @@ def test_ctrl_c_leaves_the_old_file_and_nothing_else(folder, output, monkeypatch
         raise KeyboardInterrupt
 
     output.write_bytes(b"old")
-    monkeypatch.setattr("llamaloom.convert.writer.quantize", interrupt)
+    monkeypatch.setattr("llamaloom.convert.tensors.quantize", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert_checkpoint(folder, output)
     assert [(path, path.read_bytes()) for path in output.parent.iterdir()] == [(output, b"old")]
@@ -186,7 +186,7 @@ def test_a_full_disk_is_explained(folder, refusal, monkeypatch):
 
 def convert_in_child(folder, output, setup, **options):
     script = (
-        "import os, resource, sys; from llamaloom.convert import convert_checkpoint\n"
+        "import os, resource, sys; from llamaloom.convert.checkpoint import convert_checkpoint\n"
         f"{setup}\nconvert_checkpoint(*sys.argv[1:])"
     )
     return subprocess.Popen([sys.executable, "-c", script, folder, output], text=True, **options)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from llamaloom import Engine
-from llamaloom.convert import QUANTS, convert_checkpoint
+from llamaloom.convert.checkpoint import convert_checkpoint
+from llamaloom.convert.quants import QUANTS
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint, save_hybrid
 from tests.convert import tokenizer_files as files
 from tests.convert.helpers import TEXTS, Converted

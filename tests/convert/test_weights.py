@@ -6,8 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
-from llamaloom.convert import QUANTS, convert_checkpoint
-from llamaloom.convert.quants import choose_types
+from llamaloom.convert.checkpoint import convert_checkpoint
+from llamaloom.convert.mixes import choose_types
+from llamaloom.convert.quants import QUANTS
 from llamaloom.modelfile import ModelFile
 from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.convert.helpers import edit_json, edit_tensors
@@ -55,7 +56,7 @@ def test_half_precision_is_read_exactly(tmp_path, convert, monkeypatch, dtype):
     import torch
 
     monkeypatch.setattr("llamaloom.convert.safetensors._PIECE", 1000)
-    monkeypatch.setattr("llamaloom.convert.writer._VALUES_PER_TASK", 500)
+    monkeypatch.setattr("llamaloom.convert.tensors._VALUES_PER_TASK", 500)
     model = save_checkpoint(tmp_path).to(getattr(torch, dtype))
     model.save_pretrained(tmp_path)
     assert_holds(convert(tmp_path), expected_tensors(model, gguf.MODEL_ARCH.LLAMA))
@@ -101,7 +102,7 @@ def test_q4_k_m_mixes_types_and_stays_close(tmp_path, convert):
 )
 def test_odd_widths_fall_back(width, expected):
     shapes = {f"blk.{layer}.ffn_up.weight": (64, width) for layer in range(5)}
-    types = choose_types(QUANTS["Q4_K_M"], shapes | {"token_embd.weight": (64, width)})
+    types = choose_types(QUANTS["Q4_K_M"], shapes | {"token_embd.weight": (64, width)}, {})
     assert Counter(kind.name for kind in types.values()) == expected
 
 
@@ -177,7 +178,7 @@ def test_only_progress_prints(folder, output, capfd):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_real_model_converts_in_bounded_memory_without_torch(smollm_folder, output):
     script = (
-        "import re, sys; from pathlib import Path; from llamaloom.convert import *\n"
+        "import re, sys; from pathlib import Path; from llamaloom.convert.checkpoint import *\n"
         "convert_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]))\n"
         "assert not {'torch', 'transformers', 'safetensors'} & set(sys.modules)\n"
         "print(re.search(r'VmHWM:\\s*(\\d+)', Path('/proc/self/status').read_text())[1])"

@@ -24,7 +24,7 @@ DEEPSEEK = (
     " ?[\\p{P}\\p{S}]+[\r\n]*|" + _TAIL
 )
 BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
-BYTE_LEVEL_KINDS += ["gpt-4o", "deepseek-v3", "bloom", "falcon"]
+BYTE_LEVEL_KINDS += ["gpt-4o", "deepseek-v3", "deepseek-coder", "bloom", "falcon"]
 VOCAB_SIZE = 400
 
 
@@ -63,6 +63,16 @@ def save_byte_level(folder, kind):
         "tekken": split(TEKKEN),
         "gpt-4o": split(GPT4O),
         "deepseek-v3": split(r"\p{N}{1,3}", "[一-龥\u3040-ゟ\u30a0-ヿ]+", DEEPSEEK),
+        "deepseek-coder": pre.Sequence(
+            [
+                *(
+                    pre.Split(tokenizers.Regex(pattern), "isolated")
+                    for pattern in ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+")
+                ),
+                pre.Digits(individual_digits=True),
+                pre.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        ),
         "bloom": split(" ?[^(\\s|[.,!?…。\uff0c、।\u06d4،])]+"),
         "falcon": pre.Sequence(
             [

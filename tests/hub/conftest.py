@@ -41,13 +41,13 @@ def checkpoint(tiny_folder):
 @pytest.fixture
 def conversions(monkeypatch):
     """The quantization of each conversion that is made."""
-    from llamaloom import convert
+    from llamaloom.convert import checkpoint
 
-    made, convert_checkpoint = [], convert.convert_checkpoint
+    made, convert_checkpoint = [], checkpoint.convert_checkpoint
 
     def counted(*arguments, **options):
         made.append(options["quant"])
         convert_checkpoint(*arguments, **options)
 
-    monkeypatch.setattr(convert, "convert_checkpoint", counted)
+    monkeypatch.setattr(checkpoint, "convert_checkpoint", counted)
     return made

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,11 +18,20 @@ _COMMANDS = {
     "tokenize": "turn a text into tokens, or tokens into text",
     "bench": "measure prompt and generation speed",
     "batched-bench": "measure the speed of several requests at once",
-    "inspect": "describe a model, and with --plan where it would go and why",
+    "convert": "write a Hugging Face checkpoint as GGUF",
+    "quantize": "make a GGUF model smaller",
+    "imatrix": "collect the importance matrix that guides quantizing",
+    "perplexity": "score a model on a text, or against a base model",
+    "compare": "measure the size, speed and divergence of several quantizations",
+    "inspect": "describe or check a model, or copy it with other metadata",
+    "split": "split a model into shards, or merge them",
+    "cache": "list or clear the models that were downloaded and converted",
     "rpc-worker": "lend this machine's devices to others, which name it with --rpc",
     "check-family": "compare a model family with transformers and llama.cpp",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
+_WRITERS = ("convert", "quantize", "imatrix", "perplexity", "compare", "inspect", "split")
+_INTERMIXED = ("quantize", "compare", "cache")
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -61,14 +71,19 @@ def _dispatch(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"llamaloom {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    arguments = None
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if argv and argv[0] == name:
             module = importlib.import_module("." + name.replace("-", "_"), __name__)
+            if name in _WRITERS:  # So that they remove their unfinished files.
+                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)
-    arguments = parser.parse_args(argv or ["--help"])
+            # Unlike its parent, it can take flags between positional arguments.
+            arguments = command.parse_intermixed_args(argv[1:]) if name in _INTERMIXED else None
+    arguments = arguments or parser.parse_args(argv or ["--help"])
     status: int = arguments.execute(arguments)
     sys.stdout.flush()
     return status

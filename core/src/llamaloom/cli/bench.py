@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..config.options import LoadOptions
+from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..config.validation import validate
 from ..engine.model import LoadedModel
 from ..errors import InputError
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser,
         "loading",
         [LoadOptions],
-        skip=(*_SWEPT, "n_ctx", "n_parallel", "max_queue", "cache_ram"),
+        skip=(*_SWEPT, "n_ctx", *SERVING_OPTIONS),
     )
     flags.add_hub_flags(parser)
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 import typing
+import warnings
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ..config.options import Options
-from ..errors import InputError
+from ..errors import InputError, LlamaloomWarning, UnsupportedError
 from ..hub import fetch_model, local_model
 from . import prompts
 
@@ -72,7 +73,7 @@ def _behaviour(field: FieldInfo, metavar: str) -> dict[str, Any]:
     if typing.get_origin(kind) is dict and typing.get_args(kind)[0] is int:
         return {"action": _Bias, "metavar": "TOKEN+N", "help": f"{summary} (may be repeated)"}
     if typing.get_origin(kind) is dict:
-        return {"action": _Override, "metavar": "KEY=TYPE:VALUE", "help": summary}
+        return {"action": Override, "metavar": "KEY=TYPE:VALUE", "help": summary}
     if default is not None:
         summary += f" (default: {default})".replace("%", "%%")
     parts = (kind, *typing.get_args(kind))
@@ -99,7 +100,7 @@ def switch(word: str) -> bool | None:
     return _SWITCH.get(word.lower())
 
 
-class _Override(argparse.Action):
+class Override(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, *_: Any
     ) -> None:
@@ -112,7 +113,8 @@ class _Override(argparse.Action):
             "bool": _SWITCH.__getitem__,
         }
         try:
-            vars(namespace).setdefault(self.dest, {})[key] = readers[kind](value)
+            earlier = getattr(namespace, self.dest, None) or {}
+            setattr(namespace, self.dest, earlier | {key: readers[kind](value)})
         except (KeyError, ValueError):
             example = "tokenizer.ggml.add_bos_token=bool:false"
             raise argparse.ArgumentError(
@@ -145,9 +147,40 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     return source
 
 
-def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+def refuse(parser: argparse.ArgumentParser, flags: str) -> None:
+    """llama.cpp's flags that we lack. One that ends in = takes a value."""
+    _add_hidden(parser, flags, _Refused)
+
+
+def _add_hidden(
+    parser: argparse.ArgumentParser, flags: str, action: type[argparse.Action], const: Any = None
+) -> None:
+    for flag in flags.split():
+        hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+        name, values = flag.rstrip("="), None if flag.endswith("=") else 0
+        parser.add_argument(name, action=action, nargs=values, const=const, **hidden)
+
+
+def tolerate(parser: argparse.ArgumentParser, flags: str, reason: str | None = None) -> None:
+    """Flags that change no result. With no reason to warn of, they ask for what is always so."""
+    _add_hidden(parser, flags, _Idle, reason)
+
+
+class _Idle(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if self.const:
+            warnings.warn(f"{flag} has no effect: {self.const}.", LlamaloomWarning, stacklevel=1)
+
+
+class _Refused(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        raise UnsupportedError(f"{flag} is not supported. Leave it out.")
+
+
+def add_hub_flags(parser: argparse.ArgumentParser, *, files: bool = True) -> None:
     group = parser.add_argument_group("downloading")
-    group.add_argument("-hff", "--hf-file", metavar="FILE", help="the repository's file to use")
+    if files:
+        group.add_argument("-hff", "--hf-file", metavar="FILE", help="the repository's file to use")
     group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="access token; also HF_TOKEN")
     group.add_argument(
         "--revision",

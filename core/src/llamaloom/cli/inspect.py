@@ -1,78 +1,136 @@
-"""Describe a model without loading it. With --plan, the status is 1 if it would not fit."""
+"""Describe a model without loading it, or write a copy with other metadata.
+
+The status is 1 if --check-tensors finds damage, or --plan that the model would not fit.
+"""
 
 import argparse
-import contextlib
-import dataclasses
-import math
-from collections import Counter
+import sys
+from pathlib import Path
+from typing import Any
 
 from ..config.options import LoadOptions
+from ..config.text import read_text
 from ..config.validation import validate
-from ..errors import InputError
+from ..errors import InputError, ModelFileError
 from ..modelfile import ModelFile
 from ..plugins import installed_plugins
-from ..runtime.binding import architecture_name
-from ..runtime.measuring import measure
-from ..runtime.scheduler import check_fit, make_plan
+from ..runtime.scheduler import check_fit
 from ..tools import plan_report
-from . import flags
+from ..tools.copying import edit_metadata
+from ..tools.describing import Description, inspect, measured_plan
+from . import flags, reports
+
+_MOST_LETTERS, _MOST_ITEMS = 60, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = flags.add_model_flags(parser)
     source.add_argument("path", nargs="?", metavar="MODEL", help="the same as -m")
-    parser.add_argument(
-        "--plan", action="store_true", help="show the plugins, the placement and the memory"
+    parser.add_argument("--tensors", action="store_true", help="list the tensors too")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--template", action="store_true", help="print the chat template alone")
+    add("--plan", action="store_true", help="show the plugins, the placement and the memory")
+    add("--json", action="store_true", help="print everything as JSON")
+    add = parser.add_argument_group("editing").add_argument
+    add("-o", "--output", metavar="PATH", help="the copy to write")
+    add(
+        "--set",
+        action=flags.Override,
+        metavar="KEY=TYPE:VALUE",
+        help="TYPE is int, float, bool or str",
     )
-    flags.add_options(parser, "loading, for --plan", [LoadOptions])
+    add("--remove", action="append", default=[], metavar="KEY", help="(may be repeated, as --set)")
+    add("--chat-template-file", metavar="PATH", help="set the chat template")
+    flags.add_options(parser, "loading, for the memory and --plan", [LoadOptions])
     flags.add_hub_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments, [LoadOptions])
     options = validate(LoadOptions, given)
-    if not arguments.plan and given.keys() - {"kv_overrides"}:
-        raise InputError("The options for loading have no effect without --plan. Add it.")
     path = arguments.path or arguments.model
     path = flags.find_model(arguments, path=path, repo=arguments.hf_repo)
-    with ModelFile(path, overrides=options.kv_overrides) as file:
-        print(_summary(file), flush=True)
-        if arguments.plan:
+    if arguments.output or arguments.set or arguments.remove or arguments.chat_template_file:
+        if given or arguments.tensors or arguments.template or arguments.plan:
+            raise InputError("Editing takes no flags for describing or loading. Run it by itself.")
+        _edit(path, arguments)
+        return 0
+
+    model = inspect(path, progress=True, **given)
+    if arguments.json:
+        reports.print_json(model)
+    elif arguments.template:
+        _show_template(model)
+    else:
+        _show(model, brief=arguments.plan)
+        if arguments.tensors:
+            reports.print_tensors(model.tensors, title="Tensors")
+        if model.damage is not None:
+            rows = list(model.damage.items()) or [("Every tensor is sound.", "")]
+            reports.print_table(rows, title="Check")
+    if arguments.plan:
+        with ModelFile(path, overrides=options.kv_overrides) as file:
             _show_plan(file, options)
+    if model.damage:
+        sys.stdout.flush()
+        raise ModelFileError(f"{path} is damaged in {len(model.damage)} of its tensors.")
     return 0
 
 
-def _summary(file: ModelFile) -> str:
-    tensors = file.tensors.values()
-    types = Counter(tensor.type.name for tensor in tensors).most_common()
-    name = architecture_name(file)
-    return (
-        f"{file.path.name}: {name if name.isprintable() else repr(name)}, "
-        f"{sum(math.prod(tensor.shape) for tensor in tensors) / 1e6:,.1f} M parameters, "
-        f"{sum(tensor.nbytes for tensor in tensors) / 2**20:,.1f} MiB in {len(tensors)} tensors "
-        f"({', '.join(f'{count} {kind}' for kind, count in types) or 'a vocabulary alone'})"
+def _edit(path: Path, arguments: argparse.Namespace) -> None:
+    values = arguments.set or {}
+    if arguments.chat_template_file:
+        values["tokenizer.chat_template"] = read_text(arguments.chat_template_file)
+    if not (arguments.output and (values or arguments.remove)):
+        raise InputError("Editing needs -o, and --set, --remove or --chat-template-file.")
+    written = edit_metadata(path, arguments.output, values, remove=arguments.remove, progress=True)
+    reports.print_written(written, arguments)
+
+
+def _show_template(model: Description) -> None:
+    if model.chat_template is None:
+        raise InputError(f"{model.files[0]} has no chat template.")
+    if sys.stdout.isatty():
+        print(*map(reports.printable, model.chat_template.expandtabs().split("\n")), sep="\n")
+    else:
+        sys.stdout.buffer.write(model.chat_template.encode(errors="surrogateescape") + b"\n")
+
+
+def _show(model: Description, *, brief: bool) -> None:
+    summary = (
+        f"{model.files[0].name}: {model.architecture or 'no architecture'}, "
+        f"{model.parameters / 1e6:,.1f} M parameters, {model.size / 2**20:,.1f} MiB in "
+        f"{len(model.tensors)} tensors ({reports.count_types(model.tensors)})"
     )
+    print(reports.printable(summary), flush=True)
+    if brief:
+        return
+    if memory := model.memory:
+        sizes = memory.total, memory.weights, memory.context, memory.working
+        print(
+            "Memory: {:,.0f} MiB, of which {:,.0f} for weights, {:,.0f} for a full context, and "
+            "{:,.0f} for work. ".format(*(size / 2**20 for size in sizes))
+            + f"The context (-c) is {memory.tokens:,} tokens."
+        )
+    else:
+        print(*map(reports.printable, str(model.cannot_run).split("\n")), sep="\n")
+    rows = [(key, _abridged(value)) for key, value in model.metadata.items()]
+    reports.print_table(rows, title="Metadata")
+
+
+def _abridged(value: Any) -> str:
+    if isinstance(value, list):
+        more = f", ... {len(value):,} in all" if len(value) > _MOST_ITEMS else ""
+        return f"[{', '.join(map(_abridged, value[:_MOST_ITEMS]))}{more}]"
+    if isinstance(value, str):
+        return repr(value[:_MOST_LETTERS]) + "..." * (len(value) > _MOST_LETTERS)
+    return f"{value:.7g}" if isinstance(value, float) else str(value).lower()
 
 
 def _show_plan(file: ModelFile, options: LoadOptions) -> None:
-    plugins = installed_plugins()
-    plan = make_plan(file, plugins, options, must_fit=False)
-    with contextlib.closing(plan.machine):
-        if not plan.working:
-            plan = dataclasses.replace(plan, working=measure(plan).working)
-    _print_table("Plugins", plan_report.plugin_rows(plan, file, plugins))
-    _print_table("Placement", plan_report.placement_rows(plan))
-    _print_table("Memory", plan_report.memory_rows(plan), figures_from=2)
+    plan = measured_plan(file, options)
+    reports.print_table(plan_report.plugin_rows(plan, file, installed_plugins()), title="Plugins")
+    reports.print_table(plan_report.placement_rows(plan), title="Placement")
+    reports.print_table(plan_report.memory_rows(plan), title="Memory", figures_from=2)
     print("\nWhy", *plan_report.reasons(plan), sep="\n  ", flush=True)
     check_fit(plan)
-
-
-def _print_table(title: str, rows: plan_report.Table, *, figures_from: int = 99) -> None:
-    print(f"\n{title}")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.rjust(width) if number >= figures_from else cell.ljust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        print("  " + "  ".join(cells).rstrip())

@@ -3,9 +3,9 @@
 import argparse
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
-from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..errors import InputError, LlamaloomWarning
+from .flags import refuse, tolerate
 
 _PREFIX = "LLAMA_ARG_"
 _VARIABLES = {
@@ -48,32 +48,15 @@ _WITHOUT_EFFECT = {
 }
 """The answers are the same without them."""
 _REFUSED = """--lora= --lora-scale= --lora-scaled= --control-vector= --control-vector-scaled= -mm=
-    --mmproj= --check-tensors -sp --special --path= -mu= --model-url= --models-dir=
+    --mmproj= -sp --special --path= -mu= --model-url= --models-dir=
     --models-preset= --tools= --skip-chat-parsing --reasoning-budget-message="""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    def add(flags: str, action: type[argparse.Action], const: str | None = None) -> None:
-        for flag in flags.split():
-            hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-            name, values = flag.rstrip("="), None if flag.endswith("=") else 0
-            parser.add_argument(name, action=action, nargs=values, const=const, **hidden)
-
-    add(_ALWAYS_SO, _Idle)
+    tolerate(parser, _ALWAYS_SO)
     for reason, flags in _WITHOUT_EFFECT.items():
-        add(flags, _Idle, reason)
-    add(_REFUSED, _Refused)
-
-
-class _Idle(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        if self.const:
-            warnings.warn(f"{flag} has no effect: {self.const}.", LlamaloomWarning, stacklevel=1)
-
-
-class _Refused(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        raise UnsupportedError(f"{flag} is not supported. Leave it out.")
+        tolerate(parser, flags, reason)
+    refuse(parser, _REFUSED)
 
 
 def flags_in(environment: Mapping[str, str], parser: argparse.ArgumentParser) -> list[str]:

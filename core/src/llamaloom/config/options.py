@@ -117,6 +117,10 @@ class DeviceOptions(Options):
         return value
 
 
+SERVING_OPTIONS = ("n_parallel", "max_queue", "cache_ram")
+"""The options for loading that mean nothing to one sequence."""
+
+
 class LoadOptions(DeviceOptions):
     n_ctx: int = option(
         0,
@@ -153,6 +157,9 @@ class LoadOptions(DeviceOptions):
     )
     use_mmap: bool = option(True, "--mmap", "map the weights that are not repacked, not read them")
     use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
+    check_tensors: bool = option(
+        False, "--check-tensors", "look through the weights for NaN and invalid blocks"
+    )
     numa: Literal["distribute", "isolate", "numactl"] | None = option(
         None, "--numa", "how the process's threads are tied to NUMA nodes"
     )

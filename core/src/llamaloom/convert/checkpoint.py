@@ -1,25 +1,36 @@
-"""A folder of safetensors to one GGUF file."""
+"""A folder of safetensors to a GGUF model."""
 
 import functools
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-
-import gguf
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from .. import nn
-from ..errors import InputError, ModelNotFoundError, PluginError
+from ..errors import ModelNotFoundError, PluginError
 from ..ggml.types import F32, TYPES_BY_NAME
 from ..plugins import Plugins, installed_plugins
+from .card import card_metadata
 from .family import Family, read_family
 from .files import interpreting, is_settings_file, weight_files
+from .fp8 import join_fp8
 from .mapping import Match, match_tensors
 from .mxfp4 import join_mxfp4
 from .pooling import dense_modules
-from .quants import Quant, choose_types, find_quant
+from .quants import QUANTS, Quant, find_quant
+from .recipe import Recipe, apply_recipe
 from .safetensors import StoredTensor, list_tensors
+from .tensors import Source, Values
 from .tokenizer import tokenizer_metadata
-from .writer import OutputTensor, write_gguf
+from .writer import Destination, make_shards, write_gguf
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    metadata: dict[str, Any]
+    sources: list[Source]
+    files: list[Path]
+    quant: Quant
 
 
 def convert_checkpoint(
@@ -31,11 +42,25 @@ def convert_checkpoint(
     plugins: Plugins | None = None,
     progress: bool = False,
 ) -> None:
-    """Write the checkpoint in `folder` to `output`, which is untouched if anything fails.
+    """Write the checkpoint in `folder` to `output`, which is untouched if anything fails."""
+    model = read_checkpoint(Path(folder), find_quant(quant), name=name, plugins=plugins)
+    to, keys = Destination(Path(output), model.files, progress=progress), model.metadata
+    keys, tensors = apply_recipe(Recipe(model.quant), model.sources, keys, to, stored=keys)
+    write_gguf(to, make_shards(keys, tensors), label="Converting")
+
+
+def read_checkpoint(
+    folder: Path,
+    quant: Quant | None,
+    *,
+    name: str | None = None,
+    plugins: Plugins | None = None,
+    weights: bool = True,
+) -> Checkpoint:
+    """It reads no weight yet. Without a `quant`, that is the 16-bit type that loses least.
 
     `name` is what the file calls the model, by default the folder's name.
     """
-    folder, output, target = Path(folder), Path(output), find_quant(quant)
     with interpreting(folder):
         if not folder.is_dir():
             raise ModelNotFoundError(
@@ -43,19 +68,20 @@ def convert_checkpoint(
             )
         available = {path.name for path in folder.iterdir() if path.is_file()}
     family = read_family(folder, plugins or installed_plugins(), name=name)
-    weights = weight_files(folder, available, source=str(folder))
-    inputs = {
-        (folder / file).resolve() for file in (*weights, *filter(is_settings_file, available))
-    }
-    if output.resolve() in inputs:
-        raise InputError(f"{output} is one of the checkpoint's own files. Choose another output.")
-
-    stored = match_tensors(family, _stored(folder, weights), folder)
+    stored, files = {}, [file for file in available if is_settings_file(file)]
+    if weights:
+        shards = weight_files(folder, available, source=str(folder))
+        stored = match_tensors(family, _stored(folder, shards, family), folder)
+    files += [file for file in available if file.endswith(".safetensors")]
+    if not quant:
+        types = Counter(match.tensors[0].dtype for match in stored.values())
+        quant = QUANTS["F16" if 2 * (types["F16"] + types["F32"]) >= len(stored) else "BF16"]
     config = family.model.config
     metadata = {
-        gguf.Keys.General.NAME: (name or folder.resolve().name).encode(errors="replace").decode(),
-        gguf.Keys.General.FILE_TYPE: int(target.file_type),
-        gguf.Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION,
+        "general.architecture": family.architecture,
+        "general.type": "model",
+        "general.name": (name or folder.resolve().name).encode(errors="replace").decode(),
+        **card_metadata(folder),
         **{
             key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
             for key, value in config.to_gguf().items()
@@ -64,8 +90,8 @@ def convert_checkpoint(
     }
     with interpreting(folder):
         metadata |= family.model.prepare_conversion(metadata)
-    tensors = _output_tensors(family, stored, target)
-    write_gguf(output, family.architecture, metadata, tensors, progress=progress)
+    sources = _sources(family, stored, quant) if weights else []
+    return Checkpoint(metadata, sources, [folder / file for file in files], quant)
 
 
 def check_checkpoint(folder: Path, *, plugins: Plugins | None = None) -> None:
@@ -74,36 +100,34 @@ def check_checkpoint(folder: Path, *, plugins: Plugins | None = None) -> None:
     tokenizer_metadata(folder, family.hf_config, family.model.config.vocab_size)
 
 
-def _stored(folder: Path, files: list[str]) -> dict[str, StoredTensor]:
+def _stored(folder: Path, files: list[str], family: Family) -> dict[str, StoredTensor]:
     """With sentence-transformers' Dense modules, as `dense_2.linear.weight` and so on."""
     tensors = join_mxfp4(list_tensors([folder / file for file in files]))
+    tensors = join_fp8(tensors, family.hf_config.get("quantization_config") or {})
     for number, module in dense_modules(folder).items():
         own = list_tensors([module / "model.safetensors"])
         tensors |= {f"dense_{number}.{name}": tensor for name, tensor in own.items()}
     return tensors
 
 
-def _output_tensors(family: Family, stored: dict[str, Match], quant: Quant) -> list[OutputTensor]:
-    shapes = {name: values.shape for name, values in family.derived.items()}
+def _sources(family: Family, stored: dict[str, Match], quant: Quant) -> list[Source]:
     weights = dict(family.model.weights())
-    shapes |= {name: weights[name].shape for name in stored}
-    types = choose_types(quant, shapes) | {name: F32 for name in stored if weights[name].exact}
-    if quant.name != "F32":  # A model that was trained in this type loses nothing by it.
-        types |= {
-            n: TYPES_BY_NAME["MXFP4"] for n, m in stored.items() if m.tensors[0].dtype == "MXFP4"
-        }
-    tensors = [
-        OutputTensor(name, values.shape, types[name], values.copy, f"{name} from config.json")
+    sources = [
+        Source.whole(name, values.shape, F32, values.copy, origin=f"{name} from config.json")
         for name, values in family.derived.items()
     ]
     for name, match in stored.items():
-        load = functools.partial(_load, family.model, name, match, shapes[name])
-        origin = f"{match.tensors[0].name} in {match.tensors[0].path}"
-        tensors.append(OutputTensor(name, shapes[name], types[name], load, origin))
-    return tensors
+        first, shape = match.tensors[0], weights[name].shape
+        # A model that was trained in this type loses nothing by it.
+        packed = first.dtype == "MXFP4" and quant.name != "F32"
+        load = functools.partial(_load, family.model, name, match, shape)
+        kind, origin = TYPES_BY_NAME["MXFP4"] if packed else F32, f"{first.name} in {first.path}"
+        fixed = packed or weights[name].exact
+        sources.append(Source.whole(name, shape, kind, load, origin=origin, fixed=fixed))
+    return sources
 
 
-def _load(model: nn.Model, name: str, match: Match, shape: tuple[int, ...]) -> NDArray[np.float32]:
+def _load(model: nn.Model, name: str, match: Match, shape: tuple[int, ...]) -> Values:
     values = model.from_hf(name, match.read(shape, model.config))
     if values.shape != shape:
         raise PluginError(

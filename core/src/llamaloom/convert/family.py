@@ -14,6 +14,7 @@ from ..config.validation import describe
 from ..errors import ConversionError, PluginError, UnsupportedError
 from ..plugins import TUTORIAL, Plugins
 from .files import interpreting, read_json
+from .fp8 import is_fp8
 from .pooling import read_pooling
 
 
@@ -42,11 +43,15 @@ def read_family(folder: Path, plugins: Plugins, *, name: str | None = None) -> F
         hf_config |= (hf_config.get("text_config") or {}) | outer | read_pooling(folder)
         hf_config["_name_or_path"] = name or folder.resolve().name
         quantization = hf_config.get("quantization_config")
-        if quantization and quantization.get("quant_method") != "mxfp4":
+        if (
+            quantization
+            and quantization.get("quant_method") != "mxfp4"
+            and not is_fp8(quantization)
+        ):
             raise ConversionError(
                 f"{path} describes a checkpoint that is already quantized "
                 f"({quantization.get('quant_method', 'quantization_config')}). "
-                "Use the original F32, F16 or BF16 checkpoint, or a GGUF file of this model."
+                "Use the original F32, F16, BF16 or FP8 checkpoint, or a GGUF file of this model."
             )
         classes = hf_config.get("architectures")
         if not classes or not isinstance(classes, list):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConversionError, LlamaloomError, ModelNotFoundError
+from .card import CARD
 
 DOWNLOAD_AGAIN = "Download or copy it again."
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -20,6 +21,7 @@ _NESTED_SETTINGS = re.compile(
 )
 _SETTINGS = {
     _INDEX,
+    CARD,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",

@@ -151,7 +151,7 @@ def _sources(name: str, hf_names: nn.Names) -> list[_Source]:
 
 def _differ(first: StoredTensor, second: StoredTensor) -> bool:
     """Judged by their starts."""
-    count = min(2 * math.prod(first.shape), 1 << 20)
+    count = min(math.prod(first.shape), 1 << 20)
     ours, theirs = (
         np.fromfile(one.path, np.uint8, count, offset=one.offset) for one in (first, second)
     )

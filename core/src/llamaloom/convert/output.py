@@ -1,49 +1,75 @@
-"""A file that gets its name only when it is whole."""
+"""Files that get their names only when all are whole."""
 
 import contextlib
 import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import ConversionError
+from ..errors import ConversionError, InputError, LlamaloomError
 
 _TEMPORARY = ".llamaloom-{}.partial"
 
 
-@contextlib.contextmanager
-def atomic_output(path: Path, *, size: int) -> Iterator[BinaryIO]:
-    """Yield a temporary file to append to. `size` is the number of bytes expected, for messages."""
-    temporary = path.parent / _TEMPORARY.format(secrets.token_hex(8))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    """Find out before the work that its result would destroy something, or have no place."""
+    with _explained(path, 0):
         if path.is_dir():
-            raise ConversionError(f"{path} is a folder. Give the name of a .gguf file to write.")
-        _remove_leftovers(path.parent)
-        with temporary.open("ab") as file:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            temporary.replace(path)
+            raise ConversionError(f"{path} is a folder. Give the name of a file to write.")
+        if path.exists() and not path.is_file():
+            raise ConversionError(f"{path} is not a regular file. Give the name of one to write.")
+        if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+            raise InputError(f"{path} is an input, and is not written over. Choose another output.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
+@contextlib.contextmanager
+def atomic_outputs(paths: Sequence[Path], *, size: int) -> Iterator[list[BinaryIO]]:
+    """Yield temporary files for paths in one folder. `size` is what all will hold, for messages."""
+    folder = paths[0].parent
+    temporaries = [folder / _TEMPORARY.format(secrets.token_hex(8)) for _ in paths]
+    try:
+        with _explained(paths[0], size), contextlib.ExitStack() as stack:
+            remove_leftovers(folder)
+            files: list[BinaryIO] = [stack.enter_context(one.open("xb")) for one in temporaries]
+            for file in files:
+                with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+            for temporary, path in zip(temporaries, paths, strict=True):
+                temporary.replace(path)
+    finally:
+        for temporary in temporaries:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+
+
+@contextlib.contextmanager
+def _explained(path: Path, size: int) -> Iterator[None]:
+    try:
+        yield
+    except LlamaloomError:
+        raise
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            cause = f"there is no room on the disk for its {size / 1e6:,.1f} MB ({error.strerror})"
+            amount = f"its {size / 1e6:,.1f} MB" if size else "it"
+            cause = f"there is no room on the disk for {amount} ({error.strerror})"
             remedy = "Free some space, or use a folder on another disk."
         else:
             cause = error.strerror or str(error)
             remedy = "Check the folder's permissions, or use another folder."
         raise ConversionError(f"{path} cannot be written: {cause}. {remedy}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
-def _remove_leftovers(folder: Path) -> None:
+def remove_leftovers(folder: Path) -> None:
     """A writer locks its file before the first byte, and the lock dies with its process."""
     for leftover in folder.glob(_TEMPORARY.format("*")):
         with contextlib.suppress(OSError), leftover.open("r+b") as file:

@@ -1,93 +1,74 @@
-"""The quantizations on offer, and the type that each gives to each tensor, as llama.cpp does."""
+"""The quantizations on offer, under llama-quantize's names and numbers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gguf import LlamaFileType
-
 from ..errors import InputError, did_you_mean
-from ..ggml.types import F16, F32, TYPES_BY_NAME, TensorType
+from ..ggml.types import F16, TYPES_BY_NAME, TensorType
 
 
 @dataclass(frozen=True)
 class Quant:
     name: str
-    bulk: str
+    file_type: int
+    """The value of general.file_type."""
+    bulk: TensorType
     """The type of most matrices."""
-    output: str
-    """That of the matrix that gives the logits."""
-    sensitive: str | None = None
-    """That of the value and down projections in the layers where errors cost most."""
 
     @property
-    def file_type(self) -> LlamaFileType:
-        return LlamaFileType["ALL_F32" if self.name == "F32" else f"MOSTLY_{self.name}"]
+    def needs_matrix(self) -> bool:
+        """Whether its mix has types that are useless without an importance matrix."""
+        return self.name.startswith(("IQ1", "IQ2", "IQ3_X", "Q2_K_S"))
 
+
+# fmt: off
+_FILE_TYPES = {
+    "F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q6_K": 18, "Q5_K_M": 17, "Q5_K_S": 16, "Q5_1": 9,
+    "Q5_0": 8, "Q4_K_M": 15, "Q4_K_S": 14, "Q4_1": 3, "Q4_0": 2, "IQ4_NL": 25, "IQ4_XS": 30,
+    "MXFP4_MOE": 38, "Q3_K_M": 12, "Q3_K_L": 13, "Q3_K_S": 11, "IQ3_S": 26, "IQ3_M": 27,
+    "IQ3_XS": 22, "IQ3_XXS": 23, "Q2_K": 10, "Q2_K_S": 21, "IQ2_M": 29, "IQ2_XS": 20, "IQ2_S": 28,
+    "IQ2_XXS": 19, "TQ2_0": 37, "TQ1_0": 36, "IQ1_M": 31, "IQ1_S": 24, "Q1_0": 40,
+}
+# fmt: on
+_BULKS = {"MXFP4_MOE": "MXFP4", "IQ3_M": "IQ3_S", "IQ3_XS": "IQ3_S"}
+_BULKS |= {"IQ2_M": "IQ2_S", "IQ2_S": "IQ2_XS"}
+_BULKS |= {name: name[:4] for name in _FILE_TYPES if "_K_" in name}
 
 QUANTS: Mapping[str, Quant] = {
-    quant.name: quant
-    for quant in (
-        Quant("F32", bulk="F32", output="F32"),
-        Quant("F16", bulk="F16", output="F16"),
-        Quant("Q8_0", bulk="Q8_0", output="Q8_0"),
-        Quant("Q4_0", bulk="Q4_0", output="Q6_K"),
-        Quant("Q4_K_M", bulk="Q4_K", output="Q6_K", sensitive="Q6_K"),
-    )
+    name: Quant(name, number, TYPES_BY_NAME[_BULKS.get(name, name)])
+    for name, number in _FILE_TYPES.items()
 }
+_ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+_ALIASES |= {str(quant.file_type): name for name, quant in QUANTS.items()}
+_WRITABLE = {quant.bulk.name: quant.bulk for quant in QUANTS.values()}
+_NARROWER = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
-_KEPT_EXACT = ("_norm.weight", "ffn_gate_inp.weight")
-# For rows that are not a multiple of the K types' 256 values: a type in blocks of 32.
-_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+
+def is_quant(name: str) -> bool:
+    return name.upper() in QUANTS or name.upper() in _ALIASES
 
 
 def find_quant(name: str) -> Quant:
-    if name.upper() not in QUANTS:
+    if not is_quant(name):
         raise InputError(
-            f"A checkpoint cannot be converted to {name!r}.{did_you_mean(name.upper(), QUANTS)} "
-            f"Choose one of {', '.join(QUANTS)}."
+            f"{name!r} is not a quantization that can be written."
+            f"{did_you_mean(name.upper(), QUANTS)} Choose one of {', '.join(QUANTS)}."
         )
-    return QUANTS[name.upper()]
+    return QUANTS[_ALIASES.get(name.upper(), name.upper())]
 
 
-def choose_types(quant: Quant, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:
-    """The type of each of a model's tensors, given all their names in GGUF."""
-    wanted = dict.fromkeys(shapes, quant.bulk)
-    wanted["output.weight" if "output.weight" in shapes else "token_embd.weight"] = quant.output
-    layers = len({name.split(".")[1] for name in shapes if name.startswith("blk.")})
-    if quant.bulk == "Q4_K" and _is_like_70b(layers, shapes):
-        wanted |= {f"blk.{layer}.attn_v.weight": "Q5_K" for layer in range(layers)}
-    if quant.sensitive:
-        wanted |= {
-            f"blk.{layer}.{projection}.weight": quant.sensitive
-            for layer in range(layers)
-            for projection in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")
-            if _is_sensitive(layer, layers)
-        }
-    return {
-        name: _fit(wanted[name], shape[-1]) if _is_matrix(name, shape) else F32
-        for name, shape in shapes.items()
-    }
+def find_type(name: str) -> TensorType:
+    if name.upper() not in _WRITABLE:
+        raise InputError(
+            f"{name!r} is not a type for one tensor.{did_you_mean(name.upper(), _WRITABLE)} "
+            f"Choose one of {', '.join(_WRITABLE)}."
+        )
+    return _WRITABLE[name.upper()]
 
 
-def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    has_rows = any(size > 1 for size in shape[:-1])
-    return has_rows and name.endswith(".weight") and not name.endswith(_KEPT_EXACT)
-
-
-def _is_sensitive(layer: int, layers: int) -> bool:
-    """The first and last eighths, and every third layer between them."""
-    first, last = layers // 8, 7 * layers // 8
-    return not first <= layer < last or (layer - first) % 3 == 2
-
-
-def _is_like_70b(layers: int, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Value projections that many heads share are small, so more bits for them cost little."""
-    queries, values = (shapes.get(f"blk.0.attn_{part}.weight") for part in "qv")
-    return layers == 80 and queries != values
-
-
-def _fit(name: str, width: int) -> TensorType:
-    for kind in (TYPES_BY_NAME[name], TYPES_BY_NAME[_FALLBACKS.get(name, name)]):
-        if width % kind.block == 0:
-            return kind
-    return F16
+def fit(kind: TensorType, width: int) -> TensorType:
+    """For rows that are not whole blocks of it: a type with blocks of 32 values, or else F16."""
+    if width % kind.block == 0:
+        return kind
+    narrower = _NARROWER.get(kind.name, "IQ4_NL" if kind.name.startswith("IQ") else "Q4_0")
+    return F16 if width % 32 else TYPES_BY_NAME[narrower]

@@ -1,4 +1,4 @@
-"""Reads safetensors files as float32, BF16 included, which numpy does not know.
+"""Reads safetensors files as float32, also from BF16 and FP8, which numpy does not know.
 
 header size (8 bytes) | JSON: name -> dtype, shape, data_offsets | tensor data
 """
@@ -16,10 +16,23 @@ from numpy.typing import NDArray
 from ..errors import ConversionError
 from .files import DOWNLOAD_AGAIN, interpreting, refuse_placeholder
 
+
+def _byte_values(fraction_bits: int) -> NDArray[np.float32]:
+    """What each byte means as a sign, an exponent and a fraction."""
+    exponent, fraction = np.divmod(np.arange(128), 1 << fraction_bits)
+    bias = (64 >> fraction_bits) - 1
+    values = np.ldexp(fraction / (1 << fraction_bits) + (exponent > 0), exponent.clip(1) - bias)
+    values[127 if fraction_bits == 3 else 124 :] = np.nan  # Infinity is as useless.
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
+_TABLES = {"F8_E4M3": _byte_values(3), "F8_E5M2": _byte_values(2)}
+_TABLES["F8_E8M0"] = np.append(np.exp2(np.arange(-127, 128)), np.nan).astype(np.float32)
 _STORAGE: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
+    **dict.fromkeys(_TABLES, np.dtype("u1")),
 }
 FLOAT_TYPES = tuple(_STORAGE)
 _MAX_HEADER = 100_000_000  # The format's own limit.
@@ -49,6 +62,8 @@ class StoredTensor:
                 stored = np.frombuffer(data, storage)
                 if self.dtype == "BF16":  # The upper half of a float32.
                     np.left_shift(stored, 16, out=piece.view(np.uint32), dtype=np.uint32)
+                elif self.dtype in _TABLES:
+                    _TABLES[self.dtype].take(stored, out=piece, mode="wrap")
                 else:
                     piece[:] = stored
         return values.reshape(self.shape)

@@ -1,121 +1,165 @@
-"""Writes a GGUF file, with one tensor in memory at a time."""
+"""Writes a GGUF file or a set of shards. Only a few pieces of them are in memory at a time."""
 
 import contextlib
-import functools
+import itertools
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from ..config.host import default_threads
-from ..errors import ConversionError
-from ..ggml.types import F32, TensorType, quantize
-from .output import atomic_output
+from ..config.progress import progress_bar
+from ..errors import InputError
+from ..modelfile.model import shard_name
+from .header import I32, U16, Encoded, alignment_of, encode, encode_header, padded
+from .output import atomic_outputs, check_output
+from .tensors import OutputTensor, Task
 
-_VALUES_PER_TASK = 1 << 18
-_F16_MAX = 65504.0
-_ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
+_MOST_SHARDS = 0xFFFF
+_MOST_QUEUED = 64
+_WRITE_BACK_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
-class OutputTensor:
+class TensorSummary:
     name: str
     shape: tuple[int, ...]
-    type: TensorType
-    load: Callable[[], NDArray[np.float32]]
-    origin: str
-    """Where its values come from, for messages."""
+    """Outermost axis first, as in numpy."""
+    type: str
+    size: int
 
 
-def write_gguf(
-    path: Path,
-    architecture: str,
-    metadata: Mapping[str, Any],
-    tensors: Sequence[OutputTensor],
-    *,
-    progress: bool = False,
-) -> None:
-    """A lone int is written as uint32, one in a list as int32, and every float as float32."""
-    size = sum(tensor.type.nbytes(tensor.shape) for tensor in tensors)
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(atomic_output(path, size=size))
-        advance = stack.enter_context(_progress_bar(size, shown=progress))
-        pool = ThreadPoolExecutor(default_threads())
-        stack.callback(pool.shutdown, cancel_futures=True)
+@dataclass(frozen=True)
+class Written:
+    """What was written, or after a dry run what would be."""
 
-        # The library takes only whole tensors, and loses the cause when writing one fails. So it
-        # writes the header, and the data is appended here.
-        _write_header(Path(file.name), architecture, metadata, tensors)
-        file.seek(0, 2)
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        for tensor in tensors:
-            for data in pool.map(functools.partial(_encode, tensor), _pieces(tensor)):
-                advance(file.write(data.data))
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+    files: list[Path]
+    size: int
+    """Of all the files, in bytes."""
+    bits_per_weight: float
+    tensors: list[TensorSummary]
 
 
-def _write_header(
-    path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Sequence[OutputTensor]
-) -> None:
-    with contextlib.closing(gguf.GGUFWriter(path, architecture)) as writer:
-        for key, value in metadata.items():
-            unsigned = type(value) is int and value >= 0
-            kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
-            if isinstance(value, bytes):  # The library would write it as a text.
-                kind = gguf.GGUFValueType.ARRAY
-            writer.add_key_value(key, value, kind)
-        for tensor in tensors:
-            writer.add_tensor_info(
-                tensor.name,
-                tensor.shape,
-                np.dtype(np.float32),
-                tensor.type.nbytes(tensor.shape),
-                raw_dtype=gguf.GGMLQuantizationType(tensor.type.id),
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    inputs: Sequence[Path] = ()
+    """The files that must not be written over."""
+    threads: int = 0
+    progress: bool = False
+    dry_run: bool = False
 
 
-def _pieces(tensor: OutputTensor) -> list[NDArray[np.float32]]:
-    width = tensor.shape[-1]
-    rows = tensor.load().reshape(math.prod(tensor.shape[:-1]), width)
-    step = max(1, _VALUES_PER_TASK // width)
-    return [rows[start : start + step] for start in range(0, len(rows), step)]
+@dataclass(frozen=True)
+class Shard:
+    metadata: Mapping[str, Encoded]
+    tensors: Sequence[OutputTensor]
+
+    def header(self) -> bytes:
+        listed = ((t.source.name, t.source.shape, t.type) for t in self.tensors)
+        return encode_header(self.metadata, listed)
+
+    def size(self) -> int:
+        alignment = alignment_of(self.metadata)
+        return len(self.header()) + sum(padded(t.nbytes, alignment) for t in self.tensors)
+
+    def tasks(self) -> Iterator[Task]:
+        yield _constant(self.header())
+        for tensor in self.tensors:
+            yield from tensor.tasks()
+            yield _constant(bytes(-tensor.nbytes % alignment_of(self.metadata)))
 
 
-def _encode(tensor: OutputTensor, rows: NDArray[np.float32]) -> NDArray[np.uint8]:
-    peak = float(np.abs(rows).max())
-    if not math.isfinite(peak):
-        raise ConversionError(
-            f"The tensor {tensor.origin} holds NaN or infinite values. "
-            "The checkpoint is damaged: download it again, or use another."
-        )
-    # The quantized types keep their scales in F16.
-    if peak > _F16_MAX and tensor.type is not F32:
-        raise ConversionError(
-            f"The tensor {tensor.origin} holds a value of magnitude {peak:.6g}, beyond the "
-            f"{_F16_MAX:.0f} that F16 can store. Convert to F32."
-        )
-    return quantize(rows, tensor.type)
+def share_out(
+    sizes: Sequence[int], *, most_tensors: int = 0, most_bytes: int = 0, bare_first: bool = False
+) -> list[int]:
+    """How many tensors each shard gets. One that is over the limit gets a shard to itself."""
+    if most_tensors and most_bytes:
+        raise InputError("Shards are limited by their size or by their tensors. Give one limit.")
+    counts, filled = [0], 0
+    for size in sizes:
+        full = 0 < most_tensors <= counts[-1] or 0 < most_bytes < filled + size
+        if full and counts[-1]:
+            counts.append(0)
+            filled = 0
+        counts[-1] += 1
+        filled += size
+    return [0] * bare_first + counts
 
 
-@contextlib.contextmanager
-def _progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[int], object]]:
-    if not shown:
-        yield lambda _: None
-        return
-    from tqdm import tqdm
+def make_shards(
+    metadata: Mapping[str, Any], tensors: Sequence[OutputTensor], counts: Sequence[int] = ()
+) -> list[Shard]:
+    """With no counts, it is one plain file."""
+    keys = {k: encode(k, value) for k, value in metadata.items() if not k.startswith("split.")}
+    if not counts:
+        return [Shard(keys, tensors)]
+    if len(counts) > _MOST_SHARDS:
+        raise InputError(f"A model cannot have {len(counts):,} shards. Make each larger.")
+    shards, rest = [], iter(tensors)
+    for number, count in enumerate(counts):
+        own = {"split.no": (number, U16), "split.count": (len(counts), U16)}
+        own["split.tensors.count"] = len(tensors), I32
+        marks = {key: encode(key, *value) for key, value in own.items()}
+        shards.append(Shard(marks if number else keys | marks, [*itertools.islice(rest, count)]))
+    return shards
 
-    interval = 0.1 if sys.stderr.isatty() else 5
-    with tqdm(
-        desc="Converting", total=total, unit="B", unit_scale=True, mininterval=interval
-    ) as bar:
-        yield bar.update
+
+def write_gguf(to: Destination, shards: Sequence[Shard], *, label: str) -> Written:
+    """`label` names the work in the progress bar."""
+    paths = [to.path]
+    if "split.no" in shards[0].metadata:
+        stem, count = os.fspath(to.path).removesuffix(".gguf"), len(shards)
+        paths = [Path(shard_name(stem, number + 1, count)) for number in range(count)]
+    size = sum(shard.size() for shard in shards)
+    if not to.dry_run:
+        for path in paths:
+            check_output(path, to.inputs)
+        threads = to.threads or default_threads()
+        with contextlib.ExitStack() as stack:
+            files = stack.enter_context(atomic_outputs(paths, size=size))
+            advance = stack.enter_context(progress_bar(label, size, "B", shown=to.progress))
+            pool = ThreadPoolExecutor(threads)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            for file, shard in zip(files, shards, strict=True):
+                for data in _in_order(pool, shard.tasks(), ahead=min(4 * threads, _MOST_QUEUED)):
+                    advance(_append(file, data))
+    tensors = [
+        TensorSummary(t.source.name, t.source.shape, t.type.name, t.nbytes)
+        for shard in shards
+        for t in shard.tensors
+    ]
+    weights = sum(math.prod(tensor.shape) for tensor in tensors)
+    return Written(paths, size, 8 * sum(t.size for t in tensors) / max(weights, 1), tensors)
+
+
+def _constant(data: bytes) -> Task:
+    return lambda: np.frombuffer(data, np.uint8)
+
+
+def _in_order(
+    pool: ThreadPoolExecutor, tasks: Iterable[Task], *, ahead: int
+) -> Iterator[NDArray[np.uint8]]:
+    queued: deque[Future[NDArray[np.uint8]]] = deque()
+    for future in map(pool.submit, tasks):
+        queued.append(future)
+        if len(queued) > ahead:
+            yield queued.popleft().result()
+    while queued:
+        yield queued.popleft().result()
+
+
+def _append(file: BinaryIO, data: NDArray[np.uint8]) -> int:
+    start = file.tell() // _WRITE_BACK_BYTES * _WRITE_BACK_BYTES
+    count = file.write(data.data)
+    if file.tell() >= start + _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+        # This starts the disk's work, which would otherwise all wait for the final fsync.
+        os.posix_fadvise(file.fileno(), start, _WRITE_BACK_BYTES, os.POSIX_FADV_DONTNEED)
+    return count

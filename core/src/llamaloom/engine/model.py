@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from ..config.options import LoadOptions
 from ..errors import ContextOverflowError, InputError, did_you_mean
 from ..modelfile import ModelFile
+from ..modelfile.damage import refuse_damage
 from ..plugins import Plugins, installed_plugins
 from ..runtime.runner import Runner, check_tokens
 from ..runtime.scheduler import make_plan, make_tokenizer
@@ -30,6 +31,8 @@ class LoadedModel:
     ) -> None:
         self.plugins = plugins or installed_plugins()
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
+            if options.check_tensors:
+                refuse_damage(self.file)
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
             try:
                 self.tokenizer = make_tokenizer(self.file, self.plugins)

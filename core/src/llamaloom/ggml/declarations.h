@@ -149,6 +149,7 @@ struct ggml_tensor * ggml_rms_norm(struct ggml_context *, struct ggml_tensor *, 
 struct ggml_tensor * ggml_swiglu_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_mul_mat(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_get_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_get_rows_back(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_set_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_cont(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_repeat_back(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);

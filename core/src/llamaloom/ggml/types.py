@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from .library import ffi, lib, text
 
+_IMPORTANCE_BITS = 12
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -23,6 +25,15 @@ class TensorType:
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) // self.block * self.block_bytes
+
+    @property
+    def bits(self) -> float:
+        """For each value."""
+        return 8 * self.block_bytes / self.block
+
+    @property
+    def needs_importance(self) -> bool:
+        return bool(lib.ggml_quantize_requires_imatrix(self.id))
 
 
 def _read_types() -> dict[int, TensorType]:
@@ -41,18 +52,31 @@ TYPES_BY_NAME = {kind.name: kind for kind in TYPES.values()}
 F32, F16, I8, I32, I64 = (TYPES_BY_NAME[name] for name in ("F32", "F16", "I8", "I32", "I64"))
 
 
-def quantize(values: NDArray[np.float32], kind: TensorType) -> NDArray[np.uint8]:
-    """Encode rows of finite values. The GIL is released, so threads can share out the rows."""
-    if not kind.holds_weights or lib.ggml_quantize_requires_imatrix(kind.id):
+def quantize(
+    values: NDArray[np.float32], kind: TensorType, importance: NDArray[np.float32] | None = None
+) -> NDArray[np.uint8]:
+    """Encode rows of finite values. The GIL is released, so threads can share out the rows.
+
+    `importance` weighs the error in each column.
+    """
+    if not kind.holds_weights or (kind.needs_importance and importance is None):
         raise InputError(f"Values cannot be encoded as {kind.name} here. Choose another type.")
     width = values.shape[-1]
     if width == 0 or width % kind.block:
         raise InputError(f"{kind.name} needs rows of a multiple of {kind.block}, not {width}.")
     source = ffi.from_buffer("float[]", np.ascontiguousarray(values, np.float32))
     data = np.empty((*values.shape[:-1], kind.nbytes((width,))), np.uint8)
-    rows = values.size // width
-    lib.ggml_quantize_chunk(kind.id, source, ffi.from_buffer(data), 0, rows, width, ffi.NULL)
+    rows, weights = values.size // width, ffi.NULL
+    if importance is not None:
+        weights = ffi.from_buffer("float[]", _tame(importance.reshape(width)))
+    lib.ggml_quantize_chunk(kind.id, source, ffi.from_buffer(data), 0, rows, width, weights)
     return data
+
+
+def _tame(importance: NDArray[np.float32]) -> NDArray[np.float32]:
+    """ggml's searches abort if their weighted sums overflow or vanish. Only the ratios matter."""
+    exponent = math.frexp(float(importance.max()))[1]
+    return np.maximum(np.ldexp(importance, _IMPORTANCE_BITS - exponent), np.float32(2**-20))
 
 
 def dequantize(data: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]:

@@ -34,7 +34,8 @@ def converted(
     if record.load(source):
         return output
 
-    from ..convert import convert_checkpoint, find_quant
+    from ..convert.checkpoint import convert_checkpoint
+    from ..convert.quants import find_quant
 
     find_quant(quant)
     _check_writable(output.parent)

@@ -20,18 +20,42 @@ def download_model(request: Request) -> Path:
         path = request.record.load() or _from_cache(request)
         if path is None:
             raise
-        if not request.offline:
-            warnings.warn(
-                f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
-                "the latest.",
-                LlamaloomWarning,
-                stacklevel=3,
-            )
+        _warn_of_copy(request, error)
         return path
     files = _gather(request, repository)
     repository.remember_revision()
     request.record.save(files)
     return files[0]
+
+
+def download_checkpoint(request: Request) -> Path:
+    check_request(request)
+    repository: Repository
+    try:
+        repository = RemoteRepository(request)
+    except HubUnavailableError as error:
+        if "config.json" not in (repository := CachedRepository(request)).files:
+            raise
+        _warn_of_copy(request, error)
+    if "config.json" not in repository.files:
+        raise ModelNotFoundError(
+            f"{request.source} has no config.json, so it holds no checkpoint to convert."
+        )
+    folder = _download_checkpoint(request, repository)
+    if isinstance(repository, RemoteRepository):
+        repository.remember_revision()
+    request.record.save([folder / "config.json"])  # By which `llamaloom cache` knows of it.
+    return folder
+
+
+def _warn_of_copy(request: Request, error: HubUnavailableError) -> None:
+    if not request.offline:
+        warnings.warn(
+            f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
+            "the latest.",
+            LlamaloomWarning,
+            stacklevel=4,
+        )
 
 
 def _from_cache(request: Request) -> Path | None:
@@ -84,13 +108,14 @@ def _gather(request: Request, repository: Repository) -> list[Path]:
 
 def _download_checkpoint(request: Request, repository: Repository) -> Path:
     """The small files come first, so that what cannot be converted is refused early."""
-    from .. import convert
+    from ..convert.checkpoint import check_checkpoint
+    from ..convert.files import is_settings_file, weight_files
 
     folder = repository.get("config.json").parent
-    for file in filter(convert.is_settings_file, repository.files):
+    for file in filter(is_settings_file, repository.files):
         repository.get(file)
-    weights = convert.weight_files(folder, repository.files, source=request.source)
-    convert.check_checkpoint(folder)
+    weights = weight_files(folder, repository.files, source=request.source)
+    check_checkpoint(folder)
     for file in weights:
         repository.get(file)
     return folder

@@ -13,7 +13,6 @@ from .request import (
     Request,
     absolute,
     hub_cache,
-    hub_endpoint,
     hub_is_offline,
     is_commit,
 )
@@ -31,6 +30,26 @@ def find_model(model: str | os.PathLike[str], *, progress: bool = False) -> Path
     if isinstance(model, str) and is_repository(model) and not os.path.lexists(model):
         model = fetch_model(model, progress=progress)
     return local_model(model, progress=progress)
+
+
+def fetch_checkpoint(
+    repo: str, *, revision: str | None, token: str | None, offline: bool, progress: bool
+) -> Path:
+    """The folder of a repository's safetensors, in the download cache."""
+    from .download import download_checkpoint
+
+    return download_checkpoint(
+        Request(
+            repo=repo,
+            quant="safetensors",
+            revision=revision or DEFAULT_REVISION,
+            downloads=hub_cache(),
+            cache=cache_folder().absolute(),
+            token=token,
+            offline=offline or hub_is_offline(),
+            progress=progress,
+        )
+    )
 
 
 def fetch_model(
@@ -69,7 +88,6 @@ def fetch_model(
         filename=filename or None,
         additional_files=tuple(additional_files),
         revision=revision or DEFAULT_REVISION,
-        endpoint=hub_endpoint(),
         downloads=absolute(cache_dir) if cache_dir else hub_cache(),
         cache=cache,
         local_dir=local_dir,

@@ -14,15 +14,15 @@ DEFAULT_REVISION = "main"
 class Request:
     repo: str
     quant: str | None
-    filename: str | None
-    additional_files: tuple[str, ...]
+    filename: str | None = None
+    additional_files: tuple[str, ...] = ()
     revision: str
-    endpoint: str = field(repr=False)
+    endpoint: str = field(default_factory=lambda: hub_endpoint(), repr=False)
     downloads: Path
     """huggingface_hub's cache."""
     cache: Path
     """Ours, for records and converted models."""
-    local_dir: Path | None
+    local_dir: Path | None = None
     token: str | None = field(repr=False)
     offline: bool
     progress: bool

@@ -19,8 +19,8 @@ from ..errors import ModelFileError, UnsupportedError
 from ..ggml.types import TYPES, TensorType
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
-_STRING, _ARRAY = 8, 9
-_SCALARS = {
+STRING, ARRAY = 8, 9
+SCALARS = {
     id: struct.Struct("<" + code)
     for id, code in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
 }
@@ -90,6 +90,17 @@ def read_header(data: mmap.mmap, path: Path) -> tuple[dict[str, Any], list[Tenso
             f"{end:,}. {_DOWNLOAD_AGAIN}"
         )
     return metadata, tensors
+
+
+def read_encoded(data: mmap.mmap, path: Path) -> dict[str, bytes]:
+    """The type and the value of each key as they are stored, of a header that is sound."""
+    reader, encoded = _Reader(data, path), {}
+    reader.take(12)
+    for _ in range(reader.number(_U64)):
+        key, start = reader.string(), reader.position
+        reader.value(reader.number(_U32), key)
+        encoded[key] = data[start : reader.position]
+    return encoded
 
 
 def _diagnose(start: bytes) -> str:
@@ -175,20 +186,20 @@ class _Reader:
         return [self.string() for _ in range(count)]
 
     def value(self, kind: int, key: str, depth: int = 0) -> Any:
-        if kind in _SCALARS:
-            return _SCALARS[kind].unpack(self.take(_SCALARS[kind].size))[0]
-        if kind == _STRING:
+        if kind in SCALARS:
+            return SCALARS[kind].unpack(self.take(SCALARS[kind].size))[0]
+        if kind == STRING:
             return self.string()
-        if kind == _ARRAY:
+        if kind == ARRAY:
             kind = self.number(_U32)
-            if kind in _SCALARS:
-                layout = _SCALARS[kind]
+            if kind in SCALARS:
+                layout = SCALARS[kind]
                 return np.frombuffer(self.take(self.number(_U64) * layout.size), layout.format)
-            if kind == _STRING:
+            if kind == STRING:
                 return self.strings(self.count(least_bytes=8))
             if depth == _MAX_ARRAY_NESTING:
                 raise self.damaged(f"the arrays of {key[:100]!r} nest over {depth} deep")
-            if kind == _ARRAY:
+            if kind == ARRAY:
                 return [self.value(kind, key, depth + 1) for _ in range(self.count(least_bytes=12))]
         raise self.damaged(f"the key {key[:100]!r} has the unknown value type {kind}")
 

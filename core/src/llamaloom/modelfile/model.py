@@ -15,9 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, ModelFileError, ModelNotFoundError
-from .header import TensorInfo, read_header
+from .header import TensorInfo, read_encoded, read_header
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+
+
+def shard_name(stem: str, number: int, count: int) -> str:
+    return f"{stem}-{number:05}-of-{count:05}.gguf"
 
 
 def shard_names(name: str) -> list[str]:
@@ -25,7 +29,7 @@ def shard_names(name: str) -> list[str]:
     match = _SHARD.fullmatch(name)
     if not match or not int(match[2]):
         return [name]
-    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)]
+    return [shard_name(match[1], n, int(match[2])) for n in range(1, int(match[2]) + 1)]
 
 
 class ModelFile:
@@ -63,6 +67,12 @@ class ModelFile:
                 raise ModelFileError(f"{tensor.path} shrank while it was being read. Try again.")
             rest, offset = rest[count:], offset + count
         return data
+
+    def encoded_metadata(self) -> dict[str, bytes]:
+        """For a copy that keeps each value's type. It is without the overrides."""
+        first = min(self.files)
+        with mmap.mmap(self.files[first].fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return read_encoded(data, first)
 
     def close(self) -> None:
         for file in self.files.values():

@@ -1,7 +1,7 @@
 """Builds a plan's graphs: one for each shape of step, and one that moves pages on GPUs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ..ggml.library import Handle
 from ..ggml.types import I32
 from ..ggml.workspace import Work
 from ..memory import Step
-from . import recurrent
+from . import recurrent, tallying
 from .attention import Rows
 from .graph import Graph
 from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
@@ -39,6 +39,7 @@ class Shape(NamedTuple):
     rectangles: tuple[tuple[int, int], ...]
     top: bool = False
     """In place of the logits, give the plan's `top` largest and then their tokens."""
+    tally: bool = False
 
 
 class Moves(NamedTuple):
@@ -61,6 +62,7 @@ class Compiled:
     results: list[Handle]
     spans: Mapping[nn.Tensor, range]
     """The numbers of the graph's tensors that each operation became, if there are GPUs."""
+    tallies: Sequence[tallying.Tallied] = ()
 
 
 class Compiler:
@@ -76,7 +78,7 @@ class Compiler:
             and plan.machine.backends[members(device)[0]].backend.rough_sums
             and p.type.block == 1
         }
-        self._rules = RULES | recurrent.RULES
+        self._rules = RULES | recurrent.RULES | {"tally": tallying.rule}
         for attention in self._attentions:
             self._rules |= attention.rules
         if len(self._attentions) > 1:
@@ -84,9 +86,10 @@ class Compiler:
         if plan.products:
             self._rules |= OwnProducts(plan.products, plan.placements).rules
 
-    def shape_of(self, step: Step, names: tuple[str, ...], *, top: bool) -> Shape:
+    def shape_of(self, step: Step, names: tuple[str, ...], *, top: bool, tally: bool) -> Shape:
         extents = tuple([attention.extent(attention.seen(step)) for attention in self._attentions])
-        return Shape(len(step.tokens), len(step.outputs), names, extents, step.rectangles(), top)
+        counts = len(step.tokens), len(step.outputs)
+        return Shape(*counts, names, extents, step.rectangles(), top, tally)
 
     def largest_shapes(self) -> tuple[Shape, Shape]:
         """Of a step of one token, and of a step of many."""
@@ -102,7 +105,9 @@ class Compiler:
 
     def step(self, shape: Shape) -> Compiled:
         plan, several = self._plan, len(self._plan.devices) > 1
-        traced = trace(plan.model, shape.names, tokens=shape.tokens, outputs=shape.outputs)
+        traced = trace(
+            plan.model, shape.names, tokens=shape.tokens, outputs=shape.outputs, tally=shape.tally
+        )
         parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
         graph = Graph(
             _MOST_TENSORS_PER_OPERATION * (parts + len(self._stored)),
@@ -120,10 +125,15 @@ class Compiler:
         if shape.top and results:
             results = _likeliest(graph, results[0], traced.results[0].shape, plan.top)
         size = graph.count + 2 * len(self._stored)
-        stores = [tensor for store in traced.stores for tensor in values[store]]
+        # In the order of the forward pass, so that a tally holds on to no activation.
+        roots = {store.serial: values[store] for store in traced.stores}
+        roots |= {tally.subject.serial: values[tally][1:] for tally in traced.tallies}
+        tallies = [values[tally] for tally in traced.tallies]
+        outputs = results + [tensor for tallied in tallies for tensor in tallied[1:]]
+        ordered = [tensor for serial in sorted(roots) for tensor in roots[serial]]
         pins = self._pins(graph, spans) if several else []
-        work = Work(graph, graph.graph(stores, results, size=size), size, pins)
-        return Compiled(graph, work, results, spans)
+        work = Work(graph, graph.graph(ordered, outputs, size=size), size, pins)
+        return Compiled(graph, work, results, spans, tallies)
 
     def moves(self) -> Compiled | None:
         """If any keys and values are on a GPU. Through F32 and back, they keep their values."""

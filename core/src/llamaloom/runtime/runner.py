@@ -27,6 +27,7 @@ from .machine import Machine
 from .masked import MaskedAttention
 from .plan import Plan, Usage
 from .pool import Pool
+from .tallying import Tally
 from .weights import Weights
 
 _INTEGERS = (int, np.integer)
@@ -89,6 +90,14 @@ class Runner:
         self._step(batch, ("logits",), results, top=True)
         return results
 
+    def tally(self, batch: Batch) -> tuple[NDArray[np.float32], list[Tally]]:
+        """The model's usual result, and what each of its matrices was multiplied by."""
+        if self._team:
+            raise UnsupportedError("Importance cannot be collected with -sm tensor. Use layer.")
+        name = self.plan.survey.result
+        result = np.empty((len(batch.outputs), *self.plan.survey.shapes[name]), np.float32)
+        return result, self._step(batch, (name,), [result], top=False, tally=True)
+
     def allocated(self) -> dict[Device, Usage]:
         """What the devices have handed out, to hold against the plan's `usage`."""
         working: Counter[Device] = Counter()
@@ -142,8 +151,14 @@ class Runner:
                 self._moves_on_gpus = True
 
     def _step(
-        self, batch: Batch, names: tuple[str, ...], results: list[NDArray[Any]], *, top: bool
-    ) -> None:
+        self,
+        batch: Batch,
+        names: tuple[str, ...],
+        results: list[NDArray[Any]],
+        *,
+        top: bool,
+        tally: bool = False,
+    ) -> list[Tally]:
         self._check(batch)
         if self.plan.encodes and _is_source(batch):
             names = ()
@@ -155,18 +170,22 @@ class Runner:
                 self._move([tuple(self._frames.of(pair)) for pair in step.copies])
             if self._masked and (swaps := self._frames.gather(step)):
                 self._move([move for a, b in swaps for move in ((a, b), (b, a))])
-            shape = self._compiler.shape_of(step, names, top=top and bool(batch.outputs))
+            shape = self._compiler.shape_of(
+                step, names, top=top and bool(batch.outputs), tally=tally
+            )
             workspace = self._single if shape.tokens == 1 else self._batched
             compiled = self._graph(workspace, shape, lambda: self._compiler.step(shape))
             # With nothing to read, the next graph is built while a GPU is still at this one.
-            self._compute(compiled, workspace, step, wait=bool(batch.outputs))
+            self._compute(compiled, workspace, step, wait=bool(batch.outputs) or tally)
             for tensor, result in zip(compiled.results, results, strict=False):
                 buffers.read(tensor, result)
+            tallies = [tallied.read() for tallied in compiled.tallies]
             self.plan.machine.check()
         except BaseException:
             step.undo(self.pages)
             raise
         step.commit(self.pages)
+        return tallies
 
     def _check(self, batch: Batch) -> None:
         if not self._release.alive:

@@ -9,6 +9,7 @@ from .. import nn
 from ..errors import LlamaloomError, PluginError
 from ..nn import Tensor
 from ..nn.module import calls
+from .tallying import tallies_for
 
 # Each row of their result depends on the same row of their inputs, and on no other.
 _ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "rms_norm"}
@@ -26,6 +27,7 @@ class Trace:
     stores: list[Tensor]
     """The writes to memory, which happen whether or not any result is wanted."""
     results: list[Tensor]
+    tallies: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ def survey(model: nn.Model) -> Survey:
     return Survey(shapes, limits, counts["attend"] > counts["remember"] + counts["recall"])
 
 
-def trace(model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int) -> Trace:
+def trace(
+    model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int, tally: bool = False
+) -> Trace:
     """With no names, it is an encoder-decoder's reading of its prompts."""
     if not names:
         operations = _ancestors(_run(model, model.encode, tokens))
@@ -72,7 +76,8 @@ def trace(model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int) -
     results = [named[name] for name in names] if outputs else []
     if 0 < outputs < tokens:
         results = _narrow(results, outputs)
-    return Trace(_ancestors(stores + results), stores, results)
+    tallies = tallies_for(operations) if tally else []
+    return Trace(_ancestors(stores + results + tallies), stores, results, tallies)
 
 
 def _forward(

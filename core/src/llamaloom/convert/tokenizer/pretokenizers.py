@@ -31,6 +31,13 @@ _DEEPSEEK_V3 = (
 _BLOOM = " ?[^(\\s|[.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c])]+"
 _PUNCTUATION, _NUMBER = r"\p{P}+", r"\p{N}+"
 
+_NON_LATIN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _NON_LATIN, _DIGIT)
+_CASED = "\\s?[A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba"
+"""The start of a list of all the letters that have a case, which stands for the whole."""
+_MARKS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+_DEEPSEEK_LLM = (r"[\r\n]", _CASED, _MARKS, r"\s+$", _NON_LATIN, _DIGIT)
+
 # In GGUF the name also settles whether a word that is a token skips the merges.
 _NAMES = {
     ((_GPT2,), False): "gpt-2",
@@ -43,6 +50,8 @@ _NAMES = {
     ((_GPT4O,), False): "gpt-4o",
     ((_GPT4O,), True): "gpt-4o",  # As llama.cpp has it: the merges reach each of its words.
     (_DEEPSEEK_V3, False): "deepseek-v3",
+    (_DEEPSEEK_LLM, False): "deepseek-llm",
+    (_DEEPSEEK_CODER, False): "deepseek-coder",
     ((_BLOOM,), False): "bloom",
     ((_PUNCTUATION, _GPT2, _NUMBER, "[0-9][0-9][0-9]"), False): "falcon",
 }
@@ -73,4 +82,5 @@ def recognise(steps: Sequence[Mapping[str, Any]], *, ignore_merges: bool) -> str
                 return None
     # Some files spell the line breaks in a pattern as themselves.
     spelled = tuple(pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns)
-    return _NAMES.get((spelled, ignore_merges))
+    known = tuple(_CASED if pattern.startswith(_CASED) else pattern for pattern in spelled)
+    return _NAMES.get((known, ignore_merges))

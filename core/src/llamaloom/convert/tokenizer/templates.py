@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gguf import Keys
-
 from ..files import TEMPLATE_FOLDER, interpreting, read_json, read_text
 
 
@@ -22,11 +20,11 @@ def template_keys(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
 
     keys: dict[str, Any] = {}
     if default := templates.pop("default", ""):
-        keys[Keys.Tokenizer.CHAT_TEMPLATE] = default
+        keys["tokenizer.chat_template"] = default
     others = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if text}
     if others:
-        keys[Keys.Tokenizer.CHAT_TEMPLATES] = list(others)
-    return keys | {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=n): t for n, t in others.items()}
+        keys["tokenizer.chat_templates"] = list(others)
+    return keys | {f"tokenizer.chat_template.{n}": t for n, t in others.items()}
 
 
 def _named(content: Mapping[str, Any], path: Path) -> dict[str, str]:

@@ -1,0 +1,62 @@
+"""Write a folder or a repository of safetensors as GGUF, with convert_hf_to_gguf.py's flags."""
+
+import argparse
+import json
+from typing import Any
+
+from ..config.text import read_text
+from ..errors import InputError
+from ..plugins import installed_plugins
+from ..tools.converting import convert
+from . import flags, reports, tool_flags
+
+_REFUSED = """--bigendian --mmproj --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv
+    --fp8-as-q8"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", nargs="?", help="a folder, or a Hugging Face repository")
+    add("-hf", "--hf-repo", metavar="REPO", help="the same")
+    add("-o", "--outfile", dest="output", metavar="PATH", help="(default: NAME-TYPE.gguf)")
+    add("--outtype", dest="quant", metavar="TYPE", help="auto (BF16 or F16), or any quantization")
+    add("--imatrix", metavar="PATH", help="an importance matrix to guide the quantization")
+    add("--model-name", dest="name", help="(default: the folder's or repository's)")
+    add("--metadata", type=_read_keys, metavar="PATH", help="a JSON object of keys to set")
+    add("--vocab-only", action="store_true", help="leave the weights out")
+    add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
+    add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
+    add("--print-supported-models", action="store_true", help="list the classes that convert")
+    reports.add_json_flag(parser)
+    tool_flags.add_shard_flags(parser, "no limit")
+    flags.add_hub_flags(parser, files=False)
+    flags.tolerate(parser, "--remote --sentence-transformers-dense-modules")
+    flags.tolerate(parser, "--use-temp-file --no-lazy", "tensors are always written one by one")
+    flags.tolerate(parser, "--verbose", "--dry-run lists the tensors")
+    flags.refuse(parser, _REFUSED)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.print_supported_models:
+        families = installed_plugins().architectures
+        classes = sorted(one for name in families.names for one in families.load(name).hf_classes)
+        print(json.dumps(classes) if arguments.json else "\n".join(classes))
+        return 0
+    if bool(arguments.checkpoint) == bool(arguments.hf_repo):
+        raise InputError("Name one folder or repository to convert.")
+    given = tool_flags.keywords(arguments, convert) | {"token": arguments.hf_token}
+    given["checkpoint"] = arguments.checkpoint or arguments.hf_repo
+    reports.print_written(convert(**given), arguments)
+    return 0
+
+
+def _read_keys(path: str) -> Any:
+    try:
+        keys = json.loads(read_text(path))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(keys, dict):
+        raise argparse.ArgumentTypeError(f"{path} does not hold a JSON object")
+    return keys

@@ -1,0 +1,43 @@
+"""Flags that several tools share. A flag's destination is the tool's argument of the same name."""
+
+import argparse
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..config.options import SERVING_OPTIONS, LoadOptions
+from . import flags
+
+
+def keywords(arguments: argparse.Namespace, tool: Callable[..., Any]) -> dict[str, Any]:
+    """The tool's arguments that were given, with the options for loading."""
+    names = inspect.signature(tool).parameters
+    given = {k: value for k, value in vars(arguments).items() if k in names and value is not None}
+    if "options" in names:
+        given |= flags.given_options(arguments, [LoadOptions])
+    return given | {"progress": True}
+
+
+def add_shard_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    add = parser.add_argument_group("shards").add_argument
+    add("--split-max-tensors", type=flags.count, metavar="N", help=f"in each (default: {default})")
+    add("--split-max-size", metavar="SIZE", help="of each one's tensors, like 500M or 4G")
+    add("--no-tensor-first-split", action="store_true", help="the first holds only metadata")
+
+
+def add_text_flags(parser: argparse.ArgumentParser, *, chunks: str, file: str = "") -> None:
+    add = parser.add_argument
+    add("-f", "--file", *file.split(), metavar="PATH", help="the text")
+    add("-p", "--prompt", dest="text", help="the text itself")
+    add(
+        "-c",
+        "--ctx-size",
+        dest="n_ctx",
+        type=flags.count,
+        metavar="N",
+        help="tokens in a window (default: 512)",
+    )
+    add("--chunks", type=int, metavar="N", help=f"most windows; -1 is all (default: {chunks})")
+    flags.tolerate(parser, "--no-warmup --no-escape -kvu --kv-unified")
+    flags.tolerate(parser, "-s= --seed=", "nothing here is random")
+    flags.add_options(parser, "loading", [LoadOptions], skip=("n_ctx", *SERVING_OPTIONS))

@@ -1,0 +1,27 @@
+"""A progress bar on standard error, for callers that ask for one."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def progress_bar(
+    label: str, total: int, unit: str, *, shown: bool
+) -> Iterator[Callable[..., None]]:
+    """It yields a function of the amount that was just done, and optionally a remark."""
+    if not shown:
+        yield lambda *_: None
+        return
+    from tqdm import tqdm
+
+    interval = 0.1 if sys.stderr.isatty() else 5
+    with tqdm(
+        desc=label, total=total, unit=unit, unit_scale=unit == "B", mininterval=interval
+    ) as bar:
+
+        def advance(amount: int, remark: str = "") -> None:
+            bar.set_postfix_str(remark, refresh=False)
+            bar.update(amount)
+
+        yield advance

@@ -1,0 +1,79 @@
+"""Lists and removes what llamaloom has converted and downloaded."""
+
+import contextlib
+import fnmatch
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..config.host import cache_folder
+from ..config.validation import checked
+from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    name: str
+    kind: Literal["converted", "download"]
+    path: Path
+    size: int
+
+
+def list_cache() -> list[CacheEntry]:
+    """Converted models, and the repositories that llamaloom put in huggingface-hub's cache."""
+    entries = [
+        CacheEntry(path.stem.rpartition("-")[0], "converted", path, _size([path]))
+        for path in sorted((cache_folder() / "models").glob("*.gguf"))
+    ]
+    return entries + [
+        CacheEntry(repo, "download", folder, _size(list(folder.rglob("*"))))
+        for repo, folder in sorted(set(_repositories()))
+    ]
+
+
+@checked
+def clear_cache(names: Sequence[str] = (), *, downloads: bool = False) -> list[CacheEntry]:
+    """Remove the entries with one of `names` in theirs, by default all, and return them.
+
+    Downloads go only if `downloads` is set, because other programs share them.
+    """
+    from ..convert.output import remove_leftovers
+
+    entries = [entry for entry in list_cache() if downloads or entry.kind == "converted"]
+    for name in names:
+        if not any(_matches(entry, name) for entry in entries):
+            hint = "" if downloads else " Downloads are removed only with --downloads."
+            raise InputError(f"Nothing in the cache is named {name!r}.{hint}")
+    entries = [e for e in entries if not names or any(_matches(e, name) for name in names)]
+    remove_leftovers(cache_folder() / "models")
+    for entry in entries:
+        try:
+            if entry.kind == "download":
+                shutil.rmtree(entry.path)
+            else:
+                entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"{entry.path} cannot be removed: {error.strerror or error}."
+            ) from None
+    return entries
+
+
+def _matches(entry: CacheEntry, name: str) -> bool:
+    return bool(name) and fnmatch.fnmatchcase(entry.name.lower(), f"*{name.lower()}*")
+
+
+def _repositories() -> Iterator[tuple[str, Path]]:
+    for record in (cache_folder() / "records").glob("*.json"):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            key = json.loads(record.read_bytes())["key"]
+            folder = Path(key["downloads"], "models--" + key["repo"].replace("/", "--"))
+            if (folder / "snapshots").is_dir():
+                yield key["repo"], folder
+
+
+def _size(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file() and not path.is_symlink())

@@ -1,0 +1,147 @@
+"""`compare`."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config.host import cache_folder
+from ..config.validation import PathName, checked, is_size
+from ..convert.output import atomic_outputs, check_output
+from ..convert.quants import find_quant, is_quant
+from ..engine.model import LoadedModel
+from ..errors import InputError
+from ..hub import find_model
+from ..modelfile import ModelFile
+from . import logits_file
+from .bench import Test, run_test
+from .converting import quantize
+from .plot import Point, draw
+from .scores import Divergence, Perplexity
+from .scoring import Chunks, check_alike, saved_base, score
+from .windows import USUAL_WINDOW, cut, given_text, load
+
+_PROMPT, _ANSWER, _REPETITIONS = 128, 16, 2
+_LEAST_WINDOW = 32
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    size: int
+    bits_per_weight: float
+    prompt_speed: float
+    """In tokens a second."""
+    generation_speed: float
+    perplexity: float
+    divergence: Divergence | None
+    """The base has none."""
+
+
+@checked
+def compare(
+    base: PathName,
+    candidates: Sequence[PathName],
+    file: PathName | None = None,
+    *,
+    text: str | None = None,
+    n_ctx: int = USUAL_WINDOW,
+    chunks: Chunks = 16,
+    imatrix: PathName | None = None,
+    keep: PathName | None = None,
+    plot: PathName | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> list[Candidate]:
+    """Measure the base, and then each candidate against it. `plot` is an SVG file to draw.
+
+    A candidate is a model, or a quantization or a size to make of the base. What is made is
+    removed again, unless `keep` names a folder for it. `options` are those of loading a model.
+    """
+    content, source = given_text(file, text)
+    made = [one for one in candidates if _is_recipe(one)]
+    if not candidates or ((imatrix or keep) and not made):
+        raise InputError(
+            "Name what to compare. --imatrix and --keep need a quantization or a size."
+        )
+    if n_ctx < _LEAST_WINDOW:
+        raise InputError(f"To measure speed, a window (-c) needs at least {_LEAST_WINDOW} tokens.")
+    base = find_model(base, progress=progress)
+    paths = {one: find_model(one, progress=progress) for one in candidates if one not in made}
+    inputs = [Path(one) for one in (file, imatrix) if one]
+    for path in base, *paths.values():
+        with ModelFile(path) as stored:
+            inputs += stored.files
+    for recipe in made:  # Whatever is wrong with one shows before any work.
+        if not imatrix and (not is_quant(str(recipe)) or find_quant(str(recipe)).needs_matrix):
+            raise InputError(f"{recipe} needs an importance matrix. Pass one with --imatrix.")
+    if plot:
+        if Path(plot).suffix.lower() != ".svg":
+            raise InputError(f"The plot is drawn as SVG. Give it a name that ends so, not {plot}.")
+        check_output(Path(plot), inputs)
+
+    with _scratch() as scratch, ExitStack() as stack:
+        with load(base, n_ctx, options, progress=progress) as model:
+            model.require("logits")
+            windows = cut(model.encode(content), n_ctx, source=source, most=chunks)
+            size = logits_file.file_size(windows, model.vocab_size)
+            with atomic_outputs([logits := scratch / "logits"], size=size) as [output]:
+                result = score(model, windows, save=output, progress=progress)
+            rows, keys = [_measure(model, base.name, result, n_ctx)], model.file.metadata
+        saved = stack.enter_context(logits.open("rb"))
+        for one in candidates:
+            path = paths.get(one) or Path(keep or scratch, f"{base.stem}-{str(one).upper()}.gguf")
+            if one in made:
+                target = _target(str(one))
+                quantize(base, path, **target, imatrix=imatrix, progress=progress)
+            with load(path, n_ctx, options, progress=progress) as model:
+                check_alike(model, keys, base)
+                against = saved_base(logits_file.SavedLogits(saved, logits))
+                result = score(model, windows, base=against, progress=progress)
+                rows.append(_measure(model, Path(one).name, result, n_ctx))
+            if one in made and not keep:
+                path.unlink()
+    if plot:
+        points = [
+            Point(row.name, row.size, row.generation_speed, row.divergence.mean)
+            for row in rows
+            if row.divergence
+        ]
+        picture = draw(points, base=rows[0].name).encode(errors="replace")
+        with atomic_outputs([Path(plot)], size=len(picture)) as [output]:
+            output.write(picture)
+    return rows
+
+
+def _is_recipe(name: PathName) -> bool:
+    return isinstance(name, str) and (is_quant(name) or is_size(name)) and not os.path.lexists(name)
+
+
+def _target(recipe: str) -> dict[str, Any]:
+    return {"quant" if is_quant(recipe) else "target_size": recipe}
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """In the cache, because the system's temporary folder may be memory."""
+    check_output(cache_folder() / "compare", [])
+    with tempfile.TemporaryDirectory(prefix="compare-", dir=cache_folder()) as folder:
+        yield Path(folder)
+
+
+def _measure(model: LoadedModel, name: str, result: Perplexity, window: int) -> Candidate:
+    model.runner.pages.truncate(0, 0)
+    tests = Test(min(_PROMPT, window // 2), 0, 0), Test(0, _ANSWER, 0)
+    prompt, answer = (run_test(model, test, repetitions=_REPETITIONS) for test in tests)
+    return Candidate(
+        name=name,
+        size=sum(path.stat().st_size for path in model.file.files),
+        bits_per_weight=8 * prompt["model_size"] / prompt["model_n_params"],
+        prompt_speed=prompt["avg_ts"],
+        generation_speed=answer["avg_ts"],
+        perplexity=result.perplexity,
+        divergence=result.divergence,
+    )

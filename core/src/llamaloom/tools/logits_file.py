@@ -1,0 +1,72 @@
+"""llama-perplexity's file of a base model's predictions.
+
+"_logits_" | window, vocabulary, windows: int32 | the windows' tokens: int32 | a row for each target
+row:  step, least: float32 | uint16 steps above the least log-probability, padded to an even count
+"""
+
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ..errors import InputError
+from .scores import FLOOR
+from .windows import Row, Windows, targets
+
+_HEADER = struct.Struct("<8siii")
+_MAGIC = b"_logits_"
+_STEPS = 0xFFFF
+
+
+def file_size(windows: Windows, vocabulary: int) -> int:
+    rows = len(windows) * len(targets(windows[0]))
+    return _HEADER.size + windows.nbytes + rows * _row_size(vocabulary)
+
+
+def write_header(file: BinaryIO, windows: Windows, vocabulary: int) -> None:
+    file.write(_HEADER.pack(_MAGIC, windows.shape[1], vocabulary, len(windows)) + windows.tobytes())
+
+
+def write_row(file: BinaryIO, row: Row) -> None:
+    least = max(row.min(), row.max() + FLOOR)
+    step = (row.max() - least) / _STEPS
+    steps = np.rint((row - least) / (step or 1)).clip(0, _STEPS).astype("<u2")
+    file.write(
+        (struct.pack("<ff", step, least) + steps.tobytes()).ljust(_row_size(len(row)), b"\0")
+    )
+
+
+class SavedLogits:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path = file, path
+        size = file.seek(0, 2)
+        file.seek(0)
+        magic, window, self.vocabulary, count = _HEADER.unpack(file.read(20).ljust(20, b"\0"))
+        if magic != _MAGIC or min(window, self.vocabulary, count) < 1:
+            raise self._damaged("it is not a file of logits")
+        if _HEADER.size + 4 * window * count > size:
+            raise self._damaged("it is truncated")
+        self.windows: Windows = np.frombuffer(file.read(4 * window * count), "<i4").reshape(
+            count, -1
+        )
+        if file_size(self.windows, self.vocabulary) > size:
+            raise self._damaged("it is truncated")
+
+    def read_row(self) -> Row:
+        data = self._file.read(_row_size(self.vocabulary))
+        step, least = struct.unpack_from("<ff", data)
+        if not (step >= 0 and -1e4 < least <= least + step * _STEPS < 1):
+            raise self._damaged("it holds values that are not probabilities")
+        row: Row = np.frombuffer(data, "<u2", self.vocabulary, 8).astype(np.float32)
+        return row * np.float32(step) + np.float32(least)
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._path} cannot serve as the base: {cause}. "
+            "Make it by running the base model with --kl-divergence-base alone."
+        )
+
+
+def _row_size(vocabulary: int) -> int:
+    return 8 + 2 * (vocabulary + vocabulary % 2)

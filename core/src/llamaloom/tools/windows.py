@@ -1,0 +1,87 @@
+"""Runs a text by llama.cpp's method: in separate windows, of which the second half is scored."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.options import SERVING_OPTIONS, LoadOptions
+from ..config.text import read_text
+from ..config.validation import PathName, validate
+from ..engine.model import LoadedModel
+from ..errors import InputError, UnsupportedError
+from ..hub import find_model
+from ..memory import Batch
+
+Row = NDArray[np.float32]
+Windows = NDArray[np.int32]
+"""(windows, tokens), as the text has them."""
+USUAL_WINDOW = 512
+_LEAST_WINDOW = 4
+
+
+def given_text(file: PathName | None, text: str | None) -> tuple[str, str]:
+    """The text, and what to call it."""
+    if (file is None) == (text is None):
+        raise InputError("Give either a file (-f) or a text (-p).")
+    return (text or "", "The text") if file is None else (read_text(file), str(file))
+
+
+def load(
+    model: PathName, window: int, options: Mapping[str, Any], *, progress: bool
+) -> contextlib.closing[LoadedModel]:
+    if window < _LEAST_WINDOW:
+        raise InputError(f"A window (-c) needs at least {_LEAST_WINDOW} tokens, not {window}.")
+    if idle := [name for name in SERVING_OPTIONS if name in options]:
+        raise InputError(f"{idle[0]} has no effect here. Leave it out.")
+    checked = validate(LoadOptions, {**options, "n_ctx": window, "n_parallel": 1})
+    loaded = LoadedModel(find_model(model, progress=progress), checked)
+    plan = loaded.runner.plan
+    most = plan.context if plan.causal else min(plan.context, plan.batch)
+    if plan.encodes or most < window:
+        loaded.close()
+        if plan.encodes:
+            raise UnsupportedError("An encoder-decoder cannot be run over windows of a text.")
+        raise InputError(f"{model} takes {most} tokens at once. Lower the window (-c) to that.")
+    return contextlib.closing(loaded)
+
+
+def cut(
+    tokens: Sequence[int], window: int, *, source: str, first: int = 0, most: int = -1
+) -> Windows:
+    count = len(tokens) // window
+    if count <= first:
+        wanted = f"{first + 1} windows" if first else "one window"
+        raise InputError(
+            f"{source} has {len(tokens):,} tokens, which is too short for {wanted} of {window:,}. "
+            "Use a longer text, or a smaller window (-c)."
+        )
+    windows = np.array(tokens[: count * window], np.int32).reshape(count, window)[first:]
+    return windows[:most] if most > 0 else windows
+
+
+def targets(window: NDArray[np.int32]) -> NDArray[np.int32]:
+    """The tokens that are scored."""
+    return window[len(window) // 2 + 1 :]
+
+
+def predict(
+    model: LoadedModel,
+    window: NDArray[np.int32],
+    *,
+    run: Callable[[Batch], Row] | None = None,
+    scored: bool = True,
+) -> Iterator[Row]:
+    """The logits before each of the targets. The window has run when they end."""
+    tokens, step = window.tolist(), model.runner.plan.batch
+    if model.tokenizer.adds_bos and model.tokenizer.bos is not None:
+        tokens[0] = model.tokenizer.bos
+    wanted = range(len(tokens) // 2, len(tokens) - 1) if scored else range(0)
+    model.runner.pages.truncate(0, 0)
+    for start in range(0, len(tokens), step):
+        places = range(start, min(start + step, len(tokens)))
+        outputs = [place - start for place in places if place in wanted]
+        batch = Batch(tokens[start : places.stop], places, [0] * len(places), outputs)
+        yield from (run or model.runner.run)(batch)
