@@ -5,7 +5,7 @@ import math
 
 from llamaloom.ggml.library import VERSION
 from llamaloom.plugins import installed_plugins
-from llamaloom.runtime.backends import find_cpu
+from llamaloom.plugins.backends import find_cpu
 
 from . import (
     engine,

@@ -25,8 +25,8 @@ def held_out() -> dict[str, str]:
     import pickletools
     import turtle
 
-    essays = heapq.__about__, turtle.__doc__, difflib.SequenceMatcher.__doc__, doctest.__doc__
-    essays += tuple(opcode.doc for opcode in pickletools.opcodes)
+    essays = [heapq.__about__, turtle.__doc__, difflib.SequenceMatcher.__doc__, doctest.__doc__]
+    essays += [opcode.doc for opcode in pickletools.opcodes]
     return {"prose": "\n".join(map(str, essays)), "code": inspect.getsource(shutil)}
 
 

@@ -57,9 +57,9 @@ def _cases(model: str, folder: Path, threads: int) -> Iterator[tuple[str, Comman
         for tool in "perplexity", "imatrix":
             shared = ["-m", model_path(as_quant(model, kind)), "-f", folder / "text.txt"]
             shared += ["-c", 512, "--chunks", _CHUNKS, "-t", threads]
-            shared += ["-o", out] if tool == "imatrix" else []
+            shared += ["-o", out] if tool == "imatrix" else ["--no-warmup"]
             peer = peer_program(f"llama-{tool}")
-            peers = [[peer, *shared, "--no-warmup", "-fa", flash] for flash in ("on", "off")]
+            peers = [[peer, *shared, "-fa", flash] for flash in ("on", "off")]
             yield f"{tool} of {kind}", [*_OURS, tool, *shared], peers
 
 

@@ -170,7 +170,7 @@ def test_ctrl_c_leaves_the_old_file_and_nothing_else(folder, output, monkeypatch
         raise KeyboardInterrupt
 
     output.write_bytes(b"old")
-    monkeypatch.setattr("llamaloom.convert.tensors.quantize", interrupt)
+    monkeypatch.setattr("llamaloom.convert.tensors.encode_rows", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert_checkpoint(folder, output)
     assert [(path, path.read_bytes()) for path in output.parent.iterdir()] == [(output, b"old")]

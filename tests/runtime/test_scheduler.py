@@ -16,7 +16,7 @@ from llamaloom.ggml.devices import Device, Room
 from llamaloom.hookspecs import Backend
 from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
-from llamaloom.runtime.backends import Started
+from llamaloom.plugins.backends import Started
 from llamaloom.runtime.binding import bind_model
 from llamaloom.runtime.machine import choose_devices, open_machine
 from llamaloom.runtime.masked import FlashAttention, PlainAttention

@@ -1,13 +1,16 @@
 """ggml's CPU library and our kernels, each in the variant that suits this machine."""
 
+import functools
 from collections.abc import Collection
 from pathlib import Path
 
 from llamaloom.hookspecs import Backend
+from llamaloom.hookspecs.kernels import Recoder
 
 from .attention import CpuAttention
 from .library import best_library
 from .products import CpuProducts
+from .recoding import recode
 
 
 class CpuBackend(Backend):
@@ -21,3 +24,7 @@ class CpuBackend(Backend):
     def attention(self, features: Collection[str]) -> CpuAttention | None:
         library = best_library(self.native, features)
         return CpuAttention(library) if library else None
+
+    def recoder(self, features: Collection[str]) -> Recoder | None:
+        library = best_library(self.native, features)
+        return functools.partial(recode, library) if library else None

@@ -8,7 +8,7 @@ from .. import __version__
 from ..errors import GgmlMismatchError, LlamaloomError
 from ..ggml.library import BUILD, VERSION
 from ..plugins import Catalog, Plugins, installed_plugins
-from ..runtime.backends import UnusableBackendError, start_backend
+from ..plugins.backends import UnusableBackendError, start_backend
 
 _STATUS: dict[type, str] = {GgmlMismatchError: "other ggml", UnusableBackendError: "cannot run"}
 

@@ -7,20 +7,18 @@ and relative to that output, times how much the model's predictions suffer from 
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config.host import default_threads
 from ..config.progress import progress_bar
 from ..errors import InputError
 from ..ggml.types import TYPES_BY_NAME, TensorType, dequantize
 from .header import alignment_of, padded
 from .mixes import layer_of, roles_of
 from .tensors import OutputTensor, Source, Values
-from .writer import Destination, Shard
+from .writer import Destination, Shard, start_pool
 
 _NAMES = "IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS IQ4_NL Q4_K Q5_0 Q5_K Q5_1 Q6_K"
 _TYPES = [TYPES_BY_NAME[name] for name in (*_NAMES.split(), "Q8_0", "F16")]
@@ -67,7 +65,7 @@ def spend(
     if not free:
         return {}
 
-    pool, trials = ThreadPoolExecutor(to.threads or default_threads()), {}
+    pool, trials = start_pool(to), {}
     try:
         with progress_bar("Weighing", len(free), "tensor", shown=to.progress) as advance:
             results = pool.map(functools.partial(_try, importance), free, usable)

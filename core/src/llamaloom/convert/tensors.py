@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ConversionError
-from ..ggml.types import TensorType, dequantize, quantize
+from ..ggml.types import TensorType
 from ..modelfile import ModelFile, TensorInfo
+from .coding import decode, encode_rows
 
 Values = NDArray[np.float32]
 Rows = Callable[[int, int], Values]
@@ -46,7 +47,7 @@ class Source:
 
         def rows(first: int, end: int) -> Values:
             data = read(first * size, (end - first) * size)
-            return dequantize(data, tensor.type).reshape(-1, width)
+            return decode(data, tensor.type).reshape(-1, width)
 
         origin, fixed = f"{tensor.name} in {tensor.path}", fixed or not tensor.type.holds_weights
         return cls(tensor.name, tensor.shape, tensor.type, origin, lambda: rows, read, fixed)
@@ -113,14 +114,14 @@ class OutputTensor:
                 f"the {_F16_MAX:.0f} that F16 can store. Choose BF16 or F32."
             )
         importance = None if self.importance is None else self.importance[matrix]
-        return quantize(values, self.type, importance)
+        return encode_rows(values, self.type, importance)
 
     def _copy(
         self, read: Callable[[int, int], NDArray[np.uint8]], start: int, count: int
     ) -> NDArray[np.uint8]:
         data = read(start, count)
         if self.checked and self.type.holds_weights:
-            self._peak(dequantize(data, self.type))
+            self._peak(decode(data, self.type))
         return data
 
     def _peak(self, values: Values) -> float:

@@ -18,6 +18,7 @@ from ..config.host import default_threads
 from ..config.progress import progress_bar
 from ..errors import InputError
 from ..modelfile.model import shard_name
+from .coding import recoder
 from .header import I32, U16, Encoded, alignment_of, encode, encode_header, padded
 from .output import atomic_outputs, check_output
 from .tensors import OutputTensor, Task
@@ -105,8 +106,8 @@ def make_shards(
         raise InputError(f"A model cannot have {len(counts):,} shards. Make each larger.")
     shards, rest = [], iter(tensors)
     for number, count in enumerate(counts):
-        own = {"split.no": (number, U16), "split.count": (len(counts), U16)}
-        own["split.tensors.count"] = len(tensors), I32
+        own = {"split.no": (number, U16), "split.tensors.count": (len(tensors), I32)}
+        own["split.count"] = len(counts), U16
         marks = {key: encode(key, *value) for key, value in own.items()}
         shards.append(Shard(marks if number else keys | marks, [*itertools.islice(rest, count)]))
     return shards
@@ -122,14 +123,14 @@ def write_gguf(to: Destination, shards: Sequence[Shard], *, label: str) -> Writt
     if not to.dry_run:
         for path in paths:
             check_output(path, to.inputs)
-        threads = to.threads or default_threads()
+        ahead = min(4 * (to.threads or default_threads()), _MOST_QUEUED)
         with contextlib.ExitStack() as stack:
             files = stack.enter_context(atomic_outputs(paths, size=size))
             advance = stack.enter_context(progress_bar(label, size, "B", shown=to.progress))
-            pool = ThreadPoolExecutor(threads)
+            pool = start_pool(to)
             stack.callback(pool.shutdown, cancel_futures=True)
             for file, shard in zip(files, shards, strict=True):
-                for data in _in_order(pool, shard.tasks(), ahead=min(4 * threads, _MOST_QUEUED)):
+                for data in _in_order(pool, shard.tasks(), ahead=ahead):
                     advance(_append(file, data))
     tensors = [
         TensorSummary(t.source.name, t.source.shape, t.type.name, t.nbytes)
@@ -138,6 +139,11 @@ def write_gguf(to: Destination, shards: Sequence[Shard], *, label: str) -> Writt
     ]
     weights = sum(math.prod(tensor.shape) for tensor in tensors)
     return Written(paths, size, 8 * sum(t.size for t in tensors) / max(weights, 1), tensors)
+
+
+def start_pool(to: Destination) -> ThreadPoolExecutor:
+    recoder()
+    return ThreadPoolExecutor(to.threads or default_threads())
 
 
 def _constant(data: bytes) -> Task:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar
 
-from .kernels import PagedAttention, Products
+from .kernels import PagedAttention, Products, Recoder
 
 
 class Backend:
@@ -37,4 +37,8 @@ class Backend:
 
     def attention(self, features: Collection[str]) -> PagedAttention | None:
         """Its own attention for one model."""
+        return None
+
+    def recoder(self, features: Collection[str]) -> Recoder | None:
+        """Its quicker way to change the type of weights that are written to a file."""
         return None

@@ -6,7 +6,7 @@ instances. Shapes are in numpy's order, and all nodes are contiguous.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,12 +27,18 @@ __all__ = [
     "PagedAttention",
     "Pages",
     "Products",
+    "Recoder",
     "TensorType",
 ]
 
 Bytes = NDArray[np.uint8]
 Node = Any
 """A tensor of the graph. It is opaque in Python, and a `ggml_tensor` to a kernel."""
+Recoder = Callable[[Bytes, TensorType, TensorType], Bytes | None]
+"""From flat bytes, their type and another, to the bytes that ggml would give, or None to decline.
+
+Threads call it together. Values that are to be quantized are finite.
+"""
 
 
 class Graph(Protocol):

@@ -1,7 +1,7 @@
 """The numbers that `Llama` takes. The original's bindings to the C API have no counterpart."""
 
 from ..plugins import installed_plugins
-from ..runtime.backends import start_backends
+from ..plugins.backends import start_backends
 
 LLAMA_DEFAULT_SEED = 0xFFFFFFFF
 

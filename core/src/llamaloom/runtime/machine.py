@@ -12,9 +12,9 @@ from ..errors import ComputeError, InputError, did_you_mean
 from ..ggml.devices import Device, Room
 from ..ggml.rpc import remote_devices
 from ..plugins import Plugins
+from ..plugins.backends import Started, remote_backend, start_backends
 from ..remote.link import Link
 from ..remote.protocol import Address
-from .backends import Started, remote_backend, start_backends
 
 _PATIENCE_SECONDS = 3
 _MOST_GPUS = 15  # With the CPU, all that ggml's scheduler takes.

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..ggml import rpc
 from ..ggml.devices import Device
 from ..plugins import installed_plugins
-from ..runtime.backends import Started, remote_backend, start_backends
+from ..plugins.backends import Started, remote_backend, start_backends
 from ..runtime.machine import choose_devices
 
 

@@ -7,7 +7,7 @@ from ..errors import LlamaloomError, LlamaloomWarning, PluginError
 from ..ggml.devices import Device, load_devices
 from ..ggml.rpc import is_remote
 from ..hookspecs import Backend
-from ..plugins import Plugins
+from . import Plugins
 
 
 class UnusableBackendError(PluginError):

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import importlib_metadata
 import pluggy
 
-from . import hookspecs, nn
-from .errors import PluginError, did_you_mean
-from .hookspecs import Backend, ChatFormat, Sampler, Spec, Tokenizer
+from .. import hookspecs, nn
+from ..errors import PluginError, did_you_mean
+from ..hookspecs import Backend, ChatFormat, Sampler, Spec, Tokenizer
 
 GROUP = "llamaloom"
 TUTORIAL = "A new family is one short module: see docs/new-model.md in llamaloom's repository."
