@@ -6,6 +6,7 @@ A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --conf
 import argparse
 import asyncio
 import functools
+import gc
 import logging
 import logging.handlers
 import os
@@ -94,7 +95,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..server.listening import Listener
 
     _start_log(arguments)
-    asyncio.run(_serve(Listener(Server(server, shelf)), shelf, reread))
+    listener = Listener(Server(server, shelf))
+    gc.freeze()  # Or each full collection stops every request while it walks the libraries.
+    asyncio.run(_serve(listener, shelf, reread))
     return 0
 
 
