@@ -6,6 +6,7 @@ import pytest
 from llamaloom import tools
 from llamaloom.errors import ConversionError, InputError
 from tests.checkpoints import save_checkpoint
+from tests.cli import llamaloom
 from tests.convert.helpers import Converted, edit_json
 from tests.models import logits_of
 from tests.tools import TEXT, as_json
@@ -108,3 +109,12 @@ def test_the_supported_classes_are_listed():
 def test_a_revision_of_a_folder_is_refused(folder):
     with pytest.raises(InputError, match="within a repository"):
         tools.convert(folder, revision="main")
+
+
+def test_the_scripts_lists_of_records_become_numbered_keys(folder, out):
+    (keys := out.with_name("keys.json")).write_text('{"general.base_models": [{"name": "a"}]}')
+    as_json("convert", folder, "-o", out, "--metadata", keys)
+    stored = Converted(out).keys
+    assert (stored["general.base_model.count"], stored["general.base_model.0.name"]) == (1, "a")
+    keys.write_text('{"a.b": {"c": 1}}')
+    assert "'a.b' in" in llamaloom("convert", folder, "-o", out, "--metadata", keys).stderr

@@ -8,7 +8,7 @@ import pytest
 from llamaloom import tools
 from llamaloom.convert.importance import read_importance
 from llamaloom.convert.mixes import is_quantizable
-from llamaloom.errors import InputError, LlamaloomError
+from llamaloom.errors import InputError, LlamaloomError, LlamaloomWarning
 from llamaloom.modelfile import ModelFile
 from tests.architectures.families import prepared
 from tests.checkpoints import save_checkpoint
@@ -149,3 +149,10 @@ def test_bad_requests_are_explained(model, small_file, matrix, text_file, out):
     assert not list(out.parent.iterdir())
     with pytest.raises(InputError, match="is an input"):
         tools.imatrix(model, shutil.copy(text_file, out), out)
+
+
+def test_joining_matrices_of_other_tensors_is_warned_of(matrix, out):
+    other = read_importance(matrix)
+    del other.entries["blk.0.ffn_up.weight"]
+    with pytest.warns(LlamaloomWarning, match=r"such as blk\.0\.ffn_up"):
+        read_importance(matrix).merge(other)

@@ -1,4 +1,5 @@
 import re
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -104,9 +105,30 @@ def test_a_comparison_has_each_candidates_own_figures(model, rough, matrix, text
         assert min(row["prompt_speed"], row["generation_speed"]) > 0
     labels = {node.text for node in ElementTree.parse(plot).iter()}
     assert labels > {"q8_0", "300K", "<a&b>.gguf"}
-    assert not list(cache_folder().glob("compare*"))
+    assert not list(cache_folder().rglob("*.partial"))
 
 
-def test_a_comparison_refuses_before_it_works(model, text_file):
+def test_a_comparison_refuses_before_it_works(model, rough, matrix, text_file, out):
     with pytest.raises(InputError, match="IQ2_XS needs an importance matrix"):
         tools.compare(model, ["Q8_0", "IQ2_XS"], text_file)
+    with pytest.raises(InputError, match="does not fit"):
+        tools.compare(model, ["Q8_0", "10K"], text_file, imatrix=matrix, keep=out.parent)
+    with pytest.raises(InputError, match="Use a base in F16"):
+        tools.compare(rough, ["Q4_0"], text_file)
+    assert not list(out.parent.iterdir())
+    earlier = shutil.copy(rough, out.with_name("least-Q4_0.gguf"))
+    with pytest.raises(InputError, match="is an input"):
+        tools.compare(model, [earlier, "Q4_0"], text_file, keep=out.parent)
+
+
+def test_logits_are_not_saved_over_a_model(model, rough, out):
+    shutil.copy(model, out)
+    with pytest.raises(InputError, match="use --base"):
+        tools.perplexity(rough, text=TEXT, save_logits=out)
+    assert out.read_bytes() == model.read_bytes()
+
+
+def test_a_checkpoint_as_the_base_is_not_quantized(tiny_folder, out):
+    tools.convert(tiny_folder, out, "F16")
+    result = tools.perplexity(out, text=TEXT, n_ctx=WINDOW, chunks=1, base=tiny_folder)
+    assert result.divergence.maximum == 0

@@ -191,8 +191,9 @@ def test_no_input_is_written_over_under_any_name(model, matrix, out):
     source, guide = shutil.copy(model, out.parent), shutil.copy(matrix, out.parent)
     out.symlink_to(source)
     for output in source, out, guide:
-        with pytest.raises(InputError, match="is an input"):
-            tools.quantize(source, output, "Q4_0", imatrix=guide)
+        for dry_run in False, True:
+            with pytest.raises(InputError, match="is an input"):
+                tools.quantize(source, output, "Q4_0", imatrix=guide, dry_run=dry_run)
     assert out.read_bytes() == model.read_bytes()
 
 
@@ -209,7 +210,7 @@ def test_a_full_disk_leaves_the_old_output(small_file, out):
     assert [path.read_bytes() for path in out.parent.iterdir()] == [b"old"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_leaves_nothing(experts_file, out, stop):
     command = [*COMMAND, "quantize", experts_file, out, "IQ3_S", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
@@ -223,3 +224,27 @@ def test_an_interruption_leaves_nothing(experts_file, out, stop):
 def test_what_llama_quantize_can_do_beyond_us_is_refused(model, out):
     done = llamaloom("quantize", "--prune-layers", 0, model, out, "Q4_0")
     assert (done.returncode, "--prune-layers is not supported" in done.stderr) == (1, True)
+
+
+def test_a_tied_output_is_not_left_as_in_llama_quantize(model, out):
+    tied = rewritten(model, out.with_name("tied.gguf"), tensors={"output.weight": None})
+    with pytest.warns(LlamaloomWarning, match="output is its embedding"):
+        written = tools.quantize(tied, out, "Q4_0", leave_output_tensor=True)
+    assert types_of(written)["token_embd.weight"] == "Q6_K"
+
+
+def test_a_target_size_gives_unguided_tensors_no_type_that_needs_a_matrix(model, matrix, out):
+    options = {"imatrix": matrix, "exclude_weights": ["ffn"]}
+    written = tools.quantize(model, out, target_size="225K", **options)
+    assert written.size <= 225_000
+    assert types_of(written)[UP] in ("Q2_K", "Q3_K", "IQ3_S")
+
+
+def test_a_boundless_target_size_changes_no_type(model, matrix, out):
+    written = tools.quantize(model, out, target_size="99999999999999T", imatrix=matrix)
+    assert set(types_of(written).values()) == {"F16", "F32"}
+
+
+def test_a_matrix_is_no_model(matrix, out):
+    with pytest.raises(InputError, match="holds no weights"):
+        tools.quantize(matrix, out, "Q4_0")

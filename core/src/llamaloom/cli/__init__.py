@@ -64,6 +64,12 @@ def say(message: str) -> None:
     print(f"llamaloom: {message}", file=sys.stderr)
 
 
+def _exit_on(*names: str) -> None:
+    for number in (one for one in signal.Signals if one.name in names):
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
 def _dispatch(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="llamaloom",
@@ -77,7 +83,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         if argv and argv[0] == name:
             module = importlib.import_module("." + name.replace("-", "_"), __name__)
             if name in _WRITERS:  # So that they remove their unfinished files.
-                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                _exit_on("SIGTERM", "SIGHUP")
             command.description = module.__doc__
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)

@@ -4,7 +4,6 @@ import argparse
 import json
 from typing import Any
 
-from ..config.text import read_text
 from ..errors import InputError
 from ..plugins import installed_plugins
 from ..tools.converting import convert
@@ -12,6 +11,8 @@ from . import flags, reports, tool_flags
 
 _REFUSED = """--bigendian --mmproj --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv
     --fp8-as-q8"""
+# Lists of objects in llama.cpp's metadata file, and the keys that GGUF has for them.
+_RECORDS = {"general.base_models": "general.base_model", "general.datasets": "general.dataset"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--outtype", dest="quant", metavar="TYPE", help="auto (BF16 or F16), or any quantization")
     add("--imatrix", metavar="PATH", help="an importance matrix to guide the quantization")
     add("--model-name", dest="name", help="(default: the folder's or repository's)")
-    add("--metadata", type=_read_keys, metavar="PATH", help="a JSON object of keys to set")
+    add("--metadata", metavar="PATH", help="a JSON object of keys to set")
     add("--vocab-only", action="store_true", help="leave the weights out")
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
@@ -46,17 +47,31 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("Name one folder or repository to convert.")
     given = tool_flags.keywords(arguments, convert) | {"token": arguments.hf_token}
     given["checkpoint"] = arguments.checkpoint or arguments.hf_repo
+    if arguments.metadata is not None:
+        given["metadata"] = _read_keys(arguments.metadata, arguments.output)
     reports.print_written(convert(**given), arguments)
     return 0
 
 
-def _read_keys(path: str) -> Any:
+def _read_keys(path: str, output: str | None) -> dict[str, Any]:
+    text, flat = tool_flags.read_input(path, output=output), {}
     try:
-        keys = json.loads(read_text(path))
-    except InputError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        keys = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(keys, dict):
-        raise argparse.ArgumentTypeError(f"{path} does not hold a JSON object")
-    return keys
+        raise InputError(f"{path} does not hold a JSON object.")
+    for key, value in keys.items():
+        if key in _RECORDS and isinstance(value, list) and all(type(v) is dict for v in value):
+            flat[f"{_RECORDS[key]}.count"] = len(value)
+            for number, record in enumerate(value):
+                flat |= {f"{_RECORDS[key]}.{number}.{name}": v for name, v in record.items()}
+        else:
+            flat[key] = value
+    for key, value in flat.items():
+        kinds = set(map(type, value)) if isinstance(value, list) else {type(value)}
+        if not (kinds <= {int, float} or kinds in ({str}, {bool})):
+            raise InputError(
+                f"{key!r:.80} in {path} is not a text, a number, true, false or a list of one kind."
+            )
+    return flat

@@ -105,7 +105,6 @@ class Override(argparse.Action):
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, *_: Any
     ) -> None:
         key, _equals, typed = text.partition("=")
-        kind, _colon, value = typed.partition(":")
         readers: dict[str, Any] = {
             "int": int,
             "float": float,
@@ -113,6 +112,7 @@ class Override(argparse.Action):
             "bool": _SWITCH.__getitem__,
         }
         try:
+            kind, value = typed.split(":", 1)
             earlier = getattr(namespace, self.dest, None) or {}
             setattr(namespace, self.dest, earlier | {key: readers[kind](value)})
         except (KeyError, ValueError):

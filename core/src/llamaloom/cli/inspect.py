@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ..config.options import LoadOptions
-from ..config.text import read_text
 from ..config.validation import validate
 from ..errors import InputError, ModelFileError
 from ..modelfile import ModelFile
@@ -18,7 +17,7 @@ from ..runtime.scheduler import check_fit
 from ..tools import plan_report
 from ..tools.copying import edit_metadata
 from ..tools.describing import Description, inspect, measured_plan
-from . import flags, reports
+from . import flags, reports, tool_flags
 
 _MOST_LETTERS, _MOST_ITEMS = 60, 4
 
@@ -49,8 +48,10 @@ def execute(arguments: argparse.Namespace) -> int:
     given = flags.given_options(arguments, [LoadOptions])
     options = validate(LoadOptions, given)
     path = arguments.path or arguments.model
-    path = flags.find_model(arguments, path=path, repo=arguments.hf_repo)
-    if arguments.output or arguments.set or arguments.remove or arguments.chat_template_file:
+    editing = arguments.output or arguments.set or arguments.remove or arguments.chat_template_file
+    if not (editing and path and Path(path).is_dir()):  # Editing refuses a checkpoint.
+        path = flags.find_model(arguments, path=path, repo=arguments.hf_repo)
+    if editing:
         if given or arguments.tensors or arguments.template or arguments.plan:
             raise InputError("Editing takes no flags for describing or loading. Run it by itself.")
         _edit(path, arguments)
@@ -80,7 +81,8 @@ def execute(arguments: argparse.Namespace) -> int:
 def _edit(path: Path, arguments: argparse.Namespace) -> None:
     values = arguments.set or {}
     if arguments.chat_template_file:
-        values["tokenizer.chat_template"] = read_text(arguments.chat_template_file)
+        template = tool_flags.read_input(arguments.chat_template_file, output=arguments.output)
+        values["tokenizer.chat_template"] = template
     if not (arguments.output and (values or arguments.remove)):
         raise InputError("Editing needs -o, and --set, --remove or --chat-template-file.")
     written = edit_metadata(path, arguments.output, values, remove=arguments.remove, progress=True)

@@ -39,6 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         reports.print_json(result)
     else:
+        print(reports.printable(f"Model: {given['model']}"))
         print_perplexity(result)
     return 0
 

@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..config.text import read_text
 from ..convert.quants import QUANTS, is_quant
 from ..errors import InputError
 from ..tools.converting import quantize
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensor-type-file", metavar="PATH", help="more of those, between spaces or line breaks")
     add("--output-tensor-type", metavar="TYPE", help="for the matrix that gives the logits")
     add("--token-embedding-type", metavar="TYPE", help="for the embeddings")
-    add("--leave-output-tensor", action="store_true", help="keep the type of the first of those")
+    add("--leave-output-tensor", action="store_true", help="keep the type of output.weight")
     add("--pure", action="store_true", help="one type for all matrices, and no mix")
     add("--allow-requantize", action="store_true", help="take a model that is quantized already")
     add("--keep-split", action="store_true", help="write the same shards as the model has")
@@ -61,7 +60,9 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"{rest[0]!r} is one argument too many. Give MODEL [OUTPUT] TYPE.")
 
     pairs = list(arguments.tensor_type)
-    pairs += read_text(arguments.tensor_type_file).split() if arguments.tensor_type_file else []
+    if arguments.tensor_type_file:
+        text = tool_flags.read_input(arguments.tensor_type_file, output=given.get("output"))
+        pairs += text.split()
     types = given["tensor_types"] = {}
     for pair in pairs:
         pattern, _, kind = pair.rpartition("=")

@@ -3,9 +3,12 @@
 import argparse
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..config.options import SERVING_OPTIONS, LoadOptions
+from ..config.text import read_text
+from ..convert.output import refuse_input
 from . import flags
 
 
@@ -16,6 +19,13 @@ def keywords(arguments: argparse.Namespace, tool: Callable[..., Any]) -> dict[st
     if "options" in names:
         given |= flags.given_options(arguments, [LoadOptions])
     return given | {"progress": True}
+
+
+def read_input(path: str, *, output: str | None) -> str:
+    """A text that the tool never learns the name of, and so cannot keep from being written over."""
+    if output:
+        refuse_input(Path(output), [Path(path)])
+    return read_text(path)
 
 
 def add_shard_flags(parser: argparse.ArgumentParser, default: str) -> None:
@@ -34,6 +44,7 @@ def add_text_flags(parser: argparse.ArgumentParser, *, chunks: str, file: str = 
         "--ctx-size",
         dest="n_ctx",
         type=flags.count,
+        default=argparse.SUPPRESS,
         metavar="N",
         help="tokens in a window (default: 512)",
     )

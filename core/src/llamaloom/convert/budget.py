@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..ggml.types import TYPES_BY_NAME, TensorType, dequantize
 from .header import alignment_of, padded
 from .mixes import layer_of, roles_of
+from .quants import TOO_COARSE
 from .tensors import OutputTensor, Source, Values
 from .writer import Destination, Shard, start_pool
 
@@ -54,7 +55,7 @@ def spend(
     ).reshape(len(free), len(_TYPES))
     rest = sum(shard.size() for shard in draft)
     rest -= sum(padded(s.type.nbytes(s.shape), alignments[s.name]) for s in free)
-    mean_bits = 16 * (budget - rest) / max(sizes[:, -1].sum(), 1)
+    mean_bits = 16 * (budget - rest) / max(int(sizes[:, -1].sum()), 1)
     usable = np.array([_usable(s, s.name in importance, mean_bits) for s in free], bool)
     least = rest + np.where(usable.reshape(sizes.shape), sizes, sizes[:, -1:]).min(1).sum()
     if least > budget:
@@ -75,7 +76,7 @@ def spend(
     finally:
         pool.shutdown(cancel_futures=True)
     roles = roles_of({t.source.name: t.source.shape for shard in draft for t in shard.tensors})
-    chosen = allocate(sizes, _costs(trials, roles), budget - rest)
+    chosen = allocate(sizes, _costs(trials, roles), min(budget - rest, int(sizes.sum())))
     return {source.name: _TYPES[index] for source, index in zip(free, chosen, strict=True)}
 
 
@@ -95,8 +96,13 @@ def allocate(sizes: NDArray[np.int64], costs: NDArray[np.float64], budget: int) 
 
 def _usable(source: Source, guided: bool, mean_bits: float) -> list[bool]:
     """Types far below the mean never win, and they are the slowest to try."""
-    least = max(min(mean_bits - _MOST_BITS_BELOW_MEAN, 4.25), 0 if guided else 2.6)
-    return [source.shape[-1] % kind.block == 0 and kind.bits >= least for kind in _TYPES]
+    least = min(mean_bits - _MOST_BITS_BELOW_MEAN, 4.25)
+    return [
+        source.shape[-1] % kind.block == 0
+        and kind.bits >= least
+        and (guided or not (kind.needs_importance or kind.name in TOO_COARSE))
+        for kind in _TYPES
+    ]
 
 
 def _try(importance: Mapping[str, Values], source: Source, usable: NDArray[np.bool_]) -> _Trial:

@@ -6,6 +6,7 @@ GGUF   NAME.in_sum2 (experts, columns) and NAME.counts (experts, 1), with imatri
 """
 
 import struct
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import BinaryIO, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..errors import InputError, LlamaloomWarning
 from ..ggml.types import F32
 from ..modelfile import ModelFile
 from .output import atomic_outputs, check_output
@@ -60,8 +61,17 @@ class ImportanceMatrix:
         self.entries[name] = Entry(sums, old.counts + new.counts)
 
     def merge(self, other: "ImportanceMatrix") -> None:
+        lone = sorted(n for n in self.entries.keys() ^ other.entries if n.startswith("blk."))
+        mismatched = self.entries and lone
         for name, entry in other.entries.items():
             self.add(name, entry)
+        if mismatched:  # No error, because a .dat file may leave out experts that were not chosen.
+            warnings.warn(
+                f"The importance matrices may be for different models: {len(lone)} tensors, such "
+                f"as {lone[0]}, are in only one.",
+                LlamaloomWarning,
+                stacklevel=1,
+            )
         self.datasets += other.datasets
         self.chunks += other.chunks
 

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from ..errors import ConversionError, InputError, LlamaloomError
 
 _TEMPORARY = ".llamaloom-{}.partial"
+_LOCK = "lock"
 
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -22,10 +24,20 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
             raise ConversionError(f"{path} is a folder. Give the name of a file to write.")
         if path.exists() and not path.is_file():
             raise ConversionError(f"{path} is not a regular file. Give the name of one to write.")
-        if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
-            raise InputError(f"{path} is an input, and is not written over. Choose another output.")
+        refuse_input(path, inputs)
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def refuse_input(path: Path, inputs: Iterable[Path]) -> None:
+    if os.path.exists(path) and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+        raise InputError(f"{path} is an input, and is not written over. Choose another output.")
+
+
+def within(output: str | os.PathLike[str], name: str) -> Path:
+    """The output, or if that is a folder or ends like one, the file of this name in it."""
+    is_folder = os.path.isdir(output) or os.fspath(output).endswith(os.sep)
+    return Path(output, name) if is_folder else Path(output)
 
 
 @contextlib.contextmanager
@@ -38,8 +50,7 @@ def atomic_outputs(paths: Sequence[Path], *, size: int) -> Iterator[list[BinaryI
             remove_leftovers(folder)
             files: list[BinaryIO] = [stack.enter_context(one.open("xb")) for one in temporaries]
             for file in files:
-                with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                _lock(file)
             yield files
             for file in files:
                 file.flush()
@@ -53,6 +64,25 @@ def atomic_outputs(paths: Sequence[Path], *, size: int) -> Iterator[list[BinaryI
 
 
 @contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """It is removed afterwards, or as a leftover if the process is killed."""
+    folder = parent / _TEMPORARY.format(secrets.token_hex(8))
+    with contextlib.ExitStack() as stack:
+        with _explained(parent, 0):
+            remove_leftovers(parent)
+            folder.mkdir(parents=True)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            _lock(lock := stack.enter_context((folder / _LOCK).open("xb", buffering=0)))
+            lock.write(b"\n")
+        yield folder
+
+
+def _lock(file: BinaryIO) -> None:
+    with contextlib.suppress(OSError):  # Some network file systems have no locks.
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
 def _explained(path: Path, size: int) -> Iterator[None]:
     try:
         yield
@@ -63,6 +93,8 @@ def _explained(path: Path, size: int) -> Iterator[None]:
             amount = f"its {size / 1e6:,.1f} MB" if size else "it"
             cause = f"there is no room on the disk for {amount} ({error.strerror})"
             remedy = "Free some space, or use a folder on another disk."
+        elif error.errno == errno.EMFILE:
+            cause, remedy = "too many files are open", "Use fewer shards, or raise `ulimit -n`."
         else:
             cause = error.strerror or str(error)
             remedy = "Check the folder's permissions, or use another folder."
@@ -72,7 +104,8 @@ def _explained(path: Path, size: int) -> Iterator[None]:
 def remove_leftovers(folder: Path) -> None:
     """A writer locks its file before the first byte, and the lock dies with its process."""
     for leftover in folder.glob(_TEMPORARY.format("*")):
-        with contextlib.suppress(OSError), leftover.open("r+b") as file:
+        locked = leftover / _LOCK if os.path.isdir(leftover) else leftover
+        with contextlib.suppress(OSError), locked.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.fstat(file.fileno()).st_size:
-                leftover.unlink()
+                (os.unlink if locked is leftover else shutil.rmtree)(leftover)

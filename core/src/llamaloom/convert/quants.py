@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from ..errors import InputError, did_you_mean
 from ..ggml.types import F16, TYPES_BY_NAME, TensorType
 
+# ggml could write these unguided, but the result would be useless.
+TOO_COARSE = ("IQ1_M", "IQ2_S", "IQ3_XXS")
+
 
 @dataclass(frozen=True)
 class Quant:

@@ -11,13 +11,11 @@ from ..ggml.types import TensorType
 from .budget import spend
 from .importance import read_importance
 from .mixes import Overrides, choose_types, is_quantizable, role_of, roles_of
-from .quants import QUANTS, Quant, fit
+from .quants import QUANTS, TOO_COARSE, Quant, fit
 from .tensors import OutputTensor, Source, Values
 from .writer import Destination, make_shards
 
 _QUANTIZATION_VERSION = 2
-# ggml could write these unguided, but the result would be useless.
-_TOO_COARSE = ("IQ1_M", "IQ2_S", "IQ3_XXS")
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,7 @@ def _refuse_requantizing(recipe: Recipe, changed: Sequence[Source]) -> None:
 
 
 def _refuse_unguided(recipe: Recipe, changed: Sequence[OutputTensor], *, dry_run: bool) -> None:
-    coarse = _TOO_COARSE + ("Q2_K",) * (recipe.target is QUANTS["Q2_K_S"])
+    coarse = TOO_COARSE + ("Q2_K",) * (recipe.target is QUANTS["Q2_K_S"])
     for tensor in changed:
         name, kind = tensor.source.name, tensor.type
         is_table = role_of(name) in ("embedding", "output")

@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..modelfile.model import shard_name
 from .coding import recoder
 from .header import I32, U16, Encoded, alignment_of, encode, encode_header, padded
-from .output import atomic_outputs, check_output
+from .output import atomic_outputs, check_output, refuse_input
 from .tensors import OutputTensor, Task
 
 _MOST_SHARDS = 0xFFFF
@@ -120,9 +120,9 @@ def write_gguf(to: Destination, shards: Sequence[Shard], *, label: str) -> Writt
         stem, count = os.fspath(to.path).removesuffix(".gguf"), len(shards)
         paths = [Path(shard_name(stem, number + 1, count)) for number in range(count)]
     size = sum(shard.size() for shard in shards)
+    for path in paths:
+        (refuse_input if to.dry_run else check_output)(path, to.inputs)
     if not to.dry_run:
-        for path in paths:
-            check_output(path, to.inputs)
         ahead = min(4 * (to.threads or default_threads()), _MOST_QUEUED)
         with contextlib.ExitStack() as stack:
             files = stack.enter_context(atomic_outputs(paths, size=size))

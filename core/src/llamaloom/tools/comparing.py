@@ -1,16 +1,15 @@
 """`compare`."""
 
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..config.host import cache_folder
 from ..config.validation import PathName, checked, is_size
-from ..convert.output import atomic_outputs, check_output
+from ..convert.output import atomic_outputs, check_output, scratch_folder
 from ..convert.quants import find_quant, is_quant
 from ..engine.model import LoadedModel
 from ..errors import InputError
@@ -22,7 +21,7 @@ from .converting import quantize
 from .plot import Point, draw
 from .scores import Divergence, Perplexity
 from .scoring import Chunks, check_alike, saved_base, score
-from .windows import USUAL_WINDOW, cut, given_text, load
+from .windows import USUAL_WINDOW, cut, find_base, given_text, load
 
 _PROMPT, _ANSWER, _REPETITIONS = 128, 16, 2
 _LEAST_WINDOW = 32
@@ -69,21 +68,23 @@ def compare(
         )
     if n_ctx < _LEAST_WINDOW:
         raise InputError(f"To measure speed, a window (-c) needs at least {_LEAST_WINDOW} tokens.")
-    base = find_model(base, progress=progress)
+    base = find_base(base, progress=progress)
     paths = {one: find_model(one, progress=progress) for one in candidates if one not in made}
     inputs = [Path(one) for one in (file, imatrix) if one]
     for path in base, *paths.values():
         with ModelFile(path) as stored:
             inputs += stored.files
-    for recipe in made:  # Whatever is wrong with one shows before any work.
-        if not imatrix and (not is_quant(str(recipe)) or find_quant(str(recipe)).needs_matrix):
-            raise InputError(f"{recipe} needs an importance matrix. Pass one with --imatrix.")
+    for recipe in made:  # Whatever is wrong with one shows before any is measured.
+        _check_recipe(str(recipe), base, imatrix)
+        if keep:
+            check_output(Path(keep, _file_name(base, recipe)), inputs)
     if plot:
         if Path(plot).suffix.lower() != ".svg":
             raise InputError(f"The plot is drawn as SVG. Give it a name that ends so, not {plot}.")
         check_output(Path(plot), inputs)
 
-    with _scratch() as scratch, ExitStack() as stack:
+    # The system's temporary folder may be memory.
+    with scratch_folder(cache_folder() / "models") as scratch, ExitStack() as stack:
         with load(base, n_ctx, options, progress=progress) as model:
             model.require("logits")
             windows = cut(model.encode(content), n_ctx, source=source, most=chunks)
@@ -93,7 +94,7 @@ def compare(
             rows, keys = [_measure(model, base.name, result, n_ctx)], model.file.metadata
         saved = stack.enter_context(logits.open("rb"))
         for one in candidates:
-            path = paths.get(one) or Path(keep or scratch, f"{base.stem}-{str(one).upper()}.gguf")
+            path = paths.get(one) or Path(keep or scratch, _file_name(base, one))
             if one in made:
                 target = _target(str(one))
                 quantize(base, path, **target, imatrix=imatrix, progress=progress)
@@ -124,12 +125,20 @@ def _target(recipe: str) -> dict[str, Any]:
     return {"quant" if is_quant(recipe) else "target_size": recipe}
 
 
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    """In the cache, because the system's temporary folder may be memory."""
-    check_output(cache_folder() / "compare", [])
-    with tempfile.TemporaryDirectory(prefix="compare-", dir=cache_folder()) as folder:
-        yield Path(folder)
+def _file_name(base: Path, recipe: PathName) -> str:
+    return f"{base.stem}-{str(recipe).upper()}.gguf"
+
+
+def _check_recipe(recipe: str, base: Path, imatrix: PathName | None) -> None:
+    if not imatrix and (not is_quant(recipe) or find_quant(recipe).needs_matrix):
+        raise InputError(f"{recipe} needs an importance matrix. Pass one with --imatrix.")
+    with ModelFile(base) as file:
+        if any(tensor.type.block > 1 for tensor in file.tensors.values()):
+            raise InputError(
+                f"{base} is quantized already, so {recipe} is not made of it. "
+                "Use a base in F16 or BF16."
+            )
+    quantize(base, os.devnull, **_target(recipe), imatrix=imatrix, dry_run=True)
 
 
 def _measure(model: LoadedModel, name: str, result: Perplexity, window: int) -> Candidate:

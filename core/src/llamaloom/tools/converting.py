@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,14 +13,16 @@ from pydantic import Field, NonNegativeInt
 from ..config.validation import PathName, byte_count, checked
 from ..convert.editing import Value, changed_metadata, open_model, read_metadata
 from ..convert.mixes import Overrides
+from ..convert.output import within
 from ..convert.quants import find_quant, find_type
 from ..convert.recipe import Recipe, apply_recipe
 from ..convert.tensors import OutputTensor, Source
 from ..convert.writer import Destination, Written, make_shards, share_out, write_gguf
-from ..errors import InputError
+from ..errors import InputError, LlamaloomWarning
 from ..hub.fetch import fetch_checkpoint, is_repository
 
 Threads = Annotated[int, Field(ge=0, le=1024)]
+_OUTPUT = "output.weight"
 
 
 @checked
@@ -62,10 +65,8 @@ def convert(
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     model = read_checkpoint(folder, target, name=name, weights=not vocab_only)
     kind = model.quant.name
-    if output is None or os.path.isdir(output):
-        path = Path(output or home, f"{stem}-{'vocab' if vocab_only else kind}.gguf")
-    else:
-        path = Path(re.sub(r"\{(?i:ftype|outtype)\}", lambda m: _cased(kind, m[0]), str(output)))
+    named = re.sub(r"\{(?i:ftype|outtype)\}", lambda m: _cased(kind, m[0]), str(output or ""))
+    path = within(named or home, f"{stem}-{'vocab' if vocab_only else kind}.gguf")
     recipe = Recipe(model.quant, imatrix=_path(imatrix))
     to = Destination(
         path, [*model.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
@@ -135,15 +136,21 @@ def quantize(
     if label == "COPY" and (imatrix or pure or any(vars(overrides).values())):
         raise InputError("COPY changes no tensor. Leave out the options that choose types.")
     with open_model(model) as file:
-        if not file.tensors:
+        if not file.tensors or str(file.metadata.get("general.type")) == "imatrix":
             raise InputError(f"{file.path} holds no weights. Pass the whole model.")
-        path = _path(output) or file.path.with_name(f"ggml-model-{label}.gguf")
+        path = within(output or file.path.parent, f"ggml-model-{label}.gguf")
         to = Destination(
             path, [*file.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
         )
-        left = "output.weight" if "output.weight" in file.tensors else "token_embd.weight"
+        if leave_output_tensor and _OUTPUT not in file.tensors:
+            warnings.warn(
+                "--leave-output-tensor has no effect: this model's output is its embedding. "
+                "Use --token-embedding-type.",
+                LlamaloomWarning,
+                stacklevel=1,
+            )
         sources = [
-            Source.in_file(file, tensor, fixed=leave_output_tensor and tensor.name == left)
+            Source.in_file(file, tensor, fixed=leave_output_tensor and tensor.name == _OUTPUT)
             for tensor in file.tensors.values()
         ]
         held = Counter(tensor.path for tensor in file.tensors.values())

@@ -1,12 +1,13 @@
 """`split`, `merge` and `edit_metadata`, which leave every weight as it is."""
 
+import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from pydantic import NonNegativeInt
 
 from ..config.validation import PathName, byte_count, checked
 from ..convert.editing import Value, changed_metadata, open_model, read_metadata
+from ..convert.output import within
 from ..convert.tensors import OutputTensor, Source
 from ..convert.writer import Destination, Written, make_shards, share_out, write_gguf
 from ..errors import InputError
@@ -88,4 +89,5 @@ def _copies(file: ModelFile) -> list[OutputTensor]:
 
 
 def _to(output: PathName, file: ModelFile, progress: bool, dry_run: bool) -> Destination:
-    return Destination(Path(output), list(file.files), progress=progress, dry_run=dry_run)
+    path = within(output, re.sub(r"-\d{5}-of-\d{5}(?=\.gguf$)", "", file.path.name))
+    return Destination(path, list(file.files), progress=progress, dry_run=dry_run)

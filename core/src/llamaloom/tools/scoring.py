@@ -17,7 +17,7 @@ from ..engine.model import LoadedModel
 from ..errors import InputError
 from . import logits_file
 from .scores import Perplexity, Scores, normalize
-from .windows import USUAL_WINDOW, Row, Windows, cut, given_text, load, predict, targets
+from .windows import USUAL_WINDOW, Row, Windows, cut, find_base, given_text, load, predict, targets
 
 Chunks = Annotated[int, Field(ge=-1)]
 Base = Callable[[NDArray[np.int32]], Iterable[Row]]
@@ -59,6 +59,7 @@ def perplexity(
             _check_saved(saved, windows, loaded, base_logits)
             windows, against = saved.windows[: chunks if chunks > 0 else None], saved_base(saved)
         elif base:
+            base = find_base(base, progress=progress)
             other = stack.enter_context(load(base, window, options, progress=progress))
             check_alike(loaded, other.file.metadata, base)
             inputs += other.file.files
@@ -67,6 +68,7 @@ def perplexity(
         output = None
         if save_logits:
             check_output(path := Path(save_logits), inputs)
+            _refuse_model(path)
             size = logits_file.file_size(windows, loaded.vocab_size)
             [output] = stack.enter_context(atomic_outputs([path], size=size))
         return score(loaded, windows, base=against, save=output, progress=progress)
@@ -106,6 +108,16 @@ def check_alike(model: LoadedModel, base: dict[str, Any], name: PathName) -> Non
             f"{model.file.path} and {name} have different vocabularies, so their predictions "
             "cannot be compared. Use a base of the same model."
         )
+
+
+def _refuse_model(path: Path) -> None:
+    """--kl-divergence-base is easily taken for --base."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            raise InputError(
+                f"{path} is a GGUF file, and logits are not saved over it. To measure against a "
+                "model, use --base."
+            )
 
 
 def _open_saved(

@@ -1,7 +1,9 @@
 """Runs a text by llama.cpp's method: in separate windows, of which the second half is scored."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from ..config.text import read_text
 from ..config.validation import PathName, validate
 from ..engine.model import LoadedModel
 from ..errors import InputError, UnsupportedError
-from ..hub import find_model
+from ..hub import find_model, is_repository
 from ..memory import Batch
 
 Row = NDArray[np.float32]
@@ -27,6 +29,14 @@ def given_text(file: PathName | None, text: str | None) -> tuple[str, str]:
     if (file is None) == (text is None):
         raise InputError("Give either a file (-f) or a text (-p).")
     return (text or "", "The text") if file is None else (read_text(file), str(file))
+
+
+def find_base(name: PathName, *, progress: bool) -> Path:
+    """A folder or a repository stands for F16 here, unless it is followed by `:QUANT`."""
+    text = os.fspath(name)
+    remote = isinstance(name, str) and is_repository(name) and not os.path.lexists(name)
+    unspecified = os.path.isdir(text) or (remote and ":" not in text)
+    return find_model(f"{text}:F16" if unspecified else name, progress=progress)
 
 
 def load(
