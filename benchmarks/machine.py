@@ -15,7 +15,7 @@ class Limits:
     bandwidth: float
     """Bytes a second."""
     integer: float
-    """Multiply-adds of two bytes a second."""
+    """Multiply-adds of two bytes a second, by the vectors. A matrix unit can do more."""
 
 
 def measure(instructions: str, threads: int) -> Limits:

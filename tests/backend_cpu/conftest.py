@@ -21,6 +21,7 @@ BUILDS = {
     "avxvnni": ([*SIMDE, "-DLOOM_AVXVNNI"], []),
     "avx512": ([*SIMDE, "-DLOOM_AVX512"], []),
     "avx512vnni": ([*SIMDE, "-DLOOM_AVX512VNNI"], []),
+    "amx": ([*SIMDE, "-include", HERE / "emulated_amx.h", "-DLOOM_AMX"], []),
     "neon": (
         ["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-DLOOM_NEON"],
         ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"],
@@ -55,7 +56,7 @@ def build(request, library, library_path, ggml_headers, tmp_path_factory):
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda source: compile_("-c", source), KERNELS.glob("*.cpp")))
         compile_("-shared", *folder.glob("*.o"), "-o", library_path := folder / "kernels.so")
-    panel = 32 if "512" in request.param else 16
+    panel = 32 if request.param.startswith(("avx512", "amx")) else 16
     panel = panel if request.param in BUILDS else library.constant("panel")
     return [*emulator, folder / "driver", library_path], panel
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from llamaloom.errors import PluginError
@@ -10,9 +11,10 @@ from llamaloom.runtime.masked import FlashAttention
 from llamaloom.runtime.paged import OwnAttention
 from llamaloom_backend_cpu.backend import CpuBackend
 from tests.checkpoints import relative_error, save_checkpoint
-from tests.models import converted, loaded, random_tokens, requantized, run
+from tests.models import converted, loaded, logits_of, random_tokens, requantized, run
 
 NEEDS = {
+    "amx": ["AVX2", "AVX512", "AVX512_VNNI", "AMX_INT8"],
     "avx2": ["AVX2"],
     "avx512": ["AVX2", "AVX512"],
     "avx512vnni": ["AVX2", "AVX512", "AVX512_VNNI"],
@@ -31,19 +33,19 @@ def release(library_path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("features", "products", "attention"),
+    ("features", "name"),
     [
-        ("SSE3 AVX", None, None),
-        ("AVX2", "avx2", "avx2"),
-        ("AVX2 AVX512", "avx512", "avx512"),
-        ("AVX2 AVX_VNNI", "avxvnni", "avxvnni"),
-        ("AVX2 AVX_VNNI AVX512 AVX512_VNNI", "avx512vnni", "avx512vnni"),
-        ("AVX2 AVX512 AVX512_VNNI AMX_INT8", None, "avx512vnni"),
+        ("SSE3 AVX", None),
+        ("AVX2", "avx2"),
+        ("AVX2 AVX512", "avx512"),
+        ("AVX2 AVX_VNNI", "avxvnni"),
+        ("AVX2 AVX_VNNI AVX512 AVX512_VNNI", "avx512vnni"),
+        ("AVX2 AVX512 AVX512_VNNI AMX_INT8", "amx"),
     ],
 )
-def test_a_cpu_gets_the_best_that_it_can_run(release, features, products, attention):
+def test_a_cpu_gets_the_best_that_it_can_run(release, features, name):
     chosen = release.products(features.split()), release.attention(features.split())
-    assert [kernels and kernels.name for kernels in chosen] == [products, attention]
+    assert [kernels and kernels.name for kernels in chosen] == [name, name]
 
 
 def test_a_damaged_library_says_how_to_go_on(release):
@@ -74,3 +76,12 @@ def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
         unpacked = {p.tensor.name for p in mixed.runner.plan.placements.values() if not p.panel}
         assert unpacked >= set(unusual)
         assert relative_error(run(mixed, tokens), run(plain, tokens)) < 0.01
+
+
+def test_our_products_and_ggmls_take_turns_on_one_thread(own_products, tmp_path):
+    """On a CPU with AMX, each shapes the thread's registers in its own way."""
+    save_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    exact = converted(tmp_path, tmp_path / "f32.gguf")
+    path, tokens = requantized(exact, tmp_path / "q4.gguf", lambda _: "Q4_K"), random_tokens(50)
+    turns = [logits_of(path, tokens, n_threads=1, kernels=bool(turn % 2)) for turn in range(4)]
+    assert np.array_equal(turns[:2], turns[2:])

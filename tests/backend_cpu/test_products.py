@@ -89,10 +89,10 @@ def test_packing_loses_nothing(g, products, random, kind):
 
 @every_kind
 @pytest.mark.parametrize(
-    ("tokens", "rows"), [(1, 1), (1, 53), (2, 16), (3, 9), (15, 35), (251, 21)]
+    ("tokens", "rows"), [(1, 1), (1, 53), (2, 16), (3, 9), (15, 35), (48, 33), (251, 21)]
 )
 def test_a_product_is_numpys(g, products, random, kind, tokens, rows):
-    columns = kind.block if rows == 1 else width(kind)
+    columns = kind.block if rows in (1, 33) else width(kind)
     data, w = weights(random, kind, rows, columns)
     x = exact_inputs(random, kind, tokens, columns)
     assert_product(products.project(g, given(x), [g.pack(kind, data)])[0].values, x, w)
@@ -105,7 +105,7 @@ def test_the_largest_products_overflow_no_sum(g, products, random, kind):
     signs = [[1], [-1], [1, -1], [1, 1, -1, -1], [-1, -1, 1, 1], [1] * 16 + [-1] * 16]
     x = 127.0 * np.array([np.resize(pattern, 512) for pattern in signs])
     matrix = g.pack(kind, data)
-    for some in (x, x[:1], x[1:2], x[2:5]):
+    for some in (x, x[:1], x[1:2], x[2:5], np.tile(x, (9, 1))):
         assert_product(products.project(g, given(some), [matrix])[0].values, some, w)
 
 
@@ -115,7 +115,8 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(g, products, ran
     x = random.standard_normal((133, width(kind)))
     norm = {"norm": Node.of(random.random(width(kind), np.float32)), "epsilon": 1e-5}
     whole = products.gate(g, given(x, **norm), *matrices).values
-    for first, count, g.threads in [(7, 1, 1), (132, 1, 4), (1, 2, 2), (9, 3, 1), (50, 11, 5)]:
+    few = [(7, 1, 1), (132, 1, 4), (1, 2, 2), (9, 3, 1), (50, 11, 5)]
+    for first, count, g.threads in [*few, (3, 16, 1), (20, 17, 2), (5, 63, 3)]:
         part = products.gate(g, given(x[first : first + count], **norm), *matrices).values
         assert np.array_equal(part, whole[first : first + count])
 

@@ -23,6 +23,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined(LOOM_AMX)
+#define LOOM_AVX512VNNI
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))  // For lambdas.
 #define UNROLL _Pragma("GCC unroll 16")

@@ -10,8 +10,13 @@
 namespace loom {
 namespace {
 
-// The most rows in a group. Their sums and an unpacked chunk fit in the L1 cache together.
-constexpr int GROUP = 120;
+// The rows that are multiplied at once, and the most in a group. A group's sums and an unpacked
+// chunk fit in the L1 cache together.
+#ifdef LOOM_AMX
+constexpr int GRAIN = 16, GROUP = 128;
+#else
+constexpr int GRAIN = TILE, GROUP = 120;
+#endif
 // The room that each thread has to prepare a lone row by itself, which saves a barrier.
 constexpr int OWN_INPUT_BYTES = 64 << 10;
 
@@ -87,8 +92,8 @@ private:
         if (routes) {
             group = reinterpret_cast<const Group*>(routes + 1 + p.outputs)[number];
             std::copy_n(routes + 1 + group.first, group.count, output_rows);
-        } else {  // Groups of one size, in whole tiles.
-            int size = divide_up(divide_up(p.outputs, groups()), TILE) * TILE;
+        } else {  // Groups of one size.
+            int size = divide_up(divide_up(p.outputs, groups()), GRAIN) * GRAIN;
             group = {0, number * size, std::min(size, p.outputs - number * size)};
             std::iota(output_rows, output_rows + group.count, group.first);
         }

@@ -3,6 +3,9 @@
 #include "multiply.h"
 #include "node.h"
 #include "packing.h"
+#ifdef LOOM_AMX
+#include "amx.h"
+#endif
 
 namespace loom {
 namespace {
@@ -16,7 +19,11 @@ constexpr WeightType describe() {
     } else {
         type.form = Format::K::SUPER ? Form::SCALE_PER_CHUNK : Form::SCALE_PER_BLOCK;
         type.wide = Format::K::WIDE;
+#ifdef LOOM_AMX
+        type.multiply = multiply_with_amx<Format>;
+#else
         type.multiply = multiply_quantized<Format>;
+#endif
     }
     return type;
 }

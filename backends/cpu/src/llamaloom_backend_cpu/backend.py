@@ -18,8 +18,7 @@ class CpuBackend(Backend):
 
     def products(self, features: Collection[str]) -> CpuProducts | None:
         library = best_library(self.native, features)
-        # Our kernels use no matrix unit, and ggml's do.
-        return CpuProducts(library) if library and "AMX_INT8" not in features else None
+        return CpuProducts(library) if library else None
 
     def attention(self, features: Collection[str]) -> CpuAttention | None:
         library = best_library(self.native, features)
