@@ -113,6 +113,11 @@ def test_two_halves_join_to_the_whole(experts_file, text_file, out, form):
     assert read_importance(second).chunks == 4
 
 
+def test_a_text_without_a_file_still_names_a_dataset(small_file, out):
+    tools.imatrix(small_file, None, out, text=TEXT, n_ctx=64, chunks=1)
+    assert gguf.GGUFReader(out).fields["imatrix.datasets"].contents() == ["unnamed"]
+
+
 def test_statistics_describe_each_entry(matrix):
     stored = Converted(matrix)
     sums, counts = (stored.values(f"blk.0.attn_q.weight.{p}") for p in ("in_sum2", "counts"))

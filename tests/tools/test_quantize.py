@@ -58,6 +58,14 @@ def test_extreme_values_and_weights_give_valid_blocks(kind):
         assert np.isfinite(dequantize(data, kind)).all()
 
 
+def test_weights_of_a_wide_range_keep_their_ratios():
+    random, kind = np.random.default_rng(0), QUANTS["Q4_0"].bulk
+    rows = random.standard_normal((64, 64), np.float32)
+    weights = (2 ** random.uniform(-8, 0, 64)).astype(np.float32)
+    faint = weights * np.repeat(np.float32([1, 2**-32]), 32)  # Each block is rounded alone.
+    assert np.array_equal(quantize(rows, kind, faint), quantize(rows, kind, weights))
+
+
 def test_a_matrix_lowers_the_error_where_it_counts(model, matrix, out):
     weights = Converted(matrix).values("blk.0.ffn_down.weight.in_sum2")
     exact, errors = Converted(model).values("blk.0.ffn_down.weight"), []

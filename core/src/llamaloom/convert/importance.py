@@ -118,7 +118,7 @@ def write_importance(matrix: ImportanceMatrix, to: Destination, form: Form) -> N
         return
     metadata = {
         "general.type": "imatrix",
-        "imatrix.datasets": matrix.datasets,
+        "imatrix.datasets": matrix.datasets or ["unnamed"],  # Some llama-quantize crash on none.
         "imatrix.chunk_count": matrix.chunks,
         "imatrix.chunk_size": matrix.chunk_size,
     }

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from .library import ffi, lib, text
 
-_IMPORTANCE_BITS = 12
+# Real matrices span 38 bits within a row, and must pass unclipped.
+_IMPORTANCE_BITS, _LEAST_IMPORTANCE = 12, np.float32(2**-36)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def quantize(
 def _tame(importance: NDArray[np.float32]) -> NDArray[np.float32]:
     """ggml's searches abort if their weighted sums overflow or vanish. Only the ratios matter."""
     exponent = math.frexp(float(importance.max()))[1]
-    return np.maximum(np.ldexp(importance, _IMPORTANCE_BITS - exponent), np.float32(2**-20))
+    return np.maximum(np.ldexp(importance, _IMPORTANCE_BITS - exponent), _LEAST_IMPORTANCE)
 
 
 def dequantize(data: NDArray[np.uint8], kind: TensorType) -> NDArray[np.float32]:
