@@ -15,7 +15,8 @@ from .programs import peer_program
 from .tool_files import held_out, matrix_path, scratch
 
 USUAL = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
-_AGREEMENT_CHUNKS, _BUDGET_CHUNKS = 2, 6
+# Two engines round activations differently. On 2 windows that alone moves a perplexity by 1%.
+_AGREEMENT_CHUNKS, _BUDGET_CHUNKS = 32, 6
 
 
 def report_agreement(model: str, quants: Iterable[str], *, threads: int) -> None:
@@ -25,7 +26,8 @@ def report_agreement(model: str, quants: Iterable[str], *, threads: int) -> None
     )
     source, matrix = model_path(as_quant(model, "F16")), matrix_path(model, threads)
     with scratch() as folder:
-        ours, theirs, text = folder / "ours.gguf", folder / "theirs.gguf", folder / "text.txt"
+        ours, theirs, text = folder / "ours.gguf", folder / "theirs.gguf", folder / "both.txt"
+        text.write_text("\n".join(held_out().values()), "utf-8")
         for quant in quants:
             tools.quantize(source, ours, quant, imatrix=matrix, threads=threads)
             _run_peer("quantize", "--imatrix", matrix, source, theirs, quant, threads)
