@@ -53,8 +53,8 @@ def test_all_wrong_tensors_are_reported_together(folder, refusal):
     [
         (np.nan, "F32", "NaN or infinite"),
         (-np.inf, "Q8_0", "NaN or infinite"),
-        (7e4, "F16", "Convert to F32"),
-        (-1e9, "Q4_0", "Convert to F32"),
+        (7e4, "F16", "Choose BF16 or F32"),
+        (-1e9, "Q4_0", "Choose BF16 or F32"),
     ],
 )
 def test_unstorable_values_name_their_tensor(folder, refusal, value, quant, cause):

@@ -19,7 +19,7 @@ from llamaloom.plugins import Plugins
 
 OURS = ["LogitBias", "MinLength", "IgnoreEnd", "Penalties", "Dry", "Constraint", "Greedy"]
 OURS += ["TopNSigma", "TopK", "TailFree", "Typical", "TopP", "MinP", "ExcludeTop", "Temperature"]
-OURS += ["Mirostat", "Draw"]
+OURS += ["Mirostat", "AdaptiveP", "Draw"]
 NOTHING = SamplerContext(None, (), None)
 
 
@@ -234,7 +234,7 @@ def test_users_order_the_chain(given):
     samplers = ordered(given, top_k=2)
     assert [type(sampler).__name__ for sampler in samplers] == [
         *OURS[:3],
-        *("Constraint", "Greedy", "Temperature", "TopK", "Mirostat", "Draw"),
+        *("Constraint", "Greedy", "Temperature", "TopK", "Mirostat", "AdaptiveP", "Draw"),
     ]
 
 

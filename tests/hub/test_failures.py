@@ -47,10 +47,10 @@ def test_no_network_fails_at_once_and_names_the_endpoint(refusal, monkeypatch):
 
 
 def test_no_network_is_the_cause_given_for_whatever_the_cache_lacks(hub, checkpoint):
-    hub.publish(REPO, checkpoint | gguf_repo("m-Q5_K_M.gguf"))
+    hub.publish(REPO, checkpoint | gguf_repo("m-Q4_K_XL.gguf"))  # No conversion makes it.
     fetch_model(f"{REPO}:F16")
     hub.close()
-    for name in (f"{REPO}:Q5_K_M", "owner/other:Q5_K_M"):
+    for name in (f"{REPO}:Q4_K_XL", "owner/other:Q5_K_M"):
         with pytest.raises(DownloadError, match="cannot be reached"):
             fetch_model(name)
 

@@ -48,7 +48,7 @@ def test_named_files_go_to_the_local_dir(hub, tmp_path):
 def test_a_checkpoint_is_converted_once_from_the_files_it_needs(
     hub, checkpoint, conversions, cache
 ):
-    extras = ["README.md", "consolidated.safetensors", "onnx/model.onnx", "original/config.json"]
+    extras = ["NOTES.md", "consolidated.safetensors", "onnx/model.onnx", "original/config.json"]
     hub.publish(REPO, checkpoint | dict.fromkeys([*extras, "pytorch_model.bin"], b"unused"))
     path = fetch_model(REPO)
     assert path.parent == cache / "models"

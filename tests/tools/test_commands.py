@@ -56,7 +56,10 @@ def test_a_checkpoint_is_not_edited(tiny_folder, out):
     assert ("is a folder" in done.stderr, out.exists()) == (True, False)
 
 
-def test_what_a_killed_comparison_leaves_goes_with_the_cache(model, text_file):
+def test_what_a_killed_comparison_leaves_goes_with_the_cache(
+    model, text_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path))
     command = [*COMMAND, "compare", model, "IQ3_S", "-f", text_file]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
         assert b"Scoring" in child.stderr.read(8)
