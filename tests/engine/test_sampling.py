@@ -84,6 +84,8 @@ def test_stages_run_in_llama_cpps_order_with_its_defaults():
         "mirostat_mode": 0,
         "mirostat_tau": 5.0,
         "mirostat_eta": 0.1,
+        "adaptive_target": -1,
+        "adaptive_decay": 0.9,
         "repeat_penalty": 1,
         "frequency_penalty": 0,
         "presence_penalty": 0,
