@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape
 
 _WIDTH, _HEIGHT = 480, 360
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 460, 40, 310
-_LINE, _LETTER = 13, 6.5
+_LINE, _LETTER, _LONGEST_NAME = 13, 6.5, 28
 _LEAST_DIVERGENCE = 1e-6
 
 
@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 def draw(points: Sequence[Point], *, base: str) -> str:
     divergences = [max(point.divergence, _LEAST_DIVERGENCE) for point in points]
-    speeds = [point.speed for point in points]
+    speeds, base = [point.speed for point in points], _shortened(base)
     panels = (
         _panel(points, divergences, _decades(divergences), math.log, f"KL divergence from {base}"),
         _panel(points, speeds, _steps(0, max(speeds)), float, "Tokens generated in a second"),
@@ -63,7 +63,8 @@ def _panel(
         yield _text(_LEFT - 6, y(tick) + 4, f"{tick:,g}", "end")
     taken: list[tuple[float, float, float]] = []
     for top, left, name in sorted(
-        (y(value), x(size), p.name) for p, size, value in zip(points, sizes, values, strict=True)
+        (y(value), x(size), _shortened(point.name))
+        for point, size, value in zip(points, sizes, values, strict=True)
     ):
         yield f'<circle cx="{left:.1f}" cy="{top:.1f}" r="4" fill="#1f66b3"/>'
         length = _LETTER * len(name)
@@ -73,6 +74,11 @@ def _panel(
                 top = level + _LINE
         taken.append((start, start + length, top))
         yield _text(start, top + 4, name, "start")
+
+
+def _shortened(name: str) -> str:
+    """The end of a file's name tells its quantization."""
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
 
 
 def _text(x: float, y: float, text: str, anchor: str, style: str = "") -> str:
