@@ -25,4 +25,5 @@ def test_each_family_gives_transformers_numbers(name, peer, tmp_path):
 def test_no_family_goes_unchecked_by_llama_cpp():
     offers = installed_plugins().architectures.offers
     ours = {n for n in offers if offers[n][0].distribution == "llamaloom-architectures"}
+    ours = {name for name in ours if not name.startswith("clip-")}  # See tests/vision.
     assert ours == {case.architecture for case in CASES.values() if not case.unlike}

@@ -1,6 +1,6 @@
 """Model families. Each module here is one, named as in GGUF with `_` for `-`.
 
-Those that start with `_` hold what a few families share.
+Those that start with `clip_` are image encoders. Those with `_` hold what a few families share.
 """
 
 import pkgutil

@@ -29,6 +29,8 @@ class Model(nn.Decoder):
         return nn.Block(c, nn.SelfAttention(c, self.rope_freqs), nn.feed_forward(c))
 
     def usual_hf_name(self, stored: str) -> str | None:
+        if stored.startswith("model.connector."):  # Idefics3's projector.
+            return None
         for old, new in (
             ("block_sparse_moe", "mlp"),
             ("w1", "gate_proj"),
@@ -36,4 +38,4 @@ class Model(nn.Decoder):
             ("w3", "up_proj"),
         ):
             stored = stored.replace(f".{old}.", f".{new}.")
-        return super().usual_hf_name(stored)
+        return super().usual_hf_name(stored.replace("model.text_model.", "model."))

@@ -4,13 +4,13 @@ import argparse
 import json
 from typing import Any
 
+from .. import nn
 from ..errors import InputError
 from ..plugins import installed_plugins
 from ..tools.converting import convert
 from . import flags, reports, tool_flags
 
-_REFUSED = """--bigendian --mmproj --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv
-    --fp8-as-q8"""
+_REFUSED = """--bigendian --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv --fp8-as-q8"""
 # Lists of objects in llama.cpp's metadata file, and the keys that GGUF has for them.
 _RECORDS = {"general.base_models": "general.base_model", "general.datasets": "general.dataset"}
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model-name", dest="name", help="(default: the folder's or repository's)")
     add("--metadata", metavar="PATH", help="a JSON object of keys to set")
     add("--vocab-only", action="store_true", help="leave the weights out")
+    add("--mmproj", action="store_true", help="write the image encoder, not the language model")
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     add("--print-supported-models", action="store_true", help="list the classes that convert")
@@ -39,8 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.print_supported_models:
-        families = installed_plugins().architectures
-        classes = sorted(one for name in families.names for one in families.load(name).hf_classes)
+        catalog = installed_plugins().architectures
+        families = list(map(catalog.load, catalog.names))
+        if arguments.mmproj:
+            families = [family for family in families if issubclass(family, nn.ImageEncoder)]
+        classes = sorted({one for family in families for one in family.hf_classes})
         print(json.dumps(classes) if arguments.json else "\n".join(classes))
         return 0
     if bool(arguments.checkpoint) == bool(arguments.hf_repo):

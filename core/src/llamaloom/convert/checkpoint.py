@@ -40,10 +40,13 @@ def convert_checkpoint(
     quant: str = "Q8_0",
     name: str | None = None,
     plugins: Plugins | None = None,
+    mmproj: bool = False,
     progress: bool = False,
 ) -> None:
     """Write the checkpoint in `folder` to `output`, which is untouched if anything fails."""
-    model = read_checkpoint(Path(folder), find_quant(quant), name=name, plugins=plugins)
+    model = read_checkpoint(
+        Path(folder), find_quant(quant), name=name, plugins=plugins, mmproj=mmproj
+    )
     to, keys = Destination(Path(output), model.files, progress=progress), model.metadata
     keys, tensors = apply_recipe(Recipe(model.quant), model.sources, keys, to, stored=keys)
     write_gguf(to, make_shards(keys, tensors), label="Converting")
@@ -56,10 +59,12 @@ def read_checkpoint(
     name: str | None = None,
     plugins: Plugins | None = None,
     weights: bool = True,
+    mmproj: bool = False,
 ) -> Checkpoint:
     """It reads no weight yet. Without a `quant`, that is the 16-bit type that loses least.
 
-    `name` is what the file calls the model, by default the folder's name.
+    `name` is what the file calls the model, by default the folder's name. With `mmproj`, it is
+    the checkpoint's image encoder that is read, and not its language model.
     """
     with interpreting(folder):
         if not folder.is_dir():
@@ -67,7 +72,7 @@ def read_checkpoint(
                 f"{folder} is not a folder. Pass the one that holds config.json and the weights."
             )
         available = {path.name for path in folder.iterdir() if path.is_file()}
-    family = read_family(folder, plugins or installed_plugins(), name=name)
+    family = read_family(folder, plugins or installed_plugins(), name=name, encoder=mmproj)
     stored, files = {}, [file for file in available if is_settings_file(file)]
     if weights:
         shards = weight_files(folder, available, source=str(folder))
@@ -76,17 +81,12 @@ def read_checkpoint(
     if not quant:
         types = Counter(match.tensors[0].dtype for match in stored.values())
         quant = QUANTS["F16" if 2 * (types["F16"] + types["F32"]) >= len(stored) else "BF16"]
-    config = family.model.config
     metadata = {
         "general.architecture": family.architecture,
         "general.type": "model",
         "general.name": (name or folder.resolve().name).encode(errors="replace").decode(),
         **card_metadata(folder),
-        **{
-            key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
-            for key, value in config.to_gguf().items()
-        },
-        **tokenizer_metadata(folder, family.hf_config, config.vocab_size),
+        **_own_metadata(family, folder),
     }
     with interpreting(folder):
         metadata |= family.model.prepare_conversion(metadata)
@@ -98,6 +98,22 @@ def check_checkpoint(folder: Path, *, plugins: Plugins | None = None) -> None:
     """Raise what converting would for the config and the tokenizer. The weights may be absent."""
     family = read_family(folder, plugins or installed_plugins())
     tokenizer_metadata(folder, family.hf_config, family.model.config.vocab_size)
+
+
+def _own_metadata(family: Family, folder: Path) -> dict[str, Any]:
+    model, keys = family.model, family.model.config.to_gguf()
+    if isinstance(model, nn.ImageEncoder):
+        return {
+            "general.architecture": "clip",
+            "general.type": "mmproj",
+            "clip.has_vision_encoder": True,
+            "clip.projector_type": model.projector_type,
+            **{f"clip.{'' if k.startswith('use_') else 'vision.'}{k}": v for k, v in keys.items()},
+        }
+    return {
+        key if key.startswith("tokenizer.") else f"{family.architecture}.{key}": value
+        for key, value in keys.items()
+    } | tokenizer_metadata(folder, family.hf_config, model.config.vocab_size)
 
 
 def _stored(folder: Path, files: list[str], family: Family) -> dict[str, StoredTensor]:

@@ -1,6 +1,7 @@
 """From config.json to the architecture plugin that claims it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,14 @@ class Family:
     """The weights that follow from the config, by their names in GGUF."""
 
 
-def read_family(folder: Path, plugins: Plugins, *, name: str | None = None) -> Family:
+class NoEncoderError(ConversionError):
+    """A checkpoint has no image encoder that a plugin converts."""
+
+
+def read_family(
+    folder: Path, plugins: Plugins, *, name: str | None = None, encoder: bool = False
+) -> Family:
+    """The language model, or else the `encoder` of images."""
     path = folder / "config.json"
     if not path.exists():
         adapter = (folder / "adapter_config.json").exists()
@@ -59,14 +67,19 @@ def read_family(folder: Path, plugins: Plugins, *, name: str | None = None) -> F
                 f"{path} does not say which family the model belongs to. "
                 'Add its class in transformers, as in "architectures": ["...ForCausalLM"].'
             )
-        architecture, model_type = _claim(classes, plugins, path)
+        if encoder:
+            architecture, model_type = _claim_encoder(hf_config, plugins, path)
+            hf_config = _encoder_config(model_type, hf_config, folder)
+        else:
+            architecture, model_type, hf_config = _claim(hf_config, plugins, path)
         try:
             model = model_type(model_type.config_type.from_hf(hf_config))
         except ValidationError as error:
             problems = _with_hf_names(describe(error), model_type.config_type)
             raise ConversionError(f"{path} is invalid: {problems}. Correct it.") from None
         except UnsupportedError as error:
-            raise ConversionError(f"{path}: {error} Use another model.") from None
+            kind = NoEncoderError if encoder else ConversionError
+            raise kind(f"{path}: {error} Use another model.") from None
         derived = {
             prefix + attribute: values
             for prefix, module in model.modules()
@@ -75,24 +88,71 @@ def read_family(folder: Path, plugins: Plugins, *, name: str | None = None) -> F
     return Family(architecture, model, hf_config, derived)
 
 
-def _claim(classes: list[str], plugins: Plugins, path: Path) -> tuple[str, type[nn.Model]]:
-    known: list[str] = []
-    suspects = [str(failure) for failure in plugins.failures]
+def _families(plugins: Plugins, suspects: list[str]) -> Iterator[tuple[str, type[nn.Model]]]:
     for name in plugins.architectures.names:
         try:
-            model_type = plugins.architectures.load(name)
+            yield name, plugins.architectures.load(name)
         except PluginError as error:
             suspects.append(str(error))
-            continue
-        if any(hf_class in model_type.hf_classes for hf_class in classes):
-            return name, model_type
-        known += model_type.hf_classes
+
+
+def _claim(
+    hf_config: dict[str, Any], plugins: Plugins, path: Path
+) -> tuple[str, type[nn.Model], dict[str, Any]]:
+    classes, suspects = hf_config["architectures"], [str(failure) for failure in plugins.failures]
+    seen, around = {}, None
+    for name, family in _families(plugins, suspects):
+        seen[name] = family
+        if any(hf_class in family.hf_classes for hf_class in classes):
+            if not issubclass(family, nn.ImageEncoder):
+                return name, family, hf_config
+            around = family
+    if around:  # Such a class takes any language model, and names it by its type.
+        text = {**around.hf_text_defaults, **(hf_config.get("text_config") or {})}
+        kind = str(text.get("model_type", "llama"))
+        wanted = f"{kind}ForCausalLM".replace("_", "").lower()
+        for name, family in seen.items():
+            if found := [one for one in family.hf_classes if one.lower() == wanted]:
+                return name, family, text | hf_config | {"architectures": found}
+        classes = [f"{classes[0]} with a language model of the type {kind}"]
+    known = {one for family in seen.values() for one in family.hf_classes}
     message = (
         f"{path} describes a {' or '.join(classes)}, which no installed plugin converts. "
         f"Supported: {', '.join(sorted(known)) or 'none'}. "
         f"Install a plugin for this family, or use another model. {TUTORIAL}"
     )
     raise ConversionError(" ".join([message, *suspects]))
+
+
+def _claim_encoder(
+    hf_config: dict[str, Any], plugins: Plugins, path: Path
+) -> tuple[str, type[nn.Model]]:
+    classes, suspects = hf_config["architectures"], [str(failure) for failure in plugins.failures]
+    known: list[str] = []
+    for name, family in _families(plugins, suspects):
+        if issubclass(family, nn.ImageEncoder):
+            if any(hf_class in family.hf_classes for hf_class in classes):
+                return name, family
+            known += family.hf_classes
+    message = (
+        f"{path} describes a {' or '.join(classes)}, which has no image encoder that an installed "
+        f"plugin converts. Supported: {', '.join(sorted(known)) or 'none'}."
+    )
+    raise NoEncoderError(" ".join([message, *suspects]))
+
+
+def _encoder_config(family: Any, whole: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """See `nn.ImageConfig`."""
+    processor = read_json(folder / "preprocessor_config.json")
+    processor |= read_json(folder / "processor_config.json").get("image_processor") or {}
+    if not processor:
+        raise NoEncoderError(
+            f"{folder} has no preprocessor_config.json, which says how images are prepared. "
+            "Save the model's processor there with transformers' save_pretrained."
+        )
+    whole = {**family.hf_text_defaults, **whole}
+    quantization = {"quantization_config": whole.get("quantization_config")}
+    return {**whole["vision_config"], **quantization, "whole": whole, "processor": processor}
 
 
 def _with_hf_names(problems: str, config_type: type[nn.Config]) -> str:

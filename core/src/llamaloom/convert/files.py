@@ -28,6 +28,8 @@ _SETTINGS = {
     "config.json",
     "generation_config.json",
     "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",

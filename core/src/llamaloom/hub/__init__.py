@@ -6,5 +6,6 @@ converter are imported only when there is work for them.
 
 from .fetch import fetch_model, find_model, is_repository
 from .local import local_model
+from .projectors import find_projector
 
-__all__ = ["fetch_model", "find_model", "is_repository", "local_model"]
+__all__ = ["fetch_model", "find_model", "find_projector", "is_repository", "local_model"]

@@ -17,6 +17,7 @@ def converted(
     checkpoint: Callable[[], Path],
     cache: Path,
     local_dir: Path | None,
+    mmproj: bool = False,
     progress: bool,
 ) -> Path:
     """The GGUF file of the checkpoint at `origin` as of `state`, both of which are plain JSON.
@@ -24,7 +25,7 @@ def converted(
     `checkpoint` gives its folder, and is called only if there is converting to do. A new state
     replaces the old one's file, so the cache does not grow with each change.
     """
-    label = f"{name}-{quant}"
+    label = f"{'mmproj-' * mmproj}{name}-{quant}"
     if local_dir is None:
         output = cache / "models" / f"{cache_name(label, [origin, quant])}.gguf"
     else:
@@ -41,7 +42,9 @@ def converted(
     _check_writable(output.parent)
     with record.locked():
         if not record.load(source):
-            convert_checkpoint(checkpoint(), output, quant=quant, name=name, progress=progress)
+            convert_checkpoint(
+                checkpoint(), output, quant=quant, name=name, mmproj=mmproj, progress=progress
+            )
             record.save([output], source)
     return output
 

@@ -1,5 +1,6 @@
 """Answers a request that has no record, or whose record is to be brought up to date."""
 
+import contextlib
 import warnings
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from ..modelfile import ModelFile
 from . import names
 from .conversions import converted
 from .failures import HubUnavailableError, check_request
+from .projectors import describes_encoder, if_encoder
 from .repository import CachedRepository, RemoteRepository, Repository
 from .request import Request
 
@@ -25,7 +27,26 @@ def download_model(request: Request) -> Path:
     files = _gather(request, repository)
     repository.remember_revision()
     request.record.save(files)
+    _note_kind(request, repository)
     return files[0]
+
+
+def download_projector(request: Request) -> Path | None:
+    check_request(request)
+    try:
+        repository = RemoteRepository(request)
+    except HubUnavailableError:  # Fetching the model itself has said so.
+        path = request.record.load()
+        with contextlib.suppress(ModelNotFoundError):
+            if not path and (path := _gather_projector(request, CachedRepository(request))):
+                request.record.save([path])
+        return path
+    if path := _gather_projector(request, repository):
+        repository.remember_revision()
+        request.record.save([path])
+    else:
+        request.text_only.save([])
+    return path
 
 
 def download_checkpoint(request: Request) -> Path:
@@ -67,6 +88,8 @@ def _from_cache(request: Request) -> Path | None:
     # The cache holds only some of a repository's files, so the default among them is a stopgap.
     if request.quant or request.filename or not names.gguf_models(repository.files):
         request.record.save(files)
+    if _settings_folder(repository):
+        _note_kind(request, repository)
     return files[0]
 
 
@@ -91,19 +114,50 @@ def _gather(request: Request, repository: Repository) -> list[Path]:
             "Name a repository that holds one of those."
         )
     else:
-        paths = [
-            converted(
-                name=request.repo.rpartition("/")[2],
-                origin=[request.host, request.repo, request.revision],
-                state=repository.commit,
-                quant=request.quant or names.DEFAULT_CONVERSION,
-                checkpoint=lambda: _download_checkpoint(request, repository),
-                cache=request.cache,
-                local_dir=request.local_dir,
-                progress=request.progress,
-            )
-        ]
+        paths = [_converted(request, repository, request.quant or names.DEFAULT_CONVERSION)]
     return paths + [repository.get(file, request.local_dir) for file in additional]
+
+
+def _gather_projector(request: Request, repository: Repository) -> Path | None:
+    if file := names.choose_projector(repository.files, request.quant):
+        ModelFile(path := repository.get(file)).close()
+        return path
+    if not (folder := _settings_folder(repository)):
+        return None
+    return if_encoder(
+        folder, lambda: _converted(request, repository, names.projector_type(request.quant))
+    )
+
+
+def _settings_folder(repository: Repository) -> Path | None:
+    """If the repository's model is a checkpoint."""
+    if "config.json" not in repository.files or names.gguf_models(repository.files):
+        return None
+    return repository.get("config.json").parent
+
+
+def _note_kind(request: Request, repository: Repository) -> None:
+    """So that looking for the projector of a model that has none costs nothing."""
+    folder = _settings_folder(repository)
+    if names.choose_projector(repository.files, None) or (folder and describes_encoder(folder)):
+        with contextlib.suppress(OSError):
+            request.text_only.path.unlink()
+    else:
+        request.text_only.save([])
+
+
+def _converted(request: Request, repository: Repository, quant: str) -> Path:
+    return converted(
+        name=request.repo.rpartition("/")[2],
+        origin=[request.host, request.repo, request.revision],
+        state=repository.commit,
+        quant=quant,
+        checkpoint=lambda: _download_checkpoint(request, repository),
+        cache=request.cache,
+        local_dir=request.local_dir,
+        mmproj=request.mmproj,
+        progress=request.progress,
+    )
 
 
 def _download_checkpoint(request: Request, repository: Repository) -> Path:

@@ -49,6 +49,7 @@ def convert_folder(
     *,
     cache: Path,
     local_dir: Path | None = None,
+    mmproj: bool = False,
     progress: bool,
 ) -> Path:
     state = {}
@@ -67,5 +68,6 @@ def convert_folder(
         checkpoint=lambda: folder,
         cache=cache,
         local_dir=local_dir,
+        mmproj=mmproj,
         progress=progress,
     )

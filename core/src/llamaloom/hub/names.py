@@ -10,6 +10,7 @@ from ..modelfile import shard_names
 DEFAULT_CONVERSION = "Q8_0"
 
 _PREFERRED = ("Q4_K_M", "Q8_0")
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 # Projectors, importance matrices and draft heads are GGUF files too.
 _COMPANION = re.compile(r"(?i:mmproj|imatrix)|(mtp|eagle3|dflash|dspark)-")
 _TYPE_NAME = re.compile(r"(I?Q|B?F)\d")
@@ -45,6 +46,21 @@ def choose(
     if gguf_models(files) and not has_safetensors(files):
         raise _no_match(files, f"no GGUF file of the quantization {quant}", source=source)
     return []
+
+
+def choose_projector(files: Iterable[str], quant: str | None) -> str | None:
+    """The mmproj file of this quantization, or else the smallest that loses next to nothing."""
+    offered = sorted(f for f in files if f.endswith(".gguf") and "mmproj" in _base(f).lower())
+    for tag in filter(None, (quant, *_PREFERRED_PROJECTORS)):
+        whole_part = re.compile(f"(^|[-._]){re.escape(tag)}[-.]", re.IGNORECASE)
+        if found := [file for file in offered if whole_part.search(_base(file))]:
+            return found[0]
+    return offered[0] if offered else None
+
+
+def projector_type(quant: str | None) -> str:
+    """What an image encoder is converted to, beside a model of this quantization."""
+    return quant if quant in ("F32", "BF16") else "F16"
 
 
 def has_safetensors(files: Iterable[str]) -> bool:

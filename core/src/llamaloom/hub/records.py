@@ -48,6 +48,13 @@ class Record:
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             return None
 
+    def exists(self) -> bool:
+        """For a record of no files, which is a fact by itself."""
+        try:
+            return bool(json.loads(self.path.read_bytes()) == self._content([], None))
+        except (OSError, ValueError, RecursionError):
+            return False
+
     def save(self, files: Sequence[Path], source: object = None) -> None:
         temporary = self.path.with_suffix(f".{os.urandom(8).hex()}.partial")
         try:
@@ -55,6 +62,8 @@ class Record:
             temporary.write_text(json.dumps(self._content(files, source), indent=1))
             temporary.replace(self.path)
         except OSError as error:
+            if not files:
+                return  # That of the model's own record is warning enough.
             warnings.warn(
                 f"{self.path.parent} cannot be written ({error.strerror}), so {files[0].name} will "
                 "be looked up again at each start. Set LLAMALOOM_CACHE to a writable folder.",

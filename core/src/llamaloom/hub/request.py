@@ -16,6 +16,7 @@ class Request:
     quant: str | None
     filename: str | None = None
     additional_files: tuple[str, ...] = ()
+    mmproj: bool = False
     revision: str
     endpoint: str = field(default_factory=lambda: hub_endpoint(), repr=False)
     downloads: Path
@@ -49,7 +50,14 @@ class Request:
             "downloads": str(self.downloads),
             "local_dir": self.local_dir and str(self.local_dir),
         }
+        key |= {"mmproj": "yes"} if self.mmproj else {}
         return Record(self.cache, self.repo, key, dated=self.local_dir is not None)
+
+    @property
+    def text_only(self) -> Record:
+        """It exists if the repository is known to have no projector."""
+        key = {"endpoint": self.host, "text_only": self.repo, "revision": self.revision}
+        return Record(self.cache / "text-only", self.repo, key)
 
 
 def without_credentials(text: str) -> str:

@@ -1,7 +1,7 @@
 """Builds the architecture that a file names, and checks the file against its declarations."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -13,6 +13,9 @@ from ..modelfile import ModelFile
 from ..plugins import TUTORIAL, Plugins
 
 _MOST_PROBLEMS_SHOWN = 20
+_ENCODERS = "clip"
+"""The architecture of every mmproj file."""
+_Model = TypeVar("_Model", bound=nn.Model)
 
 
 def architecture_name(file: ModelFile) -> str:
@@ -27,17 +30,57 @@ def architecture_name(file: ModelFile) -> str:
 def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) -> nn.Model:
     """The model, with each of its weights named after a tensor of the file that fits it."""
     name = architecture_name(file)
-    try:
-        family = plugins.architectures.load(name)
-    except PluginError as error:
-        hint = "" if name in plugins.architectures.offers else f" {TUTORIAL}"
-        raise PluginError(f"{file.path} cannot be run. {error}{hint}") from error
+    if name == _ENCODERS:
+        raise ModelFileError(
+            f"{file.path} is a projector for images, not a language model. Pass it with --mmproj, "
+            "beside the model that it belongs to."
+        )
+    family = _family(file, plugins, name)
     if not file.tensors:
         raise ModelFileError(
             f"{file.path} holds no weights. Pass the whole model, or load this with vocab_only."
         )
+    return _bind(family, _keys(family.config_type, file, name, overrides), file, plugins, name)
+
+
+def bind_encoder(file: ModelFile, plugins: Plugins) -> nn.ImageEncoder:
+    """The same for an mmproj file."""
+    metadata = file.metadata
+    if architecture_name(file) != _ENCODERS or metadata.get("clip.has_vision_encoder") is not True:
+        raise ModelFileError(
+            f"{file.path} holds no image encoder. Pass the model's mmproj file, which "
+            "`llamaloom convert --mmproj` writes."
+        )
+    # The oldest files name no type, because there was only one.
+    kind = metadata.get("clip.projector_type", metadata.get("clip.vision.projector_type", "mlp"))
+    name = f"{_ENCODERS}-{kind!s:.80}".replace("_", "-")
+    family = _family(file, plugins, name)
+    if not issubclass(family, nn.ImageEncoder):
+        raise plugins.architectures.broken(name, TypeError("it is not an ImageEncoder"))
+    keys = _under("clip.", metadata) | _under("clip.vision.", metadata)
+    keys |= family.config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
+    return _bind(family, keys, file, plugins, name, prefix="clip.vision.")
+
+
+def _family(file: ModelFile, plugins: Plugins, name: str) -> type[nn.Model]:
     try:
-        model = family(_read_config(family.config_type, file, name, overrides))
+        return plugins.architectures.load(name)
+    except PluginError as error:
+        hint = "" if name in plugins.architectures.offers else f" {TUTORIAL}"
+        raise PluginError(f"{file.path} cannot be run. {error}{hint}") from error
+
+
+def _bind(
+    family: type[_Model],
+    keys: dict[str, Any],
+    file: ModelFile,
+    plugins: Plugins,
+    name: str,
+    *,
+    prefix: str = "",
+) -> _Model:
+    try:
+        model = family(_validate(family.config_type, keys, file, prefix or f"{name}."))
     except LlamaloomError:
         raise
     except Exception as error:
@@ -47,29 +90,43 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
     return model
 
 
-def _read_config(
+def _under(
+    prefix: str, metadata: Mapping[str, Any], others: Container[object] = ()
+) -> dict[str, Any]:
+    return {
+        key.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
+        for key, value in metadata.items()
+        if key.startswith(prefix) or (key.startswith("tokenizer.") and key in others)
+    }
+
+
+def _keys(
     config_type: type[nn.Config], file: ModelFile, name: str, overrides: Mapping[str, Any]
-) -> nn.Config:
-    prefix = name + "."
+) -> dict[str, Any]:
     known = {field.alias for field in config_type.model_fields.values()}
     if unknown := sorted(overrides.keys() - known):
         raise UnsupportedError(
             f"The architecture {name} has no {', '.join(unknown)}. Leave those options unset."
         )
-    keys = {
-        key.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in file.metadata.items()
-        if key.startswith(prefix) or (key.startswith("tokenizer.") and key in known)
-    }
+    keys = _under(f"{name}.", file.metadata, known)
     # The embedding has a row for each token, whatever the vocab_size key says.
     if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), list):
         keys["vocab_size"] = len(tokens)
+    return keys | dict(overrides)
+
+
+def _validate(
+    config_type: type[nn.Config], keys: dict[str, Any], file: ModelFile, prefix: str
+) -> nn.Config:
     try:
-        return config_type.model_validate(keys | dict(overrides))
+        return config_type.model_validate(keys)
     except ValidationError as error:
+        remedy = "Check any RoPE options, correct a key with --override-kv, or use another file."
+        if issubclass(config_type, nn.ImageConfig):
+            remedy = "Use another file."
         raise ModelFileError(
             f"{file.path} has settings that cannot be run: {describe(error, prefix=prefix)}. "
-            "Check any RoPE options, correct a key with --override-kv, or use another file."
+            + remedy
         ) from None
 
 

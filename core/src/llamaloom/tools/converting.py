@@ -35,6 +35,7 @@ def convert(
     name: str | None = None,
     metadata: Mapping[str, Value] | None = None,
     vocab_only: bool = False,
+    mmproj: bool = False,
     split_max_tensors: NonNegativeInt = 0,
     split_max_size: NonNegativeInt | str = 0,
     no_tensor_first_split: bool = False,
@@ -49,10 +50,15 @@ def convert(
 
     "auto" is BF16 for a checkpoint in BF16 or FP8, and otherwise F16. By default the output is
     NAME-QUANT.gguf, in the checkpoint's folder or for a repository in the current one. `{ftype}`
-    in its name stands for the quantization.
+    in its name stands for the quantization. `mmproj` writes the image encoder, and not the language
+    model, by default as mmproj-NAME-QUANT.gguf.
     """
     from ..convert.checkpoint import read_checkpoint
 
+    if mmproj and (vocab_only or imatrix):
+        raise InputError(
+            "An image encoder has no vocabulary or importance matrix. Give --mmproj alone."
+        )
     target = None if quant.lower() == "auto" else find_quant(quant)
     most_bytes, folder = byte_count(split_max_size), Path(checkpoint)
     home, stem = folder, folder.resolve().name
@@ -63,10 +69,12 @@ def convert(
         )
     elif revision:
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
-    model = read_checkpoint(folder, target, name=name, weights=not vocab_only)
+    model = read_checkpoint(folder, target, name=name, weights=not vocab_only, mmproj=mmproj)
     kind = model.quant.name
     named = re.sub(r"\{(?i:ftype|outtype)\}", lambda m: _cased(kind, m[0]), str(output or ""))
-    path = within(named or home, f"{stem}-{'vocab' if vocab_only else kind}.gguf")
+    path = within(
+        named or home, f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
+    )
     recipe = Recipe(model.quant, imatrix=_path(imatrix))
     to = Destination(
         path, [*model.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run

@@ -1,0 +1,85 @@
+"""From a model's name to the mmproj file that goes with it."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ..config.host import cache_folder
+from . import names
+from .fetch import is_repository
+from .local import convert_folder, list_folder, split_folder
+from .request import DEFAULT_REVISION, Request, hub_cache, hub_is_offline, is_commit
+
+
+def find_projector(
+    source: str | os.PathLike[str],
+    *,
+    token: str | None = None,
+    revision: str | None = None,
+    offline: bool = False,
+    progress: bool = False,
+) -> Path | None:
+    """That of `repo[:quant]` or `folder[:quant]`, or None if it has no encoder that is supported.
+
+    As with `fetch_model`, the hub is asked only the first time, or if `revision` names a branch.
+    """
+    cache = cache_folder().absolute()
+    folder, quant = split_folder(os.fspath(source))
+    if folder is not None:
+        files = list_folder(folder)
+        if not names.has_safetensors(files):
+            return folder / found if (found := names.choose_projector(files, quant)) else None
+        return if_encoder(
+            folder,
+            lambda: convert_folder(
+                folder,
+                files,
+                names.projector_type(quant),
+                cache=cache,
+                mmproj=True,
+                progress=progress,
+            ),
+        )
+    if not (isinstance(source, str) and is_repository(source)) or os.path.lexists(source):
+        return None
+
+    repo, quant = names.split_quant(source)
+    request = Request(
+        repo=repo,
+        quant=quant,
+        mmproj=True,
+        revision=revision or DEFAULT_REVISION,
+        downloads=hub_cache(),
+        cache=cache,
+        token=token,
+        offline=offline or hub_is_offline(),
+        progress=progress,
+    )
+    settled = not revision or is_commit(revision) or request.offline
+    if settled and ((path := request.record.load()) or request.text_only.exists()):
+        return path
+
+    from .download import download_projector
+
+    return download_projector(request)
+
+
+def describes_encoder(folder: Path) -> bool:
+    """A quick look at a checkpoint's config. Converting its model reports one that is damaged."""
+    try:
+        return bool(json.loads((folder / "config.json").read_bytes()).get("vision_config"))
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+
+
+def if_encoder(folder: Path, convert: Callable[[], Path]) -> Path | None:
+    if not describes_encoder(folder):
+        return None
+
+    from ..convert.family import NoEncoderError
+
+    try:
+        return convert()
+    except NoEncoderError:
+        return None

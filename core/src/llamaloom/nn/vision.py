@@ -1,0 +1,191 @@
+"""The base of image encoders, which llama.cpp keeps in mmproj files, and what only they need."""
+
+import abc
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, model_validator
+
+from ..errors import InputError, UnsupportedError
+from .config import Config, key
+from .model import Inputs, Model
+from .module import Module, Weight
+from .tensor import Tensor, require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Shapes = Mapping[str, tuple[int, ...]]
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+_FILTERS = get_args(Filter)  # In Pillow's order.
+_Spread = Annotated[float, Field(gt=0)]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A part of an image that is encoded by itself, as the grid of the embeddings that it gives."""
+
+    rows: int
+    columns: int
+
+
+class ImageConfig(Config):
+    """Keys are without `clip.vision.`, or without `clip.` if they start with `use_`.
+
+    `hf_settings` is given a checkpoint's `vision_config`, with all of its config.json under
+    "whole" and the settings of its image processor under "processor".
+    """
+
+    vocab_size: int = Field(0, exclude=True)
+    context_length: int = Field(0, exclude=True)
+    output_width: int = key("projection_dim", gt=0, le=1 << 24)
+    """The language model's width."""
+    image_size: int = key("image_size", hf="image_size", gt=0, le=4096)
+    patch_size: int = key("patch_size", hf="patch_size", gt=0, le=256)
+    mean: list[float] = key("image_mean", min_length=3, max_length=3)
+    std: list[_Spread] = key("image_std", min_length=3, max_length=3)
+    filter: Filter = key("image_resize_algo", default="bicubic")
+
+    @model_validator(mode="after")
+    def _check_patches(self) -> "ImageConfig":
+        if self.patch_size > self.image_size:
+            raise ValueError(f"{self.image_size} pixels hold no patch of {self.patch_size}")
+        return self
+
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        whole, processor = hf_config["whole"], hf_config["processor"]
+        for step in "do_resize", "do_rescale", "do_normalize":
+            if processor.get(step) is False:
+                raise UnsupportedError(f"An image processor without {step} is not supported.")
+        if not math.isclose(factor := processor.get("rescale_factor", 1 / 255), 1 / 255):
+            raise UnsupportedError(f"rescale_factor {factor} is not supported.")
+        settings = super().hf_settings(hf_config) | {"output_width": whole["hidden_size"]}
+        for name in "mean", "std":
+            settings[name] = np.broadcast_to(processor[f"image_{name}"], 3).astype(float).tolist()
+        if processor.get("resample") is not None:
+            settings["filter"] = _FILTERS[processor["resample"]]
+        return settings
+
+    @classmethod
+    def shape_settings(cls, shapes: Shapes) -> dict[str, Any]:
+        """The keys that a file's tensors tell better than its metadata does."""
+        return {}
+
+
+class ImageEncoder(Model):
+    """From images to a language model's embeddings.
+
+    Its plugin is named `clip-` and then the projector type, with `-` for `_`.
+    """
+
+    config_type: ClassVar[type[Any]] = ImageConfig
+    projector_type: ClassVar[str]
+    placeholders: ClassVar[tuple[str, ...]]
+    """What the family's chat templates write for an image, and `lay_out` replaces."""
+    bidirectional: ClassVar[bool] = False
+    """Whether a tile's tokens all see each other in the language model."""
+    spatial: ClassVar[bool] = False
+    """Whether their positions there are their rows and columns."""
+    hf_text_defaults: ClassVar[Mapping[str, Any]] = {}
+    """What transformers takes for settings that a checkpoint's `text_config` leaves out."""
+    depth = 1
+    """The embeddings of each token. Those after the first are for the model's first layers."""
+
+    @property
+    @abc.abstractmethod
+    def most_tokens(self) -> int:
+        """Of one tile."""
+
+    @abc.abstractmethod
+    def lay_out(self, width: int, height: int) -> list[str | Tile]:
+        """All that stands for an image of this size in a prompt."""
+
+    @abc.abstractmethod
+    def cut(self, image: "Image") -> "list[Image]":
+        """The pixels of each of its tiles."""
+
+    @abc.abstractmethod
+    def embed(self, pixels: Tensor) -> Tensor:
+        """A tile's normalized (rows, columns, 3 * patch_size ** 2) patches to its tokens' rows."""
+
+    def limit_tokens(self, least: int, most: int) -> None:
+        """For a family whose tiles vary in size. One of the two may be 0, for no wish."""
+        raise UnsupportedError(
+            f"The tokens of an image cannot be chosen with a projector of the type "
+            f"{self.projector_type}. Leave out --image-min-tokens and --image-max-tokens."
+        )
+
+    def resize(self, image: "Image", width: int, height: int) -> "Image":
+        return image.resize((width, height), _FILTERS.index(self.config.filter))
+
+    def __call__(self, batch: Inputs) -> Tensor:
+        raise InputError("An image encoder reads no tokens. Pass it with --mmproj, beside a model.")
+
+
+class PatchEmbedding(Module):
+    """A convolution whose stride is its size. With several `frames`, each sees the same image."""
+
+    def __init__(self, patch_size: int, width: int, *, frames: int = 1) -> None:
+        shape = width, 3, patch_size, patch_size
+        self._frames = tuple(Weight(*shape, exact=True) for _ in range(frames))
+        self.weight = self._frames[0]
+        vars(self).update({f"weight.{n}": self._frames[n] for n in range(1, frames)})
+        self.bias: Weight | None = Weight(width, optional=True)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        width, *patch = self.weight.shape
+        require(pixels.shape[2:] == (math.prod(patch),), f"patches of {patch}", pixels)
+        x = Tensor("patches", (pixels,), (math.prod(pixels.shape[:2]), width), self._frames)
+        return x + self.bias if self.bias else x
+
+
+class TransposedLinear(Module):
+    """x @ weight."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self.weight = Weight(inputs, outputs, exact=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inputs, outputs = self.weight.shape
+        require(x.shape[1:] == (inputs,), f"a linear layer of {inputs} inputs", x)
+        return Tensor("transposed", (x,), (x.shape[0], outputs), self.weight)
+
+
+def constant(values: ArrayLike) -> Tensor:
+    """Numbers that follow from the size of a tile alone."""
+    array = np.ascontiguousarray(values, np.float32)
+    tensor = Tensor("constant", (), array.shape, array)
+    require(array.ndim <= 3 and array.size > 0, "a constant", tensor)
+    return tensor
+
+
+def table(weight: Weight) -> Tensor:
+    """An exact weight as rows."""
+    tensor = Tensor("table", (), (1, *weight.shape)[-2:], weight)
+    require(weight.exact and len(weight.shape) <= 2, "a weight that is no exact table", tensor)
+    return tensor
+
+
+def take(x: Tensor, rows: ArrayLike) -> Tensor:
+    """x[rows], where the numbers have one axis or two."""
+    numbers = np.ascontiguousarray(rows, np.int32)
+    fits = len(x.shape) == 2 and numbers.ndim <= 2 and numbers.size > 0
+    require(fits and 0 <= numbers.min() <= numbers.max() < x.shape[0], "this choice of rows", x)
+    return Tensor("take", (x,), (*numbers.shape, x.shape[1]), numbers)
+
+
+def stack(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of one, and then of the other."""
+    require(len(first.shape) == 2 and first.shape[1:] == second.shape[1:], "a stack", first, second)
+    return Tensor("stack", (first, second), (first.shape[0] + second.shape[0], first.shape[1]))
+
+
+def attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Three of (tokens, heads, size) to (tokens, heads * size), with no mask and no memory."""
+    require(len(q.shape) == 3 and q.shape == k.shape == v.shape, "attention", q, k, v)
+    return Tensor("attend_to_all", (q, k, v), (q.shape[0], q.shape[1] * q.shape[2]))
