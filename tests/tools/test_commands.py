@@ -8,6 +8,7 @@ import pytest
 
 from llamaloom import tools
 from llamaloom.config.host import cache_folder
+from tests.adapters import make_peft_adapter
 from tests.cli import COMMAND, llamaloom
 from tests.tools import OTHER_TEXT, TEXT
 
@@ -20,6 +21,9 @@ def test_the_manuals_commands_run(tiny_folder, tmp_path, monkeypatch):
     (folder / "README.md").write_text("---\ntags: [small]\n---\n")
     Path("calibration.txt").write_text(TEXT, "utf-8")
     Path("test.txt").write_text(OTHER_TEXT, "utf-8")
+    Path("glad.txt").write_text("I am glad")
+    Path("sad.txt").write_text("I am sad")
+    make_peft_adapter(folder, "my-adapter")
     tools.convert(folder, "model.gguf")
     script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL))
     script = re.sub(r"HuggingFaceTB/\S+", "tiny", script).replace("of-00003", "of-00001")

@@ -18,19 +18,23 @@ _COMMANDS = {
     "tokenize": "turn a text into tokens, or tokens into text",
     "bench": "measure prompt and generation speed",
     "batched-bench": "measure the speed of several requests at once",
-    "convert": "write a Hugging Face checkpoint as GGUF",
+    "convert": "write a Hugging Face checkpoint or a PEFT adapter as GGUF",
     "quantize": "make a GGUF model smaller",
     "imatrix": "collect the importance matrix that guides quantizing",
     "perplexity": "score a model on a text, or against a base model",
     "compare": "measure the size, speed and divergence of several quantizations",
     "inspect": "describe or check a model, or copy it with other metadata",
     "split": "split a model into shards, or merge them",
+    "merge-lora": "add LoRA adapters to a model's weights",
+    "control-vector": "make a control vector from pairs of prompts",
+    "lookup-create": "count a text's n-grams, for drafting by lookup",
     "cache": "list or clear the models that were downloaded and converted",
     "rpc-worker": "lend this machine's devices to others, which name it with --rpc",
     "check-family": "compare a model family with transformers and llama.cpp",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
-_WRITERS = ("convert", "quantize", "imatrix", "perplexity", "compare", "inspect", "split")
+_WRITERS = """convert quantize imatrix perplexity compare inspect split merge-lora control-vector
+    lookup-create"""
 _INTERMIXED = ("quantize", "compare", "cache")
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -82,7 +86,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if argv and argv[0] == name:
             module = importlib.import_module("." + name.replace("-", "_"), __name__)
-            if name in _WRITERS:  # So that they remove their unfinished files.
+            if name in _WRITERS.split():  # So that they remove their unfinished files.
                 _exit_on("SIGTERM", "SIGHUP")
             command.description = module.__doc__
             module.add_arguments(command)

@@ -75,7 +75,7 @@ def adapter_sources(adapter: PeftAdapter, family: Family, *, base: str) -> list[
         if model.usual_hf_name(f"{module}.weight") is None:
             idle.append(module)
         elif not (options := list(_parameters(module, settings, model, uses))):
-            absent.append(module)
+            absent += [module] * (module not in absent)
         else:
             try:
                 for part in _place(target, options, settings):
@@ -86,11 +86,11 @@ def adapter_sources(adapter: PeftAdapter, family: Family, *, base: str) -> list[
                 mixed.append(module)
     unfit += _check_others(adapter, model, uses, has_tables=bool({EMBEDDING, _OUTPUT} & {*parts}))
     if absent or unfit:
-        lacks = f" It lacks {len(absent)} modules: {listed(absent)}." if absent else ""
+        lacks = f" It has no module named {listed(absent)}." if absent else ""
         raise ConversionError(
             f"The adapter in {adapter.folder} does not fit the {family.architecture} model {base}."
             f"{lacks}{f' {listed(unfit)}.' if unfit else ''} "
-            "Name the model that it was trained on with --base."
+            "Name the model that it was trained on with --base, or merge the two with PEFT."
         )
     if mixed or not parts:
         raise UnsupportedError(

@@ -62,7 +62,7 @@ class LoraFile(ModelFile):
         if unfit := [
             f"{name} is {changed} in the adapter and {tuple(shapes[name])} in the model"
             for name, pair in self.pairs.items()
-            if name in shapes and (changed := _changed_shape(name, pair)) != tuple(shapes[name])
+            if name in shapes and not _same(changed := _changed_shape(name, pair), shapes[name])
         ]:
             findings.append(f"{len(unfit)} of its tensors are of another shape: {listed(unfit)}.")
         if findings:
@@ -134,6 +134,11 @@ class LoraFile(ModelFile):
         return ModelFileError(f"{self.path} is damaged: {cause}. Download or convert it again.")
 
 
+def is_flipped(name: str) -> bool:
+    """Whether this weight's pair has the embedding's layout."""
+    return name.endswith(EMBEDDING)
+
+
 def listed(items: Sequence[str]) -> str:
     more = f"; and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
     return "; ".join(items[:_MOST_NAMED]) + more
@@ -142,9 +147,14 @@ def listed(items: Sequence[str]) -> str:
 def _can_multiply(name: str, a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     if min(len(a), len(b)) < 2 or a[:-2] != b[:-2] or 0 in a + b:
         return False
-    return a[-1 if name == EMBEDDING else -2] == b[-1]
+    return a[-1 if is_flipped(name) else -2] == b[-1]
 
 
 def _changed_shape(name: str, pair: Pair) -> tuple[int, ...]:
     a, b = pair.a.shape, pair.b.shape
-    return (*a[:-1], b[-2]) if name == EMBEDDING else (*b[:-1], a[-1])
+    return (*a[:-1], b[-2]) if is_flipped(name) else (*b[:-1], a[-1])
+
+
+def _same(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """A file may store a matrix of one row as a vector."""
+    return (1,) * len(second) + first == (1,) * len(first) + tuple(second)
