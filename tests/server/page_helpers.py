@@ -1,15 +1,30 @@
 """A person at the chat page."""
 
+import contextlib
 import json
+import shutil
 from urllib.parse import urljoin
 
-from playwright.sync_api import expect
+import pytest
+from playwright.sync_api import expect, sync_playwright
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "assistant:{% if enable_thinking %}<think>{% endif %}"
 )
+QUIET = [
+    *("--disable-background-networking", "--disable-component-update"),
+    *("--disable-sync", "--disable-quic"),
+]
 expect.set_options(timeout=30_000)
+
+
+@contextlib.contextmanager
+def chromium():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("there is no chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 class Tab:

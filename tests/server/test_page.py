@@ -2,10 +2,9 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.testclient import TestClient
 
 from llamaloom.config.server import ServerOptions
@@ -13,12 +12,8 @@ from llamaloom.server.app import Server
 from llamaloom.server.shelf import Shelf
 from tests.server import eventually, serving
 from tests.server.mcp_helpers import notes_in, on_stdio, write_config
-from tests.server.page_helpers import TEMPLATE, Tab, saying
+from tests.server.page_helpers import TEMPLATE, Tab, chromium, saying
 
-QUIET = [
-    *("--disable-background-networking", "--disable-component-update"),
-    *("--disable-sync", "--disable-quic"),
-]
 ENDLESS = {"ignore_eos": True, "context_shift": True, "tools": None, "logit_bias": {300: 100}}
 NOTE = {"tool_choice": {"type": "function", "function": {"name": "notebook__note"}}}
 CODE = "def f(x):\n    return x * 2 < 3  # **" + "long " * 40
@@ -26,10 +21,8 @@ CODE = "def f(x):\n    return x * 2 < 3  # **" + "long " * 40
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +146,7 @@ def test_a_record_of_version_1_opens_and_a_later_one_is_kept(tab):
             },
         ],
     }
-    unreadable = [first | {"version": 2, "id": "x"}, first | {"id": "y", "messages": [None]}]
+    unreadable = [first | {"version": 3, "id": "x"}, first | {"id": "y", "messages": [None]}]
     tab.stored(first, *unreadable)
     tab.reload()
     tab.conversations.click()

@@ -9,11 +9,23 @@ class ApiError extends Error {
   }
 }
 
+/** Bytes in a request, as last learnt. */
+export let maxBody = Infinity;
+
+export function overLimit(size) {
+  const needed = Math.ceil((10 * size) / 2 ** 20) / 10;
+  return `The request would be ${needed} MiB, and the server takes ${maxBody / 2 ** 20} MiB (--max-body).`;
+}
+
 async function request(path, body, signal) {
+  const text = JSON.stringify(body);
+  // The server refuses before it has read everything, which a browser may take for a lost connection.
+  const size = new TextEncoder().encode(text).length;
+  if (size > maxBody) throw new ApiError(`${overLimit(size)} Shorten the chat with Edit, or start a new one.`, 413);
   const headers = {};
   if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const options = { method: body ? "POST" : "GET", body: text, headers, signal };
   const response = await fetch(path, { ...options, cache: "no-store" }).catch(() => {
     throw new ApiError("The server cannot be reached.", 0);
   });
@@ -25,6 +37,9 @@ async function request(path, body, signal) {
 const json = async (...args) => (await request(...args)).json();
 
 export const health = () => request("health");
+export async function learnLimits() {
+  maxBody = (await json("page/limits")).max_body;
+}
 export async function models() {
   const { models } = await json("v1/models");
   return models.filter((one) => one.capabilities.includes("completion")).map(({ name }) => name);
@@ -32,13 +47,14 @@ export async function models() {
 export const tools = () => json("mcp/tools");
 export const callTool = (name, args, signal) => json("mcp/call", { name, arguments: args }, signal);
 
-/** None for a model that is not loaded: asking would load it, and might unload another. */
-export async function defaults(model) {
-  const { data } = await json("v1/models");
-  if (data.find(({ id }) => id === model)?.status.value !== "loaded") return {};
-  const props = await json(`props?model=${encodeURIComponent(model)}`);
-  return props.default_generation_settings?.params ?? {};
+/** Without `load`, null for a model that is not loaded: asking loads it, and may unload another. */
+export async function props(model, { load = false } = {}) {
+  const isLoaded = ({ id, status }) => id === model && status.value === "loaded";
+  if (!load && !(await json("v1/models")).data.some(isLoaded)) return null;
+  return json(`props?model=${encodeURIComponent(model)}`);
 }
+
+export const defaults = async (model) => (await props(model))?.default_generation_settings?.params ?? {};
 
 /** Yields the chunks of a chat completion. */
 export async function* complete(body, signal) {

@@ -1,5 +1,6 @@
 // Joins the parts, and knows which conversation is open. The address's fragment holds its id.
 
+import { clearProblems, setUpAttachments } from "./attachments.js";
 import { Chat } from "./chat.js";
 import { drawComposer, setUpComposer } from "./composer.js";
 import { connect, requestOptions } from "./connection.js";
@@ -8,6 +9,7 @@ import { setUpSettings } from "./settings.js";
 import { drawSidebar, showDrawer } from "./sidebar.js";
 import * as store from "./store.js";
 import { drawStream, drawTranscript } from "./transcript.js";
+import { learnVision, sees } from "./vision.js";
 
 // Chats that are answering or unsaved stay here when another is opened.
 const ahead = new Set();
@@ -23,6 +25,8 @@ const host = {
   failed: connect,
   changed(chat) {
     ahead.add(chat);
+    // The answer may have loaded the model.
+    if (!chat.busy && sees() === undefined) learnVision();
     if (chat !== current) return;
     draw();
     const done = chat.pendingCall ? "A tool call needs your approval." : "The answer has ended.";
@@ -49,8 +53,10 @@ async function reload() {
 
 function open(id) {
   const conversation = structuredClone(savedWith(id)) ?? store.newConversation();
-  current = aheadWith(id) ?? new Chat(conversation, host);
+  const chat = (current = aheadWith(id) ?? new Chat(conversation, host));
+  clearProblems();
   draw();
+  chat.loadImages().then((images) => images.length && chat === current && drawTranscript(chat));
 }
 
 async function remove(id) {
@@ -112,6 +118,7 @@ byId("new-chat").onclick = () => {
 
 setUpSettings({ keyChanged: connect });
 const loaded = reload().then(() => open(location.hash.slice(1)));
+setUpAttachments({ earlier: () => loaded.then(() => current.loadImages()) });
 setUpComposer({
   send: (message) => loaded.then(() => current.send(message)),
   stop: () => current.stop(),

@@ -2,8 +2,10 @@
 //
 // Messages are OpenAI's, with `model`, `timings`, `finish` and `outcome` added for display. A tool
 // call waits for approval for as long as no tool message follows it, so that survives a reload.
+// `content` is always text: a question's `images` join it only in a request.
 
 import * as api from "./api.js";
+import { withImages } from "./images.js";
 import * as store from "./store.js";
 
 const SAVE_EVERY_MS = 2000;
@@ -42,18 +44,25 @@ export class Chat {
     return this.messages[index]?.tool_calls?.[this.messages.length - 1 - index];
   }
 
+  /** Gives all its images. One that cannot be read has no `url`, which a request reports. */
+  async loadImages() {
+    await store.loadImages(this.conversation).catch(() => {});
+    return store.imagesOf(this.conversation);
+  }
+
   send(message) {
     while (this.pendingCall) this.#resolve(DENIED, "denied");
     this.messages.push({ role: "user", ...message });
-    this.conversation.title ||= [...message.content.trim().replace(/\s+/g, " ")].slice(0, 60).join("");
+    const title = message.content.trim() || message.images[0].name;
+    this.conversation.title ||= [...title.replace(/\s+/g, " ")].slice(0, 60).join("");
     this.save();
     return this.#run((signal) => this.#answer(signal));
   }
 
-  edit(index, content) {
+  edit(index, changes) {
     const [message] = this.messages.splice(index);
     if (index === 0) this.conversation.title = "";
-    return this.send({ ...message, content });
+    return this.send({ ...message, ...changes });
   }
 
   /** Answers again after the last question or tool result, so no tool runs twice. */
@@ -130,13 +139,15 @@ export class Chat {
 
   async #answer(signal) {
     if (this.pendingCall) return;
-    const history = this.messages.map(forModel);
+    const asked = [...this.messages];
     const reply = { role: "assistant", content: "", finish: "interrupted" };
     const calls = [];
     this.messages.push(reply);
     this.host.changed(this);
     let saved = Date.now();
     try {
+      await this.loadImages();
+      const history = asked.map(forModel);
       const { system, ...options } = await this.host.options();
       if (system) history.unshift({ role: "system", content: system });
       reply.model = options.model;
@@ -171,8 +182,8 @@ export class Chat {
   }
 }
 
-function forModel({ role, content, reasoning_content, tool_calls, tool_call_id }) {
-  return { role, content, reasoning_content, tool_calls, tool_call_id };
+function forModel({ role, content, images, reasoning_content, tool_calls, tool_call_id }) {
+  return { role, content: withImages(content, images), reasoning_content, tool_calls, tool_call_id };
 }
 
 function absorb(chunk, reply, calls) {

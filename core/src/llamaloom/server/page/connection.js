@@ -5,13 +5,17 @@ import { byId, element, showText } from "./dom.js";
 import { apiKey, prefer, preferences } from "./preferences.js";
 import { askForKey } from "./settings.js";
 import { loadTools, offeredTools } from "./tools.js";
+import { learnVision } from "./vision.js";
 
 const RETRY_MS = 1000;
 const picker = byId("model");
 let connecting = Promise.resolve();
 let retry;
 
-picker.onchange = () => prefer({ model: picker.value });
+picker.onchange = () => {
+  prefer({ model: picker.value });
+  learnVision();
+};
 
 export function connect() {
   clearTimeout(retry);
@@ -22,11 +26,12 @@ async function attempt() {
   let notice = "";
   try {
     await api.health();
-    const models = await api.models();
+    const [models] = await Promise.all([api.models(), api.learnLimits()]);
     const wanted = picker.value || preferences().model;
     const option = (id) => element("option", { value: id, selected: id === wanted }, [id]);
     picker.replaceChildren(...models.map(option));
     picker.hidden = !models.length;
+    if (models.length) learnVision();
     await loadTools();
   } catch (error) {
     notice = error.status === 503 ? "The model is loading…" : error.message;

@@ -1,15 +1,21 @@
 // Saved conversations: one IndexedDB record each, {version, id, revision, title, updated, messages}.
 // A record that has another version, or is not of this shape, is never written or deleted.
+//
+// An image's `url` is a record of its own, {id: [conversation's id, image's id], url}, since
+// conversations are all read, and one is written, every few seconds of an answer. Those keys sort
+// after any text. Sharing the store spares the database an upgrade, which a full disk could refuse.
 
 import { SCOPE } from "./preferences.js";
 
 const VERSION = 1;
+// A page that knows only version 1 would leave the images out of its requests.
+const WITH_IMAGES = 2;
 const STORE = "conversations";
 const otherTabs = new BroadcastChannel(SCOPE);
 let database;
 
 // `crypto.randomUUID` is absent on plain HTTP.
-const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
 export function newConversation() {
   return { version: VERSION, id: newId(), revision: 0, title: "", updated: 0, messages: [] };
@@ -21,6 +27,7 @@ export function onChangeElsewhere(listener) {
 
 const isText = (value) => typeof value === "string";
 const isCall = (call) => isText(call?.function?.name) && isText(call.function.arguments);
+const isImage = (image) => isText(image?.id) && isText(image.name) && !("url" in image);
 const allOf = (list, test) => Array.isArray(list) && list.every(test);
 
 function isMessage(message) {
@@ -28,12 +35,21 @@ function isMessage(message) {
     ["user", "assistant", "tool"].includes(message?.role) &&
     isText(message.content) &&
     isText(message.reasoning_content ?? "") &&
-    allOf(message.tool_calls ?? [], isCall)
+    allOf(message.tool_calls ?? [], isCall) &&
+    allOf(message.images ?? [], isImage)
   );
 }
 
 function isReadable(record) {
-  return record?.version === VERSION && isText(record.title) && allOf(record.messages, isMessage);
+  const known = [VERSION, WITH_IMAGES].includes(record?.version);
+  return known && isText(record.title) && allOf(record.messages, isMessage);
+}
+
+export const imagesOf = ({ messages }) => messages.flatMap(({ images }) => images ?? []);
+const imageKeys = (id) => IDBKeyRange.bound([id], [id, []]);
+
+function withoutUrls({ images, ...message }) {
+  return images?.length ? { ...message, images: images.map(({ url, ...image }) => image) } : message;
 }
 
 function open() {
@@ -74,13 +90,26 @@ async function transact(mode, work) {
 }
 
 export async function loadAll() {
-  const records = await transact("readonly", (store) => result(store.getAll()));
+  const beforeImages = IDBKeyRange.upperBound([], true);
+  const records = await transact("readonly", (store) => result(store.getAll(beforeImages)));
   const conversations = records.filter(isReadable);
   return { conversations, unreadable: records.length - conversations.length };
 }
 
+/** Gives each image its `url`, if that is still stored. */
+export async function loadImages(conversation) {
+  const absent = imagesOf(conversation).filter(({ url }) => !url);
+  if (!absent.length) return;
+  const load = async (store, image) => {
+    const url = (await result(store.get([conversation.id, image.id])))?.url;
+    if (isText(url) && url.startsWith("data:image/")) image.url = url;
+  };
+  await transact("readonly", (store) => Promise.all(absent.map((image) => load(store, image))));
+}
+
 /** If another tab has changed it meanwhile, it continues under a new id. */
 export async function save(conversation) {
+  await loadImages(conversation);
   const identity = await transact("readwrite", async (store) => {
     let { id, title, revision } = conversation;
     const saved = await result(store.get(id));
@@ -88,8 +117,15 @@ export async function save(conversation) {
       id = newId();
       title += " (copy)";
     }
+    const unused = new Set((await result(store.getAllKeys(imageKeys(id)))).map((key) => key[1]));
+    const images = imagesOf(conversation);
+    for (const { id: image, url } of images) {
+      if (!unused.delete(image) && url) store.put({ id: [id, image], url });
+    }
+    for (const image of unused) store.delete([id, image]);
     const identity = { id, title, revision: revision + 1 };
-    store.put({ ...conversation, ...identity });
+    const version = images.length ? WITH_IMAGES : VERSION;
+    store.put({ ...conversation, ...identity, version, messages: conversation.messages.map(withoutUrls) });
     return identity;
   });
   Object.assign(conversation, identity);
@@ -97,6 +133,8 @@ export async function save(conversation) {
 
 export function remove(id) {
   return transact("readwrite", async (store) => {
-    if (isReadable(await result(store.get(id)))) store.delete(id);
+    if (!isReadable(await result(store.get(id)))) return;
+    store.delete(id);
+    store.delete(imageKeys(id));
   });
 }

@@ -2,6 +2,7 @@
 
 import { callView } from "./call.js";
 import { button, byId, copyButton, element, fitHeight, hint, patch, submitOnEnter } from "./dom.js";
+import { gallery } from "./gallery.js";
 import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "Reached the token limit", interrupted: "Stopped" };
@@ -61,15 +62,18 @@ function questionView(chat, message, index) {
     textarea.focus();
   });
   const close = () => {
-    node.replaceChildren(...parts);
+    node.replaceChildren(...parts());
     edit.focus();
   };
   edit.disabled = chat.busy;
-  const parts = [
-    element("div", { className: "bubble", dir: "auto" }, [message.content]),
-    element("footer", {}, [copyButton(() => message.content), edit]),
-  ];
-  const node = element("article", { className: "user", ariaLabel: "You" }, parts);
+  const hasText = message.content.trim() !== "";
+  const parts = () =>
+    [
+      gallery(message.images),
+      hasText && element("div", { className: "bubble", dir: "auto" }, [message.content]),
+      element("footer", {}, [hasText && copyButton(() => message.content), edit]),
+    ].filter(Boolean);
+  const node = element("article", { className: "user", ariaLabel: "You" }, parts());
   return node;
 }
 
@@ -82,11 +86,19 @@ function editor(chat, message, index, close) {
     onkeydown: (event) => event.key === "Escape" && !event.isComposing && close(),
   });
   submitOnEnter(textarea);
+  let images = message.images ?? [];
+  const remove = (image) => {
+    images = images.filter((other) => other !== image);
+    kept.replaceChildren(gallery(images, remove) ?? "");
+    textarea.focus();
+  };
+  const kept = element("div", {}, [gallery(images, remove)]);
   const onsubmit = (event) => {
     event.preventDefault();
-    if (textarea.value.trim()) chat.edit(index, textarea.value);
+    if (textarea.value.trim() || images.length) chat.edit(index, { content: textarea.value, images });
   };
   return element("form", { onsubmit }, [
+    kept,
     textarea,
     element("div", { className: "buttons" }, [
       element("span", { className: "hint spacer" }, ["Replaces everything after it."]),

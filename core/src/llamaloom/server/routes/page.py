@@ -37,6 +37,12 @@ async def index() -> Response:
     return _file("index.html")
 
 
+@router.get("/page/limits", include_in_schema=False)
+async def limits(visit: Visiting) -> Response:
+    """So that the page can refuse an image when it is attached."""
+    return Json({"max_body": visit.server.options.max_body << 20})
+
+
 @router.get("/page/{name}", include_in_schema=False)
 async def page_file(name: str) -> Response:
     return _file(name)

@@ -1,0 +1,21 @@
+// Knows which models see images, and offers the attach button for those.
+
+import * as api from "./api.js";
+import { byId } from "./dom.js";
+
+const picker = byId("model");
+const known = new Map();
+
+/** For the chosen model. Undefined until it has been loaded. */
+export const sees = () => known.get(picker.value);
+
+export async function learnVision({ load = false } = {}) {
+  const model = picker.value;
+  byId("attach").hidden = !sees();
+  const props = await api.props(model, { load }).catch((error) => {
+    // Otherwise the next chat request reports what is wrong.
+    if (load) throw error;
+  });
+  if (props) known.set(model, Boolean(props.modalities?.vision));
+  byId("attach").hidden = !sees();
+}
