@@ -184,3 +184,19 @@ def _qwen3vl(transformers, folder):
 
 
 _MAKERS = dict(zip(FAMILIES, (_idefics3, _llava, _gemma3, _qwen3vl), strict=True))
+
+
+def features(model, processor, image):
+    """What transformers makes of an image: its embeddings, and the text that stands for it."""
+    import torch
+
+    turn = {"role": "user", "content": [{"type": "image"}]}
+    inputs = processor(
+        text=processor.apply_chat_template([turn]), images=[image], return_tensors="pt"
+    )
+    grid = {name: inputs[name] for name in inputs.keys() & {"image_grid_thw"}}
+    with torch.no_grad():
+        result = model.model.get_image_features(inputs["pixel_values"], **grid)
+    levels = [result.pooler_output, *getattr(result, "deepstack_features", ())]
+    rows = [torch.cat([one.reshape(-1, one.shape[-1]) for one in level]) for level in levels]
+    return torch.cat(rows, dim=1).numpy(), processor.decode(inputs["input_ids"][0])

@@ -8,7 +8,7 @@ from .. import nn
 from ..errors import InputError
 from ..plugins import installed_plugins
 from ..tools.converting import convert
-from . import flags, reports, tool_flags
+from . import convert_adapter, flags, reports, tool_flags
 
 _REFUSED = """--bigendian --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv --fp8-as-q8"""
 # Lists of objects in llama.cpp's metadata file, and the keys that GGUF has for them.
@@ -35,10 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.tolerate(parser, "--remote --sentence-transformers-dense-modules")
     flags.tolerate(parser, "--use-temp-file --no-lazy", "tensors are always written one by one")
     flags.tolerate(parser, "--verbose", "--dry-run lists the tensors")
+    convert_adapter.add_arguments(parser)
     flags.refuse(parser, _REFUSED)
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if convert_adapter.handles(arguments):
+        return convert_adapter.execute(arguments)
     if arguments.print_supported_models:
         catalog = installed_plugins().architectures
         families = list(map(catalog.load, catalog.names))

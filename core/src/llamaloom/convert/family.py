@@ -40,7 +40,7 @@ def read_family(
     if not path.exists():
         adapter = (folder / "adapter_config.json").exists()
         raise ConversionError(
-            f"{folder} holds a LoRA adapter, not a whole model. Merge it into its base model first."
+            f"{folder} holds a LoRA adapter, not a whole model. Convert it, and use --lora."
             if adapter
             else f"{folder} has no config.json. Pass the folder that transformers saved a model in."
         )

@@ -25,10 +25,16 @@ def is_repository(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name))
 
 
-def find_model(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
+def find_model(
+    model: str | os.PathLike[str],
+    *,
+    token: str | None = None,
+    offline: bool = False,
+    progress: bool = False,
+) -> Path:
     """The GGUF file for a path, or for a repository's name if no such path exists."""
     if isinstance(model, str) and is_repository(model) and not os.path.lexists(model):
-        model = fetch_model(model, progress=progress)
+        model = fetch_model(model, token=token, offline=offline, progress=progress)
     return local_model(model, progress=progress)
 
 

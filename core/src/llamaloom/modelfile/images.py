@@ -26,7 +26,7 @@ def read_image(
     from PIL import Image, ImageOps
 
     if isinstance(source, str | os.PathLike):
-        source = _read_file(source, name)
+        source = read_file(source, name)
     elif not isinstance(source, bytes | bytearray | memoryview | Image.Image):
         raise InputError(f"{name} is a {type(source).__name__}. Give bytes, a path or a PIL image.")
     try:
@@ -53,7 +53,7 @@ def read_image(
         ) from error
 
 
-def _read_file(path: "os.PathLike[str] | str", name: str) -> bytes:
+def read_file(path: "os.PathLike[str] | str", name: str) -> bytes:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise InputError(f"{name} cannot be read: {path} is not a regular file.")

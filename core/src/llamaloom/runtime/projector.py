@@ -68,7 +68,8 @@ class Projector:
             )
         offload = offload and options.n_gpu_layers != 0
         # What these name is of the language model.
-        changes = {"override_tensor": {}} | ({} if offload else {"device": ["none"], "rpc": []})
+        changes: dict[str, object] = {"override_tensor": {}}
+        changes |= {} if offload else {"device": ["none"], "rpc": []}
         options = options.model_copy(update=changes)
         with ModelFile(path) as file, ExitStack() as resources:
             self._encoder = encoder = bind_encoder(file, plugins)

@@ -1,0 +1,62 @@
+"""What the tests of image encoders share."""
+
+import contextlib
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from llamaloom import nn
+from llamaloom.config.options import LoadOptions
+from llamaloom.ggml.executor import Brake
+from llamaloom.plugins import installed_plugins
+from llamaloom.runtime.projector import Projector
+from llamaloom.tools.converting import convert
+from tests.vision.checkpoints import tiny_vision_checkpoint
+
+
+class Tiny(NamedTuple):
+    folder: Path
+    mmproj: Path
+    model: Any
+    processor: Any
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def tiny(family):
+    folder = Path(_scratch().name, family)
+    model, processor = tiny_vision_checkpoint(family, folder)
+    convert(folder, mmproj := folder.with_suffix(".gguf"), "F32", mmproj=True)
+    return Tiny(folder, mmproj, model, processor)
+
+
+def picture(width, height):
+    """With detail at every scale, so that another filter or a shift by a pixel shows."""
+    noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    coarse = Image.fromarray(noise[:5, :5]).resize((width, height))
+    return Image.blend(coarse, Image.fromarray(noise), 0.4)
+
+
+def opened(path, *, options=None, brake=None, **settings):
+    options = LoadOptions(**{"n_threads": 1} | (options or {}))
+    projector = Projector(path, installed_plugins(), options, brake=brake or Brake(), **settings)
+    return contextlib.closing(projector)
+
+
+def encoded(projector, image):
+    tiles = [part for part in projector.lay_out(*image.size) if isinstance(part, nn.Tile)]
+    return np.concatenate([projector.encode(image, index) for index in range(len(tiles))])
+
+
+def distance(ours, theirs):
+    """The relative L2 of the worst token."""
+    assert ours.shape == theirs.shape
+    return (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()

@@ -1,0 +1,64 @@
+"""Beside llama.cpp's own encoder and converter, and with SmolVLM's weights."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.programs import peer_source
+from benchmarks.vision import MODEL, peer_library
+from benchmarks.workers import Worker
+from llamaloom.hub import find_projector
+from llamaloom.tools.converting import convert
+from tests.vision.checkpoints import FAMILIES, WIDTH, features
+from tests.vision.encoding import distance, encoded, opened, picture, tiny
+
+
+@pytest.mark.llama_tools
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_runs_our_files(family, tmp_path):
+    folder, mmproj, *_ = tiny(family)
+    # Sizes that need no resizing, and for LLaVA one colour: llama.cpp puts its class token last.
+    image = picture(*{"idefics3": (96, 96), "gemma3": (56, 56)}.get(family, (56, 40)))
+    image = Image.new("RGB", (35, 35), "teal") if family == "llava" else image
+    image.save(tmp_path / "image.png")
+    convert(folder, tmp_path / "model.gguf")
+    with opened(mmproj) as projector:
+        ours, width = projector.encode(image, 0), projector.depth * WIDTH
+    paths = {"library": peer_library(), "model": tmp_path / "model.gguf", "mmproj": mmproj}
+    paths = {name: str(path) for name, path in (paths | {"image": tmp_path / "image.png"}).items()}
+    settings = {"threads": 1, "flash": False, "width": width}
+    with closing(Worker(sys.executable, "run_encoder.py", **paths, **settings)) as peer:
+        peer.ask(tiles=1, save=str(tmp_path / "theirs.npy"))
+    print(family, distance(ours, np.load(tmp_path / "theirs.npy")))
+    assert distance(ours, np.load(tmp_path / "theirs.npy")) < 5e-3
+
+
+@pytest.mark.llama_tools
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3vl"])
+def test_we_run_the_files_of_llama_cpps_converter(family, tmp_path):
+    folder, _, model, processor = tiny(family)
+    script, path = peer_source() / "convert_hf_to_gguf.py", tmp_path / "mmproj.gguf"
+    flags = "--mmproj", "--outtype", "f16", "--outfile", path
+    done = subprocess.run([sys.executable, script, folder, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    limits = {"min_tokens": 4, "max_tokens": 48} if family == "qwen3vl" else {}
+    with opened(path, **limits) as projector:
+        image = picture(131, 77)
+        assert distance(encoded(projector, image), features(model, processor, image)[0]) < 3e-3
+
+
+@pytest.mark.weights
+def test_smolvlm_gives_transformers_embeddings():
+    import skimage.data
+    import transformers
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype="float32")
+    processor = transformers.AutoProcessor.from_pretrained(MODEL, backend="pil")
+    image = Image.fromarray(skimage.data.chelsea()[90:190])  # Five tiles.
+    wanted, _ = features(model.eval(), processor, image)
+    with opened(find_projector(f"{MODEL}:F16"), options={"n_threads": 2}) as projector:
+        assert distance(encoded(projector, image), wanted) < 1e-2
