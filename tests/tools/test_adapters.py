@@ -1,6 +1,5 @@
 """Converting and merging adapters, against peft."""
 
-import argparse
 import json
 import shutil
 
@@ -10,9 +9,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from llamaloom import tools
-from llamaloom.cli import convert, convert_adapter, main
+from llamaloom.cli import main
 from llamaloom.convert.factors import MixedError, find_moves
-from llamaloom.errors import InputError, LlamaloomError, LlamaloomWarning, ModelFileError
+from llamaloom.errors import (
+    InputError,
+    LlamaloomError,
+    LlamaloomWarning,
+    ModelFileError,
+    UnsupportedError,
+)
 from tests.adapters import LORA_KEYS, make_peft_adapter, read_tensors, write_tensors
 from tests.architectures.families import prepared
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint
@@ -198,17 +203,26 @@ def test_of_a_repositorys_base_only_the_config_is_fetched(
     assert hub.downloads == ["adapter_config.json", "adapter_model.safetensors", "config.json"]
 
 
-def test_convert_hands_over_only_adapters(saved, adapter, tiny_folder, out):
-    def parsed(*words):
-        convert.add_arguments(parser := argparse.ArgumentParser(conflict_handler="resolve"))
-        convert_adapter.add_arguments(parser)
-        return parser.parse_args(map(str, words))
+def test_the_convert_command_takes_an_adapter(saved, adapter, tiny_folder, out, capsys):
+    assert not tools.is_adapter(tiny_folder)
+    for base in "", f"--base-model-id {tiny_folder}":
+        assert main(f"convert {saved} -o {out} {base}".split()) == 0
+        assert out.read_bytes() == adapter.read_bytes()
+        out.unlink()
+    for flags, cause in [
+        ("--vocab-only", "--vocab-only is not for an adapter"),
+        ("--outtype Q4_0", "cannot be 'Q4_0'"),
+        (f"--base {adapter}", "not a folder with a config.json"),
+    ]:
+        assert main(f"convert {saved} -o {out} {flags}".split()) == 1
+        assert cause in capsys.readouterr().err
 
-    assert not convert_adapter.handles(parsed(tiny_folder))
-    assert convert_adapter.handles(arguments := parsed(saved, "-o", out, "--base", tiny_folder))
-    assert (convert_adapter.execute(arguments), out.read_bytes()) == (0, adapter.read_bytes())
-    with pytest.raises(InputError, match="--vocab-only is not for an adapter"):
-        convert_adapter.execute(parsed(saved, "--vocab-only"))
+
+def test_no_other_table_than_the_tokens_is_adapted(tmp_path):
+    model, _ = prepared("gpt2", tmp_path)
+    make_peft_adapter(model, tmp_path / "peft", target_modules=["wpe", "c_fc"])
+    with pytest.raises(UnsupportedError, match=r"adapts transformer\.wpe, which"):
+        tools.convert_adapter(tmp_path / "peft", base=tmp_path / "checkpoint")
 
 
 @pytest.mark.parametrize(

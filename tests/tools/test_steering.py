@@ -43,7 +43,7 @@ def test_a_direction_points_from_negative_to_positive(deep, out, method):
         expected = axes * np.sign((axes * expected).sum(1, keepdims=True))
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     for sign in 1, -1:
-        tools.control_vector(path, *[POSITIVE, NEGATIVE][::sign], out, method=method)
+        tools.control_vector(path, *[POSITIVE, NEGATIVE][::sign], out, method=method, n_threads=1)
         ours = read_tensors(out)
         assert list(ours) == ["direction.1", "direction.2"]
         assert relative_error(np.array(list(ours.values())), sign * expected) < 0.01
@@ -57,8 +57,8 @@ def test_files_have_a_prompt_on_each_line(deep, tmp_path, out):
         lines = [prompt.replace("\n", r"\n") for prompt in prompts]
         file.write_bytes("\r\n \r\n".join(lines).encode(encoding))
     line = f"control-vector -m {deep[0]} --positive-file {files[0]} --negative-file {files[1]} -o"
-    assert main([*line.split(), str(out)]) == 0
-    [expected] = tools.control_vector(deep[0], POSITIVE, NEGATIVE, tmp_path).files
+    assert main([*line.split(), str(out), "-t", "1"]) == 0
+    [expected] = tools.control_vector(deep[0], POSITIVE, NEGATIVE, tmp_path, n_threads=1).files
     assert out.read_bytes() == expected.read_bytes()
     assert main([*line.split(), str(files[0])]) == 1
     assert files[0].read_text().startswith("<|im_start|>")

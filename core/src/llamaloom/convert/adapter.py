@@ -98,7 +98,7 @@ def adapter_sources(adapter: PeftAdapter, family: Family, *, base: str) -> list[
             f"{family.architecture} model cannot. {MERGE_INSTEAD}"
         )
     if idle:
-        _warn(f"{len(idle)} modules are left out, as they are of the base's file: {listed(idle)}.")
+        _warn(f"{len(idle)} modules that the base's GGUF file lacks are left out: {listed(idle)}.")
     if family.hf_config.get("tie_word_embeddings") and {EMBEDDING, _OUTPUT} & {*parts}:
         _warn(
             "The base's output is its embedding, and llama.cpp cannot adapt one without the other. "

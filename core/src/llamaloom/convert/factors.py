@@ -37,7 +37,7 @@ def find_moves(
     rows = _follow(convert, old, (*old[:-1], 1))
     columns = _follow(convert, old, (*old[:-2], 1, old[-1]))
     for down, across in (rows, columns), (columns, rows):
-        if (down == down[..., :1]).all() and (across == across[..., :1, :]).all():
+        if down.shape[-1] == across.shape[-2] == 1:
             return Moves(
                 np.broadcast_to(down[..., 0], new[:-1]).astype(np.intp),
                 np.broadcast_to(across[..., 0, :], (*new[:-2], new[-1])).astype(np.intp),
@@ -49,13 +49,16 @@ def find_moves(
 def _follow(
     convert: Callable[[Values], Values], old: tuple[int, ...], lines: tuple[int, ...]
 ) -> Values:
-    """For each new value, the number of its old line."""
+    """For each new value, the number of its old line. Equal rows or columns are given once."""
 
     def converted(marks: Values) -> Values:
         with np.errstate(all="ignore"):
             values = convert(np.broadcast_to(marks.reshape(lines), old))
-        # Where the result is still a broadcast view, one line stands for all.
-        return values[tuple(slice(None if step else 1) for step in values.strides)]
+        for axis, first in (-1, np.s_[..., :1]), (-2, np.s_[..., :1, :]):
+            # Most results are still broadcast views, which need not be looked through.
+            if not values.strides[axis] or (values == values[first]).all():
+                values = values[first].copy()
+        return values
 
     count = math.prod(lines)
     numbers = converted(np.arange(count, dtype=np.float32))

@@ -1,5 +1,6 @@
 """Single files of a repository, for what is not a whole model."""
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class RepositoryFiles:
     ) -> None:
         self._request = request = Request(
             repo=repo,
-            quant="files",
+            quant=None,
             revision=revision or DEFAULT_REVISION,
             downloads=hub_cache(),
             cache=cache_folder().absolute(),
@@ -46,5 +47,6 @@ class RepositoryFiles:
             _warn_of_copy(self._request, self._failure)
         elif isinstance(self._repository, RemoteRepository):
             self._repository.remember_revision()
-        self._request.record.save(paths)  # By which `llamaloom cache` knows of it.
+        # `llamaloom cache` knows of it by this record, which must not pass for a model's.
+        dataclasses.replace(self._request, quant="files").record.save(paths)
         return paths[0].parent
