@@ -8,6 +8,8 @@ from llamaloom.plugins import installed_plugins
 from llamaloom.plugins.backends import find_cpu
 
 from . import (
+    adapters,
+    drafting,
     engine,
     footprint,
     machine,
@@ -19,6 +21,7 @@ from . import (
     speed,
     tokenizing,
     tools,
+    vision,
 )
 from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
@@ -32,7 +35,7 @@ _PARTS: tuple[str, ...] = (
     "footprint",
     "quality",
 )
-_PARTS += ("tools", "budgets", "agreement")
+_PARTS += ("drafting", "adapters", "vision", "tools", "budgets", "agreement")
 
 
 def main() -> None:
@@ -91,6 +94,12 @@ def main() -> None:
             [SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model not in (RANDOM, *FAMILIES))]
         )
         quality.report(models or usual, threads=threads)
+    if "drafting" in parts:
+        drafting.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
+    if "adapters" in parts:
+        adapters.report(models or [LARGE, SMALL], threads=threads, rounds=arguments.rounds)
+    if "vision" in parts:
+        vision.report(threads=threads, rounds=arguments.rounds)
     if "tools" in parts:
         tools.report(models or [MEDIUM], threads=threads, rounds=arguments.rounds)
     for model in models or [MEDIUM, LARGE]:

@@ -24,7 +24,7 @@ _STEPS, _LONG_PROMPT, _SENTENCES = 8, 2000, 1000
 
 def report(model: str, *, threads: int, rounds: int) -> None:
     print("\n| Measure | Median (lowest to highest) |\n|---|---|")
-    with Engine(model_path(model), n_threads=threads) as engine:
+    with Engine(model_path(model), n_threads=threads, lookup=False) as engine:
         losses = [_loss(engine, first=bool(turn % 2)) for turn in range(20 * rounds)]
         _row(f"Percent of speed that one request loses to the bare loop, {label(model)}", losses)
         prompt = random.Random(0).choices(range(100, 30000), k=_LONG_PROMPT)

@@ -106,7 +106,7 @@ def _load(vocabulary: Path) -> float:
 
 
 def _python_share(path: Path, threads: int) -> float:
-    with Llama(path, n_threads=threads, verbose=False) as model:
+    with Llama(path, n_threads=threads, lookup=False, verbose=False) as model:
         model("A", max_tokens=2)  # Builds the graph for one token, which a model keeps.
         stream = functools.partial(
             model, "Once upon a time, there", max_tokens=129, seed=1, stream=True

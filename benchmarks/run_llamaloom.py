@@ -31,6 +31,7 @@ def main() -> None:
     settings = json.loads(input())
     options = {
         "device": "none",
+        "lookup": False,  # Text from random tokens repeats itself, which would flatter us.
         "n_ctx": settings["context"],
         "n_threads": settings["threads"],
         **settings["options"],

@@ -36,7 +36,7 @@ def report(model: str, *, threads: int, rounds: int) -> None:
         print(f"| {what} | {median(values):.3g}{unit} ({spread}) |", flush=True)
 
     print("\n| Measure | Median (lowest to highest) |\n|---|---|")
-    with Engine(model_path(model), n_threads=threads, cache_ram=0) as engine:
+    with Engine(model_path(model), n_threads=threads, cache_ram=0, lookup=False) as engine:
         row(
             f"The default chain on {_LOGITS:,} logits",
             [_chain(engine) for _ in range(rounds)],

@@ -35,7 +35,7 @@ def report(cases: list[tuple[str, int]], *, threads: int, rounds: int) -> None:
 async def _measure(model: str, clients: int, threads: int, rounds: int) -> None:
     chance, path = random.Random(0), model_path(model)
     flags = "-m", path, "-t", threads, "-np", clients, "-c", 1024 * clients
-    commands, peer = {"llamaloom": OURS}, str(peer_program("llama-server"))
+    commands, peer = {"llamaloom": [*OURS, "--no-lookup"]}, str(peer_program("llama-server"))
     commands |= {f"llama-server -fa {fa}": [peer, "-fa", fa] for fa in ("on", "off")}
 
     def chats(words: int) -> list[list[dict[str, str]]]:
@@ -43,7 +43,9 @@ async def _measure(model: str, clients: int, threads: int, rounds: int) -> None:
         return [[{"role": "user", "content": text}] for text in texts]
 
     async with contextlib.AsyncExitStack() as stack:
-        engine = stack.enter_context(Engine(path, n_threads=threads, n_ctx=1024 * clients))
+        engine = stack.enter_context(
+            Engine(path, n_threads=threads, n_ctx=1024 * clients, lookup=False)
+        )
         servers = {
             name: await stack.enter_async_context(serving(command, *flags))
             for name, command in commands.items()

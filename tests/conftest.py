@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,11 @@ def workers():
     flags = "--device", "CPU", "--mem", 1500
     with worker(*flags) as first, worker(*flags) as second:
         yield f"{first.address},{second.address}"
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """From a family that sees images to its tiny model."""
+    from tests.vision.pictures import Seeing
+
+    return functools.cache(lambda family: Seeing(family, tmp_path_factory.mktemp(family)))

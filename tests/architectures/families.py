@@ -24,6 +24,16 @@ def layers(*kinds):
     return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
 
 
+def seeing(**settings):
+    """Qwen3-VL's two halves."""
+    text = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 96, "head_dim": 32}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 1}
+    vision |= {"out_hidden_size": 128, "deepstack_visual_indexes": [0], "patch_size": 4}
+    text |= rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True)
+    return {"text_config": text | settings, "vision_config": vision}
+
+
 LOCAL, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 WINDOW = {"sliding_window": 24}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -96,6 +106,13 @@ CASES = {
     "qwen2moe": Case("qwen2moe", "qwen2_moe", {}),
     "qwen3": Case("qwen3", "qwen3", {}),
     "qwen3moe": Case("qwen3moe", "qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3vl": Case("qwen3vl", "qwen3_vl", seeing(), "Qwen3VLForConditionalGeneration"),
+    "qwen3vlmoe": Case(
+        "qwen3vlmoe",
+        "qwen3_vl_moe",
+        seeing(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32),
+        "Qwen3VLMoeForConditionalGeneration",
+    ),
     "qwen35": Case("qwen35", "qwen3_5_text", DELTA),
     "qwen35moe": Case("qwen35moe", "qwen3_5_moe_text", DELTA),
     "qwen3next": Case("qwen3next", "qwen3_next", DELTA),

@@ -101,6 +101,9 @@ class Model(nn.Decoder):
     config_type = Config
     delta_type: ClassVar[type[Delta]]
 
+    def begin(self, c: Config) -> None:
+        self.rope_freqs = nn.Rope(c).take_turns(c.rope_sections)
+
     def block(self, c: Config) -> nn.Block:
         recurrent = c.recurrent[c.layer] if c.recurrent else (c.layer + 1) % c.interval
         mixer = self.delta_type(c) if recurrent else Attention(c, self.rope_freqs, normed=True)

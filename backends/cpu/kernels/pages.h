@@ -35,7 +35,7 @@ struct Attention {
 
 // The table is a Token for each token, then each sequence's pages.
 struct Token {
-    int32_t position, length;  // The length of its sequence, this step included.
+    int32_t position, length;  // How many positions it sees, unless the layer is causal.
     int32_t pages;             // Where in the table that sequence's pages start.
 };
 

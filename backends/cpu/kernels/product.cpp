@@ -20,8 +20,9 @@ constexpr int GRAIN = TILE, GROUP = 120;
 // The room that each thread has to prepare a lone row by itself, which saves a barrier.
 constexpr int OWN_INPUT_BYTES = 64 << 10;
 
-// GATED gives silu(first) * second. The others give each product in turn.
-enum class Ending : int32_t { PLAIN, GATED, GELU };
+// GATED gives silu(first) * second. The others give each product in turn. SCALED has one matrix, and
+// in the second's place a factor for each row.
+enum class Ending : int32_t { PLAIN, GATED, GELU, SCALED };
 
 // products.py mirrors this.
 struct Product {
@@ -34,6 +35,7 @@ struct Product {
     int32_t routed;   // Whether the matrices are experts.
     int32_t outputs;  // The rows of a product: one for each input, or for each choice of expert.
     int32_t types[3], widths[3];  // Of each matrix. The width of an absent one is 0.
+    int32_t bias_by_row[3];
 };
 // EXTRA is the routes, or else any residual. Each matrix is followed by its bias.
 enum { INPUT, NORM, EXTRA, MATRICES };
@@ -78,6 +80,9 @@ public:
                 Floats value = sums[t][part];
                 if (p.ending == Ending::GATED) value = silu(value) * ups[t][part];
                 if (p.ending == Ending::GELU) value = gelu(value);
+                if (p.ending == Ending::SCALED) {
+                    value *= source<float>(node, MATRICES + 2)[output_rows[t]];
+                }
                 if (residual) value += load_up_to(residual + place, width - column);
                 store_up_to(result + place, value, width - column);
             }
@@ -110,6 +115,10 @@ private:
             int column = panel * PANEL + part * LANES, left = p.widths[matrix] - column;
             Floats start = bias && left > 0 ? load_up_to(bias + column, left) : Floats{};
             for (int t = 0; t < group.count; t++) sums[t][part] = start;
+            for (int t = 0; p.bias_by_row[matrix] && left > 0 && t < group.count; t++) {
+                size_t place = size_t(output_rows[t]) * p.widths[matrix] + column;
+                sums[t][part] = load_up_to(bias + place, left);
+            }
         }
         Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
         type.multiply(weights + row * type.row_bytes(p.columns), p.columns, rows, sums);

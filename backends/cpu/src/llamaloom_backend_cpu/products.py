@@ -14,7 +14,7 @@ from llamaloom.hookspecs.kernels import Activations, Choices, Graph, Matrix, Nod
 from .library import Library
 
 _MOST_MATRICES = 3
-_PLAIN, _GATED, _GELU = range(3)
+_PLAIN, _GATED, _GELU, _SCALED = range(4)
 
 
 class _Product(ctypes.Structure):
@@ -30,6 +30,7 @@ class _Product(ctypes.Structure):
         ("outputs", c_int32),
         ("types", c_int32 * _MOST_MATRICES),
         ("widths", c_int32 * _MOST_MATRICES),
+        ("bias_by_row", c_int32 * _MOST_MATRICES),
     )
 
 
@@ -84,6 +85,11 @@ class CpuProducts(kernels.Products):
     def gelu(self, g: Graph, x: Activations, matrix: Matrix) -> Node:
         return self._multiply(g, x, [matrix], None, None, ending=_GELU)
 
+    def scaled(
+        self, g: Graph, x: Activations, matrix: Matrix, factors: Node, *, residual: Node | None
+    ) -> Node:
+        return self._multiply(g, x, [matrix], residual, None, ending=_SCALED, factors=factors)
+
     def _form(self, kind: TensorType) -> int:
         return int(self._library.calls.loom_form(kind.id))
 
@@ -96,6 +102,7 @@ class CpuProducts(kernels.Products):
         choices: Choices | None,
         *,
         ending: int,
+        factors: Node | None = None,
     ) -> Node:
         library, form = self._library, self._form(matrices[0].type)
         row_bytes = library.calls.loom_prepared_row_bytes(form, matrices[0].columns)
@@ -112,6 +119,7 @@ class CpuProducts(kernels.Products):
             outputs=choices.count if choices else x.rows,
             types=tuple(matrix.type.id for matrix in matrices),
             widths=widths,
+            bias_by_row=tuple(matrix.bias_by_row for matrix in matrices),
         )
         inputs = [x.node, x.norm]
         if product.prepared:
@@ -122,5 +130,6 @@ class CpuProducts(kernels.Products):
             words = (1 + 4 * choices.count,)
             extra = g.custom(library.node("route"), None, [choices.node], words, "I32")
         sources = [*inputs, extra, *(node for m in matrices for node in (m.node, m.bias))]
+        sources += [factors] * (ending == _SCALED)
         shape = product.outputs, widths[0] if ending == _GATED else sum(widths)
         return g.custom(library.node("multiply"), product, sources, shape)

@@ -11,10 +11,6 @@ from ..errors import UnsupportedError
 # Each with the values at which it asks for nothing that is missing.
 _PENDING: Mapping[str, tuple[object, ...]] = {
     "swa_full": (None, True),
-    "lora_base": (None,),
-    "lora_scale": (1.0,),
-    "lora_path": (None,),
-    "draft_model": (None,),
     "attention_type": (-1,),
     "f16_kv": (True,),
 }

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 import numpy as np
 
 from ..config.chat import ChatOptions
-from ..config.options import LoadOptions
+from ..config.engine import EngineOptions
+from ..config.options import RequestOptions
 from ..config.validation import validate
 from ..engine import reading, saving
 from ..engine.caches import PromptCache
@@ -23,6 +24,7 @@ from ..errors import InputError
 from ..hub import find_model
 from ..memory import common_length
 from . import requests
+from .companions import with_companions
 from .requests import Messages, Text, listed, text_prompt
 from .stream import Stream
 
@@ -42,7 +44,7 @@ class Engine:
     """A model that any number of threads and tasks may use at once. Their requests run together.
 
     `model` is a GGUF file, a folder of safetensors, or a Hugging Face `owner/name[:QUANT]`. Further
-    keywords are the fields of `config.options.LoadOptions`. `cache` keeps prompts beyond the
+    keywords are the fields of `config.engine.EngineOptions`. `cache` keeps prompts beyond the
     engine's own memory, and `chat_template` is Jinja or a format's name, in place of the model's.
 
     A method that is given a list of inputs returns a list of results, in order. Those whose names
@@ -58,11 +60,12 @@ class Engine:
         progress: bool = False,
         **options: Any,
     ) -> None:
-        load = validate(LoadOptions, options)
+        load = validate(EngineOptions, options)
         self._cache, self._template_source = requests.check_cache(cache), chat_template
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
-        self._model = LoadedModel(find_model(model, progress=progress), load)
+        path = find_model(model, progress=progress)
+        self._model = LoadedModel(path, with_companions(load, model, progress=progress))
 
     @property
     def context(self) -> int:
@@ -73,6 +76,20 @@ class Engine:
     def intermediate_names(self) -> list[str]:
         return list(self._model.runner.plan.survey.shapes)
 
+    @property
+    def lora_adapters(self) -> list[tuple[str, float]]:
+        """Each one's path, and its scale for requests that give no `lora`."""
+        runner = self._model.runner
+        return [
+            (str(one.path), n) for one, n in zip(runner.plan.adapters, runner.scales, strict=True)
+        ]
+
+    def set_lora(self, lora: Any) -> None:
+        """Change those scales. It takes what a request's `lora` does: the others are turned off."""
+        self._model.runner.scales = self._model.scales(
+            validate(RequestOptions, {"lora": lora}).lora or {}
+        )
+
     @overload
     def generate(self, prompt: Text, *, n: None = None, **options: Any) -> Completion: ...
     @overload
@@ -82,6 +99,7 @@ class Engine:
 
         The options are the fields of `config.options.RequestOptions` and of the samplers, and
         `logits_processor` and `stopping_criteria`, which are functions of (input_ids, scores).
+        `images` go where the text has the model's placeholders for them, or else before it.
         """
         return self._run(self._answers(prompt, options, chat=False))
 
@@ -94,7 +112,8 @@ class Engine:
     def chat(self, messages: Messages | str | Sequence[Messages | str], **options: Any) -> Any:
         """The same, through the chat template. A lone text is the user's message.
 
-        It also takes the fields of `config.chat.ChatOptions`, such as `tools`.
+        It also takes the fields of `config.chat.ChatOptions`, such as `tools`. A message's
+        parts may be images, and `images` go before the text of the last message.
         """
         return self._run(self._answers(messages, options, chat=True))
 
@@ -196,7 +215,8 @@ class Engine:
         if isinstance(text, str | bytes) and not options:
             return text_prompt(self._model, text).tokens
         given = {name: value for name, value in options.items() if value is not None}
-        return self._chat.prepare(text, validate(ChatOptions, given)).tokens
+        chatting = validate(ChatOptions, given)
+        return requests.chat_turn(self._model, self._chat, text, chatting)[1].tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")
@@ -243,11 +263,15 @@ class Engine:
         self._model.require("logits")
         model, options, (inputs, single) = self._model, dict(options), listed(given, chat=chat)
         chatting = requests.take_chat_options(options) if chat else None
+        images = requests.listed_images(options.pop("images", None))
         recipe = requests.make_recipe(model, options, self._cache, stream=stream)
-        prompts = [
-            requests.chat_prompt(self._chat, one, chatting) if chatting else text_prompt(model, one)
-            for one in inputs
-        ]
+        if chatting:
+            chats = (requests.with_images(one, images) for one in inputs)
+            prompts = [requests.chat_turn(model, self._chat, one, chatting)[1] for one in chats]
+        elif images:
+            prompts = [requests.pictured_prompt(model, one, images) for one in inputs]
+        else:
+            prompts = [text_prompt(model, one) for one in inputs]
         jobs = generations(model, prompts, recipe)
         if single and options.get("n") is None:
             return _Work(jobs, lambda: jobs[0].completion)

@@ -1,5 +1,6 @@
 """Turns users' prompts, messages and options into what the engine takes."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,14 @@ from ..engine.model import LoadedModel
 from ..engine.sampling import configure_samplers
 from ..errors import InputError, UnsupportedError
 from .callbacks import make_callbacks
+from .media import Media
 
 if TYPE_CHECKING:
     from ..chat import Chat
+    from ..chat.turn import Turn
+    from ..engine.sight import Seen, Sight
 
+OWN_MEDIA = Media()
 Text = str | Sequence[int]
 """A text, or its tokens."""
 Messages = Sequence[Mapping[str, Any]]
@@ -173,6 +178,68 @@ def make_chat(model: LoadedModel, template: object) -> "Chat":
     return Chat(model.tokenizer, model.file, model.plugins, template=template)
 
 
-def chat_prompt(chat: "Chat", messages: Messages | str, options: ChatOptions) -> Prompt:
-    turn = chat.prepare(messages, options)
-    return Prompt(turn.tokens, reply=turn)
+def listed_images(images: Any) -> list[Any]:
+    return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+
+
+def with_images(messages: Any, images: Sequence[Any]) -> Any:
+    """Before the content of the last message. What is no list of messages is left to be refused."""
+    match [{"role": "user", "content": messages}] if isinstance(messages, str) else messages:
+        case [*earlier, {"content": str() | list() as content} as last] if images:
+            parts: list[Any] = [{"type": "image", "image": image} for image in images]
+            rest = [content] * bool(content) if isinstance(content, str) else content
+            return [*earlier, {**last, "content": parts + rest}]
+    if images:
+        raise InputError("images go with a last message that has a content.")
+    return messages
+
+
+def chat_turn(
+    model: LoadedModel, chat: "Chat", messages: Any, options: ChatOptions, media: Media = OWN_MEDIA
+) -> tuple["Turn", Prompt]:
+    from ..chat.images import take_images
+
+    messages, sources = take_images(messages)
+    if not sources:
+        turn = chat.prepare(messages, options)
+        return turn, Prompt(turn.tokens, reply=turn)
+    sight, images = _look(model, sources, media)
+    layouts = [one.layout for one in images]
+    turn = chat.prepare(messages, options, layouts=layouts, placeholders=sight.placeholders)
+    tokens, pictures = sight.place(turn.tokens, images)
+    return turn, Prompt(tokens, reply=turn, pictures=pictures)
+
+
+def pictured_prompt(
+    model: LoadedModel, text: Any, sources: Sequence[Any], media: Media = OWN_MEDIA
+) -> Prompt:
+    """Each image goes where the text has a placeholder. If it has none, they all go first."""
+    from ..chat.images import MARK, encode_around
+
+    named = [(f"The image at index {index}", one) for index, one in enumerate(sources)]
+    sight, images = _look(model, named, media)
+    marked = text = as_text(text)
+    for placeholder in (*sight.placeholders, "<__media__>"):
+        marked = marked.replace(placeholder, MARK)
+    marked = marked if MARK in marked else MARK * len(images) + marked
+    encode = functools.partial(model.tokenizer.encode, special=True)
+    tokens, bos = encode_around(marked, [one.layout for one in images], encode), model.tokenizer.bos
+    opening = [bos] if model.tokenizer.adds_bos and bos is not None and tokens[0] != bos else []
+    tokens, pictures = sight.place(opening + tokens, images)
+    return Prompt(tokens, text, pictures=pictures)
+
+
+def _look(
+    model: LoadedModel, sources: Sequence[tuple[str, Any]], media: Media
+) -> tuple["Sight", list["Seen"]]:
+    if (sight := model.sight) is None:
+        raise UnsupportedError(
+            f"{model.file.path.name} was loaded without an image encoder, so it takes no images. "
+            "If it has one, name that (--mmproj)."
+        )
+    images, tokens = [], 0
+    for name, source in sources:
+        images.append(sight.look(media.read(source, name), name))
+        tokens += sum(tile.rows * tile.columns for tile in images[-1].tiles)
+        model.check_length(range(tokens), what=f"{name}, with any before it,")
+    return sight, images

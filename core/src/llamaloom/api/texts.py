@@ -14,7 +14,7 @@ from ..engine.generation import Generation, Prompt, generations
 from ..engine.jobs import Floats
 from ..engine.reading import Pooling
 from ..engine.results import Chunk, Completion, describe_speed
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from . import requests, shapes
 from .arguments import passed_on
 from .callbacks import SomeCallbacks
@@ -71,7 +71,11 @@ class TextModel(TokenModel):
         logprobs = None if logprobs is False else logprobs
         options = passed_on(locals(), "prompt", "suffix", "echo", "stream", "model")
         self._model.require("logits")
-        asked = self._prompt(prompt)
+        images = requests.listed_images(options.pop("images", None))
+        if images and suffix is not None:
+            raise UnsupportedError("A suffix is not supported with images.")
+        pictured = images and requests.pictured_prompt(self._model, prompt, images)
+        asked = pictured or self._prompt(prompt)
         text = asked.text or ""
         if not text and (echo or logprobs is not None):  # Nothing else needs the tokens' text.
             text = self._bytes(asked.tokens, None, special=False).decode(errors="replace")
@@ -141,7 +145,10 @@ class TextModel(TokenModel):
         options = passed_on(given, "messages", "stream", "model", "top_logprobs")
         top, stream = given.get("top_logprobs"), bool(given.get("stream"))
         options["logprobs"] = (top or 0) if given.get("logprobs") or top else None
-        asked = prompt(given["messages"], requests.take_chat_options(options))
+        images = requests.listed_images(options.pop("images", None))
+        asked = prompt(
+            requests.with_images(given["messages"], images), requests.take_chat_options(options)
+        )
         jobs = self._jobs(asked, options, stream=stream)
         name, old = given.get("model") or self.model_path, bool(given.get("functions"))
         responder = ChatResponder(self._model.tokenizer, name, functions=old)
@@ -193,9 +200,11 @@ class TextModel(TokenModel):
         return requests.infill_prompt(self._model, prefix, after, suffix_first=self.spm_infill)
 
     def _chat_prompt(self, chat: "Chat", messages: Messages, options: ChatOptions) -> Prompt:
-        prompt = requests.chat_prompt(chat, messages, options)
+        _, prompt = requests.chat_turn(self._model, chat, messages, options)
         if self._own_tokenizer is None:
             return prompt
+        if prompt.pictures:
+            raise UnsupportedError("Images are not supported with a tokenizer of your own.")
         # The user's tokenizer gets the text between the template's own control tokens.
         again: list[int] = []
         for control, run in itertools.groupby(
@@ -230,11 +239,11 @@ class TextModel(TokenModel):
         for chunk in self._model.submit(jobs):
             if chunk.index == 0:  # The reader may leave, and the answer may be far ahead of it.
                 read += chunk.tokens
-                self._context.become(read[-context - 1 : -1])
+                self._context.become([] if jobs[0].pictures else read[-context - 1 : -1])
             yield replace(chunk, text=chunk.text + appended) if chunk.completion else chunk
         self._conclude(jobs)
 
     def _conclude(self, jobs: Sequence[Generation]) -> None:
-        self._context.become(jobs[0].tokens)
+        self._context.become([] if jobs[0].pictures else jobs[0].tokens)  # It holds only tokens.
         if self.verbose and not self._no_perf:
             print(describe_speed(jobs[0].completion), file=sys.stderr)

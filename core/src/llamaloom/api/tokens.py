@@ -3,23 +3,26 @@
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..config.options import GenerationOptions, LoadOptions
+from ..config.engine import EngineOptions
+from ..config.options import GenerationOptions
 from ..config.validation import validate
 from ..engine import saving
 from ..engine.caches import PromptCache
 from ..engine.model import LoadedModel
 from ..engine.reading import Pooling
 from ..engine.state import State
-from ..errors import InputError
-from ..hub import fetch_model, local_model
+from ..errors import InputError, LlamaloomWarning
+from ..hub import fetch_model, find_projector, local_model
 from .arguments import named, passed_on, refuse_pending
 from .callbacks import SomeCallbacks, make_callbacks
+from .companions import with_companions
 from .context import Context
 from .requests import as_text, check_cache, with_constraint
 
@@ -83,14 +86,18 @@ class TokenModel:
         """
         refuse_pending(
             swa_full=swa_full,
-            lora_base=lora_base,
-            lora_scale=lora_scale,
-            lora_path=lora_path,
-            draft_model=draft_model,
             attention_type=kwargs.pop("attention_type", -1),
             f16_kv=kwargs.pop("f16_kv", True),
         )
+        if lora_base:
+            message = "lora_base has no effect: an adapter is never merged into the weights."
+            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+        if lora_path and "lora" in kwargs:
+            raise InputError("lora_path is one adapter, and lora several. Give one of the two.")
         given = {
+            "lora": lora_path or None,
+            "lora_scale": lora_scale,
+            "draft_model": draft_model,
             "n_gpu_layers": n_gpu_layers or 0,
             "split_mode": split_mode
             if isinstance(split_mode, str)
@@ -122,7 +129,7 @@ class TokenModel:
             "cache_type_k": named("type_k", type_k),
             "cache_type_v": named("type_v", type_v),
         }
-        options = validate(LoadOptions, given | kwargs)
+        options = validate(EngineOptions, given | kwargs)
         if not isinstance(model_path, str | os.PathLike):
             raise InputError(f"model_path is {model_path!r:.40}. Give the path of a GGUF file.")
         if tokenizer is not None and not {"tokenize", "detokenize"} <= set(dir(tokenizer)):
@@ -137,6 +144,10 @@ class TokenModel:
         self.chat_format, self.chat_handler, self.spm_infill = chat_format, chat_handler, spm_infill
         self.cache: PromptCache | None = None
         self.model_path = str(local_model(model_path, progress=verbose))
+        if not vocab_only:
+            options = with_companions(
+                options, None if chat_handler else model_path, progress=verbose
+            )
         self._model = LoadedModel(self.model_path, options, vocab_only=vocab_only)
         self._context = Context(self._model, logits_all=logits_all)
 
@@ -155,6 +166,7 @@ class TokenModel:
         """Load `repo[:quant]` from Hugging Face, or the file of it that matches `filename`.
 
         `local_dir` gets real files whatever `local_dir_use_symlinks` says, as in huggingface-hub.
+        Unless a file or a folder is named, the repository's image encoder comes too.
         """
         if not isinstance(repo_id, str):
             raise InputError(f"repo_id is {repo_id!r:.40}. Give a name like 'owner/model'.")
@@ -167,6 +179,11 @@ class TokenModel:
             cache_dir=None if cache_dir is None else Path(cache_dir),
             progress=kwargs.get("verbose", True),
         )
+        chosen = filename or local_dir or cache_dir or kwargs.get("chat_handler")
+        chosen = chosen or kwargs.get("vocab_only") or kwargs.get("mmproj")
+        if not chosen and kwargs.get("mmproj_auto", True):
+            progress = kwargs.get("verbose", True)
+            kwargs["mmproj"] = find_projector(repo_id, revision=revision, progress=progress)
         return cls(path, **kwargs)
 
     def tokenize(self, text: str | bytes, add_bos: bool = True, special: bool = False) -> list[int]:

@@ -7,9 +7,11 @@ from typing import Any
 
 from ..errors import ChatTemplateError, UnsupportedError
 from ..hookspecs import ChatFormat, Message
+from .images import MARK, as_parts
 from .template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "probeQ"}
+_ROLES = ("system", "user", "assistant", "tool")
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOL = {
     "type": "function",
@@ -23,7 +25,7 @@ _RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "probeC", "conte
 class Abilities:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self.takes_parts = functools.cache(self._takes_parts)
+        self._shown = functools.cache(self._show)
 
     @functools.cached_property
     def no_tools(self) -> list[Message] | None:
@@ -64,16 +66,25 @@ class Abilities:
         function = {"name": "probeT", "description": "x", "parameters": listed}
         return bool(self._try([_QUESTION], [{"type": "function", "function": function}]))
 
-    def _takes_parts(self, role: str) -> bool:
-        def rendered(content: Any) -> str:
-            message = {"role": role, "content": content}
-            if role == "tool":
-                return self._exchange("", _RESULT | message)
-            before = [_QUESTION] if role == "assistant" else []
-            return self._try([*before, message, *[_QUESTION] * (role != "user")], self.no_tools)
+    def takes_parts(self, role: str) -> bool:
+        text = self._shown(role, parts=True)
+        return "probeP" in text and (
+            text == self._shown(role, parts=False) or self.needs_parts(role)
+        )
 
-        text = rendered([{"type": "text", "text": "probeP"}])
-        return "probeP" in text and text == rendered("probeP")
+    def needs_parts(self, role: str) -> bool:
+        """Some that are for images show nothing of a plain text."""
+        return "probeP" not in self._shown(role, parts=False) and "probeP" in self._shown(
+            role, parts=True
+        )
+
+    def _show(self, role: str, *, parts: bool) -> str:
+        content = [{"type": "text", "text": "probeP"}] if parts else "probeP"
+        message = {"role": role, "content": content}
+        if role == "tool":
+            return self._exchange("", _RESULT | message)
+        before = [_QUESTION] if role == "assistant" else []
+        return self._try([*before, message, *[_QUESTION] * (role != "user")], self.no_tools)
 
     def _exchange(self, content: str | None, result: Message = _RESULT) -> str:
         call = {"role": "assistant", "content": content, "tool_calls": [_CALL]}
@@ -95,6 +106,7 @@ def fit_messages(
     abilities: Abilities,
     *,
     native: bool,
+    shows_images: bool = False,
 ) -> list[Message]:
     """Unless the format is `native` to the template, tools, calls and results all become text."""
     while [m["role"] for m in messages[:2]] == ["system"] * 2 and not abilities.has_several_systems:
@@ -105,7 +117,7 @@ def fit_messages(
     for message in messages:
         textual = message["role"] == "tool" or "tool_calls" in message
         if isinstance(message["content"], list) and (
-            (textual and not native) or not abilities.takes_parts(message["role"])
+            (textual and not native) or not abilities.takes_parts(_role(message))
         ):
             message["content"] = _text(message)
     if any(m["role"] == "tool" or "tool_calls" in m for m in messages):
@@ -120,6 +132,13 @@ def fit_messages(
     if [m["role"] for m in messages[:2]] == ["system", "user"] and not abilities.has_system:
         told = _text(messages.pop(0))
         messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
+    for message in messages:
+        pictured = shows_images and MARK in str(message["content"])
+        if pictured or (
+            isinstance(message["content"], str) and abilities.needs_parts(_role(message))
+        ):
+            parts = as_parts(message["content"]) if shows_images else None
+            message["content"] = parts or [{"type": "text", "text": message["content"]}]
     return [form.adapt(message) for message in messages]
 
 
@@ -136,6 +155,11 @@ def fit_tools(tools: list[Message], abilities: Abilities) -> list[Message]:
 
     others: list[Message] = fitted(tools)
     return tools if others == tools or abilities.shows_type_lists else others
+
+
+def _role(message: Message) -> str:
+    """Each is tried once and remembered, so those that clients make up count as one."""
+    return str(message["role"]) if message["role"] in _ROLES else "user"
 
 
 def _text(message: Message) -> str:

@@ -73,7 +73,7 @@ def _message(given: Any, where: str) -> Message:
     elif message["role"] == "tool" and not isinstance(content, str):
         message["content"] = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
-        raise UnsupportedError(f"{where} has a part that is no text: not supported yet.")
+        raise UnsupportedError(f"{where} has a part that is neither text nor image: not supported.")
     elif not isinstance(content, str):
         raise InputError(f"{where}['content'] is {content!r:.80}. Give a string.")
     if not isinstance(message.get("reasoning_content", ""), str):

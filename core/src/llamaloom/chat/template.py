@@ -10,6 +10,7 @@ import jinja2
 from ..errors import ChatTemplateError, InputError
 from ..hookspecs import Tokenizer
 from .disguise import Disguise
+from .images import TILE, Layout, encode_around
 from .limits import metered
 from .messages import plain
 from .sandbox import compile_template
@@ -82,28 +83,32 @@ class ChatTemplate(Renderer):
         continue_final_message: bool = False,
         parse_special: bool = False,
         marks: Collection[str] = (),
+        layouts: Sequence[Layout] = (),
         **variables: Any,
     ) -> list[int]:
         """The prompt's tokens, BOS included.
 
         Only the template's own text gives control tokens, unless `parse_special` is set. Nor do
-        users and tools then give the tokens of `marks`.
+        users and tools then give the tokens of `marks`. There is one of `layouts` for each image.
         """
         given = _given(messages, add_generation_prompt, continue_final_message, variables)
         render = functools.partial(self._render, cut=continue_final_message)
         if parse_special:
-            tokens = self._tokenizer.encode(render(given), special=True)
+            encode = functools.partial(self._tokenizer.encode, special=True)
+            tokens = encode_around(render(given), layouts, encode)
         else:
-            tokens = self._encode_guarded(given, render, marks)
+            tokens = self._encode_guarded(given, render, marks, layouts)
         bos = self._tokenizer.bos
         if self._tokenizer.adds_bos and bos is not None:
-            first = next((token for token in tokens if self.spell(token).strip()), None)
+            first = next(
+                (token for token in tokens if token == TILE or self.spell(token).strip()), None
+            )
             if first != bos:
                 tokens.insert(0, bos)
         return tokens
 
     def spell(self, token: int | None) -> str:
-        if token is None:
+        if token is None or token == TILE:
             return ""
         return self._tokenizer.piece(token, special=True).decode(errors="surrogateescape")
 
@@ -113,7 +118,11 @@ class ChatTemplate(Renderer):
         return {text: t for t in self._tokenizer.control_tokens if (text := self.spell(t))}
 
     def _encode_guarded(
-        self, given: dict[str, Any], render: Callable[[dict[str, Any]], str], marks: Collection[str]
+        self,
+        given: dict[str, Any],
+        render: Callable[[dict[str, Any]], str],
+        marks: Collection[str],
+        layouts: Sequence[Layout],
     ) -> list[int]:
         """Encode with as little of the messages hidden as keeps control tokens out of them.
 
@@ -140,7 +149,10 @@ class ChatTemplate(Renderer):
             return (disguise.hide_spellings if name and value.isidentifier() else hide)(value)
 
         def encode(variables: dict[str, Any]) -> list[int]:
-            text, literal = disguise.reveal(render(variables))
+            return encode_around(render(variables), layouts, encode_text)
+
+        def encode_text(disguised: str) -> list[int]:
+            text, literal = disguise.reveal(disguised)
             literal = sorted(literal + marked.hidden_spellings(text))
             return self._tokenizer.encode(marked.reveal(text)[0], special=True, literal=literal)
 

@@ -22,6 +22,7 @@ from ..plugins import Plugins
 from .abilities import Abilities, fit_messages, fit_tools
 from .formats import named_template
 from .grammar import reply_grammar
+from .images import MARK, Layout
 from .marks import Syntax
 from .messages import read_messages, read_tools
 from .reader import ReplyReader
@@ -34,6 +35,7 @@ _TAIL = 32  # The last tokens of a prompt, which tell whether its reasoning is o
 @dataclass(frozen=True)
 class Turn:
     tokens: list[int]
+    """With `images.TILE` for each tile."""
     syntax: Syntax
     frame: Frame
     shown: frozenset[int]
@@ -86,12 +88,22 @@ class Chat:
         self._load = functools.cache(self._compile)
         self._load(self._sources[0])
 
-    def prepare(self, given: Any, options: ChatOptions) -> Turn:
+    def prepare(
+        self,
+        given: Any,
+        options: ChatOptions,
+        *,
+        layouts: Sequence[Layout] = (),
+        placeholders: Sequence[str] = (),
+    ) -> Turn:
+        """For messages from `take_images`: each image's layout, and how templates spell one."""
         messages, tools = read_messages(given), read_tools(options.tools or ())
         callable_tools = _callable(tools, options.tool_choice)
         usual, for_tools = self._sources
         wanted = callable_tools or any("tool_calls" in message for message in messages)
-        template, abilities, own = self._load(for_tools if wanted and for_tools else usual)
+        source = str(for_tools if wanted and for_tools else usual)
+        written = next((one for one in placeholders if one in source), None)
+        template, abilities, own = self._load(source.replace(written, MARK) if written else source)
         form, native = own, bool(own.signs)
         if options.tool_format:
             form = self._formats.load(options.tool_format)
@@ -108,7 +120,9 @@ class Chat:
         offered = list(tools.values()) if callable_tools else []
         shown = offered and native and abilities.shows_tools
         variables = _variables(template, options)
-        fitted = fit_messages(messages, offered, form, abilities, native=native)
+        fitted = fit_messages(
+            messages, offered, form, abilities, native=native, shows_images=bool(written)
+        )
         variables |= {
             "add_generation_prompt": options.add_generation_prompt is not False,
             "continue_final_message": continued,
@@ -116,7 +130,7 @@ class Chat:
         }
         marks = self._marks(form) if wanted else ()
         tokens = template.encode(
-            fitted, parse_special=options.parse_special, marks=marks, **variables
+            fitted, parse_special=options.parse_special, marks=marks, layouts=layouts, **variables
         )
 
         off = variables.get("enable_thinking") is False
@@ -143,7 +157,9 @@ class Chat:
             self._stop,
             budget=0 if off else options.reasoning_budget,
             inline=options.reasoning_format == "none",
-            render=functools.partial(template.render, fitted, **variables),
+            render=lambda: template.render(fitted, **variables).replace(
+                MARK, written or "<__media__>"
+            ),
         )
 
     @property

@@ -1,6 +1,7 @@
 """Makes flags from the pydantic models that declare options, and reads the values back."""
 
 import argparse
+import os
 import re
 import typing
 import warnings
@@ -11,7 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ..config.options import Options
+from ..config.adapters import Scaled
+from ..config.base import Options
 from ..errors import InputError, LlamaloomWarning, UnsupportedError
 from ..hub import fetch_model, local_model
 from . import prompts
@@ -42,6 +44,8 @@ def add_options(
             if files := extra.get("file_flags"):
                 summary = f"read {flags[-1]} from a file"
                 group.add_argument(*files, **common, type=_file_text, metavar="PATH", help=summary)
+            if scaled := extra.get("scaled"):
+                add_scaled(group, scaled, **common)
             if off := extra.get("off"):
                 group.add_argument(*off, **common, action="store_false", help=f"{flags[-1]} off")
 
@@ -65,6 +69,10 @@ def _behaviour(field: FieldInfo, metavar: str) -> dict[str, Any]:
         return {**choice, "help": f"{summary} (default: auto)"}
     if type(None) in typing.get_args(kind) and len(typing.get_args(kind)) == 2:
         [kind] = set(typing.get_args(kind)) - {type(None)}
+    if typing.get_origin(kind) is tuple:
+        return {"nargs": len(metavar.split()), "metavar": tuple(metavar.split()), "help": summary}
+    if kind == list[Scaled]:
+        return {"action": _Files, "metavar": metavar, "help": f"{summary} (may be repeated)"}
     if metavar == "JSON":
         return {"metavar": metavar, "help": summary}
     if typing.get_origin(kind) is list or (metavar and typing.get_origin(kind) is dict):
@@ -120,6 +128,31 @@ class Override(argparse.Action):
             raise argparse.ArgumentError(
                 self, f"{text!r} is not KEY=TYPE:VALUE with int, float, bool or str, like {example}"
             ) from None
+
+
+def add_scaled(group: Any, flags: Iterable[str], **more: Any) -> None:
+    summary = "the same with a scale; also PATH:SCALE,..."
+    group.add_argument(*flags, **more, action=_Files, nargs="+", metavar="PATH SCALE", help=summary)
+
+
+class _Files(argparse.Action):
+    """It collects (path, scale) in order, from both of llama.cpp's forms."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, given: Any, *_: Any
+    ) -> None:
+        pairs: list[Any]
+        if isinstance(given, str):
+            paths = [given] if os.path.exists(given) else given.split(",")
+            pairs = [(path, None) for path in paths]
+        else:
+            pairs = [given] if given[1:] else [one.rsplit(":", 1) for one in given[0].split(",")]
+            try:
+                pairs = [(path, float(scale)) for path, scale in pairs]
+            except ValueError:
+                said = f"{' '.join(given)!r} is neither PATH SCALE nor PATH:SCALE,..."
+                raise argparse.ArgumentError(self, said) from None
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest, None) or ()), *pairs])
 
 
 class _Bias(argparse.Action):
@@ -188,6 +221,21 @@ def add_hub_flags(parser: argparse.ArgumentParser, *, files: bool = True) -> Non
         help="branch, tag or commit; `main` also updates a cached model",
     )
     group.add_argument("--offline", action="store_true", help="use the cache and no network")
+
+
+def hub_access(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `with_companions`."""
+    given = {"token": arguments.hf_token, "offline": arguments.offline, "progress": True}
+    return given | {"revision": arguments.revision}
+
+
+def tolerate_draft_flags(parser: argparse.ArgumentParser) -> None:
+    reason = "the length of a draft follows its measured cost and success"
+    tolerate(parser, "--draft-min= --draft-n-min= --spec-draft-n-min= --draft-p-min=", reason)
+    tolerate(parser, "--spec-draft-p-min=", reason)
+    tolerate(parser, "--spec-type=", "-md, --lookup and -lcs choose the drafters")
+    tolerate(parser, "-td= --threads-draft=", "a draft model runs on the model's threads")
+    refuse(parser, "-lcd= --lookup-cache-dynamic= -mmu= --mmproj-url= --audio=")
 
 
 def find_model(arguments: argparse.Namespace, *, path: str | None, repo: str | None) -> Path:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 
 from ..errors import InputError, LlamaloomWarning
-from .flags import refuse, tolerate
+from .flags import refuse, tolerate, tolerate_draft_flags
 
 _PREFIX = "LLAMA_ARG_"
 _VARIABLES = {
@@ -30,25 +30,19 @@ _TRUTHS |= dict.fromkeys(("0", "false", "off", "no", "disabled"), False)
 
 # A flag that ends in = takes a value.
 _ALWAYS_SO = """-cb --cont-batching --jinja --embedding --embeddings -kvu --kv-unified --no-warmup
-    --n-ctx-cache-auto --no-mmproj --log-prefix --log-timestamps"""
+    --n-ctx-cache-auto --log-prefix --log-timestamps"""
 _WITHOUT_EFFECT = {
     "requests always run together, in one pool of pages": """-nocb --no-cont-batching -no-kvu
         --no-kv-unified -dt= --defrag-thold= -sps= --slot-prompt-similarity= --swa-full
         --cache-reuse= -ctxcp= --ctx-checkpoints= --swa-checkpoints= --cache-idle-slots
         --no-cache-idle-slots""",
-    "speculative decoding is not supported yet": """-md= --model-draft= --draft-model= -hfd=
-        --spec-draft-model= --hf-repo-draft= --draft= --draft-n= --draft-max= --draft-min=
-        --draft-n-min= --draft-p-min= --spec-draft-n-max= --spec-draft-n-min= --spec-type= -ngld=
-        --gpu-layers-draft= --n-gpu-layers-draft= --draft-n-gpu-layers= -cd= --ctx-size-draft=
-        -devd= --device-draft= -lcs= --lookup-cache-static=""",
     "it is not supported": """--no-jinja --warmup --props --prio= --poll= -C= --cpu-mask= -Cr=
         --cpu-range= --cpu-strict= -fit= --fit= -fitc= --fit-ctx= --perf --no-perf -dio --direct-io
         --no-direct-io --no-host --log-colors= -lv= --verbosity= --log-verbosity= --tags=
         --sleep-idle-seconds= --reuse-port -bs --backend-sampling""",
 }
 """The answers are the same without them."""
-_REFUSED = """--lora= --lora-scale= --lora-scaled= --control-vector= --control-vector-scaled= -mm=
-    --mmproj= -sp --special --path= -mu= --model-url= --models-dir=
+_REFUSED = """-sp --special --path= -mu= --model-url= --models-dir=
     --models-preset= --tools= --skip-chat-parsing --reasoning-budget-message="""
 
 
@@ -56,6 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     tolerate(parser, _ALWAYS_SO)
     for reason, flags in _WITHOUT_EFFECT.items():
         tolerate(parser, flags, reason)
+    tolerate_draft_flags(parser)
     refuse(parser, _REFUSED)
 
 

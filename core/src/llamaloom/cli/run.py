@@ -3,26 +3,35 @@
 import argparse
 import contextlib
 import io
+import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from ..api import requests
+from ..api.companions import with_companions
 from ..chat import Chat
 from ..config.chat import ChatOptions, TemplateOptions
-from ..config.options import GenerationOptions, LoadOptions, RequestOptions
+from ..config.engine import EngineOptions
+from ..config.options import GenerationOptions, RequestOptions
 from ..config.validation import validate
 from ..engine.generation import Prompt, Recipe, generations
 from ..engine.model import LoadedModel
 from ..engine.results import describe_speed
 from ..engine.sampling import configure_samplers, sampler_types
 from ..errors import ChatTemplateError, InputError
+from ..modelfile.images import read_image
 from ..plugins import installed_plugins
 from . import flags, prompts, say
 from .prompt_file import PromptFile
 
 _INTERRUPTED = 130
-_CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D quits."
+_CHAT_HELP = (
+    "Ctrl-C stops an answer, /image PATH attaches an image, /clear forgets the conversation, "
+    "/exit or Ctrl-D quits."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
     add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="PATH|URL",
+        help="an image for the prompt (may be repeated)",
+    )
     add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
     own = parser.add_mutually_exclusive_group().add_argument
     own("--chat-template", metavar="NAME", help="a format's name or Jinja, in place of the model's")
@@ -53,13 +69,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_options(parser, "generating", [GenerationOptions])
     flags.add_options(parser, "chatting", [TemplateOptions])
     flags.add_options(parser, "sampling", sampler_types(installed_plugins()))
-    flags.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
+    flags.add_options(parser, "loading", [EngineOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
+    flags.tolerate_draft_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     plugins = installed_plugins()
-    load = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]) | {"n_parallel": 1})
+    load = validate(
+        EngineOptions, flags.given_options(arguments, [EngineOptions]) | {"n_parallel": 1}
+    )
     options = validate(RequestOptions, flags.given_options(arguments, [GenerationOptions]))
     sampling = flags.given_options(arguments, sampler_types(plugins))
     samplers = configure_samplers(plugins, sampling, order=options.samplers)
@@ -69,7 +88,14 @@ def execute(arguments: argparse.Namespace) -> int:
     no_prompt = given == [None, None]
     chat = arguments.interactive or (no_prompt and prompts.at_terminal())
 
+    named = (one for text in arguments.image for one in _split(text))
+    images = list(map(_read_image, named))
+    if images and saved:
+        raise InputError("--prompt-cache cannot keep a prompt with images. Leave it out.")
+
     path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
+    source = arguments.hf_repo or arguments.model
+    load = with_companions(load, source, **flags.hub_access(arguments))
     started = time.perf_counter()
     with contextlib.closing(LoadedModel(path, load)) as model:
         plan = model.runner.plan
@@ -85,6 +111,7 @@ def execute(arguments: argparse.Namespace) -> int:
         template = _template(model, arguments, chat=chat)
         recipe = Recipe(options, samplers, stream=True)
         dialogue = _Dialogue(model, template, chatting, arguments.system_prompt, recipe, saved)
+        dialogue.images += images
         if not chat and arguments.file != "-":
             given.append(prompts.read_text("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
@@ -96,6 +123,18 @@ def execute(arguments: argparse.Namespace) -> int:
         if chat:
             _chat(dialogue, once=arguments.single_turn)
     return 0 if finished or chat else _INTERRUPTED
+
+
+def _split(text: str) -> list[str]:
+    """llama.cpp takes several paths with commas between them."""
+    return [text] if os.path.exists(text) or ":" in text[2:] else text.split(",")
+
+
+def _read_image(source: str) -> bytes:
+    name = f"The image {source!r:.100}"
+    data: bytes = requests.OWN_MEDIA.read(os.path.expanduser(source), name)
+    read_image(data, name=name)  # So that a bad one is reported at once, and by its name.
+    return data
 
 
 def _template(model: LoadedModel, arguments: argparse.Namespace, *, chat: bool) -> Chat | None:
@@ -135,18 +174,30 @@ class _Dialogue:
         self._model, self._template, self._options = model, template, options
         self._recipe, self._saved = recipe, saved
         self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = self._opening
+        self._messages: list[Any] = self._opening
+        self.images: list[bytes] = []
+        """They go with the next message."""
 
     def clear(self) -> None:
-        self._messages = self._opening
+        self._messages, self.images = self._opening, []
+
+    def attach(self, source: str) -> None:
+        if self._model.sight is None or self._saved:
+            raise InputError("Images need an encoder (--mmproj), and no --prompt-cache.")
+        self.images.append(_read_image(source))
 
     def answer(self, text: str) -> bool:
         """Return False if Ctrl-C cut the answer short. What was said of it stays in the history."""
+        model, template, images, self.images = self._model, self._template, self.images, []
         messages = [*self._messages, {"role": "user", "content": text}]
-        model, template = self._model, self._template
-        turn = template.prepare(messages, self._options) if template else None
-        tokens = turn.tokens if turn else model.encode(text, special=True)
-        [job] = generations(model, [Prompt(tokens, reply=turn)], self._recipe)
+        messages = requests.with_images(messages, images)
+        if template:
+            _, prompt = requests.chat_turn(model, template, messages, self._options)
+        elif images:
+            prompt = requests.pictured_prompt(model, text, images)
+        else:
+            prompt = Prompt(model.encode(text, special=True))
+        [job] = generations(model, [prompt], self._recipe)
         call = model.submit([job])
         with _on_interrupt(call.cancel):
             reasoning = False
@@ -167,7 +218,7 @@ class _Dialogue:
             say(f"the answer was cut off: the context of {context} is full (see -c)")
         say(describe_speed(answer))
         if self._saved and (answer.tokens or finished):
-            self._saved.update(model, tokens, job.tokens)
+            self._saved.update(model, prompt.tokens, job.tokens)
         return finished
 
 
@@ -200,6 +251,8 @@ def _chat(dialogue: _Dialogue, *, once: bool) -> None:
                 return
             if line == "/clear":
                 dialogue.clear()
+            elif line.startswith("/image "):
+                dialogue.attach(line.removeprefix("/image ").strip(" '\""))
             elif line:
                 dialogue.answer(line)
                 if once:

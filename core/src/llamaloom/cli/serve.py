@@ -13,12 +13,14 @@ import os
 import signal
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.chat import TemplateOptions
+from ..config.engine import EngineOptions
 from ..config.file import read_config
-from ..config.options import GenerationOptions, LoadOptions
+from ..config.options import GenerationOptions
 from ..config.server import ServerOptions, ServingOptions
 from ..config.validation import validate
 from ..engine.sampling import sampler_types
@@ -61,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-disable", action="store_true", help="log errors only")
     add("-v", "--verbose", "--log-verbose", action="store_true", help="log GET requests too")
     flags.add_options(parser, "defaults of requests", [TemplateOptions, *_sampling_models()])
-    flags.add_options(parser, "loading", [LoadOptions])
+    flags.add_options(parser, "loading", [EngineOptions])
     flags.add_hub_flags(parser)
     llama_server.add_flags(parser)
     parser.set_defaults(parser=parser)
@@ -118,7 +120,7 @@ def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
 
 
 def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = flags.given_options(arguments, [LoadOptions, TemplateOptions, ServingOptions])
+    options = flags.given_options(arguments, [EngineOptions, TemplateOptions, ServingOptions])
     if options.get("n_parallel") == "-1":
         del options["n_parallel"]
     if options.get("cache_ram") == "-1":
@@ -141,7 +143,8 @@ def _lone_offer(
         flags.find_model, arguments, path=arguments.model, repo=arguments.hf_repo
     )
     name = arguments.hf_repo or Path(source).name
-    return make_offer([] if options.get("alias") else [name], source, find, options, sampling)
+    names, access = [] if options.get("alias") else [name], flags.hub_access(arguments)
+    return replace(make_offer(names, source, find, options, sampling), access=access)
 
 
 def _start_log(arguments: argparse.Namespace) -> None:

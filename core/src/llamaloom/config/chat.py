@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from .options import Options, option
+from .base import Options, option
 
 _OURS = {"messages", "tools", "add_generation_prompt", "continue_final_message", "parse_special"}
 

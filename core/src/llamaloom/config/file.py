@@ -9,21 +9,22 @@ from typing import Any
 import tomli
 
 from ..errors import InputError, did_you_mean
+from .adapters import scaled_files
 from .chat import TemplateOptions
-from .options import LoadOptions
+from .engine import EngineOptions
 from .server import ServerOptions, ServingOptions
 from .text import read_text
 
 VERSION = 1
 _MODEL_KEYS = [
     *("source", "sampling"),
-    *LoadOptions.model_fields,
+    *EngineOptions.model_fields,
     *TemplateOptions.model_fields,
     *ServingOptions.model_fields,
 ]
 _PATHS = {
     *("chat_template_file", "api_key_file", "ssl_cert_file", "ssl_key_file"),
-    *("slot_save_path", "mcp_config"),
+    *("slot_save_path", "mcp_config", "media_path", "mmproj", "lookup_cache_static"),
 }
 
 
@@ -52,10 +53,7 @@ def read_config(name: str | os.PathLike[str]) -> ConfigFile:
                 dotted = f"{where}.{key}".lstrip(".")
                 raise InputError(f"{name}: {dotted} is not a key.{did_you_mean(key, known)}")
         return {
-            key: str(path.parent / os.path.expanduser(item))
-            if known and key in _PATHS and isinstance(item, str)
-            else item
-            for key, item in value.items()
+            key: _anchored(key, item, path.parent) if known else item for key, item in value.items()
         }
 
     if (version := document.get("version", VERSION)) != VERSION:
@@ -76,3 +74,19 @@ def read_config(name: str | os.PathLike[str]) -> ConfigFile:
         model["sampling"] = table(model.get("sampling", {}), f"models.{key}.sampling", None)
     server = table(document.get("server", {}), "server", ServerOptions.model_fields)
     return ConfigFile(path, server, models)
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    """With its paths within the folder. A draft model that is not there may be a repository."""
+    if key in ("lora", "control_vector") and isinstance(files := scaled_files(value), list):
+        return [
+            one | {"path": _anchored("path", one.get("path"), folder)} if type(one) is dict else one
+            for one in files
+        ]
+    if not isinstance(value, str) or key not in (*_PATHS, "path", "draft_model"):
+        return value
+    path = str(folder / os.path.expanduser(value))
+    local = (
+        key != "draft_model" or value.endswith(".gguf") or os.path.exists(path.rsplit(":", 1)[0])
+    )
+    return path if local else value

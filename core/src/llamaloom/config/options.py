@@ -4,27 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from .adapters import AdapterOptions, Selection, read_selection
+from .base import Options, option
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 MAX_CONTEXT = 1 << 30
 _WORDS = ("temp", "typ", "tfs")  # Names of stages that their letters could spell.
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
-
-
-def option(
-    default: Any, flags: str, description: str, *, off: str = "", metavar: str = "", **limits: Any
-) -> Any:
-    """A field with its spellings on the command line, which are llama.cpp's.
-
-    The flags in `off` set it to False.
-    """
-    extra: dict[str, Any] = {"flags": flags.split(), "off": off.split(), "metavar": metavar}
-    return Field(default, description=description, json_schema_extra=extra, **limits)
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class DeviceOptions(Options):
@@ -121,7 +109,7 @@ SERVING_OPTIONS = ("n_parallel", "max_queue", "cache_ram")
 """The options for loading that mean nothing to one sequence."""
 
 
-class LoadOptions(DeviceOptions):
+class LoadOptions(AdapterOptions, DeviceOptions):
     n_ctx: int = option(
         0,
         "-c --ctx-size",
@@ -260,3 +248,9 @@ class RequestOptions(GenerationOptions):
         None, ge=0, description="give each token's log-probability, and this many of the likeliest"
     )
     prompt_logprobs: int | None = Field(None, ge=0, description="the same for the prompt")
+    lora: Selection | None = Field(
+        None, description="each adapter's scale, by its index or path; the others are off"
+    )
+    draft_max: int | None = Field(None, ge=0, description="a tighter limit for a draft")
+
+    _read_selection = field_validator("lora", mode="before")(read_selection)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator, model_validator
 
-from .options import Options, option
+from .base import Options, option
 
 
 class ServerOptions(Options):
@@ -58,6 +58,12 @@ class ServerOptions(Options):
     slot_save_path: str | None = option(
         None, "--slot-save-path", "a folder in which slots may be saved", metavar="PATH"
     )
+    media_path: str | None = option(
+        None, "--media-path", "a folder whose images file:// URLs may name", metavar="PATH"
+    )
+    media_host: list[str] = option(
+        [], "--media-host", "hosts that images may be fetched from, or *", metavar="NAME[:PORT],..."
+    )
     slots: bool = option(True, "--slots", "serve GET /slots")
     metrics: bool = option(True, "--metrics", "serve /metrics")
     ui: bool = option(True, "--ui --webui", "serve the chat page")
@@ -71,7 +77,7 @@ class ServerOptions(Options):
         0, "--models-max", "with --config: most models loaded at once; 0 is no limit", ge=0
     )
 
-    @field_validator("api_key", "allowed_host", "allowed_origin", mode="before")
+    @field_validator("api_key", "allowed_host", "allowed_origin", "media_host", mode="before")
     @classmethod
     def _split_texts(cls, value: Any) -> Any:
         return split_commas(value)
@@ -82,6 +88,13 @@ class ServerOptions(Options):
         if not all(re.fullmatch(r"\*|[\w.-]+", name) for name in names):
             raise ValueError("should be names like llm.example.com, with no scheme or port")
         return [name.lower().rstrip(".") for name in names]
+
+    @field_validator("media_host")
+    @classmethod
+    def _check_media_hosts(cls, names: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"(\*|(\*\.)?[\w.-]+)(:\d+)?", name) for name in names):
+            raise ValueError("should be names like example.com or *.example.com, with no scheme")
+        return names
 
     @field_validator("allowed_origin")
     @classmethod

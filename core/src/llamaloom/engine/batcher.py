@@ -3,12 +3,16 @@
 import itertools
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ..errors import ComputeError, ContextOverflowError, InputError, UnsupportedError
-from ..memory import PAGE_SIZE, Batch, common_length
+from ..memory import PAGE_SIZE, Batch, Prefix, common_length
 from ..runtime.runner import Cancelled, Runner
+from .assembling import make_batch, pictures_in
+from .drafting.drafter import DraftFailure
+from .drafting.speculator import Speculator
 from .jobs import Call, Floats, Job
+from .pictures import Picture
 from .sequences import Running, Sequences
 
 # While answers are running, a step takes prompt tokens for about this long, but at least so many.
@@ -21,8 +25,8 @@ _MOST_LOGIT_ROWS = 128  # Of one job in one step. A row has up to a megabyte.
 class Batcher:
     """Calls take turns to start a job. One thread uses this, and others may read `in_flight`."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._plan = runner, runner.plan
+    def __init__(self, runner: Runner, speculator: Speculator | None = None) -> None:
+        self._runner, self._plan, self.speculator = runner, runner.plan, speculator
         self.sequences = Sequences(runner)
         self.in_flight: Mapping[Running, int] = {}
         """The tokens of each job in the step that is being computed."""
@@ -59,8 +63,13 @@ class Batcher:
             self._admit()
         while self._running:
             shares = self._share_out()
-            if self.sequences.make_room({r.sequence: count for r, count in shares.items()}):
-                return self._run(shares)
+            try:
+                drafts = self._drafts(shares)
+            except DraftFailure as failure:
+                blamed = next(running for running in shares if running.job is failure.job)
+                return self._end(blamed, failure.__cause__)
+            if drafts or self.sequences.make_room({r.sequence: n for r, n in shares.items()}):
+                return self._run(shares, drafts)
             if len(self._running) == 1:
                 self._end(self._running[0], ContextOverflowError("The pool has no page left."))
             else:
@@ -142,7 +151,7 @@ class Batcher:
             return None
         for other in self._running:
             most = min(job.wanted.start, other.job.wanted.start)
-            if most > other.length and most >= known + PAGE_SIZE and job.scope == other.job.scope:
+            if most > other.length and most >= known + PAGE_SIZE and job.realm == other.job.realm:
                 shared = min(most, common_length(job.tokens, other.job.tokens))
                 if shared > other.length and shared >= known + PAGE_SIZE:
                     other.stops.add(shared)
@@ -167,16 +176,20 @@ class Batcher:
         together = self._steps == self._woken + 1 and sum(r.left for r in prompts) <= room
         if not together and any(running.left == 1 for running in self._running):
             room = min(room, self._chunk)
+        seer = next((r for r in prompts if r.job.pictures and pictures_in(r, r.left)), None)
         for order, spare in (sorted(prompts, key=lambda r: r.left), room - room // 2), (prompts, 0):
             for running in order:
                 had = shares.get(running, 0)
-                if (more := min(self._longest_chunk(running) - had, room - spare)) > 0:
+                longest = self._longest_chunk(running, sees=running is seer)
+                if (more := min(longest - had, room - spare)) > 0:
                     shares[running], room = had + more, room - more
-        return shares
+        return self._with_whole_picture(shares, seer) if seer else shares
 
-    def _longest_chunk(self, running: Running) -> int:
+    def _longest_chunk(self, running: Running, *, sees: bool) -> int:
+        """A step has at most one picture, because all its jobs wait for the encoder."""
         job = running.job
         ends = [len(job.tokens)]
+        ends += [one.start for one in pictures_in(running, running.left)][sees:][:1]
         if self._runner.pages.recurrent:
             ends += [stop for stop in running.stops if stop > running.length]
         if self._plan.survey.shares_memory and job.wanted.start > running.length + _LEAST_SPARED:
@@ -185,53 +198,92 @@ class Batcher:
             ends.append(max(job.wanted.start, running.length) + _MOST_LOGIT_ROWS)
         return min(ends) - running.length
 
-    def _run(self, shares: dict[Running, int]) -> None:
-        batch, spans = _make_batch(shares)
-        names, started = next(iter(shares)).names, time.perf_counter()
+    def _with_whole_picture(self, shares: dict[Running, int], seer: Running) -> dict[Running, int]:
+        """If tokens that see each other would be parted, other jobs make way for them."""
+        end = seer.length + shares.get(seer, 0)
+        for picture in pictures_in(seer, shares.get(seer, 0)):
+            if picture.together and end < picture.end:
+                whole = picture.end - seer.length
+                if whole > self._plan.batch:
+                    return shares | {seer: picture.start - seer.length}
+                answers = [running for running in shares if running.left == 1]
+                return dict.fromkeys(answers[: self._plan.batch - whole], 1) | {seer: whole}
+        return shares
+
+    def _drafts(self, shares: Mapping[Running, int]) -> dict[Running, list[int]]:
+        """Guesses give way if the pool is short of room."""
+        if not (self.speculator and (drafts := self.speculator.propose(shares))):
+            return {}
+        counts = {r.sequence: count + len(drafts.get(r, ())) for r, count in shares.items()}
+        return drafts if self.sequences.make_room(counts) else {}
+
+    def _run(self, shares: dict[Running, int], drafts: Mapping[Running, list[int]]) -> None:
+        names = next(iter(shares)).names
         self._turns[names] = self._steps = self._steps + 1
+        marks = {running: self.sequences.mark(running) for running in drafts}
         try:
             self.in_flight = shares
             if any(running.job.call.cancelled for running in shares):
-                return
+                raise Cancelled
+            embeddings = self._embed(shares)
+            started = time.perf_counter()
+            batch, spans = make_batch(shares, drafts, embeddings)
             if names and all(running.job.shortlist for running in shares):
                 results = self._runner.read_top(batch)
             else:
                 results = self._runner.read(batch, names)
-        except Cancelled:
-            return
-        except Exception as error:
-            if not isinstance(error, InputError | UnsupportedError):
-                self.fault = error
-            for running in shares:
-                self._end(running, error)
-            return
+        except BaseException as error:
+            for running, mark in marks.items():
+                self.sequences.settle(running, mark)
+            return self._fail(shares, error)
         finally:
             self.in_flight = {}
         self.fault = None
         self.on_step(len(shares))
-        # A step with nothing to read returns before a GPU has done it.
-        if len(batch.tokens) >= _LEAST_CHUNK and (batch.outputs or not self._plan.uses_gpus):
-            rate = len(batch.tokens) / max(time.perf_counter() - started, 1e-6)
-            self._chunk = max(_LEAST_CHUNK, int(rate * _STALL_SECONDS))
+        self._measure(batch, time.perf_counter() - started)
         row = 0
         for (running, count), span in zip(shares.items(), spans, strict=True):
-            self._advance(running, count, span, [rows[row : row + len(span)] for rows in results])
+            own = [rows[row : row + len(span)] for rows in results]
             row += len(span)
+            if running in drafts:
+                self._attempt(running, self._verify, count, drafts[running], own, marks[running])
+            else:
+                self._attempt(running, self._advance, count, span, own)
+        return None
 
-    def _advance(self, running: Running, count: int, span: range, results: list[Floats]) -> None:
-        job = running.job
-        running.length += count
-        running.last_step = self._steps
-        stopped = running.length in running.stops
+    def _embed(self, shares: Mapping[Running, int]) -> dict[Picture, Floats]:
+        embeddings = {}
+        for running, count in shares.items():
+            for picture in pictures_in(running, count) if running.job.pictures else ():
+                try:
+                    embeddings[picture] = picture.embed(running.job.scope)
+                except Exception as error:
+                    self._fail([running], error)
+                    raise Cancelled from None
+        return embeddings
+
+    def _fail(self, jobs: Iterable[Running], error: BaseException) -> None:
+        if not isinstance(error, Cancelled):
+            if not isinstance(error, InputError | UnsupportedError):
+                self.fault = error
+            for running in jobs:
+                self._end(running, error)
+
+    def _measure(self, batch: Batch, seconds: float) -> None:
+        tokens = len(batch.tokens)
+        # A step with nothing to read returns before a GPU has done it.
+        if tokens >= _LEAST_CHUNK and (batch.outputs or not self._plan.uses_gpus):
+            self._chunk = max(_LEAST_CHUNK, int(tokens / max(seconds, 1e-6) * _STALL_SECONDS))
+        # Without its logits a token costs less, but a recurrent model has no other steps to go by.
+        if self.speculator and tokens - len(batch.outputs) <= _LEAST_SPARED * bool(
+            self._plan.states
+        ):
+            self.speculator.costs.note(tokens, seconds)
+
+    def _attempt(self, running: Running, advance: Callable[..., None], *arguments: object) -> None:
+        job, running.last_step = running.job, self._steps
         try:
-            if stopped or count > 1:
-                self.sequences.remember(running, state=stopped)
-            if stopped and running.left and self._runner.pages.checkpointed:
-                self.sequences.offer(running)
-            job.advance(running.length)
-            if span:
-                job.wanted = range(span.stop, job.wanted.stop)
-                job.take(span.start, results)
+            advance(running, *arguments)
         except BaseException as error:
             if isinstance(error, ComputeError):
                 self.fault = error
@@ -243,14 +295,51 @@ class Batcher:
             self._end(running)
         return None
 
+    def _advance(self, running: Running, count: int, span: range, results: list[Floats]) -> None:
+        job = running.job
+        running.length += count
+        stopped = running.length in running.stops
+        if stopped or count > 1:
+            self.sequences.remember(running, state=stopped)
+        if stopped and running.left and self._runner.pages.checkpointed:
+            self.sequences.offer(running)
+        job.advance(running.length)
+        if span:
+            job.wanted = range(span.stop, job.wanted.stop)
+            job.take(span.start, results)
+
+    def _verify(
+        self, running: Running, count: int, draft: list[int], results: list[Floats], mark: Prefix
+    ) -> None:
+        """The job takes row after row, for as long as it adds the token that was guessed."""
+        job, right = running.job, 0
+        running.length += count
+        try:
+            for right, guess in enumerate([*draft, None]):
+                if not running.left:  # Otherwise a grammar has forced the next token already.
+                    job.wanted = range(running.length, running.length)
+                    job.take(running.length - 1, [rows[right : right + 1] for rows in results])
+                if job.rewritten or not running.left or job.tokens[running.length] != guess:
+                    break
+                running.length += 1
+            job.advance(running.length)
+            job.guessed(len(draft), right)
+        finally:
+            self.sequences.settle(running, mark)
+
     def _set_back(self, running: Running) -> None:
         """It will be the next to start, from whatever is left of its memory by then."""
-        self._running.remove(running)
-        self.sequences.release(running)
+        self._release(running)
         call, running.job.reuses = running.job.call, True
         self._waiting.setdefault(call, deque()).appendleft(running.job)
         self._waiting.move_to_end(call, last=False)
         self._deferred.pop(call, None)
+
+    def _release(self, running: Running) -> None:
+        self._running.remove(running)
+        self.sequences.release(running)
+        if self.speculator:
+            self.speculator.release(running)
 
     def _end(self, running: Running, error: BaseException | None = None) -> None:
         job = running.job
@@ -262,27 +351,5 @@ class Batcher:
         except BaseException as raised:
             error = raised
         self.sequences.trim(self._running)  # Before it leaves, so that the latest always stays.
-        self._running.remove(running)
-        self.sequences.release(running)
+        self._release(running)
         job.call.end(job, error)
-
-
-def _make_batch(shares: Mapping[Running, int]) -> tuple[Batch, list[range]]:
-    """With the positions of each job whose results it gives."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    sequences: list[int] = []
-    outputs: list[int] = []
-    segments: list[int] = []
-    sources: list[int] = []
-    spans = []
-    for running, count in shares.items():
-        job, start, end = running.job, running.length, running.length + count
-        spans.append(range(max(start, job.wanted.start), min(end, job.wanted.stop)))
-        outputs += [len(tokens) + position - start for position in spans[-1]]
-        tokens += job.tokens[start:end]
-        positions += range(start, end)
-        sequences += [running.sequence] * count
-        segments += job.segments[start:end] if job.segments else [0] * count
-        sources += [job.source] * count
-    return Batch(tokens, positions, sequences, outputs, segments, sources), spans

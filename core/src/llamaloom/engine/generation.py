@@ -15,6 +15,7 @@ from .caches import PromptCache, recall_from, store_in
 from .jobs import Floats, Job
 from .logprobs import UNPREDICTED, Measured, line_up, measure, measure_among
 from .model import LoadedModel
+from .pictures import Picture
 from .replies import Parts, Reply, ReplyForm
 from .results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from .sampling import SamplerChain
@@ -45,6 +46,8 @@ class Prompt:
     """How many of the first tokens need no log-probability."""
     reply: ReplyForm | None = None
     """For a chat."""
+    pictures: Sequence[Picture] = ()
+    """The tokens have fillers in their places."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ def generations(
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     for number, prompt in enumerate(prompts):
+        if prompt.pictures and (options.context_shift or options.prompt_logprobs is not None):
+            raise UnsupportedError("A prompt with images can be neither shifted nor scored.")
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
         shown = prompt.tokens[:1] if options.context_shift else prompt.tokens
         model.check_length(shown, what=what, spare=(options.max_tokens != 0) + encodes)
@@ -110,6 +115,9 @@ class Generation(Job):
             self.tokens.append(start)
         elif prompt.reply and model.runner.pages.checkpointed:
             self.landmark = _end_of_messages(self.tokens, model.tokenizer.end_tokens)
+        self.pictures, self.scales = prompt.pictures, model.scales(options.lora)
+        for picture in prompt.pictures:
+            self.tokens[picture.start : picture.end] = picture.tokens
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.
         form = prompt.reply
         sampling = SamplerContext(
@@ -124,7 +132,7 @@ class Generation(Job):
         self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
         self._finish: Finish | None = None
-        self._cached = 0
+        self._cached = self._guessed = self._guessed_right = 0
         self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
 
         readers = (
@@ -152,11 +160,12 @@ class Generation(Job):
         cache = self._recipe.cache
         if cache is None:
             return None
-        return recall_from(cache, self._model.identity, self.tokens[: self.wanted.start], known)
+        identity = self._model.identity(self.scales)
+        return recall_from(cache, identity, self.tokens[: self.wanted.start], known)
 
     def keep(self, read: Callable[[], Memory]) -> None:
         if (cache := self._recipe.cache) is not None:
-            store_in(cache, self._model.identity, self.tokens, read())
+            store_in(cache, self._model.identity(self.scales), self.tokens, read())
 
     def start(self, reused: int) -> None:
         if len(self._moments) == 1:
@@ -169,6 +178,19 @@ class Generation(Job):
         self.computed = length
         if self._recipe.progress and len(self._moments) == 2:
             self._send(Parts("", "", []))
+
+    def most_guessed(self) -> int:
+        if len(self._moments) < 3 or not self.wanted:
+            return 0
+        options, most = self._options, self._context - len(self.tokens) - 1
+        if options.max_tokens > 0:
+            said = len(self._history) - len(self._prompt.tokens)
+            most = min(most, options.max_tokens - said - 1)
+        return most if options.draft_max is None else min(most, options.draft_max)
+
+    def guessed(self, count: int, right: int) -> None:
+        self._guessed += count
+        self._guessed_right += right
 
     def take(self, position: int, results: list[Floats]) -> None:
         if len(results) > 1:
@@ -202,7 +224,8 @@ class Generation(Job):
         """Any thread may ask."""
         made, started, first, ended = (*self._moments, *[time.perf_counter()] * 3)[:4]
         asked = len(self._prompt.tokens)
-        usage = Usage(asked, self._cached, len(self._history) - asked)
+        said = len(self._history) - asked
+        usage = Usage(asked, self._cached, said, self._guessed, self._guessed_right)
         return usage, Timings(started - made, first - started, ended - first)
 
     def finish(self) -> None:

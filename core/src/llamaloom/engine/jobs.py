@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..errors import ComputeError, InputError
 from ..runtime.pool import Memory
+from .pictures import Picture
 
 Floats = NDArray[np.float32]
 _END = object()
@@ -30,7 +31,11 @@ class Job:
     """The results that it reads."""
     segments: Sequence[int] | None = None
     scope: Hashable = None
-    """It shares memory only with jobs of the same scope."""
+    """It shares memory only with jobs of the same scope, and the same `scales`."""
+    scales: tuple[float, ...] | None = None
+    """Of the model's adapters. If it is None, submitting sets the usual ones."""
+    pictures: Sequence[Picture] = ()
+    """In order. Their tokens are in no vocabulary."""
     reuses = True
     """Whether it may start from the memory that other jobs left."""
     source = 0
@@ -47,6 +52,25 @@ class Job:
         self.tokens = tokens
         self.wanted = wanted
         """The batcher moves its start past what it hands over. No memory is reused beyond that."""
+
+    @property
+    def realm(self) -> Hashable:
+        """Its part of the prefix cache."""
+        return self.scope, self.scales
+
+    def spelled(self) -> list[int]:
+        """Its tokens, with fillers for those of pictures."""
+        tokens = list(self.tokens)
+        for picture in self.pictures:
+            tokens[picture.start : picture.end] = [picture.filler] * (picture.end - picture.start)
+        return tokens
+
+    def most_guessed(self) -> int:
+        """How many tokens that `take` is going to add may be guessed now."""
+        return 0
+
+    def guessed(self, count: int, right: int) -> None:
+        """So many guesses were checked."""
 
     def recall(self, known: int) -> tuple[Memory, int] | None:
         """Saved memory of more than `known` of its first tokens, and of how many."""

@@ -1,8 +1,12 @@
 """A model that is ready to use: its metadata, its tokenizer, and the worker that runs its jobs."""
 
 import os
+import threading
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from ..config.adapters import Selection
+from ..config.engine import EngineOptions
 from ..config.options import LoadOptions
 from ..errors import ContextOverflowError, InputError, did_you_mean
 from ..modelfile import ModelFile
@@ -10,9 +14,15 @@ from ..modelfile.damage import refuse_damage
 from ..plugins import Plugins, installed_plugins
 from ..runtime.runner import Runner, check_tokens
 from ..runtime.scheduler import make_plan, make_tokenizer
+from .adapters import Scales, identity_with, select
+from .drafting.loading import make_speculator
+from .drafting.speculator import Speculator
 from .jobs import Call, Job
 from .state import identify
 from .worker import Worker
+
+if TYPE_CHECKING:
+    from .sight import Sight
 
 _ABSENT = {
     "logits": "is an embedding or reranking model, and cannot generate. Use a language model.",
@@ -21,6 +31,8 @@ _ABSENT = {
 
 
 class LoadedModel:
+    """It guesses tokens and sees images only if its options are `EngineOptions`."""
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -44,7 +56,16 @@ class LoadedModel:
             self._runner = Runner(self.file, plan) if plan else None
         self.vocab_only = vocab_only
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)
-        self._worker = Worker(self._runner, max_queue=options.max_queue) if self._runner else None
+        self._options, self._attaching = options, threading.Lock()
+        self.sight: Sight | None = None
+        self._worker: Worker | None = None
+        if self._runner:
+            try:
+                speculator = self._equip()
+            except BaseException:
+                self._runner.close()
+                raise
+            self._worker = Worker(self._runner, speculator, max_queue=options.max_queue)
 
     @property
     def runner(self) -> Runner:
@@ -53,12 +74,25 @@ class LoadedModel:
             raise self._no_weights()
         return self._runner
 
-    @property
-    def identity(self) -> str:
-        """What tells its saved states from another model's."""
-        if self.vocab_only:
-            raise self._no_weights()
-        return self._identity
+    def identity(self, scales: Scales | None) -> str:
+        """What tells its saved states from another model's, and from those of other adapters."""
+        runner = self.runner
+        return identity_with(self._identity, runner.plan.adapters, scales or runner.scales)
+
+    def scales(self, chosen: Selection | None) -> Scales:
+        """With None, the usual ones."""
+        return self.runner.scales if chosen is None else select(self.runner.plan.adapters, chosen)
+
+    def see_with(self, path: str | os.PathLike[str]) -> None:
+        """Load an image encoder, unless it has that one."""
+        from .sight import Sight
+
+        assert isinstance(self._options, EngineOptions)
+        with self._attaching:
+            if not self.sight:
+                self.sight = Sight(path, self.runner, self.tokenizer, self.plugins, self._options)
+            elif self.sight.path != os.fspath(path):
+                raise InputError(f"The model has the image encoder {self.sight.path} already.")
 
     @property
     def worker(self) -> Worker:
@@ -67,6 +101,8 @@ class LoadedModel:
         return self._worker
 
     def submit(self, jobs: Sequence[Job]) -> Call:
+        for job in jobs:
+            job.scales = job.scales or self.runner.scales
         return self.worker.submit(jobs)
 
     def run(self, jobs: Sequence[Job]) -> None:
@@ -126,6 +162,13 @@ class LoadedModel:
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
+
+    def _equip(self) -> Speculator | None:
+        if not isinstance(options := self._options, EngineOptions):
+            return None
+        if options.mmproj is not None:
+            self.see_with(options.mmproj)
+        return make_speculator(self.runner, self.tokenizer.vocabulary, self.plugins, options)
 
     def _no_weights(self) -> InputError:
         return InputError(

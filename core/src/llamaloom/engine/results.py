@@ -28,6 +28,9 @@ class Usage:
     """Those of the prompt that were found in memory."""
     completion_tokens: int
     """Without the token that ended the answer."""
+    drafted_tokens: int = field(default=0, compare=False)
+    """Guesses that the model checked. How many are made depends on the machine's speed."""
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -122,4 +125,6 @@ def describe_speed(completion: Completion) -> str:
     return (
         f"prompt: {rate(usage.prompt_tokens - usage.cached_tokens, timings.prompt)}; "
         f"generation: {rate(generating_steps(completion), timings.generation)}"
+        + f"; {usage.accepted_tokens} of {usage.drafted_tokens} guesses were right"
+        * bool(usage.drafted_tokens)
     )

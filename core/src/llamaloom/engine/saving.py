@@ -6,24 +6,34 @@ are then right for whichever kernels load it, and take no room in the file.
 
 from collections.abc import Callable
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..runtime.pool import Memory
+from .adapters import Scales
 from .jobs import Job
 from .model import LoadedModel
+from .pictures import is_pictured
 from .state import Header, State, seal, unseal
 
 
 class Transfer(Job):
     """It puts `memory` into the prefix cache, or if that is None, leaves that of the tokens."""
 
-    def __init__(self, model: LoadedModel, tokens: list[int], memory: Memory | None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        tokens: list[int],
+        memory: Memory | None,
+        scales: Scales | None = None,
+    ) -> None:
+        if is_pictured(tokens):
+            raise UnsupportedError("The state of a prompt with images cannot be saved or loaded.")
         if not model.runner.plan.causal or model.runner.plan.encodes:
             raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
         if tokens:
             model.check_length(tokens, what="The state")
         length = memory.length if memory else max(len(tokens) - 1, 0)
         super().__init__(tokens[:length], range(length, length))
-        self.memory = memory
+        self.memory, self.scales = memory, scales or model.runner.scales
 
     def recall(self, known: int) -> tuple[Memory, int] | None:
         memory = self.memory
@@ -35,23 +45,24 @@ class Transfer(Job):
 
 
 class Forgetting(Job):
-    def __init__(self, model: LoadedModel, tokens: list[int]) -> None:
+    def __init__(self, model: LoadedModel, tokens: list[int], scales: Scales | None) -> None:
         super().__init__([], range(0))
+        self.scales = scales
         self._cache, self._forgotten = model.worker.batcher.sequences.cache, tokens
 
     def start(self, reused: int) -> None:
-        self._cache.forget(self.scope, self._forgotten)
+        self._cache.forget(self.realm, self._forgotten)
 
 
 def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None) -> State:
     """What is no longer in the pool runs again."""
     model.run([job := Transfer(model, tokens, None)])
     assert job.memory
-    return seal(model.identity, tokens, job.memory, seed=seed)
+    return seal(model.identity(job.scales), tokens, job.memory, seed=seed)
 
 
 def load_state(model: LoadedModel, state: State) -> Header:
     """Put its memory into the prefix cache."""
-    header, memory = unseal(state, model.identity)
-    model.run([Transfer(model, model.checked(header.tokens), memory)])
+    header, memory = unseal(state, model.identity(scales := model.runner.scales))
+    model.run([Transfer(model, model.checked(header.tokens), memory, scales)])
     return header

@@ -41,7 +41,7 @@ class Sequences:
     def find(self, job: Job) -> tuple[Prefix, int]:
         """As `PrefixCache.find`."""
         reusable = self._reuse and job.reuses
-        return self.cache.find(job.scope, job.tokens[: job.wanted.start * reusable])
+        return self.cache.find(job.realm, job.tokens[: job.wanted.start * reusable])
 
     def fits(self, job: Job, prefix: Prefix, running: list[Running]) -> bool:
         """Whether the pool holds all their tokens so far, and a page more for each."""
@@ -67,10 +67,25 @@ class Sequences:
         if self._reuse and not running.job.rewritten:
             prefix = self._table.prefix(running.sequence)
             kept = prefix if state else Prefix(prefix.length, prefix.pages)
-            self.cache.add(running.job.scope, running.job.tokens, kept)
+            self.cache.add(running.job.realm, running.job.tokens, kept)
             if windows := self._table.windows:
                 for stop in sorted(running.stops | {running.length * state}):
                     windows.keep(prefix.pages, stop * (stop <= running.length))
+
+    def mark(self, running: Running) -> Prefix:
+        """Before a step with guesses. `settle` must follow, whatever happens."""
+        self._table.states.hold(state := self._table.state(running.sequence))
+        return Prefix(running.length, (), state)
+
+    def settle(self, running: Running, mark: Prefix) -> None:
+        """Drop what ran beyond its length. A recurrent state can only go back to the mark."""
+        table, sequence = self._table, running.sequence
+        if table.recurrent and table.length(sequence) > running.length:
+            running.length = mark.length
+            table.set_state(sequence, mark.state)
+        else:
+            table.states.release(mark.state)
+        table.take_back(sequence, running.length)
 
     def offer(self, running: Running) -> None:
         running.job.keep(lambda: self._runner.pool.read(self._table.prefix(running.sequence)))

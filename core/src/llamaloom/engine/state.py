@@ -28,7 +28,6 @@ PARTIAL_SUFFIX = ".partial"
 _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
 _CHECKSUM_BYTES = 32
-_SAMPLE_BYTES = 256
 
 
 class LaterFormat(StateError):
@@ -136,7 +135,7 @@ def unseal(state: State, model: str) -> tuple[Header, Memory]:
         raise _damaged(state._source, "its sizes do not add up")
     if header.model != model:
         raise StateError(
-            f"{state._source} is of another model, or of other RoPE settings or metadata "
+            f"{state._source} is of another model, or of other adapters, RoPE settings or metadata "
             "overrides. Load it where it was saved, or make it again."
         )
     bounds = itertools.pairwise(itertools.accumulate(header.sizes, initial=start))
@@ -156,10 +155,7 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def identify(file: ModelFile, plan: Plan, options: LoadOptions) -> str:
-    """A digest of what shapes a model's memory. Changing it would orphan every saved state.
-
-    Reading all the weights would take too long, so it takes the start and middle of each tensor.
-    """
+    """A digest of what shapes a model's memory. Changing it would orphan every saved state."""
     settings = {
         key: value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in file.metadata.items()
@@ -167,11 +163,9 @@ def identify(file: ModelFile, plan: Plan, options: LoadOptions) -> str:
     }
     overrides = {f"{plan.architecture}.{k}": v for k, v in options.config_overrides().items()}
     digest = hashlib.sha256(json.dumps(settings | overrides, sort_keys=True, default=str).encode())
-    sample = np.empty(_SAMPLE_BYTES, np.uint8)
-    for name, tensor in sorted(file.tensors.items()):
-        digest.update(json.dumps([name, tensor.type.name, list(tensor.shape)]).encode())
-        for start in 0, tensor.nbytes // 2:
-            digest.update(file.read(tensor, into=sample, start=start).data)
+    digest.update(file.sample())
+    if plan.directions is not None:
+        digest.update(plan.directions.tobytes())
     return digest.hexdigest()
 
 

@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from ..errors import InputError, QueueFullError
 from ..runtime.runner import Runner, closed
 from .batcher import Batcher
+from .drafting.speculator import Speculator
 from .jobs import Call, Job, forked
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 class Worker:
-    def __init__(self, runner: Runner, *, max_queue: int) -> None:
-        self.batcher = Batcher(runner)
+    def __init__(self, runner: Runner, speculator: Speculator | None, *, max_queue: int) -> None:
+        self.batcher = Batcher(runner, speculator)
         self._runner = runner
         self._most_calls = runner.plan.parallel + max_queue
         self._lock = threading.Lock()

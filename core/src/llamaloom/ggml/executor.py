@@ -47,9 +47,19 @@ def spread_over_numa_nodes(device: Device, strategy: str) -> None:
 
 
 class Executor:
-    """`devices` end with the CPU. Of those that could run a node, ggml prefers the first."""
+    """`devices` end with the CPU. Of those that could run a node, ggml prefers the first.
 
-    def __init__(self, devices: Sequence[Device], brake: Brake, *, threads: int) -> None:
+    Two that take turns should share threads, by way of `beside`. Idle ones spin for a while.
+    """
+
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        brake: Brake,
+        *,
+        threads: int,
+        beside: "Executor | None" = None,
+    ) -> None:
         self._backends: dict[Device, Handle] = {}
         for device in devices:
             if not (backend := lib.ggml_backend_dev_init(device.handle, ffi.NULL)):
@@ -61,7 +71,7 @@ class Executor:
         self._device, self._backend = devices[-1], self._backends[devices[-1]]
         self._brake = brake
         self._device.function("ggml_backend_set_abort_callback")(self._backend, *brake.callback())
-        self._most_threads, self._threads = threads, 0
+        self._most_threads, self._threads, self._beside = threads, 0, beside
         self._start_pool()
         self._workspaces: list[Workspace] = []
         self._busy = False
@@ -101,7 +111,7 @@ class Executor:
         for workspace in self._workspaces:
             workspace.close()
         self._free_backends()
-        if self._process == os.getpid():
+        if self._process == os.getpid() and not self._beside:
             self._device.function("ggml_threadpool_free")(self._pool)
         del self._backend, self._pool
 
@@ -111,9 +121,14 @@ class Executor:
 
     def _start_pool(self) -> None:
         """Without a pool, ggml starts and joins its threads for every graph."""
-        settings = ffi.new("struct ggml_threadpool_params *")
-        lib.ggml_threadpool_params_init(settings, self._most_threads)
-        settings.poll = _POLL
-        self._pool = self._device.function("ggml_threadpool_new")(settings)
+        if owner := self._beside:
+            if owner._process != os.getpid():
+                owner._start_pool()
+            self._pool: Handle = owner._pool
+        else:
+            settings = ffi.new("struct ggml_threadpool_params *")
+            lib.ggml_threadpool_params_init(settings, self._most_threads)
+            settings.poll = _POLL
+            self._pool = self._device.function("ggml_threadpool_new")(settings)
         self._device.function("ggml_backend_cpu_set_threadpool")(self._backend, self._pool)
-        self._process = os.getpid()
+        self._process: int = os.getpid()

@@ -73,6 +73,8 @@ class Matrix:
     columns: int
     bias: Node | None = None
     """F32, to add to each row of the product. Experts have none."""
+    bias_by_row: bool = False
+    """Whether the bias has a row for each row of the product. That is how adapters come in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +131,12 @@ class Products(abc.ABC):
     ) -> list[Node]:
         """x @ matrix.T + bias for each matrix. A residual comes with one, and no choices."""
 
+    @abc.abstractmethod
+    def scaled(
+        self, g: Graph, x: Activations, matrix: Matrix, factors: Node, *, residual: Node | None
+    ) -> Node:
+        """Each row of x @ matrix.T times its F32 factor, plus any residual. There is no bias."""
+
     def gelu(self, g: Graph, x: Activations, matrix: Matrix) -> Node | None:
         """The exact GELU of a projection, or None to have it made from `project`."""
         return None
@@ -159,8 +167,8 @@ class Pages:
     key_type: TensorType
     value_type: TensorType
     table: Node
-    """I32. For each token: its position, its sequence's length after this step, and the index in
-    this table at which that sequence's page numbers start. Then those lists of page numbers."""
+    """I32. For each token: its position, how many positions it sees unless the layer is causal,
+    and the index in this table at which its sequence's page numbers start. Then those lists."""
     tokens: int
     longest: int
     """No sequence is longer while this graph is in use."""

@@ -21,7 +21,7 @@ from ..api.callbacks import (
     StoppingCriteriaList,
 )
 from ..api.texts import TextModel
-from ..config.options import LoadOptions
+from ..config.engine import EngineOptions
 from ..engine.jobs import Floats
 from ..engine.reading import POOLINGS, own_pooling
 from ..engine.state import State
@@ -77,7 +77,7 @@ class MinTokensLogitsProcessor(callbacks.MinTokensLogitsProcessor):
 class Llama(TextModel):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         """It takes the arguments of `llamaloom.Llama`, and warns of unknown ones."""
-        known = {*_DEFAULTS, *LoadOptions.model_fields, "attention_type"}
+        known = {*_DEFAULTS, *EngineOptions.model_fields, "attention_type"}
         given = {name: value for name, value in kwargs.items() if value is not None}
         for name in given.keys() - known - _STALE:
             _warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")
@@ -91,7 +91,8 @@ class Llama(TextModel):
         self.n_threads, self.n_threads_batch = (
             (plan.threads, plan.batch_threads) if plan else (0, 0)
         )
-        self.draft_model = self.lora_path = None
+        self.draft_model, self.lora_path = settings["draft_model"], settings["lora_path"]
+        self.lora_base, self.lora_scale = settings["lora_base"], settings["lora_scale"]
         self.tokenizer_ = settings["tokenizer"] or LlamaTokenizer(self)
         for name, default in ("rope_freq_base", 10000), ("rope_freq_scale", 1):
             if settings[name] == default and (own := self._own_rope(name)) != default:

@@ -1,8 +1,10 @@
-"""Chat handlers and formatters. Those for images can be imported, but not yet used."""
+"""Chat handlers and formatters."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from ..api import requests
@@ -11,7 +13,8 @@ from ..chat.formats import named_template
 from ..chat.template import Renderer
 from ..config.chat import ChatOptions
 from ..engine.generation import Prompt
-from ..errors import UnsupportedError
+from ..errors import ModelNotFoundError, UnsupportedError
+from ..hub import fetch_model
 
 _TOOLS = ("functions", "function_call", "tools", "tool_choice")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -108,7 +111,7 @@ def get_chat_completion_handler(name: str) -> Callable[..., Any]:
 
 
 def _handler(
-    source: str, stop: Sequence[str], criteria: list[Any], more: Mapping[str, Any]
+    source: str | None, stop: Sequence[str], criteria: list[Any], more: Mapping[str, Any]
 ) -> LlamaChatCompletionHandler:
     def handle(*, llama: TextModel, messages: Any, **kwargs: Any) -> Any:
         prompt = functools.partial(llama._chat_prompt, requests.make_chat(llama._model, source))
@@ -126,13 +129,57 @@ def _adding(arguments: Mapping[str, Any], **lists: Any) -> dict[str, Any]:
 
 
 class Llava15ChatHandler:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(f"{type(self).__name__}: images are not supported yet.")
+    """It gives the model an image encoder, and chats in LLaVA 1.5's format."""
+
+    DEFAULT_SYSTEM_MESSAGE: str | None = (
+        "A chat between a curious human and an artificial intelligence assistant.  The assistant "
+        "gives helpful, detailed, and polite answers to the human's questions."
+    )
+    CHAT_FORMAT: str | None = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}"
+        "{% else %}{{ '\\n' ~ m.role | upper ~ ': ' ~ m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '\\nASSISTANT:' }}{% endif %}"
+    )
+    """None is the model's own template."""
+
+    def __init__(self, clip_model_path: str | os.PathLike[str], verbose: bool = True) -> None:
+        if not os.path.isfile(clip_model_path):
+            raise ModelNotFoundError(f"The image encoder {clip_model_path} does not exist.")
+        self.clip_model_path, self.verbose = os.fspath(clip_model_path), verbose
+
+    def __call__(self, *, llama: TextModel, messages: Any, **kwargs: Any) -> Any:
+        llama._model.see_with(self.clip_model_path)
+        told = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages)
+        if self.DEFAULT_SYSTEM_MESSAGE and not told:
+            messages = [{"role": "system", "content": self.DEFAULT_SYSTEM_MESSAGE}, *messages]
+        return _handler(self.CHAT_FORMAT, [], [], {})(llama=llama, messages=messages, **kwargs)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> "Llava15ChatHandler":
-        return cls()
+    def from_pretrained(
+        cls,
+        repo_id: str,
+        filename: str | None,
+        local_dir: str | os.PathLike[str] | None = None,
+        local_dir_use_symlinks: bool | str = "auto",
+        cache_dir: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> "Llava15ChatHandler":
+        path = fetch_model(
+            repo_id,
+            filename=filename or "*mmproj*",
+            local_dir=None if local_dir is None else Path(local_dir),
+            cache_dir=None if cache_dir is None else Path(cache_dir),
+            progress=kwargs.get("verbose", True),
+        )
+        return cls(path, **kwargs)
+
+
+class MTMDChatHandler(Llava15ChatHandler):
+    """For any supported encoder, with the model's own template."""
+
+    DEFAULT_SYSTEM_MESSAGE = CHAT_FORMAT = None
 
 
 class Llava16ChatHandler(Llava15ChatHandler):
-    pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError("LLaVA 1.6's tiling is not supported. Use LLaVA 1.5.")

@@ -1,6 +1,6 @@
 """Where each sequence's tokens live in the pool. Bookkeeping only: no tensor is touched."""
 
-from .batch import Batch, Step
+from .batch import Batch, Embedded, Step
 from .frames import Frames
 from .pages import PAGE_SIZE, PageTable, Prefix, pages_for
 from .prefixes import PrefixCache, common_length
@@ -9,6 +9,7 @@ from .windows import Windows
 __all__ = [
     "PAGE_SIZE",
     "Batch",
+    "Embedded",
     "Frames",
     "PageTable",
     "Prefix",

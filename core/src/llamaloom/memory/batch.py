@@ -15,6 +15,17 @@ from .pages import PAGE_SIZE, PageTable
 from .windows import Windows
 
 
+class Embedded(NamedTuple):
+    """Rows of a batch that are part of an image."""
+
+    row: int
+    """The first."""
+    values: NDArray[np.float32]
+    """(rows, depth * width): what enters the first block, then what is added after each next."""
+    together: bool
+    """Whether they all see each other."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """One entry for each token. A sequence's come in order, and if it is recurrent, together."""
@@ -28,6 +39,11 @@ class Batch:
     """Which text of a pair each token is in. By default, the first."""
     sources: Sequence[int] | None = None
     """For an encoder-decoder: how many first tokens of each token's sequence are the encoder's."""
+    scales: Sequence[tuple[float, ...]] | None = None
+    """For each token, the scale of each adapter. By default, those that they were loaded with."""
+    embedded: Sequence[Embedded] = ()
+    places: Sequence[tuple[int, int, int]] | None = None
+    """Each token's time, row and column for RoPE, if images have made them leave its position."""
 
     def rows_by_sequence(self) -> dict[int, list[int]]:
         rows: dict[int, list[int]] = {}
@@ -61,7 +77,8 @@ class Step:
         self.positions = array("i", batch.positions)
         self.outputs = array("i", batch.outputs)
         self.segments = array("i", batch.segments or [0] * len(self.tokens))
-        self.sources = batch.sources
+        self.sources, self.embedded, self.places = batch.sources, batch.embedded, batch.places
+        self.scales = batch.scales or ()
         self.copies = table.extend({sequence: len(own) for sequence, own in rows.items()})
         """Pages to copy before the step runs, each (from, to)."""
         self.members = [Member(s, own, table.pages(s)) for s, own in rows.items()]
@@ -101,6 +118,23 @@ class Step:
         """All that these sequences hold lies in the slots before this one."""
         return PAGE_SIZE * (1 + max([max(member.pages) for member in self.members]))
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether some tokens see later ones even in causal layers."""
+        return any(part.together for part in self.embedded) if self.embedded else False
+
+    def horizons(self) -> list[int]:
+        """How many positions each token sees in a causal layer."""
+        ends = [position + 1 for position in self.positions]
+        for row, values, together in self.embedded:
+            if together:
+                ends[row : row + len(values)] = [ends[row + len(values) - 1]] * len(values)
+        return ends
+
+    def times(self) -> "array[int]":
+        """The positions as RoPE counts them."""
+        return array("i", [place[0] for place in self.places]) if self.places else self.positions
+
     def page_table(self, size: int) -> "array[int]":
         """As `hookspecs.kernels.Pages` describes it, padded to `size`."""
         table = [0] * (3 * len(self.tokens))
@@ -109,6 +143,8 @@ class Step:
             for row in rows:
                 table[3 * row : 3 * row + 3] = self.positions[row], length, start
             table += pages
+        if self.looks_ahead:
+            table[1 : 3 * len(self.tokens) : 3] = self.horizons()
         padded = array("i", table)
         padded.frombytes(bytes(4 * (size - len(table))))
         return padded
@@ -118,8 +154,9 @@ class Step:
     ) -> NDArray[np.bool_]:
         """(tokens, slots): whether the slot holds a token of its sequence that this token sees."""
         visible = np.empty((len(self.tokens), slots), np.bool_)
-        for rows, held, own in self._places(slots):
-            seen = held <= (own if causal else own[-1:])
+        horizons = np.array(self.horizons())
+        for rows, held, own in self._holdings(slots):
+            seen = held < horizons[rows, None] if causal else held <= own[-1:]
             if sees and self.sources:
                 source = held < self.sources[rows[0]]
                 seen = source if sees == "source" else seen & ~source
@@ -129,11 +166,11 @@ class Step:
     def ahead(self, slots: int) -> NDArray[np.int32]:
         """(tokens, slots): how far the slot's token is ahead of this one, if it is visible."""
         distances = np.empty((len(self.tokens), slots), np.int32)
-        for rows, held, own in self._places(slots):
+        for rows, held, own in self._holdings(slots):
             distances[rows] = held - own
         return distances
 
-    def _places(
+    def _holdings(
         self, slots: int
     ) -> Iterator[tuple[list[int], NDArray[np.int32], NDArray[np.int32]]]:
         """Each sequence's rows, the position that each slot holds of it, and the rows' own."""

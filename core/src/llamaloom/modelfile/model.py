@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import mmap
 import os
 import re
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from ..errors import InputError, ModelFileError, ModelNotFoundError
 from .header import TensorInfo, read_encoded, read_header
 
+_SAMPLE_BYTES = 256
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -67,6 +69,14 @@ class ModelFile:
                 raise ModelFileError(f"{tensor.path} shrank while it was being read. Try again.")
             rest, offset = rest[count:], offset + count
         return data
+
+    def sample(self) -> bytes:
+        """To tell files apart quickly: each tensor's description, start and middle."""
+        parts, some = [], np.empty(_SAMPLE_BYTES, np.uint8)
+        for name, tensor in sorted(self.tensors.items()):
+            parts.append(json.dumps([name, tensor.type.name, list(tensor.shape)]).encode())
+            parts += [self.read(tensor, some, start=at).tobytes() for at in (0, tensor.nbytes // 2)]
+        return b"".join(parts)
 
     def encoded_metadata(self) -> dict[str, bytes]:
         """For a copy that keeps each value's type. It is without the overrides."""

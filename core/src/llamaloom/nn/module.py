@@ -12,6 +12,9 @@ _Layer = TypeVar("_Layer", bound="Module")
 
 calls: ContextVar[list[tuple["Module", Any]] | None] = ContextVar("calls", default=None)
 """If set, each module that runs is noted here with its result. That is what names the results."""
+Edit = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+edits: ContextVar[Mapping["Module", Edit] | None] = ContextVar("edits", default=None)
+"""If set, what the first argument and the result of some modules go through."""
 
 
 def note(module: "Module", result: Any) -> None:
@@ -54,7 +57,11 @@ class Module:
 
         @functools.wraps(forward)
         def noted(self: Module, *arguments: Any, **options: Any) -> Any:
-            result = forward(self, *arguments, **options)
+            if (edited := edits.get()) and self in edited and type(self).__call__ is noted:
+                before, after = edited[self]
+                result = after(forward(self, before(arguments[0]), *arguments[1:], **options))
+            else:
+                result = forward(self, *arguments, **options)
             note(self, result)
             return result
 

@@ -1,7 +1,7 @@
 """Rotary position embedding, with linear, YaRN, Llama 3 and LongRoPE scaling."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ class Rope(Module):
         self.magnitude = config.rope_magnitude
         """On top of the 1 + 0.1 ln(stretch) that YaRN applies."""
         self.weight: Weight | None = Weight(self.size // 2, optional=True)
+        self.axes: NDArray[np.intp] | None = None
+        """For each pair, whether it turns with an image's time (0), row (1) or column (2)."""
         self._divisors: NDArray[np.float32] | None = None
 
     def divisors(self, context: int) -> Weight | NDArray[np.float32] | None:
@@ -45,6 +47,13 @@ class Rope(Module):
             self._divisors = (1 / (kept + (1 - kept) / self.stretch)).astype(np.float32)
             self.magnitude *= 1 + 0.1 * math.log(self.stretch)
             self.stretch, self.yarn_mix = 1.0, 0.0
+        return self
+
+    def take_turns(self, sections: Sequence[int]) -> "Rope":
+        """Interleaved M-RoPE: the three axes take turns, each until it has its section's pairs."""
+        if len(sections) >= 3:
+            turn, axis = np.divmod(np.arange(self.size // 2), 3)
+            self.axes = np.where(turn < np.array(sections)[axis], axis, 0)
         return self
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:

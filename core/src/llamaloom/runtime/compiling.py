@@ -12,9 +12,9 @@ from ..ggml.library import Handle
 from ..ggml.types import I32
 from ..ggml.workspace import Work
 from ..memory import Step
-from . import recurrent, tallying
+from . import recurrent, stream, tallying
 from .attention import Rows
-from .graph import Graph
+from .graph import Graph, Term
 from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
 from .parts import subjects
 from .plan import Plan, members
@@ -40,6 +40,11 @@ class Shape(NamedTuple):
     top: bool = False
     """In place of the logits, give the plan's `top` largest and then their tokens."""
     tally: bool = False
+    adapters: tuple[int, ...] = ()
+    """Those that some token uses."""
+    depth: int = 0
+    """Of the embeddings of images, if there are any."""
+    looks_ahead: bool = False
 
 
 class Moves(NamedTuple):
@@ -69,7 +74,7 @@ class Compiler:
     """`stored` has each weight's tensor, and each layer's memory."""
 
     def __init__(self, plan: Plan, stored: Mapping[object, Handle]) -> None:
-        self._plan, self._stored = plan, stored
+        self._plan, self._stored, self._width = plan, stored, plan.model.config.width
         self._attentions = list(dict.fromkeys(plan.attentions.values()))
         self._exact_sums = {
             weight
@@ -78,18 +83,33 @@ class Compiler:
             and plan.machine.backends[members(device)[0]].backend.rough_sums
             and p.type.block == 1
         }
-        self._rules = RULES | recurrent.RULES | {"tally": tallying.rule}
+        self._rules = (
+            RULES | recurrent.RULES | stream.rules(plan.directions) | {"tally": tallying.rule}
+        )
         for attention in self._attentions:
             self._rules |= attention.rules
         if len(self._attentions) > 1:
             self._rules |= {op: self._by_layer(op) for op in ("remember", "attend")}
         if plan.products:
-            self._rules |= OwnProducts(plan.products, plan.placements).rules
+            self._rules |= OwnProducts(plan.products, plan.all_placements).rules
 
     def shape_of(self, step: Step, names: tuple[str, ...], *, top: bool, tally: bool) -> Shape:
         extents = tuple([attention.extent(attention.seen(step)) for attention in self._attentions])
         counts = len(step.tokens), len(step.outputs)
-        return Shape(*counts, names, extents, step.rectangles(), top, tally)
+        used = zip(*set(step.scales), strict=True)
+        adapters = tuple([index for index, scales in enumerate(used) if any(scales)])
+        depth = step.embedded[0].values.shape[1] // self._width if step.embedded else 0
+        return Shape(
+            *counts,
+            names,
+            extents,
+            step.rectangles(),
+            top,
+            tally,
+            adapters,
+            depth,
+            step.looks_ahead,
+        )
 
     def largest_shapes(self) -> tuple[Shape, Shape]:
         """Of a step of one token, and of a step of many."""
@@ -98,16 +118,20 @@ class Compiler:
         names, extents = (plan.survey.result,), tuple(map(plan.slots_of, self._attentions))
         answers = min(plan.parallel, tokens) - 1
         rectangles = (((answers, 1),) if answers else ()) + ((1, tokens - answers),)
-        return (
-            Shape(1, 1, names, extents, ((1, 1),) if plan.states else (), bool(plan.top)),
-            Shape(tokens, tokens, names, extents, rectangles if plan.states else ()),
-        )
+        single = Shape(1, 1, names, extents, ((1, 1),) if plan.states else (), bool(plan.top))
+        many = Shape(tokens, tokens, names, extents, rectangles if plan.states else ())
+        adapters = tuple(range(len(plan.adapters)))
+        return single._replace(adapters=adapters), many._replace(adapters=adapters)
 
     def step(self, shape: Shape) -> Compiled:
         plan, several = self._plan, len(self._plan.devices) > 1
-        traced = trace(
-            plan.model, shape.names, tokens=shape.tokens, outputs=shape.outputs, tally=shape.tally
-        )
+        with stream.edited(plan.model, plan.directions, shape.depth):
+            counts = {"tokens": shape.tokens, "outputs": shape.outputs}
+            traced = trace(plan.model, shape.names, **counts, tally=shape.tally)
+        terms: dict[nn.Weight, list[Term]] = {}
+        for index in shape.adapters:
+            for weight, term in plan.adapters[index].terms.items():
+                terms.setdefault(weight, []).append(term)
         parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
         graph = Graph(
             _MOST_TENSORS_PER_OPERATION * (parts + len(self._stored)),
@@ -118,6 +142,9 @@ class Compiler:
             rectangles=shape.rectangles,
             on_gpus=plan.uses_gpus,
             exact_sums=self._exact_sums,
+            terms=terms,
+            spatial=bool(shape.depth),
+            looks_ahead=shape.looks_ahead,
         )
         spans: dict[nn.Tensor, range] = {}
         values = lower(graph, traced.operations, self._rules, spans if several else None)

@@ -1,17 +1,30 @@
 """A ggml graph in the making: what its operations draw on, and the inputs that they declare."""
 
-from collections.abc import Callable, Container, Mapping
-from typing import Any
+from array import array
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .. import nn
 from ..errors import PluginError
 from ..ggml import buffers
 from ..ggml.arena import Arena, Shape
 from ..ggml.library import Handle
-from ..ggml.types import TensorType
+from ..ggml.types import F32, TensorType
 
 Fill = Callable[[Any], buffers.Data]
 """From a step, or whatever else the graph is run for."""
+
+
+class Term(NamedTuple):
+    """An adapter's part of a weight: b @ a, times the factor and each token's scale."""
+
+    a: nn.Weight
+    b: nn.Weight
+    factor: float
+    adapter: int
 
 
 class Graph(Arena):
@@ -26,6 +39,9 @@ class Graph(Arena):
         rectangles: tuple[tuple[int, int], ...] = (),
         on_gpus: bool = False,
         exact_sums: Container[nn.Weight] = (),
+        terms: Mapping[nn.Weight, Sequence[Term]] | None = None,
+        spatial: bool = False,
+        looks_ahead: bool = False,
     ) -> None:
         super().__init__(capacity + len(stored))
         self.extents = extents or {}
@@ -33,6 +49,10 @@ class Graph(Arena):
         self.on_gpus = on_gpus
         self.exact_sums = exact_sums
         """The weights whose products must be asked to be summed in F32."""
+        self.terms = terms or {}
+        """Of the adapters that some token uses."""
+        self.spatial, self.looks_ahead = spatial, looks_ahead
+        """Whether the steps have images whose tokens have three axes, or see each other."""
         self.threads = threads
         self.context_length = context_length
         self.rectangles = rectangles
@@ -57,6 +77,20 @@ class Graph(Arena):
         if name not in self._inputs:
             self._inputs[name] = self.input(kind, shape, name=name), fill
         return self._inputs[name][0]
+
+    def constant(self, name: str, values: NDArray[Any]) -> Handle:
+        data = np.ascontiguousarray(values, np.float32)
+        return self.step_input(name, F32, data.shape, lambda _: data)
+
+    def factors(self, term: Term, rows: int) -> Handle:
+        """(rows, 1). Fewer rows than a step has tokens are its outputs."""
+
+        def fill(step: Any) -> buffers.Data:
+            scales = step.scales
+            wanted = scales if len(scales) == rows else [scales[row] for row in step.outputs]
+            return array("f", [each[term.adapter] * term.factor for each in wanted])
+
+        return self.step_input(f"{rows} of {term.adapter}, {term.factor}", F32, (rows, 1), fill)
 
     def fill_inputs(self, step: object) -> None:
         for tensor, fill in self._inputs.values():

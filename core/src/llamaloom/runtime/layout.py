@@ -10,6 +10,7 @@ from ..ggml import probes
 from ..ggml.devices import Device
 from ..memory import PAGE_SIZE
 from ..modelfile import ModelFile
+from .adapters import read_adapters
 from .attention import BLOCK, whole_blocks
 from .binding import architecture_name
 from .fitting import Choice, Size
@@ -17,6 +18,7 @@ from .machine import Machine
 from .parts import batch_shares, divide
 from .placing import Placed, Placer
 from .plan import Plan, members
+from .stream import read_control_vectors
 from .tracing import survey
 
 _MOST_THREADS = 512  # ggml's limit.
@@ -44,6 +46,8 @@ class Layout:
         self._model, self._file, self._machine, self._options = model, file, machine, options
         self._row_shares = row_shares
         self.parts, self.survey = divide(model), survey(model)
+        self._adapters = read_adapters(model, architecture_name(file), options)
+        self._directions = read_control_vectors(model, options)
         self._placer = Placer(file, self.parts, machine, options, row_shares=row_shares)
         self._batch = min(options.n_batch, options.n_ubatch)
         self._helper = self._placer.helper(self._batch)
@@ -148,6 +152,8 @@ class Layout:
             batch_threads=self._batch_threads,
             lock=options.use_mlock,
             numa=options.numa,
+            adapters=self._adapters,
+            directions=self._directions,
             warnings=list(placed.refusals),
         )
 

@@ -14,11 +14,11 @@ from ..ggml.library import Handle
 from ..ggml.types import F32, I32
 from ..nn import Tensor
 from .graph import Graph
+from .rotating import rotate
 
 Rule = Callable[..., Any]
 """A function of the graph, an operation, and what the operation's inputs became."""
 _Rule = TypeVar("_Rule", bound=Rule)
-_ROPE_INTERLEAVED, _ROPE_HALVES = 0, 2
 _MOST_ADDED_EXPERTS = 32
 _TINY = 1e-20
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
@@ -74,7 +74,31 @@ def lower(
 
 def _product(g: Graph, op: str, weight: nn.Weight, *inputs: Handle) -> Handle:
     product = g.op(op, g.stored(weight), *inputs)
-    return g.in_f32(product) if weight in g.exact_sums else product
+    return adapted(g, weight, g.in_f32(product) if weight in g.exact_sums else product, *inputs)
+
+
+def adapted(g: Graph, weight: nn.Weight, product: Handle, x: Handle, *chosen: Handle) -> Handle:
+    """With what adapters add to it. For experts, `chosen` is given and the tokens are outermost."""
+    op, rows = ("mul_mat_id", x.ne[2]) if chosen else ("mul_mat", x.ne[1])
+    for term in g.terms.get(weight, ()):
+        factors = g.factors(term, rows)
+        low = g.in_f32(g.op(op, g.stored(term.a), x, *chosen))
+        low = g.op("mul", low, g.reshape(factors, (rows, 1, 1)) if chosen else factors)
+        product = g.op("add", product, g.in_f32(g.op(op, g.stored(term.b), low, *chosen)))
+    return product
+
+
+def adapted_rows(g: Graph, node: Tensor, rows: Handle, numbers: Handle) -> Handle:
+    """The same for an embedding."""
+    for term in g.terms.get(node.subject.weight, ()):
+        low = g.op("get_rows", g.stored(term.a), numbers)
+        low = g.op("mul", low, g.factors(term, node.shape[0]))
+        rows = g.op("add", rows, g.product_in_f32(g.stored(term.b), low))
+    return rows
+
+
+def _embed(g: Graph, node: Tensor, numbers: Handle) -> Handle:
+    return adapted_rows(g, node, g.op("get_rows", g.stored(node.subject.weight), numbers), numbers)
 
 
 def linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
@@ -82,10 +106,14 @@ def linear(g: Graph, layer: nn.Linear, x: Handle) -> Handle:
     return y if layer.bias is None else g.op("add", y, g.stored(layer.bias))
 
 
-def expert_product(g: Graph, node: Tensor, layer: nn.Experts, x: Handle, chosen: Handle) -> Handle:
+def by_token(g: Graph, node: Tensor, x: Handle) -> Handle:
+    """The input of some experts, with a row for all of a token's choices or for each."""
     tokens, *used, width = node.inputs[0].shape
-    x = g.reshape(x, (tokens, math.prod(used), width))
-    return _product(g, "mul_mat_id", layer.weight, x, chosen)
+    return g.reshape(x, (tokens, math.prod(used), width))
+
+
+def expert_product(g: Graph, node: Tensor, layer: nn.Experts, x: Handle, chosen: Handle) -> Handle:
+    return _product(g, "mul_mat_id", layer.weight, by_token(g, node, x), chosen)
 
 
 def _gate(g: Graph, node: Tensor, x: Handle) -> Handle:
@@ -94,7 +122,7 @@ def _gate(g: Graph, node: Tensor, x: Handle) -> Handle:
 
 def _expert_gate(g: Graph, node: Tensor, x: Handle, chosen: Handle) -> Handle:
     # CUDA fuses the three only if both products have the very same input.
-    x = g.reshape(x, (node.shape[0], 1, node.inputs[0].shape[-1]))
+    x = by_token(g, node, x)
     both = (_product(g, "mul_mat_id", layer.weight, x, chosen) for layer in node.subject)
     return g.op("swiglu_split", *both)
 
@@ -163,32 +191,6 @@ def _slice(g: Graph, node: Tensor, x: Handle) -> Handle:
     return g.reshape(part, node.shape)
 
 
-def _rope(g: Graph, node: Tensor, x: Handle, positions: Handle) -> Handle:
-    return rotate(g, node.subject, x, positions, interleaved=node.subject.interleaved)
-
-
-def rotate(g: Graph, rope: nn.Rope, x: Handle, positions: Handle, *, interleaved: bool) -> Handle:
-    divisors = rope.divisors(g.context_length)
-    if isinstance(divisors, np.ndarray):
-        table = g.step_input(f"divisors {id(rope)}", F32, divisors.shape, lambda _: divisors)
-    else:
-        table = divisors and g.stored(divisors)
-    return g.op(
-        "rope_ext",
-        x,
-        positions,
-        table,
-        rope.size,
-        _ROPE_INTERLEAVED if interleaved else _ROPE_HALVES,
-        rope.trained_context,
-        rope.base,
-        1 / rope.stretch,
-        rope.yarn_mix,
-        rope.magnitude,
-        *rope.yarn_betas,
-    )
-
-
 def _by_head(g: Graph, node: Tensor, x: Handle) -> Handle:
     product = _product(g, "mul_mat", node.subject.weight, g.op("cont", g.swap_outer(x)))
     return g.reshape(g.swap_outer(product), node.shape)
@@ -228,9 +230,9 @@ def _select(g: Graph, node: Tensor, x: Handle) -> Handle:
 
 RULES: dict[str, Rule] = {
     "tokens": lambda g, node: g.step_input("tokens", I32, node.shape, lambda s: s.tokens),
-    "positions": lambda g, node: g.step_input("positions", I32, node.shape, lambda s: s.positions),
+    "positions": lambda g, node: g.step_input("positions", I32, node.shape, lambda s: s.times()),
     "segments": lambda g, node: g.step_input("segments", I32, node.shape, lambda s: s.segments),
-    "embed": lambda g, node, tokens: g.op("get_rows", g.stored(node.subject.weight), tokens),
+    "embed": _embed,
     "add": lambda g, node, a, b: g.op("add", a, b),
     "multiply": lambda g, node, a, b: g.op("mul", a, b),
     "add_weight": lambda g, node, x: g.op("add", x, g.stored(node.subject)),
@@ -262,6 +264,8 @@ RULES: dict[str, Rule] = {
     "text_mean": _text_mean,
     "recall": lambda g, node: g.stored(node.subject),
     "rms_norm": _rms_norm,
-    "rope": _rope,
+    "rope": lambda g, node, x, positions: rotate(
+        g, node.subject, x, positions, interleaved=node.subject.interleaved
+    ),
     "select": _select,
 }

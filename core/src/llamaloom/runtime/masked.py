@@ -25,7 +25,7 @@ def _spread(g: Graph, x: Handle, kind: TensorType, shape: Shape) -> Handle:
     if kind.block == 1:
         return x
     values = hadamard(shape[-1])
-    matrix = g.step_input(f"hadamard {len(values)}", F32, values.shape, lambda _: values)
+    matrix = g.constant(f"hadamard {len(values)}", values)
     runs = g.reshape(x, (math.prod(shape) // len(values), len(values)))
     return g.reshape(g.product_in_f32(matrix, runs), shape)
 

@@ -26,7 +26,7 @@ def measure(plan: Plan) -> Measurement:
     working: Counter[Device] = Counter()
     fallbacks = []
     with ExitStack() as resources:
-        arena = Arena(len(plan.placements) + 2 * len(plan.stores))
+        arena = Arena(len(plan.all_placements) + 2 * len(plan.stores))
         compiler = Compiler(plan, _pretend(plan, arena, resources))
         executor = resources.enter_context(closing(Executor(plan.devices, Brake(), threads=1)))
         for compiled in filter(
@@ -51,7 +51,7 @@ def _pretend(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Han
         return buffers[buffer_type, weights].place(tensor)
 
     stored: dict[object, Handle] = {}
-    for weight, p in plan.placements.items():
+    for weight, p in plan.all_placements.items():
         buffer_type = p.buffer_type or (p.device or plan.device).buffer_type()
         stored[weight] = place(arena.tensor(p.type, p.stored_shape), buffer_type, weights=True)
     for layer, stores in plan.stores.items():

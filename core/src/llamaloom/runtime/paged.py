@@ -1,5 +1,6 @@
 """Attention on a backend's own kernels, which read the page table and apply RoPE themselves."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from .. import nn
 from ..ggml.arena import Shape
 from ..ggml.library import Handle
-from ..ggml.types import F32, I8, I32, TensorType
+from ..ggml.types import I8, I32, TensorType
 from ..hookspecs.kernels import Heads, PagedAttention, Pages
 from ..memory import PAGE_SIZE, Step
 from ..nn import Tensor
@@ -15,6 +16,7 @@ from . import lowering
 from .attention import Attention, Bytes
 from .graph import Graph
 from .lowering import Deferred, Rule, settle, takes_deferred
+from .rotating import rotate
 
 _LEAST_EXTENT = 1024
 
@@ -55,6 +57,9 @@ class OwnAttention(Attention):
     def attend(self, g: Graph, node: Tensor, q: Any, memory: list[Handle]) -> Handle:
         layer, sinks = node.subject
         pages = self._pages(g, layer, node.shape[0])
+        if g.looks_ahead:  # The table then says how far each token sees.
+            layer = copy.copy(layer)
+            layer.causal = False
         return self.kernels.attend(
             g, layer, pages, _heads(g, q), sinks and g.stored(sinks), *memory
         )
@@ -79,7 +84,6 @@ def _heads(g: Graph, x: Any) -> Heads:
         # Rotating the pairs (1, 0) gives the cosines and sines, with every kind of scaling.
         shape = (x.node.shape[0], 1, rope.size)
         ones = np.broadcast_to(np.arange(rope.size) < rope.size // 2, shape)
-        data = ones.astype(np.float32).tobytes()
-        units = g.step_input(f"{rope.size} units", F32, shape, lambda _: data)
-        g.shared[rope] = lowering.rotate(g, rope, units, positions, interleaved=False)
+        units = g.constant(f"{rope.size} units", ones)
+        g.shared[rope] = rotate(g, rope, units, positions, interleaved=False)
     return Heads(node=node, rope=rope, rotations=g.shared[rope])

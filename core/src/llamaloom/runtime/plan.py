@@ -12,9 +12,12 @@ from ..ggml.devices import Device
 from ..ggml.team import Team
 from ..ggml.types import F32, TensorType
 from ..hookspecs.kernels import Products
+from .adapters import Adapter
 from .attention import Attention
 from .machine import Machine
+from .paged import OwnAttention
 from .parts import Parts
+from .stream import Directions
 from .tracing import Survey
 from .weights import Placement
 
@@ -84,6 +87,8 @@ class Plan:
     batch_threads: int
     lock: bool
     numa: str | None
+    adapters: Sequence[Adapter] = ()
+    directions: Directions | None = None
     working: Mapping[Device, int] = field(default_factory=dict)
     """The bytes of the largest graphs. They are measured only where a GPU is in use."""
     reasons: Sequence[str] = ()
@@ -110,6 +115,27 @@ class Plan:
         """Whether each sequence starts with a source, which an encoder reads in one step."""
         return self.model.start_token is not None
 
+    @property
+    def invariant(self) -> bool:
+        """Whether a token's results have the same bits in any batch: all runs on own kernels."""
+        weights = self.parts.products
+        own = all(isinstance(one, OwnAttention) for one in self.attentions.values())
+        plain = any(isinstance(module, nn.HeadLinear) for module in self.parts.paths) or any(
+            len(weight.shape) > 2 or weight not in weights
+            for adapter in self.adapters
+            for weight in adapter.terms
+        )
+        return own and not plain and all(self.placements[weight].panel for weight in weights)
+
+    @functools.cached_property
+    def all_placements(self) -> dict[nn.Weight, Placement]:
+        """With the adapters'."""
+        each = (self.placements, *(self.placements_of(adapter) for adapter in self.adapters))
+        return {weight: p for placements in each for weight, p in placements.items()}
+
+    def placements_of(self, adapter: Adapter) -> dict[nn.Weight, Placement]:
+        return adapter.place(self.placements, self.parts.products, self.products)
+
     def slots_of(self, attention: Attention) -> int:
         return self.window_slots if attention.windowed else self.slots
 
@@ -128,7 +154,7 @@ class Plan:
     def usage(self) -> dict[Device, Usage]:
         """For each real device in use, and so not for a team but for its members."""
         weights, memory, working = Counter[Device](), Counter[Device](), Counter[Device]()
-        for p in dict.fromkeys(self.placements.values()):
+        for p in dict.fromkeys(self.all_placements.values()):
             store = Store(p.tensor.name, p.type, p.stored_shape)
             shares = self.row_shares if p.by_rows else _shares(p.device or self.device, store)
             weights.update(_divided(store, shares))

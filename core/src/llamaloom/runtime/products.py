@@ -1,6 +1,7 @@
 """The rules for a backend's own products, which take in the norm before and the sum after them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import nn
@@ -42,7 +43,7 @@ class OwnProducts:
         if not (matrices := self._matrices(g, [node.subject])):
             return RULES["embed"](g, node, tokens)
         rows = self._products.get_rows(g, matrices[0], tokens, node.shape[0])
-        return g.op("cast", rows, F32.id)
+        return lowering.adapted_rows(g, node, g.op("cast", rows, F32.id), tokens)
 
     @takes_deferred
     def _project(self, g: Graph, node: Tensor, x: Any) -> list[Any]:
@@ -57,7 +58,7 @@ class OwnProducts:
             whole = node.inputs[0].shape == node.inputs[1].shape
             if whole and isinstance(product, Deferred) and product.node.op == "project":
                 x = _activations(g, product.inputs[0], node.shape[0])
-                matrices = self._matrices(g, product.node.subject)
+                matrices = self._adapted(g, product.node.subject, x)
                 return self._products.project(g, x, matrices, residual=settle(other))[0]
         return RULES["add"](g, node, settle(a), settle(b))
 
@@ -65,22 +66,24 @@ class OwnProducts:
     def _gelu(self, g: Graph, node: Tensor, x: Any) -> Handle:
         if isinstance(x, Deferred) and x.node.op == "project":
             inputs = _activations(g, x.inputs[0], node.shape[0])
-            fused = self._products.gelu(g, inputs, *self._matrices(g, x.node.subject))
+            fused = self._products.gelu(g, inputs, *self._adapted(g, x.node.subject, inputs))
             if fused is not None:
                 return fused
         return RULES["gelu"](g, node, settle(x))
 
     @takes_deferred
     def _gate(self, g: Graph, node: Tensor, x: Any) -> Handle:
-        if matrices := self._matrices(g, node.subject):
-            fused = self._products.gate(g, _activations(g, x, node.shape[0]), *matrices)
+        if self._matrices(g, node.subject):
+            inputs = _activations(g, x, node.shape[0])
+            fused = self._products.gate(g, inputs, *self._adapted(g, node.subject, inputs))
             if fused is not None:
                 return fused
         return g.op("swiglu_split", *self._linears(g, node, x, node.subject))
 
     @takes_deferred
     def _expert_gate(self, g: Graph, node: Tensor, x: Any, chosen: Handle) -> Handle:
-        if matrices := self._matrices(g, node.subject):
+        plain = not any(experts.weight in g.terms for experts in node.subject)
+        if plain and (matrices := self._matrices(g, node.subject)):
             inputs, choices = _routed(g, node, x, chosen)
             fused = self._products.gate(g, inputs, *matrices, choices=choices)
             if fused is not None:
@@ -97,31 +100,57 @@ class OwnProducts:
             return lowering.expert_product(g, node, experts, settle(x), chosen)
         inputs, choices = _routed(g, node, x, chosen)
         [product] = self._products.project(g, inputs, matrices, choices=choices)
-        return g.reshape(product, node.shape)
+        product = g.reshape(product, node.shape)
+        if experts.weight not in g.terms:
+            return product
+        x = lowering.by_token(g, node, settle(x))
+        return lowering.adapted(g, experts.weight, product, x, chosen)
 
     def _linears(self, g: Graph, node: Tensor, x: Any, layers: Sequence[nn.Linear]) -> list[Handle]:
         packed = [layer for layer in layers if layer.weight in self._packed]
         inputs = _activations(g, x, node.shape[0])
-        products = iter(self._products.project(g, inputs, self._matrices(g, packed)))
+        products = iter(self._products.project(g, inputs, self._adapted(g, packed, inputs)))
         return [
             next(products) if layer in packed else lowering.linear(g, layer, settle(x))
             for layer in layers
         ]
+
+    def _adapted(self, g: Graph, layers: Sequence[nn.Linear], x: Activations) -> list[Matrix]:
+        """What adapters add is computed first, and becomes a bias. So the product stays fused,
+        and a token that uses none has the same bits as in a batch without any.
+        """
+        matrices = self._matrices(g, layers)
+        terms = [(n, t) for n, layer in enumerate(layers) for t in g.terms.get(layer.weight, ())]
+        if not terms:
+            return matrices
+        lows = self._products.project(g, x, [self._matrix(g, term.a) for _, term in terms])
+        added: dict[int, Handle] = {}
+        for (n, term), low in zip(terms, lows, strict=True):
+            added[n] = self._products.scaled(
+                g,
+                Activations(node=low, rows=x.rows),
+                self._matrix(g, term.b),
+                g.factors(term, x.rows),
+                residual=added.get(n),
+            )
+        for n, rows in added.items():
+            bias = rows if matrices[n].bias is None else g.op("add", rows, matrices[n].bias)
+            matrices[n] = replace(matrices[n], bias=bias, bias_by_row=True)
+        return matrices
 
     def _matrices(self, g: Graph, layers: Sequence[Any]) -> list[Matrix]:
         """The layers' weights if all are packed, and otherwise none."""
         if not all(layer.weight in self._packed for layer in layers):
             return []
         return [
-            Matrix(
-                node=g.stored(layer.weight),
-                type=self._packed[layer.weight],
-                rows=layer.weight.shape[-2],
-                columns=layer.weight.shape[-1],
-                bias=g.stored(layer.bias) if isinstance(layer, nn.Linear) and layer.bias else None,
-            )
+            self._matrix(g, layer.weight, layer.bias if isinstance(layer, nn.Linear) else None)
             for layer in layers
         ]
+
+    def _matrix(self, g: Graph, weight: nn.Weight, bias: nn.Weight | None = None) -> Matrix:
+        *_, rows, columns = weight.shape
+        kind, biases = self._packed[weight], bias and g.stored(bias)
+        return Matrix(node=g.stored(weight), type=kind, rows=rows, columns=columns, bias=biases)
 
 
 def _activations(g: Graph, x: Any, rows: int) -> Activations:

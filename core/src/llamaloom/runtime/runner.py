@@ -4,9 +4,10 @@ import functools
 import os
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from .tallying import Tally
 from .weights import Weights
 
 _INTEGERS = (int, np.integer)
+_BRIEF_TOKENS, _BRIEF_GRAPHS = 32, 20
 _inherited: list[ExitStack] = []
 
 
@@ -41,11 +43,15 @@ class Cancelled(LlamaloomError):
 class Runner:
     """Owns the weights, the pool, the threads and the plan's machine.
 
-    One thread may use it at a time.
+    One thread may use it at a time. A runner `beside` another uses that one's threads.
     """
 
-    def __init__(self, file: ModelFile, plan: Plan) -> None:
+    def __init__(self, file: ModelFile, plan: Plan, *, beside: "Runner | None" = None) -> None:
         self.plan = plan
+        self.scales = tuple(adapter.scale for adapter in plan.adapters)
+        """Of the adapters, for a batch that states none."""
+        self.companions = ExitStack()
+        """What is closed just before it. None of that may refer to the runner."""
         self.vocab_size: int = plan.model.config.vocab_size
         self.pages = PageTable(plan.slots // PAGE_SIZE, states=plan.states)
         if plan.window:
@@ -59,11 +65,13 @@ class Runner:
         self._team = any(isinstance(device, Team) for device in plan.devices)
         self._process = os.getpid() if plan.uses_gpus else None
         self._compiled: dict[Workspace, tuple[Shape | None, Compiled]] = {}
+        self._brief: OrderedDict[Shape, Workspace] | None = None
         if plan.numa:
             spread_over_numa_nodes(plan.device, plan.numa)
         with ExitStack() as resources:
             resources.callback(plan.machine.close)
-            self._load(file, resources)
+            self._load(file, resources, beside._executor if beside else None)
+            resources.push(self.companions)
             plan.machine.check()
             self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
@@ -98,13 +106,19 @@ class Runner:
         result = np.empty((len(batch.outputs), *self.plan.survey.shapes[name]), np.float32)
         return result, self._step(batch, (name,), [result], top=False, tally=True)
 
+    def expect_drafts(self) -> None:
+        """Keep the graphs of several small steps. A GPU has room only for what the plan counted."""
+        if not self.plan.uses_gpus:
+            self._brief = OrderedDict()
+
     def allocated(self) -> dict[Device, Usage]:
         """What the devices have handed out, to hold against the plan's `usage`."""
         working: Counter[Device] = Counter()
         for workspace in self._single, self._batched, self._moving:
             for device, size in workspace.sizes().items():
                 working[device if device.has_memory else self.plan.device] += size
-        weights, memory = self._weights.sizes, self.pool.sizes
+        weights = sum((one.sizes for one in self._weights), Counter[Device | None]())
+        memory = self.pool.sizes
         return {
             device: Usage(weights[None if device.is_cpu else device], memory[device], size)
             for device, size in working.items()
@@ -118,25 +132,26 @@ class Runner:
     def close(self) -> None:
         self._release()
 
-    def _load(self, file: ModelFile, resources: ExitStack) -> None:
+    def _load(self, file: ModelFile, resources: ExitStack, beside: Executor | None) -> None:
         plan = self.plan
         threads = max(plan.threads, plan.batch_threads)
-        executor = Executor(plan.devices, Brake() if self._team else self.brake, threads=threads)
-        self._executor = resources.enter_context(closing(executor))
+        brake = Brake() if self._team else self.brake
+        executor = Executor(plan.devices, brake, threads=threads, beside=beside)
+        self._executor: Executor = resources.enter_context(closing(executor))
         self._settle = functools.partial(_settle, executor, plan.machine)
-        self._weights = Weights(
-            file,
-            plan.placements,
-            resources,
-            products=plan.products,
-            threads=threads,
-            check=plan.machine.check,
+        load = functools.partial(
+            Weights, products=plan.products, threads=threads, check=plan.machine.check
         )
-        if plan.lock:
-            self._weights.lock()
+        self._weights = [load(file, plan.placements, resources)]
+        for adapter in plan.adapters:
+            with ModelFile(adapter.path) as own:
+                self._weights.append(load(own, plan.placements_of(adapter), resources))
+        for weights in self._weights if plan.lock else ():
+            weights.lock()
         self.pool = Pool(plan, self._frames, self.pages.windows, resources, settle=self._settle)
         resources.callback(executor.wait)
-        self._compiler = compiler = Compiler(plan, self.pool.tensors | self._weights.tensors)
+        tensors = {weight: t for one in self._weights for weight, t in one.tensors.items()}
+        self._compiler = compiler = Compiler(plan, self.pool.tensors | tensors)
         # A step of one token has a graph of its own, which outlasts the next prompt's.
         self._single, self._batched, self._moving = (
             executor.workspace(offload=bool(plan.offloaded)) for _ in range(3)
@@ -162,6 +177,8 @@ class Runner:
         self._check(batch)
         if self.plan.encodes and _is_source(batch):
             names = ()
+        if self.scales and batch.scales is None:
+            batch = replace(batch, scales=[self.scales] * len(batch.tokens))
         step = Step(batch, self.pages)
         try:
             if self.pages.windows and (copies := step.enter(self.pages.windows)):
@@ -173,7 +190,7 @@ class Runner:
             shape = self._compiler.shape_of(
                 step, names, top=top and bool(batch.outputs), tally=tally
             )
-            workspace = self._single if shape.tokens == 1 else self._batched
+            workspace = self._workspace(shape)
             compiled = self._graph(workspace, shape, lambda: self._compiler.step(shape))
             # With nothing to read, the next graph is built while a GPU is still at this one.
             self._compute(compiled, workspace, step, wait=bool(batch.outputs) or tally)
@@ -213,6 +230,18 @@ class Runner:
                 )
                 compiled = self._graph(self._moving, None, self._compiler.moves)
                 self._compute(compiled, self._moving, padded, wait=False)
+
+    def _workspace(self, shape: Shape) -> Workspace:
+        if shape.tokens == 1:
+            return self._single
+        if (brief := self._brief) is None or shape.tokens > _BRIEF_TOKENS:
+            return self._batched
+        if shape not in brief:
+            # The working memory of ggml's attention grows with the context.
+            full = len(brief) >= _BRIEF_GRAPHS // (4 if self._masked else 1)
+            brief[shape] = brief.popitem(last=False)[1] if full else self._executor.workspace()
+        brief.move_to_end(shape)
+        return brief[shape]
 
     def _graph(
         self, workspace: Workspace, shape: Shape | None, build: Callable[[], Any]

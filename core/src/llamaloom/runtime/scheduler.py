@@ -210,6 +210,7 @@ def _check_tensor_options(options: LoadOptions, *, whole: bool) -> None:
         "part of the layers (-ngl)": not whole,
         "--no-kv-offload": not options.offload_kqv,
         "--override-tensor": options.override_tensor,
+        "--lora": options.lora,
         "--flash-attn off": options.flash_attn is False,
         "a quantized context": (options.cache_type_k, options.cache_type_v) != ("f16", "f16"),
     }

@@ -16,6 +16,7 @@ _ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "
 _ROW_WISE |= {"choose", "expert_gate", "experts", "blend", "add_weight", "multiply_weight"}
 _ROW_WISE |= {"each", "gelu", "standardize", "unit_length", "slice", "glu", "join", "normalize"}
 _ROW_WISE |= {"expert_bias", "expert_scales", "best_groups", "pick", "by_head", "repeat"}
+_ROW_WISE |= {"steer"}
 _STORES = {"remember", "convolve", "delta_rule", "scan"}
 _RESULTS = {"logits", "embeddings", "scores"}
 

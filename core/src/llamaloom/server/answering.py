@@ -106,8 +106,10 @@ class Answers:
             usage, timings = self.jobs[index].so_far()
             steps = max(0, usage.completion_tokens - 1)
         read = max(0, usage.prompt_tokens - usage.cached_tokens)
+        drafts = {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
         return {
             "cache_n": usage.cached_tokens,
+            **(drafts if usage.drafted_tokens else {}),
             **_speed("prompt", read, read, timings.prompt),
             **_speed("predicted", usage.completion_tokens, steps, timings.generation),
         }

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from .. import __version__
+from ..api.media import Media
 from ..config.server import ServerOptions
 from ..errors import InputError
 from . import fields, mcp
@@ -18,12 +19,23 @@ from .access import Keys, Sites
 from .failures import Refusal
 from .guard import Guard
 from .metrics import Metrics
-from .routes import completions, messages, native, page, responses, slots, status, tokens, vectors
+from .routes import (
+    adapters,
+    completions,
+    messages,
+    native,
+    page,
+    responses,
+    slots,
+    status,
+    tokens,
+    vectors,
+)
 from .shelf import Shelf
 
-_ROUTES = completions, responses, messages, native, vectors, tokens, slots, status, page
+_ROUTES = completions, responses, messages, native, vectors, tokens, slots, adapters, status, page
 _USUAL_THREADS = 8
-_FOR_FLAGS = {"flags", "file_flags", "off", "metavar"}
+_FOR_FLAGS = {"flags", "file_flags", "off", "metavar", "scaled"}
 
 
 class Server:
@@ -32,6 +44,9 @@ class Server:
     def __init__(self, options: ServerOptions, shelf: Shelf) -> None:
         if options.slot_save_path is not None and not os.path.isdir(options.slot_save_path):
             raise InputError(f"{options.slot_save_path} is not a folder. Make it, for the slots.")
+        if options.media_path is not None and not os.path.isdir(options.media_path):
+            raise InputError(f"{options.media_path} is not a folder. Name one for --media-path.")
+        self.media = Media(options.media_host, any_file=False, folder=options.media_path)
         self.options, self.shelf, self.started = options, shelf, int(time.time())
         self.sites, self.keys = Sites(options), Keys(options)
         self.bridge = mcp.Bridge(mcp.read_config(options.mcp_config) if options.mcp_config else ())

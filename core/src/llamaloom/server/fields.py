@@ -32,6 +32,7 @@ _SPELLINGS = {
     "typ_p": "typical_p",
     "repetition_penalty": "repeat_penalty",
     "thinking_budget_tokens": "reasoning_budget",
+    "speculative.n_max": "draft_max",
 }
 """One of these wins over the name that it stands for."""
 _CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
@@ -95,7 +96,7 @@ def option_models() -> list[type[BaseModel]]:
 @functools.cache
 def _option_names() -> frozenset[str]:
     names = (name for model in option_models() for name in model.model_fields)
-    return frozenset({*names, "response_format"})
+    return frozenset({*names, "response_format", "lora", "draft_max"})
 
 
 def set_aside(fields: Mapping[str, Any]) -> None:
@@ -124,12 +125,16 @@ def chat_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
 
 def generation_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
     """With the model's defaults. The other `fields` are set aside."""
+    if isinstance(fields.get("speculative"), dict):
+        fields |= {f"speculative.{key}": value for key, value in fields.pop("speculative").items()}
     _respell(fields)
     known = fields.keys() & _option_names()
     set_aside({name: value for name, value in fields.items() if name not in known})
     given = with_constraint({name: fields[name] for name in known})
     if given.get("grammar") == "":
         del given["grammar"]
+    if given.get("lora") == []:  # To llama-server, that is no choice.
+        del given["lora"]
     _check_sizes(given)
     if "logit_bias" in given:
         given["logit_bias"] = _biases(given["logit_bias"], served.model.tokenizer)
@@ -162,7 +167,7 @@ def settings_of(served: Served, recipe: Recipe, body: Generating) -> dict[str, A
     for sampler in recipe.samplers:
         settings |= {name: value for name, value in sampler if value is not None}
     settings["mirostat"] = settings.pop("mirostat_mode", 0)
-    biases = settings.get("logit_bias", {}).items()
+    biases, scales = settings.get("logit_bias", {}).items(), served.model.scales(options.lora)
     return settings | {
         "seed": 0xFFFFFFFF if options.seed is None else options.seed,
         "logit_bias": [{"token": token, "bias": max(bias, -1e30)} for token, bias in biases],
@@ -178,7 +183,7 @@ def settings_of(served: Served, recipe: Recipe, body: Generating) -> dict[str, A
         "n_probs": body.n_probs,
         "post_sampling_probs": body.post_sampling_probs,
         "timings_per_token": body.timings_per_token,
-        "lora": [],
+        "lora": [{"id": index, "scale": scale} for index, scale in enumerate(scales)],
     }
 
 

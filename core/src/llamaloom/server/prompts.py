@@ -7,9 +7,10 @@ from ..api import requests
 from ..chat.turn import Turn
 from ..engine.generation import Prompt
 from ..engine.model import LoadedModel
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from . import fields
 from .served import Served
+from .wire import Visit
 
 
 def split_prompts(given: Any) -> tuple[list[Any], bool]:
@@ -18,10 +19,13 @@ def split_prompts(given: Any) -> tuple[list[Any], bool]:
     return [given] if single else given, single
 
 
-def read_prompt(model: LoadedModel, given: Any) -> Prompt:
+def read_prompt(visit: Visit, model: LoadedModel, given: Any) -> Prompt:
     if isinstance(given, dict) and "prompt_string" in given:
-        if given.get("multimodal_data"):
-            raise UnsupportedError("multimodal_data is not supported. Leave it out.")
+        if images := requests.listed_images(given.get("multimodal_data")):
+            urls = [
+                one if str(one).startswith("data:") else f"data:;base64,{one}" for one in images
+            ]
+            return requests.pictured_prompt(model, given["prompt_string"], urls, visit.server.media)
         given = given["prompt_string"]
     if isinstance(given, str):
         return requests.text_prompt(model, given)
@@ -47,12 +51,9 @@ def prompt_text(model: LoadedModel, prompt: Prompt, *, special: bool) -> str:
     return model.decode(prompt.tokens, special=special).decode(errors="replace")
 
 
-def chat_turn(served: Served, messages: Sequence[Any], given: dict[str, Any]) -> Turn:
+def chat_turn(
+    visit: Visit, served: Served, messages: Sequence[Any], given: dict[str, Any]
+) -> tuple[Turn, Prompt]:
     """The options of a chat are removed from `given`."""
     options = requests.take_chat_options(fields.chat_options(served, given))
-    return served.chatting.prepare(messages, options)
-
-
-def chat_prompt(served: Served, messages: Sequence[Any], given: dict[str, Any]) -> Prompt:
-    turn = chat_turn(served, messages, given)
-    return Prompt(turn.tokens, reply=turn)
+    return requests.chat_turn(served.model, served.chatting, messages, options, visit.server.media)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..api.companions import with_companions
 from ..api.engine import Engine
 from ..chat import Chat
 from ..config.chat import TemplateOptions
+from ..config.engine import EngineOptions
 from ..config.file import ConfigFile
 from ..config.host import usable_cpus
-from ..config.options import GenerationOptions, LoadOptions
+from ..config.options import GenerationOptions
 from ..config.server import ServingOptions
 from ..config.text import read_text
 from ..config.validation import validate
@@ -42,12 +44,18 @@ class Offer:
     source: str
     find: Callable[[], Path] = field(compare=False)
     """It may download and convert."""
-    load: LoadOptions
+    load: EngineOptions
     serving: ServingOptions
     template: str | None
     chatting: Mapping[str, Any]
     sampling: Mapping[str, Any]
     """These two are the defaults of its requests."""
+    access: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """To the hub."""
+
+    def fetch(self) -> tuple[Path, EngineOptions]:
+        """The model's file, and options that name local files for all else."""
+        return self.find(), with_companions(self.load, self.source, **self.access)
 
     @property
     def name(self) -> str:
@@ -67,7 +75,7 @@ def make_offer(
         return {name: value for name, value in given.items() if name in fields}
 
     load = validate(
-        LoadOptions, {"max_queue": MAX_QUEUE} | among(LoadOptions.model_fields, options)
+        EngineOptions, {"max_queue": MAX_QUEUE} | among(EngineOptions.model_fields, options)
     )
     serving = validate(ServingOptions, among(ServingOptions.model_fields, options))
     chatting = validate(TemplateOptions, among(TemplateOptions.model_fields, options))
@@ -118,17 +126,21 @@ def offers_of(
     return offers
 
 
-def fit(path: Path, load: LoadOptions, budget: float) -> tuple[LoadOptions, int]:
+def fit(path: Path, load: EngineOptions, budget: float) -> tuple[EngineOptions, int]:
     """Options with a pool of a fixed size, and the bytes of the weights and of all that pool.
 
     Unless the size was given, it is one whole context, halved until it fits.
     """
+    files = (load.mmproj, load.draft_model)
+    extra = sum(
+        os.path.getsize(one) for one in files if isinstance(one, str) and os.path.isfile(one)
+    )
     with ModelFile(path, overrides=load.kv_overrides) as file:
         options = load
         while True:
             plan = make_plan(file, installed_plugins(), options, must_fit=False)
             with contextlib.closing(plan.machine):
-                size = sum(used.total for used in plan.usage().values())
+                size = extra + sum(used.total for used in plan.usage().values())
             if not options.n_ctx:
                 n_ctx = plan.context
             elif size > budget and not load.n_ctx and options.n_ctx >= 2 * _LEAST_CONTEXT:
@@ -139,7 +151,7 @@ def fit(path: Path, load: LoadOptions, budget: float) -> tuple[LoadOptions, int]
 
 
 class Served(Engine):
-    def __init__(self, offer: Offer, path: Path, load: LoadOptions) -> None:
+    def __init__(self, offer: Offer, path: Path, load: EngineOptions) -> None:
         super().__init__(path, chat_template=offer.template, **load.model_dump(exclude_unset=True))
         self.offer, self.name, self.path = offer, offer.name, path
         self.model: LoadedModel = self._model

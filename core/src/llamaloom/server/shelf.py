@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..config import host
-from ..config.options import LoadOptions
+from ..config.engine import EngineOptions
 from ..errors import InputError, LlamaloomError, did_you_mean
 from .failures import Refusal, log
 from .served import Offer, Served, fit
@@ -130,11 +130,11 @@ class Shelf:
     async def _load(self, place: Place) -> None:
         offer = place.offer
         try:
-            path = await _in_background(offer.find)  # A download holds up no other model.
+            path, load = await _in_background(offer.fetch)  # It holds up no other model.
             async with self._swapping:
                 if place.served or place not in self.places:
                     return
-                load = await self._make_room(place, path)
+                load = await self._make_room(place, path, load)
                 started = time.perf_counter()
                 place.served = served = await _in_background(lambda: Served(offer, path, load))
                 self._holding.append(place)
@@ -156,10 +156,10 @@ class Shelf:
         finally:
             place.loading = None
 
-    async def _make_room(self, place: Place, path: Path) -> LoadOptions:
+    async def _make_room(self, place: Place, path: Path, asked: EngineOptions) -> EngineOptions:
         if (budget := self._budget) is None:
-            return place.offer.load
-        load, place.size = await _in_background(lambda: fit(path, place.offer.load, budget))
+            return asked
+        load, place.size = await _in_background(lambda: fit(path, asked, budget))
         if place.size > budget:
             raise InputError(
                 f"It needs {place.size / 2**20:,.0f} MiB, and the budget is {budget / 2**20:,.0f}. "

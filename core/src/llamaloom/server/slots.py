@@ -24,6 +24,7 @@ class Slot:
     prompt_length: int = 0
     settings: dict[str, Any] = field(default_factory=dict)
     job: Callable[[], Generation | None] = lambda: None
+    scales: tuple[float, ...] | None = None
 
     @property
     def busy(self) -> bool:
@@ -56,7 +57,9 @@ class Slots:
             return slot.busy, not alike, slot.task
 
         number = min(range(self.count), key=unfitness) if wanted < 0 else wanted
-        table[number] = Slot(next(_tasks), job.tokens, len(job.tokens), settings, weakref.ref(job))
+        table[number] = Slot(
+            next(_tasks), job.tokens, len(job.tokens), settings, weakref.ref(job), job.scales
+        )
         return number
 
     def fill(self, caller: str, number: int, tokens: list[int]) -> None:

@@ -53,7 +53,7 @@ async def chat_completions(body: ChatBody, visit: Visiting) -> Response:
     def prepare(served: Served) -> Form:
         given = body.rest
         functions = bool(given.get("functions"))
-        prompt = prompts.chat_prompt(served, body.messages, given)
+        _, prompt = prompts.chat_turn(visit, served, body.messages, given)
         top = (body.top_logprobs or body.n_probs) if body.logprobs or body.top_logprobs else None
         answers = Answers(visit, served, body, [prompt], given, n=body.n, logprobs=top)
         return _Chat(answers, functions=functions)
@@ -71,7 +71,7 @@ async def completions(body: CompletionBody, visit: Visiting) -> Response:
     check_count(visit, len(given))
 
     def prepare(served: Served) -> Form:
-        asked = [prompts.read_prompt(served.model, one) for one in given]
+        asked = [prompts.read_prompt(visit, served.model, one) for one in given]
         texts = [prompts.prompt_text(served.model, one, special=False) for one in asked]
         if body.suffix:
             asked = [_with_suffix(served, one, body.suffix) for one in asked]
@@ -85,6 +85,8 @@ async def completions(body: CompletionBody, visit: Visiting) -> Response:
 
 
 def _with_suffix(served: Served, prompt: Prompt, suffix: str) -> Prompt:
+    if prompt.pictures:
+        raise UnsupportedError("A suffix is not supported with images.")
     model, first = served.model, served.offer.serving.spm_infill
     after = requests.continuing(model, suffix, model.tokenizer.encode)
     return requests.infill_prompt(model, prompt.tokens, after, suffix_first=first)

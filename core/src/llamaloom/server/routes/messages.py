@@ -15,7 +15,7 @@ from ..answering import EVENTS, Answers, Form, answer
 from ..blocks import Block, Blocks, new_id
 from ..fields import Generating
 from ..served import Served
-from ..wire import Items, Json, Objects, Visiting, make_router
+from ..wire import Items, Json, Objects, Visit, Visiting, make_router
 
 router = make_router()
 _DELTAS = {
@@ -38,7 +38,7 @@ class MessagesBody(Generating):
 @router.post("/v1/messages", responses=EVENTS)
 async def messages(body: MessagesBody, visit: Visiting) -> Response:
     def prepare(served: Served) -> Form:
-        prompt, given = _translate(served, body)
+        prompt, given = _translate(visit, served, body)
         return _Message(Answers(visit, served, body, [prompt], given))
 
     return await answer(visit, body, prepare)
@@ -49,14 +49,14 @@ async def count_tokens(body: MessagesBody, visit: Visiting) -> Response:
     served = await visit.borrow(body.model, working=False)
 
     def respond() -> Response:
-        prompt, given = _translate(served, body)
+        prompt, given = _translate(visit, served, body)
         fields.generation_options(served, given)
         return Json({"input_tokens": len(prompt.tokens)})
 
     return await visit.prepare(respond)
 
 
-def _translate(served: Served, body: MessagesBody) -> tuple[Prompt, dict[str, Any]]:
+def _translate(visit: Visit, served: Served, body: MessagesBody) -> tuple[Prompt, dict[str, Any]]:
     """With the fields that are left."""
     given = body.rest | _tool_options(body) | _thinking_options(body)
     if body.stop_sequences:
@@ -66,7 +66,7 @@ def _translate(served: Served, body: MessagesBody) -> tuple[Prompt, dict[str, An
     chat = [{"role": "system", "content": _text(body.system, "system")}] if body.system else []
     for index, message in enumerate(body.messages):
         chat += _turns(message, f"messages[{index}]")
-    return prompts.chat_prompt(served, chat, given), given
+    return prompts.chat_turn(visit, served, chat, given)[1], given
 
 
 def _tool_options(body: MessagesBody) -> dict[str, Any]:
@@ -119,8 +119,9 @@ def _turns(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
     for block in content:
         match block:
             case {"type": "tool_result"}:
-                text = _text(block.get("content") or "", where)
-                text = f"Error: {text}" if block.get("is_error") else text
+                text = _content(block.get("content") or "", where)
+                if block.get("is_error"):
+                    text = f"Error: {text}" if isinstance(text, str) else ["Error:", *text]
                 results.append(
                     {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
                 )
@@ -138,9 +139,20 @@ def _turns(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
                 pass  # Only Anthropic can read it.
             case _:
                 texts.append(block)
-    own = {"role": role, "content": _text(texts, where), "tool_calls": calls}
+    own = {"role": role, "content": _content(texts, where), "tool_calls": calls}
     own["reasoning_content"] = "".join(thoughts) or None
     return results + [own] * bool(texts or calls or thoughts or not results)
+
+
+def _content(content: Any, where: str) -> Any:
+    """A text, or parts if some are images."""
+    blocks = content if isinstance(content, list) else []
+    images = [isinstance(block, dict) and block.get("type") == "image" for block in blocks]
+    if not any(images):
+        return _text(content, where)
+    return [
+        one if image else _text([one], where) for one, image in zip(blocks, images, strict=True)
+    ]
 
 
 def _text(content: Any, where: str) -> str:

@@ -53,7 +53,7 @@ async def completion(body: NativeBody, visit: Visiting) -> Response:
     check_count(visit, len(given))
 
     def prepare(served: Served) -> Form:
-        asked = [prompts.read_prompt(served.model, one) for one in given]
+        asked = [prompts.read_prompt(visit, served.model, one) for one in given]
         n = max(body.n, body.n_cmpl)
         return _Results(Answers(visit, served, body, asked, body.rest, n=n), body)
 

@@ -44,7 +44,7 @@ class ResponsesBody(Generating):
 async def responses(body: ResponsesBody, visit: Visiting) -> Response:
     def prepare(served: Served) -> Form:
         given = _options(body)
-        prompt = prompts.chat_prompt(served, _messages(body), given)
+        _, prompt = prompts.chat_turn(visit, served, _messages(body), given)
         top = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None
         return _Response(Answers(visit, served, body, [prompt], given, logprobs=top), body)
 

@@ -56,12 +56,12 @@ async def act_on_slot(
     while (slot := served.slots.of(visit.caller)[id_slot]).busy:
         await asyncio.sleep(0.02)
     if path is None:
-        await run(visit, served, [Forgetting(served.model, slot.tokens)])
+        await run(visit, served, [Forgetting(served.model, slot.tokens, slot.scales)])
         served.slots.fill(visit.caller, id_slot, [])
         return Json({"id_slot": id_slot, "n_erased": len(slot.tokens)})
     try:
         if action == "save":
-            size = await _save(visit, served, slot.tokens, path)
+            size = await _save(visit, served, slot, path)
             counts = {"n_saved": len(slot.tokens), "n_written": size}
         else:
             tokens, size = await _restore(visit, served, path)
@@ -82,7 +82,7 @@ def _describe(served: Served, number: int, slot: Slot) -> dict[str, Any]:
     described: dict[str, Any] = {
         "id": number,
         "n_ctx": served.context,
-        "speculative": False,
+        "speculative": served.batcher.speculator is not None,
         "is_processing": busy,
         "state": "processing" if busy else "idle",
         "n_tokens": len(slot.tokens),
@@ -107,12 +107,12 @@ def _path(visit: Visit, name: str) -> Path:
     return folder / name
 
 
-async def _save(visit: Visit, served: Served, tokens: list[int], path: Path) -> int:
-    await run(visit, served, [job := Transfer(served.model, tokens, None)])
+async def _save(visit: Visit, served: Served, slot: Slot, path: Path) -> int:
+    await run(visit, served, [job := Transfer(served.model, slot.tokens, None, slot.scales)])
 
     def write() -> int:
         assert job.memory
-        state = seal(served.model.identity, tokens, job.memory)
+        state = seal(served.model.identity(job.scales), slot.tokens, job.memory)
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
@@ -125,7 +125,8 @@ async def _save(visit: Visit, served: Served, tokens: list[int], path: Path) -> 
 
 async def _restore(visit: Visit, served: Served, path: Path) -> tuple[list[int], int]:
     state = await asyncio.to_thread(State.load, path)
-    header, memory = await asyncio.to_thread(unseal, state, served.model.identity)
+    scales = served.model.runner.scales
+    header, memory = await asyncio.to_thread(unseal, state, served.model.identity(scales))
     tokens = served.model.checked(header.tokens)
-    await run(visit, served, [Transfer(served.model, tokens, memory)])
+    await run(visit, served, [Transfer(served.model, tokens, memory, scales)])
     return tokens, state.llama_state_size

@@ -9,7 +9,7 @@ from fastapi import Response
 
 from ... import __version__
 from ...api import requests
-from ...errors import ChatTemplateError, InputError, LlamaloomError, UnsupportedError
+from ...errors import ChatTemplateError, InputError, LlamaloomError
 from .. import fields
 from ..failures import Refusal
 from ..served import Served
@@ -77,7 +77,7 @@ async def props(visit: Visiting, model: str | None = None) -> Response:
             "total_slots": served.slots.count,
             "model_alias": served.name,
             "model_path": str(served.path),
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": served.model.sight is not None, "audio": False},
             "endpoint_slots": options.slots,
             "endpoint_props": False,
             "endpoint_metrics": options.metrics,
@@ -123,20 +123,6 @@ async def unload(body: Body, visit: Visiting) -> Response:
     return Json({"success": True})
 
 
-@router.get("/lora-adapters")
-async def lora_adapters() -> Response:
-    """None can be loaded yet."""
-    return Json([])
-
-
-@router.post("/lora-adapters")
-@router.delete("/lora-adapters")
-async def change_lora_adapters(visit: Visiting) -> Response:
-    if visit.json not in (None, [], {"adapters": []}):
-        raise UnsupportedError("LoRA adapters are not supported yet. Send an empty list.")
-    return Json({"success": True})
-
-
 def _named(visit: Visit, body: Body) -> str | None:
     if not body.model and len(visit.server.shelf.places) > 1:
         raise InputError("model is missing. See /v1/models.")
@@ -162,6 +148,7 @@ def _as_in_ollama(place: Place) -> dict[str, Any]:
     name, served = place.offer.name, place.served
     details = {"format": "gguf", "family": served.plan.architecture if served else ""}
     able = ["embedding" if served and not served.generates else "completion"]
+    able += ["multimodal"] * bool(served and served.model.sight)
     return {"name": name, "model": name, "type": "model", "capabilities": able, "details": details}
 
 

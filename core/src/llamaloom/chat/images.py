@@ -1,0 +1,85 @@
+"""Images in messages, and their places in a prompt.
+
+An image goes through the template as a mark that nobody can guess, so no user's text can stand for
+one. In the prompt, the mark then gives way to the texts and tiles of the image's layout.
+"""
+
+import os
+import secrets
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..hookspecs import Message
+
+MARK, _TILE_MARK = (str(10**39 + secrets.randbits(128)) for _ in range(2))
+TILE = -1
+"""The token that stands for all of a tile."""
+Layout = Sequence[object]
+"""Texts, which may spell control tokens, and anything else for a tile."""
+
+
+def take_images(messages: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """A copy that has a mark for each image, and each one's place and source."""
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        return messages, []
+    copies, found = list(messages), []
+    for index, message in enumerate(copies):
+        if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
+            parts = list(message["content"])
+            for number, part in enumerate(parts):
+                where = f"messages[{index}]['content'][{number}]"
+                if (source := _source(part, where)) is not None:
+                    found.append((f"The image of {where}", source))
+                    parts[number] = {"type": "text", "text": MARK}
+            copies[index] = {**message, "content": parts}
+    return copies, found
+
+
+def _source(part: Any, where: str) -> Any:
+    """From the forms of OpenAI, Anthropic and transformers, or an image as it is."""
+    if isinstance(part, bytes | os.PathLike) or hasattr(part, "getbands"):
+        return part
+    if not isinstance(part, Mapping) or part.get("type") not in (
+        "image",
+        "image_url",
+        "input_image",
+    ):
+        return None
+    inner = part.get("image_url") or part.get("source")
+    fields = {**part, **inner} if isinstance(inner, Mapping) else {"url": inner, **part}
+    if fields.get("detail") not in (None, "auto"):
+        message = "detail has no effect: the model's own rules size an image."
+        warnings.warn(message, LlamaloomWarning, stacklevel=2)
+    for key in "url", "image", "path", "data", "base64":
+        if (source := fields.get(key)) is not None:
+            return f"data:;base64,{source}" if key in ("data", "base64") else source
+    if fields.get("file_id"):
+        raise UnsupportedError(f"{where} names a stored file: not supported. Give a data URL.")
+    raise InputError(f"{where} is an image with no url. Give a data URL.")
+
+
+def as_parts(content: str | list[Message]) -> list[Message]:
+    """With a part of its own for each image, as the templates of transformers take them."""
+    parts: list[Message] = []
+    for text in [content] if isinstance(content, str) else [part["text"] for part in content]:
+        for number, piece in enumerate(text.split(MARK)):
+            parts += [{"type": "image"}] * bool(number)
+            parts += [{"type": "text", "text": piece}] * bool(piece)
+    return parts or [{"type": "text", "text": ""}]
+
+
+def encode_around(
+    text: str, layouts: Sequence[Layout], encode: Callable[[str], list[int]]
+) -> list[int]:
+    """A layout's texts are encoded with their neighbours, as transformers does."""
+    first, *pieces = text.split(MARK)
+    if len(pieces) != len(layouts):
+        raise InputError(
+            f"There are {len(layouts)} images, and the prompt has places for {len(pieces)}. A chat "
+            "template may show images only in the user's messages."
+        )
+    for layout, after in zip(layouts, pieces, strict=True):
+        first += "".join(part if isinstance(part, str) else _TILE_MARK for part in layout) + after
+    return [token for piece in first.split(_TILE_MARK) for token in (TILE, *encode(piece))][1:]

@@ -1,0 +1,78 @@
+"""The options of an engine: those of loading, with those of drafting and of seeing images."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import field_validator, model_validator
+
+from .base import Options, option
+from .options import MAX_CONTEXT, LoadOptions
+
+
+class DraftOptions(Options):
+    draft_model: str | Callable[..., Any] | None = option(
+        None,
+        "-md --model-draft --draft-model --spec-draft-model -hfd -hfrd --hf-repo-draft",
+        "a small model of the same vocabulary, which guesses the next tokens",
+        metavar="PATH|REPO",
+    )
+    draft_max: int = option(
+        16,
+        "--draft --draft-n --spec-draft-n-max --draft-max",
+        "most tokens to guess at once; 0 turns all guessing off",
+        ge=0,
+        le=256,
+    )
+    lookup: bool | None = option(
+        None,
+        "--lookup",
+        "guess that the text repeats itself; auto is on where that changes no bit of a result",
+        off="--no-lookup",
+    )
+    lookup_cache_static: str | None = option(
+        None, "-lcs --lookup-cache-static", "guess from a file of lookup-create", metavar="PATH"
+    )
+    draft_gpu_layers: int | Literal["all", "auto"] | None = option(
+        None,
+        "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft --draft-n-gpu-layers",
+        "-ngl of the draft model; by default all that fit, unless -ngl is 0",
+        metavar="N|all|auto",
+    )
+    draft_device: str | None = option(
+        None,
+        "-devd --spec-draft-device --device-draft",
+        "--device of the draft model",
+        metavar="NAME,...",
+    )
+    draft_ctx: int = option(
+        0, "-cd --ctx-size-draft", "-c of the draft model; 0 is the same", ge=0, le=MAX_CONTEXT
+    )
+
+    @model_validator(mode="after")
+    def _need_a_draft_model(self) -> "DraftOptions":
+        placed = self.draft_gpu_layers is not None or self.draft_device or self.draft_ctx
+        if placed and not isinstance(self.draft_model, str):
+            raise ValueError("the options of a draft model have no effect without draft_model")
+        return self
+
+
+class VisionOptions(Options):
+    mmproj: str | None = option(
+        None, "-mm --mmproj", "the image encoder: llama.cpp's mmproj file", metavar="PATH"
+    )
+    mmproj_auto: bool = option(
+        True, "--mmproj-auto", "use the one of the model's repository or folder", off="--no-mmproj"
+    )
+    mmproj_offload: bool = option(True, "--mmproj-offload", "run it on a GPU, if one is in use")
+    image_min_tokens: int = option(
+        0, "--image-min-tokens", "for an encoder of any size of image; 0 is its own", ge=0
+    )
+    image_max_tokens: int = option(0, "--image-max-tokens", "the same at most", ge=0)
+
+
+class EngineOptions(VisionOptions, DraftOptions, LoadOptions):
+    @field_validator("draft_model", "lookup_cache_static", "mmproj", mode="before")
+    @classmethod
+    def _read_paths(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
