@@ -66,9 +66,7 @@ def test_what_has_no_effect_or_is_missing_says_so(model, tiny_file):
     with pytest.warns(LlamaloomWarning, match="Did you mean 'n_ctx'"):
         llama_cpp.Llama(tiny_file, n_cxt=5, n_parts=-1, f16_kv=False)
     with pytest.raises(UnsupportedError, match="not supported yet"):
-        llama_cpp.Llama(
-            tiny_file, draft_model=llama_cpp.llama_speculative.LlamaPromptLookupDecoding()
-        )
+        llama_cpp.Llama(tiny_file, swa_full=False)
 
 
 def test_install_redirects_the_package_and_its_modules():

@@ -77,5 +77,5 @@ def test_thinking_is_a_block(thinking_server):
 
 def test_an_image_is_refused_by_name(client):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match="'image': not supported"):
+    with pytest.raises(anthropic.BadRequestError, match="without an image encoder"):
         client.messages.create(messages=[{"role": "user", "content": [image]}], **GREEDY)

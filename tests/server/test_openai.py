@@ -238,7 +238,7 @@ def test_what_has_no_effect_is_reported_and_what_cannot_be_done_refused(client):
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     for change, said in [
         ({"modalities": ["audio"]}, "modalities"),
-        ({"messages": [{"role": "user", "content": image}]}, "no text"),
+        ({"messages": [{"role": "user", "content": image}]}, "without an image encoder"),
         ({"messages": [{"role": "user", "content": "word " * 3000}]}, "context holds 2048"),
         ({"temperature": "hot"}, "temperature"),
         ({"messages": []}, "messages"),

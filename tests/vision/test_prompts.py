@@ -186,3 +186,28 @@ def test_images_on_workers_give_the_cpus_logits(seeing, workers):
             assert engine._model.runner.plan.uses_gpus
             _, rows = rows_of(engine, question(noise(50, 40)))
         assert relative_error(rows, expected) < 0.01
+
+
+@pytest.mark.weights
+def test_smolvlm_gives_transformers_answers_on_photographs():
+    import skimage.data
+    import transformers
+
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
+    with Engine(f"{name}:F16") as engine:
+        for photo, words in (
+            (skimage.data.chelsea(), "What is this?"),
+            (skimage.data.coffee(), "Describe this image."),
+            (skimage.data.page(), "What does the heading say?"),
+        ):
+            image = Image.fromarray(photo)
+            messages = question({"type": "image", "image": image}, words)
+            shown = processor.apply_chat_template(messages, add_generation_prompt=True)
+            inputs = processor(text=shown, images=[image], return_tensors="pt")
+            whole = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
+            prompt = engine.tokenize(messages)
+            answer = engine.chat(messages, temperature=0, max_tokens=32)
+            ending = whole[-1:] * (answer.finish_reason == "stop")
+            assert prompt + answer.tokens + ending == whole, answer.text
