@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +38,17 @@ def tiny(family):
     model, processor = tiny_vision_checkpoint(family, folder)
     convert(folder, mmproj := folder.with_suffix(".gguf"), "F32", mmproj=True)
     return Tiny(folder, mmproj, model, processor)
+
+
+def as_released(family, folder):
+    """A copy with the names that the published checkpoints of CLIP and SigLIP have."""
+    from safetensors.numpy import load_file, save_file
+
+    shutil.copytree(tiny(family).folder, folder)
+    tensors = load_file(path := folder / "model.safetensors")
+    level = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
+    save_file({level.sub("vision_model.", name): t for name, t in tensors.items()}, path)
+    return folder
 
 
 def picture(width, height):

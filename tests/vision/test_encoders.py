@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from llamaloom import Engine, nn
+from llamaloom.cli import main
 from llamaloom.config.options import LoadOptions
 from llamaloom.errors import (
     ComputeError,
@@ -24,7 +25,7 @@ from llamaloom.runtime.machine import open_machine
 from llamaloom.runtime.runner import Cancelled
 from llamaloom.tools.converting import convert
 from tests.vision.checkpoints import FAMILIES, WIDTH, features
-from tests.vision.encoding import distance, encoded, opened, picture, tiny
+from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
 from tests.workers import worker
 
 # Keys and values are F16 in attention, and so is ggml's table of GELU.
@@ -97,7 +98,7 @@ def test_the_plain_paths_agree(family, options, monkeypatch):
 @each_family
 @pytest.mark.parametrize(("quant", "within"), [("F16", 3e-3), ("Q8_0", 5e-2)])
 def test_smaller_types_stay_near(family, quant, within, tmp_path):
-    convert(tiny(family).folder, tmp_path, quant, mmproj=True)
+    convert(as_released(family, tmp_path / family), tmp_path, quant, mmproj=True)
     with opened(tmp_path / f"mmproj-{family}-{quant}.gguf") as projector:
         assert distance(encoded(projector, IMAGE), expected(family)) < within
 
@@ -264,6 +265,14 @@ def test_the_language_model_converts_with_its_template_and_tokens(family, tmp_pa
         for text, id in processor.tokenizer.get_added_vocab().items():
             assert file.metadata["tokenizer.ggml.tokens"][id] == text
         assert not [name for name in file.tensors if name.startswith(("v.", "mm."))]
+
+
+def test_the_command_writes_an_mmproj_file(tmp_path):
+    assert main(["convert", str(tiny("gemma3").folder), "--mmproj", "-o", str(tmp_path)]) == 0
+    with opened(tmp_path / "mmproj-gemma3-F16.gguf") as projector:
+        assert projector.name == "gemma3"
+    with pytest.raises(InputError, match="no vocabulary"):
+        convert(tiny("gemma3").folder, tmp_path, mmproj=True, vocab_only=True)
 
 
 def test_llavas_config_may_leave_the_usual_settings_out(tmp_path):

@@ -6,24 +6,34 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from benchmarks.programs import peer_source
 from benchmarks.vision import MODEL, peer_library
 from benchmarks.workers import Worker
+from llamaloom import nn
+from llamaloom.config.host import cache_folder
 from llamaloom.hub import find_projector
 from llamaloom.tools.converting import convert
 from tests.vision.checkpoints import FAMILIES, WIDTH, features
-from tests.vision.encoding import distance, encoded, opened, picture, tiny
+from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
+
+USERS_CACHE = cache_folder()
+
+
+@pytest.fixture
+def built_peer(monkeypatch):
+    """Compiling llama.cpp takes minutes, so the benchmarks' build is shared."""
+    monkeypatch.setenv("LLAMALOOM_CACHE", str(USERS_CACHE))
 
 
 @pytest.mark.llama_tools
 @pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_runs_our_files(family, tmp_path):
+def test_llama_cpp_runs_our_files(family, built_peer, monkeypatch, tmp_path):
     folder, mmproj, *_ = tiny(family)
-    # Sizes that need no resizing, and for LLaVA one colour: llama.cpp puts its class token last.
-    image = picture(*{"idefics3": (96, 96), "gemma3": (56, 56)}.get(family, (56, 40)))
-    image = Image.new("RGB", (35, 35), "teal") if family == "llava" else image
+    sizes = {"idefics3": (96, 96), "llava": (35, 35), "gemma3": (56, 56), "qwen3vl": (56, 40)}
+    image = picture(*sizes[family])  # It needs no resizing.
+    # llama.cpp puts CLIP's class token after the patches, and transformers before them.
+    monkeypatch.setattr(nn, "stack", lambda first, second, stack=nn.stack: stack(second, first))
     image.save(tmp_path / "image.png")
     convert(folder, tmp_path / "model.gguf")
     with opened(mmproj) as projector:
@@ -33,14 +43,13 @@ def test_llama_cpp_runs_our_files(family, tmp_path):
     settings = {"threads": 1, "flash": False, "width": width}
     with closing(Worker(sys.executable, "run_encoder.py", **paths, **settings)) as peer:
         peer.ask(tiles=1, save=str(tmp_path / "theirs.npy"))
-    print(family, distance(ours, np.load(tmp_path / "theirs.npy")))
     assert distance(ours, np.load(tmp_path / "theirs.npy")) < 5e-3
 
 
 @pytest.mark.llama_tools
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3vl"])
-def test_we_run_the_files_of_llama_cpps_converter(family, tmp_path):
-    folder, _, model, processor = tiny(family)
+def test_we_run_the_files_of_llama_cpps_converter(family, built_peer, tmp_path):
+    folder, (*_, model, processor) = as_released(family, tmp_path / "checkpoint"), tiny(family)
     script, path = peer_source() / "convert_hf_to_gguf.py", tmp_path / "mmproj.gguf"
     flags = "--mmproj", "--outtype", "f16", "--outfile", path
     done = subprocess.run([sys.executable, script, folder, *flags], capture_output=True, text=True)
@@ -53,12 +62,11 @@ def test_we_run_the_files_of_llama_cpps_converter(family, tmp_path):
 
 @pytest.mark.weights
 def test_smolvlm_gives_transformers_embeddings():
-    import skimage.data
     import transformers
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype="float32")
     processor = transformers.AutoProcessor.from_pretrained(MODEL, backend="pil")
-    image = Image.fromarray(skimage.data.chelsea()[90:190])  # Five tiles.
+    image = picture(451, 100)  # Five tiles.
     wanted, _ = features(model.eval(), processor, image)
     with opened(find_projector(f"{MODEL}:F16"), options={"n_threads": 2}) as projector:
         assert distance(encoded(projector, image), wanted) < 1e-2
