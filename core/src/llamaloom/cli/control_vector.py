@@ -7,7 +7,7 @@ from ..convert.output import within
 from ..errors import InputError
 from ..tools.steering import USUAL_OUTPUT, control_vector
 from . import flags, reports, tool_flags
-from .tokenize import _ESCAPE, _unescape
+from .tokenize import unescape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _read_prompts(path: str, output: str) -> list[str]:
     lines = filter(str.strip, tool_flags.read_input(path, output=output).split("\n"))
-    prompts = [_ESCAPE.sub(_unescape, line.encode()).decode(errors="replace") for line in lines]
+    prompts = [unescape(line.encode()).decode(errors="replace") for line in lines]
     if not prompts:
         raise InputError(f"{path} is empty. Write a prompt on each line.")
     return prompts

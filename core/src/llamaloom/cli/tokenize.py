@@ -87,16 +87,19 @@ def _read(arguments: argparse.Namespace) -> bytes:
 
 def _encode(model: LoadedModel, data: bytes, arguments: argparse.Namespace) -> list[int]:
     if not arguments.no_escape:
-        data = _ESCAPE.sub(_unescape, data)
+        data = unescape(data)
     text = data.decode(errors="surrogateescape")
     return model.encode(
         text, add_special=not arguments.no_bos, special=not arguments.no_parse_special
     )
 
 
-def _unescape(match: re.Match[bytes]) -> bytes:
-    code = match[1]
-    return bytes([int(code[1:], 16)]) if len(code) == 3 else _CONTROLS.get(code, code)
+def unescape(data: bytes) -> bytes:
+    def meant(match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        return bytes([int(code[1:], 16)]) if len(code) == 3 else _CONTROLS.get(code, code)
+
+    return _ESCAPE.sub(meant, data)
 
 
 def _parse_ids(data: bytes) -> list[int]:

@@ -16,7 +16,7 @@ from ..ggml.types import F32
 from ..modelfile.lora import EMBEDDING, listed
 from .factors import MixedError, Moves, find_moves
 from .family import Family
-from .mapping import _sources
+from .mapping import possible_sources
 from .peft import MERGE_INSTEAD, PeftAdapter, Settings, Target
 from .tensors import Source, Values
 
@@ -116,7 +116,7 @@ def _uses(model: nn.Model) -> dict[str, list[_Use]]:
     """By the name of the tensor in a checkpoint."""
     uses: dict[str, list[_Use]] = {}
     for name, weight in model.weights():
-        for source in _sources(name, model.hf_names) if len(weight.shape) > 1 else ():
+        for source in possible_sources(name, model.hf_names) if len(weight.shape) > 1 else ():
             stacked = "{expert}" in source.name
             shape = weight.shape[stacked:]
             convert = functools.partial(_convert, model, name, shape, source.change)

@@ -58,7 +58,7 @@ def match_tensors(
     stored = {usual: t for name, t in stored.items() if (usual := model.usual_hf_name(name))}
 
     def source_of(name: str) -> _Source | None:
-        options = _sources(name, model.hf_names)
+        options = possible_sources(name, model.hf_names)
         present = (one for one in options if one.name.replace(_EXPERT, "0") in stored)
         return next(present, options[0] if options else None)
 
@@ -132,7 +132,7 @@ class _Source:
         ]
 
 
-def _sources(name: str, hf_names: nn.Names) -> list[_Source]:
+def possible_sources(name: str, hf_names: nn.Names) -> list[_Source]:
     """The names that it may have."""
     path, suffix = name, ""
     if _NUMBER.sub("{}", name) not in hf_names:

@@ -22,7 +22,7 @@ def download_model(request: Request) -> Path:
         path = request.record.load() or _from_cache(request)
         if path is None:
             raise
-        _warn_of_copy(request, error)
+        warn_of_copy(request, error)
         return path
     files = _gather(request, repository)
     repository.remember_revision()
@@ -57,7 +57,7 @@ def download_checkpoint(request: Request) -> Path:
     except HubUnavailableError as error:
         if "config.json" not in (repository := CachedRepository(request)).files:
             raise
-        _warn_of_copy(request, error)
+        warn_of_copy(request, error)
     if "config.json" not in repository.files:
         raise ModelNotFoundError(
             f"{request.source} has no config.json, so it holds no checkpoint to convert."
@@ -69,7 +69,7 @@ def download_checkpoint(request: Request) -> Path:
     return folder
 
 
-def _warn_of_copy(request: Request, error: HubUnavailableError) -> None:
+def warn_of_copy(request: Request, error: HubUnavailableError) -> None:
     if not request.offline:
         warnings.warn(
             f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "

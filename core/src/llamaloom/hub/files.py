@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..config.host import cache_folder
 from ..errors import ModelNotFoundError
-from .download import _warn_of_copy
+from .download import warn_of_copy
 from .failures import HubUnavailableError, check_request
 from .repository import CachedRepository, RemoteRepository, Repository
 from .request import DEFAULT_REVISION, Request, hub_cache, hub_is_offline
@@ -44,7 +44,7 @@ class RepositoryFiles:
                 raise self._failure or ModelNotFoundError(f"{self._request.source} has no {name}.")
         paths = [self._repository.get(name) for name in names]
         if self._failure:
-            _warn_of_copy(self._request, self._failure)
+            warn_of_copy(self._request, self._failure)
         elif isinstance(self._repository, RemoteRepository):
             self._repository.remember_revision()
         # `llamaloom cache` knows of it by this record, which must not pass for a model's.

@@ -27,8 +27,8 @@ from .machine import Machine, open_machine
 from .parts import divide
 from .placing import Placer
 from .products import OwnProducts
-from .runner import Cancelled, _free, closed
-from .tracing import _ancestors
+from .runner import Cancelled, closed, free
+from .tracing import ancestors
 from .weights import Weights
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ MOST_ASPECT = 200
 MOST_TOKENS = 1 << 16
 _MOST_THREADS = 512
 _TENSORS_PER_OPERATION = 24
-_SAMPLE_BYTES = 1024
 
 
 class Projector:
@@ -84,13 +83,14 @@ class Projector:
             self.width: int = encoder.config.output_width
             self.depth, self.most_tokens = encoder.depth, encoder.most_tokens
             self.bidirectional, self.spatial = encoder.bidirectional, encoder.spatial
-            self.identity = _digest(file, encoder)
+            settings = f"{self.name} {encoder.config!r}".encode()
+            self.identity = hashlib.sha256(settings + file.sample()).hexdigest()
             self._machine = machine or resources.enter_context(
                 closing(open_machine(plugins, options))
             )
             self._load(file, options, brake, resources, offload=offload)
             self._process = None if self.device.is_cpu else os.getpid()
-            self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
+            self._release = weakref.finalize(self, free, resources.pop_all(), self._process)
         self._release.atexit = False
         self._latest: tuple[Image, list[Image]] | None = None
         self._compiled: tuple[object, Graph, Work, Handle] | None = None
@@ -193,7 +193,7 @@ class Projector:
             raise PluginError(f"{culprit} is broken: {error!r}.") from error
         if not isinstance(result, nn.Tensor) or result.shape != expected:
             raise PluginError(f"{culprit} gave {result!r}, not embeddings of {expected}.")
-        operations, stored = _ancestors([result]), self._weights.tensors
+        operations, stored = ancestors([result]), self._weights.tensors
         if unknown := {node.op for node in operations} - self._rules.keys():
             raise PluginError(f"{culprit} uses {', '.join(unknown)}, which is for language models.")
         parts = sum(seeing.MOST_RUNS if node.op == "attend_to_all" else 1 for node in operations)
@@ -220,12 +220,3 @@ def _patches(tile: "Image", c: nn.ImageConfig) -> NDArray[np.float32]:
     values = levels.transpose(0, 2, 4, 1, 3).astype(np.float32, order="C") / np.float32(255)
     mean, std = np.array([c.mean, c.std], np.float32)[..., None, None]
     return np.asarray((values - mean) / std, np.float32).reshape(rows, columns, -1)
-
-
-def _digest(file: ModelFile, encoder: nn.ImageEncoder) -> str:
-    """Of the settings, and of the start of each tensor."""
-    digest = hashlib.sha256(f"{encoder.projector_type} {encoder.config!r}".encode())
-    for tensor in file.tensors.values():
-        digest.update(f"{tensor.name} {tensor.type.name}".encode())
-        digest.update(file.read(tensor, np.empty(_SAMPLE_BYTES, np.uint8)).data)
-    return digest.hexdigest()[:32]

@@ -73,7 +73,7 @@ class Runner:
             self._load(file, resources, beside._executor if beside else None)
             resources.push(self.companions)
             plan.machine.check()
-            self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
+            self._release = weakref.finalize(self, free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
         self._release.atexit = False
 
@@ -284,7 +284,7 @@ def _settle(executor: Executor, machine: Machine) -> None:
     machine.check()
 
 
-def _free(resources: ExitStack, process: int | None) -> None:
+def free(resources: ExitStack, process: int | None) -> None:
     if process and process != os.getpid():
         _inherited.append(resources)  # The GPU's memory and the connections are the parent's.
     elif isinstance(threading.current_thread(), Link):

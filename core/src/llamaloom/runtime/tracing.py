@@ -70,7 +70,7 @@ def trace(
 ) -> Trace:
     """With no names, it is an encoder-decoder's reading of its prompts."""
     if not names:
-        operations = _ancestors(_run(model, model.encode, tokens))
+        operations = ancestors(_run(model, model.encode, tokens))
         return Trace(operations, [tensor for tensor in operations if tensor.op in _STORES], [])
     named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
     stores = [tensor for tensor in operations if tensor.op in _STORES]
@@ -78,7 +78,7 @@ def trace(
     if 0 < outputs < tokens:
         results = _narrow(results, outputs)
     tallies = tallies_for(operations) if tally else []
-    return Trace(_ancestors(stores + results + tallies), stores, results, tallies)
+    return Trace(ancestors(stores + results + tallies), stores, results, tallies)
 
 
 def _forward(
@@ -101,7 +101,7 @@ def _forward(
         raise PluginError(
             f"The forward pass of {_family(model)} gave {result!r}, not logits of {expected}."
         )
-    operations = _ancestors(named.values())
+    operations = ancestors(named.values())
     if projections := [tensor for tensor in operations if tensor.op == "project"]:
         named.setdefault("embeddings", projections[-1].inputs[0])
     return (_by_path(model, noted) if modules else {}) | named, operations
@@ -130,7 +130,7 @@ def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str
     return {path: tensors.pop() for path, tensors in results.items() if len(tensors) == 1}
 
 
-def _ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
+def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
     found = set(roots)
     waiting = list(found)
     while waiting:
@@ -143,7 +143,7 @@ def _ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
 
 def _narrow(results: list[Tensor], rows: int) -> list[Tensor]:
     """Redo all that follows the last mixing of rows, on the wanted rows alone."""
-    operations = _ancestors(results)
+    operations = ancestors(results)
     last_mixing = max(i for i, tensor in enumerate(operations) if tensor.op not in _ROW_WISE)
     narrowed: dict[Tensor, Tensor] = {}
 

@@ -23,7 +23,7 @@ from ..errors import ConversionError, DownloadError, InputError, ModelNotFoundEr
 from ..hub import is_repository
 from ..modelfile.lora import TYPE_NAMES
 from ..plugins import installed_plugins
-from .converting import Threads, _cased
+from .converting import Threads, with_type
 
 if TYPE_CHECKING:
     from ..hub.files import RepositoryFiles
@@ -95,7 +95,7 @@ def convert_adapter(
         "adapter.lora.alpha": peft.settings.lora_alpha,
     }
     tensors = [OutputTensor(one, fit(QUANTS[kind].bulk, one.shape[-1])) for one in sources]
-    named = re.sub(r"\{(?i:ftype|outtype)\}", lambda m: _cased(kind, m[0]), str(output or ""))
+    named = with_type(output, kind)
     path = within(named or home, f"{stem}-LoRA-{kind}.gguf")
     to = Destination(path, [folder / CONFIG, folder / WEIGHTS, config], threads, progress, dry_run)
     return write_gguf(to, make_shards(metadata, tensors), label="Converting")

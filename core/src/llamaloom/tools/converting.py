@@ -71,7 +71,7 @@ def convert(
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     model = read_checkpoint(folder, target, name=name, weights=not vocab_only, mmproj=mmproj)
     kind = model.quant.name
-    named = re.sub(r"\{(?i:ftype|outtype)\}", lambda m: _cased(kind, m[0]), str(output or ""))
+    named = with_type(output, kind)
     path = within(
         named or home, f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
     )
@@ -179,8 +179,10 @@ def _path(name: PathName | None) -> Path | None:
     return None if name is None else Path(name)
 
 
-def _cased(text: str, like: str) -> str:
-    return text.lower() if like.islower() else text
+def with_type(output: PathName | None, kind: str) -> str:
+    """`{ftype}` and `{outtype}` become the type, in their own letter case."""
+    pattern = re.compile(r"\{(?i:ftype|outtype)\}")
+    return pattern.sub(lambda m: kind.lower() if m[0].islower() else kind, str(output or ""))
 
 
 def _pattern(text: str) -> re.Pattern[str]:
