@@ -13,7 +13,11 @@ namespace loom {
 
 constexpr int CHUNK = 256, BLOCK = 32, BLOCKS = CHUNK / BLOCK;
 // Up to this many rows, unpacking the weights anew for each pair costs less than storing them.
+#ifdef LOOM_AVX512VNNI
+constexpr int MOST_DIRECT = 6;
+#else
 constexpr int MOST_DIRECT = 4;
+#endif
 
 enum class Form : int32_t {
     FLOATS,           // For float weights.

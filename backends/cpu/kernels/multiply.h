@@ -23,9 +23,11 @@ void add_wide_block();
 template <class K>
 using Copy = std::conditional_t<K::WIDE, Widened<K>, Unpacked<K>>;
 
-template <class K, int T, class Weights>
+// It calls `between` before each block.
+template <class K, int T, class Weights, class Between>
 INLINE void multiply_tile(
-    const Weights& w, int chunk, int blocks, const Rows& rows, int first, PanelSums* __restrict sums
+    const Weights& w, int chunk, int blocks, const Rows& rows, int first,
+    PanelSums* __restrict sums, Between between
 ) {
     constexpr bool DIRECT = !std::is_same_v<Weights, Copy<K>>;
     const typename Weights::Chunk* x[T];
@@ -42,6 +44,7 @@ INLINE void multiply_tile(
         }
     };
     each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
+        between();
         if constexpr (K::WIDE) {
             add_wide_block<K>(w, b, x, totals);
         } else {
@@ -75,18 +78,20 @@ INLINE void each_tile(int count, Tile tile) {
     if (t < count) tile(t, std::integral_constant<int, 1>{});
 }
 
-// `later` is `bytes` of weights to ask for, a share with each tile.
+// `later` is `bytes` of weights to ask for, a share with each block of each tile. In larger bursts
+// the core would wait for them, and reading would not overlap with multiplying.
 template <class K>
 __attribute__((noinline)) void multiply_unpacked(
     const Copy<K>& w, int chunk, int blocks, const Rows& rows, PanelSums* sums, uintptr_t later,
     int bytes
 ) {
-    int share = divide_up(bytes, rows.count), asked = 0;
+    int share = divide_up(bytes, rows.count * blocks), asked = 0, due = 0;
     each_tile<TILE>(rows.count, [&](int first, auto size) INLINED {
-        for (; asked < share * (first + size); asked += LINE) {
-            __builtin_prefetch(reinterpret_cast<const void*>(later + asked));
-        }
-        multiply_tile<K, size>(w, chunk, blocks, rows, first, sums + first);
+        multiply_tile<K, size>(w, chunk, blocks, rows, first, sums + first, [&]() INLINED {
+            for (due += share * size; asked < due; asked += LINE) {
+                __builtin_prefetch(reinterpret_cast<const void*>(later + asked));
+            }
+        });
     });
 }
 
@@ -110,7 +115,7 @@ void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, Pan
     if (rows.count <= MOST_DIRECT) {
         return each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
             each_tile<2>(rows.count, [&](int first, auto size) INLINED {
-                multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums + first);
+                multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums + first, [] {});
             });
         });
     }

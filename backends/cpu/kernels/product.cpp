@@ -20,8 +20,8 @@ constexpr int GRAIN = TILE, GROUP = 120;
 // The room that each thread has to prepare a lone row by itself, which saves a barrier.
 constexpr int OWN_INPUT_BYTES = 64 << 10;
 
-// GATED gives silu(first) * second. The others give each product in turn. SCALED has one matrix, and
-// in the second's place a factor for each row.
+// GATED gives silu(first) * second. The others give each product in turn. SCALED has one matrix,
+// and in the second's place a factor for each row.
 enum class Ending : int32_t { PLAIN, GATED, GELU, SCALED };
 
 // products.py mirrors this.
