@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import os
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,12 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL = Sizes(layers=4, width=256, hidden=512, heads=4, kv_heads=2, vocabulary=512, gain=1.2)
 """Its heads have 64 values, which every GPU's flash attention takes."""
+
+
+def pytest_configure():
+    """Processes that share the cores would spend most of their time spinning at barriers."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.update(LLAMALOOM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
 def pytest_addoption(parser):

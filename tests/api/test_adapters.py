@@ -176,6 +176,14 @@ def test_mistakes_are_named(tiny_file, small_file, two):
         for lora, said in (2, r"no adapter 2. Use one of 0 \(formal"), ({0: "x"}, "lora is"):
             with pytest.raises(InputError, match=said):
                 engine.generate("Hi", lora=lora)
+        for lora in False, [{"id": 0, "scal": 0}], {True: 1}:
+            with pytest.raises(InputError, match="lora is"):
+                engine.set_lora(lora)
+        for lora in ("terse", 0.5), (1, 0.5), {"id": 1, "scale": 0.5}, {two[1]: 0.5}:
+            engine.set_lora(lora)
+            assert [scale for _, scale in engine.lora_adapters] == [0, 0.5]
+    with pytest.raises(ModelFileError, match="is an adapter"):
+        Engine(two[0])
 
 
 def control_vector(path, rows):

@@ -65,7 +65,7 @@ def test_forced_tokens_run_as_one_batch_and_change_nothing(any_file, monkeypatch
     monkeypatch.setattr(
         Runner, "read", lambda s, b, n: sizes.append(len(b.tokens)) or read(s, b, n)
     )
-    with Engine(any_file) as engine:
+    with Engine(any_file, lookup=False) as engine:
         quick = engine.generate([5], json_schema=SCHEMA, seed=1)
         steps = len(sizes)
         slow = engine.generate([5], json_schema=SCHEMA, seed=1, logprobs=0)

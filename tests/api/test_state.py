@@ -84,7 +84,7 @@ def test_a_models_identity_never_changes(tiny_file, tmp_path):
         for tensor in gguf.GGUFReader(tiny_file).tensors
     }
     with Engine(rewritten(tiny_file, tmp_path / "model.gguf", tensors=tensors)) as engine:
-        assert engine._model.identity[:16] == "207ebaa41183ee06"
+        assert engine._model.identity(None)[:16] == "207ebaa41183ee06"
 
 
 def test_size_follows_the_tokens(tiny_file):

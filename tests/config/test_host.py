@@ -38,7 +38,10 @@ def machine(root, files):
 )
 def test_threads_follow_cores_affinity_and_quota(tmp_path, monkeypatch, cpus, files, threads):
     monkeypatch.setattr(host, "usable_cpus", lambda: set(cpus))
+    monkeypatch.delenv("LLAMALOOM_THREADS", raising=False)
     assert host.default_threads(machine(tmp_path, files)) == threads
+    monkeypatch.setenv("LLAMALOOM_THREADS", "3")
+    assert host.default_threads(tmp_path) == 3
 
 
 @pytest.mark.parametrize(

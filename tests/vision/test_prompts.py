@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from llamaloom import DiskCache, Engine, Llama
-from llamaloom.errors import ContextOverflowError, InputError, UnsupportedError
+from llamaloom.errors import ContextOverflowError, InputError, LlamaloomWarning, UnsupportedError
 from tests.checkpoints import relative_error
 from tests.models import PATHS
 from tests.vision.checkpoints import FAMILIES
@@ -112,6 +112,9 @@ def test_every_way_to_give_an_image_is_the_same(seeing, tmp_path):
         for part in parts:
             _, rows = rows_of(engine, [{"role": "user", "content": [part, text("What?")]}])
             assert relative_error(rows, expected) < 1e-3
+        for one in url.partition(",")[2], str(path):
+            _, rows = rows_of(engine, [{"role": "user", "content": "What?", "images": [one]}])
+            assert relative_error(rows, expected) < 1e-3
         raw = engine.generate("USER: <image>\nWhat? ASSISTANT:", images=[path], **GREEDY)
         assert raw.tokens == engine.chat("What?", images=[image], **GREEDY).tokens
 
@@ -142,8 +145,9 @@ def test_what_cannot_be_done_with_images_is_refused(seeing, tiny_file):
             engine.chat("?", images=[image] * 9)
         with pytest.raises(InputError, match="1 images, and the prompt has places for 2"):
             engine.generate("<__media__><__media__>", images=image)
-        with pytest.raises(UnsupportedError, match="neither shifted nor scored"):
-            engine.chat("?", images=image, context_shift=True)
+        with pytest.warns(LlamaloomWarning, match="context_shift has no effect"):
+            answer = engine.chat("?", images=image, context_shift=True, ignore_eos=True)
+        assert answer.usage.prompt_tokens + len(answer.tokens) == 64
         assert len(engine.chat("?", images=Image.new("CMYK", (9, 9)), **GREEDY).tokens) == 6
     with pytest.raises(InputError, match="must run in one step"):
         pair.engine(n_ubatch=8)

@@ -15,7 +15,7 @@ def with_companions(
     revision: str | None = None,
     **access: Any,
 ) -> EngineOptions:
-    """With local files for both. `source` is the model's folder or repository, if it has one.
+    """With local files for both. `source` names the model, or is None if an encoder comes later.
 
     `access` is a hub's `token`, `offline` and `progress`.
     """
@@ -30,6 +30,7 @@ def with_companions(
             raise InputError(f"{options.mmproj} has no image encoder that is supported.")
         found["mmproj"] = str(path)
     options = options.model_copy(update=found)
-    if options.mmproj is None and (options.image_min_tokens or options.image_max_tokens):
+    limited = options.image_min_tokens or options.image_max_tokens
+    if limited and options.mmproj is None and source is not None:
         raise InputError("image_min_tokens and image_max_tokens have no effect without mmproj.")
     return options

@@ -5,6 +5,7 @@ one. In the prompt, the mark then gives way to the texts and tiles of the image'
 """
 
 import os
+import re
 import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from ..errors import InputError, LlamaloomWarning, UnsupportedError
 from ..hookspecs import Message
 
 MARK, _TILE_MARK = (str(10**39 + secrets.randbits(128)) for _ in range(2))
+_BASE64 = re.compile(r"[A-Za-z0-9+/\n]{64,}=*\n?")
 TILE = -1
 """The token that stands for all of a tile."""
 Layout = Sequence[object]
@@ -26,6 +28,8 @@ def take_images(messages: Any) -> tuple[Any, list[tuple[str, Any]]]:
         return messages, []
     copies, found = list(messages), []
     for index, message in enumerate(copies):
+        if isinstance(message, Mapping) and message.get("images"):
+            message = _from_ollama(message)
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):
             parts = list(message["content"])
             for number, part in enumerate(parts):
@@ -35,6 +39,17 @@ def take_images(messages: Any) -> tuple[Any, list[tuple[str, Any]]]:
                     parts[number] = {"type": "text", "text": MARK}
             copies[index] = {**message, "content": parts}
     return copies, found
+
+
+def _from_ollama(message: Mapping[str, Any]) -> dict[str, Any]:
+    """It has the images beside the content, often as bare base64."""
+    copy = dict(message)
+    images, content = copy.pop("images"), copy.get("content") or []
+    parts = [
+        {"type": "image", "data" if _BASE64.fullmatch(str(one)) else "image": one}
+        for one in (images if isinstance(images, list | tuple) else [images])
+    ]
+    return copy | {"content": [*parts, *(content if isinstance(content, list) else [content])]}
 
 
 def _source(part: Any, where: str) -> Any:

@@ -184,6 +184,8 @@ class _Dialogue:
     def attach(self, source: str) -> None:
         if self._model.sight is None or self._saved:
             raise InputError("Images need an encoder (--mmproj), and no --prompt-cache.")
+        if not source:
+            raise InputError("Write the image's path after /image.")
         self.images.append(_read_image(source))
 
     def answer(self, text: str) -> bool:
@@ -251,8 +253,8 @@ def _chat(dialogue: _Dialogue, *, once: bool) -> None:
                 return
             if line == "/clear":
                 dialogue.clear()
-            elif line.startswith("/image "):
-                dialogue.attach(line.removeprefix("/image ").strip(" '\""))
+            elif line.split()[:1] == ["/image"]:
+                dialogue.attach(line.removeprefix("/image").strip(" '\""))
             elif line:
                 dialogue.answer(line)
                 if once:

@@ -88,16 +88,23 @@ def read_selection(value: Any) -> Any:
 
     def pair(entry: Any) -> tuple[Any, Any]:
         match entry:
+            case bool() | [bool(), _] | {"id": bool()}:
+                pass
             case int() | str() | os.PathLike():
                 return entry, 1.0
-            case {"id": int(index)}:
+            case {"id": int(index)} if entry.keys() <= {"id", "scale", "path"}:
                 return index, entry.get("scale", 1.0)
             case [int() | str() | os.PathLike() as name, scale]:
                 return name, scale
         raise ValueError('should be adapters with scales, like [{"id": 0, "scale": 0.5}]')
 
-    if value is None:
-        return None
-    entries = value if isinstance(value, list | tuple) else [value]
-    pairs = value.items() if isinstance(value, Mapping) else map(pair, entries)
+    match value:
+        case None:
+            return None
+        case [str() | os.PathLike(), int() | float()] | [int(), float()] | {"id": _}:
+            pairs = [pair(value)]
+        case Mapping():
+            pairs = list(map(pair, value.items()))
+        case _:
+            pairs = list(map(pair, value if isinstance(value, list | tuple) else [value]))
     return {os.fspath(k) if isinstance(k, os.PathLike) else k: scale for k, scale in pairs}

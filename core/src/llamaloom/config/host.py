@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..errors import InputError
+
 _ROOT = Path("/")
 
 
@@ -24,8 +26,12 @@ def default_threads(root: Path = _ROOT) -> int:
     """One for each physical core that we may run on, within the container's quota.
 
     A second thread on a core shares its vector units, and at every barrier all threads wait for
-    one that the quota has suspended.
+    one that the quota has suspended. LLAMALOOM_THREADS says otherwise, for a machine that is shared.
     """
+    if given := os.environ.get("LLAMALOOM_THREADS", "").strip():
+        if not (given.isdecimal() and len(given) < 6 and int(given)):
+            raise InputError(f"LLAMALOOM_THREADS is {given!r:.40}. Set it to a count, or unset it.")
+        return int(given)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or cpu for cpu in usable_cpus()})
     for folder in _control_groups(root, "cpu"):

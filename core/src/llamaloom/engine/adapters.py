@@ -35,5 +35,5 @@ def identity_with(identity: str, adapters: Sequence[Adapter], scales: Scales) ->
 def _goes_by(name: int | str, index: int, adapter: Adapter) -> bool:
     path = adapter.path
     return name in (index, str(index), path.name, path.stem) or (
-        isinstance(name, str) and os.path.normpath(name) == os.path.normpath(path)
+        isinstance(name, str) and os.path.abspath(name) == os.path.abspath(path)
     )

@@ -1,6 +1,7 @@
 """One answer to one prompt."""
 
 import time
+import warnings
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..config.options import RequestOptions
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, LlamaloomWarning, UnsupportedError
 from ..hookspecs import Sampler, SamplerContext
 from ..runtime.pool import Memory
 from .caches import PromptCache, recall_from, store_in
@@ -75,15 +76,23 @@ def generations(
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     for number, prompt in enumerate(prompts):
-        if prompt.pictures and (options.context_shift or options.prompt_logprobs is not None):
-            raise UnsupportedError("A prompt with images can be neither shifted nor scored.")
+        own = _for_pictures(recipe) if prompt.pictures else recipe
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
-        shown = prompt.tokens[:1] if options.context_shift else prompt.tokens
+        shown = prompt.tokens[:1] if own.options.context_shift else prompt.tokens
         model.check_length(shown, what=what, spare=(options.max_tokens != 0) + encodes)
         for choice in range(options.n):
             seed = options.seed if options.seed is None or not choice else [options.seed, choice]
-            made.append(Generation(model, prompt, recipe, len(made), np.random.default_rng(seed)))
+            made.append(Generation(model, prompt, own, len(made), np.random.default_rng(seed)))
     return made
+
+
+def _for_pictures(recipe: Recipe) -> Recipe:
+    if recipe.options.prompt_logprobs is not None:
+        raise UnsupportedError("A prompt with images cannot be scored.")
+    if recipe.options.context_shift:  # It may be a server's default.
+        message = "context_shift has no effect on a prompt with images."
+        warnings.warn(message, LlamaloomWarning, stacklevel=2)
+    return replace(recipe, options=recipe.options.model_copy(update={"context_shift": False}))
 
 
 class Generation(Job):

@@ -83,14 +83,15 @@ class LoadedModel:
         """With None, the usual ones."""
         return self.runner.scales if chosen is None else select(self.runner.plan.adapters, chosen)
 
-    def see_with(self, path: str | os.PathLike[str]) -> None:
+    def see_with(self, path: str | os.PathLike[str], *, offload: bool = True) -> None:
         """Load an image encoder, unless it has that one."""
         from .sight import Sight
 
         assert isinstance(self._options, EngineOptions)
+        options = self._options.model_copy(update={} if offload else {"mmproj_offload": False})
         with self._attaching:
             if not self.sight:
-                self.sight = Sight(path, self.runner, self.tokenizer, self.plugins, self._options)
+                self.sight = Sight(path, self.runner, self.tokenizer, self.plugins, options)
             elif self.sight.path != os.fspath(path):
                 raise InputError(f"The model has the image encoder {self.sight.path} already.")
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _KEPT_BYTES = 256 << 20
+_decoding = threading.Lock()  # A small file may take a gigabyte for a moment.
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +79,11 @@ class Sight:
 
     def look(self, source: "bytes | Image", name: str) -> Seen:
         """Any thread may call this."""
-        image = read_image(source, name=name)
+        with _decoding:
+            image = read_image(source, name=name)
         data = source if isinstance(source, bytes) else repr(image.size).encode() + image.tobytes()
         digest = hashlib.sha256(self._projector.identity.encode() + data).digest()
         layout = self._projector.lay_out(*image.size)
-        self._decoded = digest, image
         return Seen(source if isinstance(source, bytes) else image, digest, layout)
 
     def place(
@@ -119,6 +121,8 @@ class Sight:
                 decoded = self._decoded = seen.digest, read_image(seen.source)
             kept[key] = self._projector.encode(decoded[1], index)
             self.encodings += 1
+            if index == len(seen.tiles) - 1:
+                self._decoded = None
             size = sum(values.nbytes for values in kept.values())
             while size > _KEPT_BYTES and len(kept) > 1:
                 size -= kept.popitem(last=False)[1].nbytes

@@ -142,13 +142,16 @@ class Llava15ChatHandler:
     )
     """None is the model's own template."""
 
-    def __init__(self, clip_model_path: str | os.PathLike[str], verbose: bool = True) -> None:
+    def __init__(
+        self, clip_model_path: str | os.PathLike[str], verbose: bool = True, use_gpu: bool = True
+    ) -> None:
+        self.use_gpu = use_gpu
         if not os.path.isfile(clip_model_path):
             raise ModelNotFoundError(f"The image encoder {clip_model_path} does not exist.")
         self.clip_model_path, self.verbose = os.fspath(clip_model_path), verbose
 
     def __call__(self, *, llama: TextModel, messages: Any, **kwargs: Any) -> Any:
-        llama._model.see_with(self.clip_model_path)
+        llama._model.see_with(self.clip_model_path, offload=self.use_gpu)
         told = any(isinstance(m, Mapping) and m.get("role") == "system" for m in messages)
         if self.DEFAULT_SYSTEM_MESSAGE and not told:
             messages = [{"role": "system", "content": self.DEFAULT_SYSTEM_MESSAGE}, *messages]

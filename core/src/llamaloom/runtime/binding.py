@@ -20,6 +20,10 @@ _Model = TypeVar("_Model", bound=nn.Model)
 
 def architecture_name(file: ModelFile) -> str:
     name = file.metadata.get("general.architecture")
+    if file.metadata.get("general.type") == "adapter":
+        raise ModelFileError(
+            f"{file.path} is an adapter. Pass its base model, and this with --lora."
+        )
     if not isinstance(name, str):
         raise ModelFileError(
             f"{file.path} has no general.architecture, so it is not a model. Pass a model's file."

@@ -110,10 +110,13 @@ class Projector:
             raise closed()
         if self._process and self._process != os.getpid():
             raise ComputeError("A projector on a GPU does not survive a fork. Load it again.")
-        tile = [part for part in self.lay_out(*image.size) if isinstance(part, nn.Tile)][index]
+        tiles = [part for part in self.lay_out(*image.size) if isinstance(part, nn.Tile)]
+        tile = tiles[index]
         if not (self._latest and self._latest[0] is image):
             self._latest = image, self._encoder.cut(image)
         pixels = _patches(self._latest[1][index], self._encoder.config)
+        if index == len(tiles) - 1:
+            self._latest = None
         result = np.empty((tile.rows * tile.columns, self.depth * self.width), np.float32)
         if not (self._compiled and self._compiled[0] == pixels.shape):
             self._compiled = None

@@ -49,7 +49,7 @@ _LABELS = {
 """They ask nothing of the answer."""
 _REFUSED = {
     *("audio", "background", "conversation", "previous_response_id", "web_search_options"),
-    *("grammar_lazy", "image_data", "lora", "mcp_servers", "multimodal_data"),
+    *("grammar_lazy", "image_data", "images", "lora", "mcp_servers", "multimodal_data"),
 }
 """Without them the answer would be another, so they are not just ignored."""
 _OFF_HERE = {

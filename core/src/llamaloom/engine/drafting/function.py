@@ -34,7 +34,9 @@ class FunctionDrafter(Drafter):
     def _checked(self, result: Any) -> list[int]:
         tokens = result.tolist() if isinstance(result, np.ndarray) else result
         if not isinstance(tokens, list | tuple):
-            raise InputError(f"draft_model returned {result!r:.40}. Return token ids, or none.")
+            raise InputError(
+                f"draft_model returned {result!r:.40}. Return a list or array of tokens."
+            )
         try:
             check_tokens(tokens, self._vocab_size)
         except InputError as error:

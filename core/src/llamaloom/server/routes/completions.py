@@ -32,7 +32,7 @@ class ChatBody(Generating):
 
 
 class CompletionBody(Generating):
-    prompt: str | list[Any] = Field(examples=["Once upon a time"])
+    prompt: str | list[Any] | dict[str, Any] = Field(examples=["Once upon a time"])
     suffix: str = ""
     n: int = Field(1, gt=0)
     best_of: int = 1
