@@ -175,7 +175,7 @@ def test_threads_and_files_are_given_back(tiny_file, end):
 
     before = in_use()
     for _ in range(50):
-        model = Llama(tiny_file, verbose=False)
+        model = Llama(tiny_file, n_threads=2, verbose=False)
         model("fox", max_tokens=2)
         end(model)
     del model

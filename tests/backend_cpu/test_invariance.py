@@ -50,7 +50,7 @@ def test_in_any_batch_with_any_outputs_on_any_threads(f32_file, tmp_path, types,
     choose = random.Random(0)
     texts = [random_tokens(300, seed=sequence) for sequence in range(3)]
     alone = [logits_of(path, tokens, n_threads=1, **options) for tokens in texts]
-    with loaded(path, **options) as model:
+    with loaded(path, n_threads=2, **options) as model:
         pages = model.runner.pages
         for _ in range(60):
             pages.truncate(choose.randrange(3), choose.randrange(100, 290))
@@ -68,7 +68,7 @@ def test_a_real_model_with_any_chunks_and_a_reused_prefix(smollm_folder, tmp_pat
     path = converted(smollm_folder, tmp_path / "model.gguf", "Q4_K_M")
     tokens = random_tokens(140, below=40000)
     expected = logits_of(path, tokens)
-    with Llama(path, n_ubatch=37, verbose=False) as model:
+    with Llama(path, n_ubatch=37, n_threads=2, verbose=False) as model:
         for length in (131, 132, 133, 140, 20):
             assert np.array_equal(first_logits(model, tokens[:length]), expected[length - 1])
 
@@ -77,7 +77,7 @@ def test_recurrent_layers_in_any_rectangles_on_any_threads(hybrid_file):
     choose = random.Random(0)
     texts = [random_tokens(100, seed=sequence) for sequence in range(4)]
     alone = [logits_of(hybrid_file, tokens, n_threads=1) for tokens in texts]
-    with loaded(hybrid_file) as model:
+    with loaded(hybrid_file, n_threads=2) as model:
         pages = model.runner.pages
         while left := [s for s in range(4) if pages.length(s) < 100]:
             some = choose.sample(left, choose.randint(1, len(left)))

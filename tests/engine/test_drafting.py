@@ -1,8 +1,10 @@
 """Guessing changes no answer, and is done only as far as it pays."""
 
 import collections
+import itertools
 import random
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -163,6 +165,8 @@ def test_sampled_tokens_keep_the_models_distribution(tiny_file):
 
 def simulated(engine, monkeypatch, slope):
     """The clock is replaced by one for which a further token costs `slope` steps."""
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__)  # A guess costs 1% of a step.
+    monkeypatch.setattr("llamaloom.engine.drafting.function.time", clock)
     costs, note = engine._model.worker.batcher.speculator.costs, Costs.note
     monkeypatch.setattr(costs, "note", lambda n, _: note(costs, n, 100 + 100 * slope * (n - 1)))
 

@@ -26,7 +26,7 @@ def default_threads(root: Path = _ROOT) -> int:
     """One for each physical core that we may run on, within the container's quota.
 
     A second thread on a core shares its vector units, and at every barrier all threads wait for
-    one that the quota has suspended. LLAMALOOM_THREADS says otherwise, for a machine that is shared.
+    one that the quota has suspended. On a shared machine, LLAMALOOM_THREADS gives the count.
     """
     if given := os.environ.get("LLAMALOOM_THREADS", "").strip():
         if not (given.isdecimal() and len(given) < 6 and int(given)):
