@@ -12,11 +12,13 @@
 namespace loom {
 
 constexpr int CHUNK = 256, BLOCK = 32, BLOCKS = CHUNK / BLOCK;
-// Up to this many rows, unpacking the weights anew for each pair costs less than storing them.
-#ifdef LOOM_AVX512VNNI
-constexpr int MOST_DIRECT = 6;
+// Up to MOST_DIRECT rows, unpacking the weights anew for each tile costs less than storing them.
+#if defined(LOOM_AVX512VNNI)
+constexpr int MOST_DIRECT = 6, DIRECT_TILE = 2;
+#elif defined(LOOM_AVX2)
+constexpr int MOST_DIRECT = 4, DIRECT_TILE = 4;
 #else
-constexpr int MOST_DIRECT = 4;
+constexpr int MOST_DIRECT = 4, DIRECT_TILE = 2;
 #endif
 
 enum class Form : int32_t {

@@ -67,12 +67,15 @@ INLINE void multiply_tile(
     }
 }
 
-// Covers `count` tokens with tiles of SIZE, 2 and 1.
+// Covers `count` tokens with tiles of SIZE, 3, 2 and 1.
 template <int SIZE, class Tile>
 INLINE void each_tile(int count, Tile tile) {
     int t = 0;
     if constexpr (SIZE > 2) {
         for (; t + SIZE <= count; t += SIZE) tile(t, std::integral_constant<int, SIZE>{});
+    }
+    if constexpr (SIZE > 3) {
+        if (t + 3 <= count && (count - t) % 2) tile(t, std::integral_constant<int, 3>{}), t += 3;
     }
     for (; t + 2 <= count; t += 2) tile(t, std::integral_constant<int, 2>{});
     if (t < count) tile(t, std::integral_constant<int, 1>{});
@@ -114,7 +117,7 @@ template <class Format, class K = typename Format::K>
 void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
     if (rows.count <= MOST_DIRECT) {
         return each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
-            each_tile<2>(rows.count, [&](int first, auto size) INLINED {
+            each_tile<DIRECT_TILE>(rows.count, [&](int first, auto size) INLINED {
                 multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums + first, [] {});
             });
         });
