@@ -11,6 +11,7 @@ import numpy as np
 import pydantic
 import pytest
 
+from llamaloom import Engine
 from llamaloom.errors import ConstraintError, LlamaloomWarning
 from tests.samplers.helpers import Walk, favouring
 from tests.tokenizers_.helpers import load, small_bpe
@@ -251,3 +252,10 @@ def test_a_number_ends_but_a_string_may_have_many_digits():
     for kind, text, allowed in ("number", f"1.{many}", False), ("string", f'"{many}"', True):
         assert Walk(TOKENIZER, json_schema={"type": kind}).accepts(text) == allowed
     assert Walk(TOKENIZER, json_schema={"type": "number"}).accepts(f"1.{many[:20]}")
+
+
+def test_a_choice_is_not_won_by_a_token_that_starts_other_words_too(smollm_f16):
+    with Engine(smollm_f16) as engine:
+        [stub], [meant] = engine.tokenize("n"), engine.tokenize("positive")
+        options = {"choices": ["positive", "negative"], "logit_bias": {stub: 60, meant: 30}}
+        assert engine.chat("Is it good?", temperature=0, **options).tokens == [meant]

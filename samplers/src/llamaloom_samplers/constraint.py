@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from llamaloom.hookspecs import Sampler, SamplerContext, Stage
 
+from .choosing import Chooser, usual_tokens
+
 _LARK = re.compile(r"\s*(%llguidance\b|start\s*:(?!:=))")
 
 
@@ -81,6 +83,10 @@ class Constraint(Sampler):
 
         frame = context.frame.grammar(bool(kind), schema_to_lark) if context.frame else None
         answer = None if kind is None else matching.checked(self._lark(context), kind, context)
+        # What reasoning or a begun answer leaves off with may not end where a choice's token does.
+        alone = not (frame or (context.frame and context.frame.begun))
+        if self.choices and alone and (tokens := usual_tokens(self.choices, context.tokenizer)):
+            return Chooser(context, tokens)
         return matching.Matcher(context, answer=answer, frame=frame)
 
     def _lark(self, context: SamplerContext) -> str:
