@@ -13,6 +13,7 @@ from . import (
     engine,
     footprint,
     machine,
+    pipelines,
     quality,
     quantizations,
     sampling,
@@ -35,7 +36,16 @@ _PARTS: tuple[str, ...] = (
     "footprint",
     "quality",
 )
-_PARTS += ("drafting", "adapters", "vision", "tools", "budgets", "agreement")
+_PARTS += (
+    "drafting",
+    "adapters",
+    "vision",
+    "pipelines",
+    "records",
+    "tools",
+    "budgets",
+    "agreement",
+)
 
 
 def main() -> None:
@@ -100,6 +110,11 @@ def main() -> None:
         adapters.report(models or [LARGE, SMALL], threads=threads, rounds=arguments.rounds)
     if "vision" in parts:
         vision.report(threads=threads, rounds=arguments.rounds)
+    if "pipelines" in parts:
+        model = (models or [pipelines.MODEL])[0]
+        pipelines.report_speed(model, threads=threads, rounds=arguments.rounds)
+    if "records" in parts:
+        pipelines.report_memory(threads=threads)
     if "tools" in parts:
         tools.report(models or [MEDIUM], threads=threads, rounds=arguments.rounds)
     for model in models or [MEDIUM, LARGE]:

@@ -162,3 +162,35 @@ def test_a_plugin_for_a_later_contract_is_refused_by_name(site):
     site.install("LLAMALOOM_CONTRACT = 99", "sampler", "zebra")
     done = site.plugins()
     assert re.search("outsider.*version 99 of the plugin contract", done.stdout + done.stderr)
+
+
+def test_an_outside_step_has_its_keys_checked_by_its_own_model(site, tmp_path):
+    source = """
+        from llamaloom.hookspecs import Step
+        from llamaloom.hookspecs.templates import Template
+
+        class Thing(Step):
+            text: Template
+            times: int = 1
+
+            async def run(self, record, model):
+                return {self.name: self.text.render(record) * (self.times // len(record["text"]))}
+    """
+    site.install(source, "step", "repeat")
+    table = "[[steps]]\nname = 'a'\nuses = 'repeat'\ntext = '{{ text }}'\n"
+
+    def run(more):
+        (tmp_path / "job.toml").write_text(table + more)
+        records = b'{"text": ""}\n{"text": "x"}'
+        return llamaloom("pipeline", tmp_path / "job.toml", stdin=records, env=site.env)
+
+    assert "times is 'many'" in run("times = 'many'").stderr
+    done = run("times = 3")
+    assert json.loads(done.stdout) == {"text": "x", "a": "xxx"}
+    assert done.returncode == 3 and "line 1: a: ZeroDivisionError" in done.stderr
+
+
+def test_a_pin_chooses_between_rivals(site, tiny_file):
+    site.install("", "architecture", "llama", "llamaloom_architectures.llama:Model")
+    assert site.run(tiny_file, "--plugin", "Outsider_Dist==1.*").returncode == 0
+    assert "1.0 is installed" in site.run(tiny_file, "--plugin", "outsider-dist>1").stderr

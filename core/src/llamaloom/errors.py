@@ -73,5 +73,6 @@ class LlamaloomWarning(UserWarning):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, with a leading space, or nothing."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {one.lower(): one for one in known}
+    nearest = difflib.get_close_matches(name.lower(), folded, n=1)
+    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""

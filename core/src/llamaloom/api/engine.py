@@ -10,8 +10,9 @@ import numpy as np
 
 from ..config.chat import ChatOptions
 from ..config.engine import EngineOptions
+from ..config.file import MODEL_OPTIONS, read_config
 from ..config.options import RequestOptions
-from ..config.validation import validate
+from ..config.validation import check_keys, validate
 from ..engine import reading, saving
 from ..engine.caches import PromptCache
 from ..engine.generation import Generation, Prompt, generations
@@ -25,6 +26,7 @@ from ..hub import find_model
 from ..memory import common_length
 from . import requests
 from .companions import with_companions
+from .offers import Settings, offer_of, overlaid, with_environment
 from .requests import Messages, Text, listed, text_prompt
 from .stream import Stream
 
@@ -66,6 +68,35 @@ class Engine:
             raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
         path = find_model(model, progress=progress)
         self._model = LoadedModel(path, with_companions(load, model, progress=progress))
+        self._sampling: Settings = {}
+        self._chatting: Settings = {}
+        self._pooling: Pooling | None = None
+
+    @classmethod
+    def from_config(
+        cls,
+        path: str | os.PathLike[str],
+        model: str | None = None,
+        *,
+        sampling: Mapping[str, Any] | None = None,
+        cache: PromptCache | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> "Engine":
+        """A model of a TOML file: the one of this name, or the first.
+
+        Its `sampling` and its options of chatting are the defaults of each request. Keywords are
+        keys of its table. They override the LLAMA_ARG_* variables, which override the file.
+        """
+        check_keys(options, [name for one in MODEL_OPTIONS for name in one.model_fields])
+        given = with_environment(options, sampling or {})
+        offer = offer_of(read_config(path), model, *given, progress=progress)
+        file, load = offer.fetch()
+        own = load.model_dump(exclude_unset=True)
+        engine = cls(file, cache=cache, chat_template=offer.template, **own)
+        engine._sampling, engine._chatting = offer.sampling, offer.chatting
+        engine._pooling = offer.serving.pooling
+        return engine
 
     @property
     def context(self) -> int:
@@ -215,7 +246,7 @@ class Engine:
         if isinstance(text, str | bytes) and not options:
             return text_prompt(self._model, text).tokens
         given = {name: value for name, value in options.items() if value is not None}
-        chatting = validate(ChatOptions, given)
+        chatting = validate(ChatOptions, {**self._chatting, **given})
         return requests.chat_turn(self._model, self._chat, text, chatting)[1].tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
@@ -261,7 +292,9 @@ class Engine:
         self, given: Any, options: Mapping[str, Any], *, chat: bool, stream: bool = False
     ) -> _Work[Completion | list[Completion]]:
         self._model.require("logits")
-        model, options, (inputs, single) = self._model, dict(options), listed(given, chat=chat)
+        model, (inputs, single) = self._model, listed(given, chat=chat)
+        defaults = {**self._sampling, **(self._chatting if chat else {})}
+        options = overlaid(defaults, requests.with_constraint(options))
         chatting = requests.take_chat_options(options) if chat else None
         images = requests.listed_images(options.pop("images", None))
         recipe = requests.make_recipe(model, options, self._cache, stream=stream)
@@ -281,7 +314,7 @@ class Engine:
         self, given: Any, pooling: Pooling | None, normalize: bool, truncate: bool
     ) -> _Work[Floats | list[Floats]]:
         model, (texts, single) = self._model, listed(given)
-        pooling = pooling or reading.own_pooling(model) or "mean"
+        pooling = pooling or self._pooling or reading.own_pooling(model) or "mean"
         inputs = requests.embedding_inputs(model, texts, model.encode)
         jobs = reading.embeddings(
             model, inputs, pooling=pooling, normalize=normalize, truncate=truncate

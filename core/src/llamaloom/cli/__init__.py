@@ -1,6 +1,7 @@
 """The `llamaloom` command. A subcommand's module is imported only when it is the one asked for."""
 
 import argparse
+import functools
 import importlib
 import os
 import signal
@@ -14,6 +15,7 @@ from ..errors import LlamaloomError
 _COMMANDS = {
     "run": "answer a prompt, or chat",
     "serve": "serve models over HTTP, with a chat page",
+    "pipeline": "label, extract from, summarise or embed records, as a TOML file says",
     "embed": "turn texts into vectors, or rank them against a query",
     "tokenize": "turn a text into tokens, or tokens into text",
     "bench": "measure prompt and generation speed",
@@ -34,7 +36,7 @@ _COMMANDS = {
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
 _WRITERS = """convert quantize imatrix perplexity compare inspect split merge-lora control-vector
-    lookup-create"""
+    lookup-create pipeline"""
 _INTERMIXED = ("quantize", "compare", "cache")
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -45,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            once = functools.cache(say)  # An option is checked early, and again where it is used.
+            warnings.showwarning = lambda message, *_, **__: once(f"warning: {message}")
             return _dispatch(argv)
     except LlamaloomError as error:
         say(f"error: {error}")

@@ -5,6 +5,7 @@ import itertools
 import json
 
 from ..api import Engine
+from ..config import command_line
 from ..config.options import LoadOptions
 from ..errors import InputError
 from ..tools.batched_bench import Test, run_test
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-npl", type=counts, default=[1, 8], metavar="N", help="requests (default: 1,8)")
     add("-pps", action="store_true", help="all requests share one prompt")
     add("--output-format", choices=["md", "jsonl"], default="md", help="(default: md)")
-    flags.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
+    command_line.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
 
 
@@ -45,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not all(map(all, sizes)):
         raise InputError("-npp, -ntg and -npl take numbers above 0.")
     tests = [Test(*numbers, shared=arguments.pps) for numbers in itertools.product(*sizes)]
-    options = flags.given_options(arguments, [LoadOptions])
+    options = command_line.given_options(arguments, [LoadOptions])
     room = max(test.room for test in tests)
     if options.get("n_ctx", "0") == "0":
         options["n_ctx"] = room

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ..config import command_line
 from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..config.validation import validate
 from ..engine.model import LoadedModel
@@ -36,9 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-d --n-depth", flags.count, "N", "tokens already in the context (default: 0)")
     add("-t --threads", flags.count, "N", "threads (default: one per physical core)")
     add("-ngl --gpu-layers --n-gpu-layers", str, "N|all|auto", "layers on GPUs (default: auto)")
-    add("-fa --flash-attn", flags.switch, "on|off|auto", "fused attention (default: auto)")
+    add("-fa --flash-attn", command_line.switch, "on|off|auto", "fused attention (default: auto)")
     add("-sm --split-mode", str, "none|layer|row|tensor", "for several GPUs (default: layer)")
-    add("-nkvo --no-kv-offload", flags.switch, "0|1", "keep the context on the CPU (default: 0)")
+    add(
+        "-nkvo --no-kv-offload",
+        command_line.switch,
+        "0|1",
+        "keep the context on the CPU (default: 0)",
+    )
     parser.add_argument(
         "-r",
         "--repetitions",
@@ -50,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", choices=list(_WRITERS), default="md", help="(default: md)"
     )
-    flags.add_options(
+    command_line.add_options(
         parser,
         "loading",
         [LoadOptions],
@@ -75,7 +81,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _measure(arguments: argparse.Namespace, tests: list[Test]) -> Iterator[Row]:
     paths = [flags.find_model(arguments, path=path, repo=None) for path in arguments.model or ()]
     paths += [flags.find_model(arguments, path=None, repo=repo) for repo in arguments.hf_repo or ()]
-    given = flags.given_options(arguments, [LoadOptions])
+    given = command_line.given_options(arguments, [LoadOptions])
     given["n_ctx"] = max(test.room for test in tests)
     values = (
         arguments.threads or [0],

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..config import command_line
 from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..convert.output import within
 from ..errors import InputError
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--method", choices=["pca", "mean"], help="(default: pca)")
     add("-o", "--output", "--output-file", metavar="PATH", help=f"(default: {USUAL_OUTPUT})")
     reports.add_json_flag(parser)
-    flags.add_options(parser, "loading", [LoadOptions], skip=SERVING_OPTIONS)
+    command_line.add_options(parser, "loading", [LoadOptions], skip=SERVING_OPTIONS)
     flags.add_hub_flags(parser)
     flags.tolerate(parser, "--no-warmup")
     flags.tolerate(parser, "--pca-iter= --pca-batch=", "the principal axis is computed directly")

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..api import Engine
+from ..config import command_line
 from ..config.options import LoadOptions
+from ..config.text import read_text_or_pipe
 from ..engine.reading import POOLINGS
 from ..errors import InputError
 from . import flags, prompts
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="raw",
         help="a line of numbers for each vector, one JSON array, or OpenAI's shape (default: raw)",
     )
-    flags.add_options(parser, "loading", [LoadOptions], skip=("max_queue",))
+    command_line.add_options(parser, "loading", [LoadOptions], skip=("max_queue",))
     flags.add_hub_flags(parser)
 
 
@@ -45,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("--query gives scores, which are neither pooled nor normalized.")
     texts = _texts(arguments)
     path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
-    with Engine(path, **flags.given_options(arguments, [LoadOptions])) as engine:
+    with Engine(path, **command_line.given_options(arguments, [LoadOptions])) as engine:
         if arguments.query is not None:
             scores = engine.rerank(arguments.query, texts, truncate=arguments.truncate)
             vectors = list(scores.reshape(len(texts), -1))
@@ -63,7 +65,7 @@ def _texts(arguments: argparse.Namespace) -> list[str]:
     """A blank line between texts is one too, so that the output's lines match the input's."""
     given = list(arguments.prompt or ())
     if arguments.file or not (given or prompts.at_terminal()):
-        given.append(prompts.read_text(arguments.file or "-").rstrip())
+        given.append(read_text_or_pipe(arguments.file or "-").rstrip())
     if not any(given):
         raise InputError("There is no text. Give some with -p, -f or a pipe.")
     separator = arguments.embd_separator

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..config import command_line
 from ..config.options import LoadOptions
 from ..config.validation import validate
 from ..errors import InputError, ModelFileError
 from ..modelfile import ModelFile
-from ..plugins import installed_plugins
 from ..runtime.scheduler import check_fit
 from ..tools import plan_report
 from ..tools.copying import edit_metadata
@@ -34,18 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="PATH", help="the copy to write")
     add(
         "--set",
-        action=flags.Override,
+        action=command_line.Override,
         metavar="KEY=TYPE:VALUE",
         help="TYPE is int, float, bool or str",
     )
     add("--remove", action="append", default=[], metavar="KEY", help="(may be repeated, as --set)")
     add("--chat-template-file", metavar="PATH", help="set the chat template")
-    flags.add_options(parser, "loading, for the memory and --plan", [LoadOptions])
+    command_line.add_options(parser, "loading, for the memory and --plan", [LoadOptions])
     flags.add_hub_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = flags.given_options(arguments, [LoadOptions])
+    given = command_line.given_options(arguments, [LoadOptions])
     options = validate(LoadOptions, given)
     path = arguments.path or arguments.model
     editing = arguments.output or arguments.set or arguments.remove or arguments.chat_template_file
@@ -131,7 +131,7 @@ def _abridged(value: Any) -> str:
 
 def _show_plan(file: ModelFile, options: LoadOptions) -> None:
     plan = measured_plan(file, options)
-    reports.print_table(plan_report.plugin_rows(plan, file, installed_plugins()), title="Plugins")
+    reports.print_table(plan_report.plugin_rows(plan, file, options), title="Plugins")
     reports.print_table(plan_report.placement_rows(plan), title="Placement")
     reports.print_table(plan_report.memory_rows(plan), title="Memory", figures_from=2)
     print("\nWhy", *plan_report.reasons(plan), sep="\n  ", flush=True)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..config import command_line
 from ..config.adapters import AdapterOptions
 from ..tools.merging import merge_lora
 from . import flags, reports, tool_flags
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     reports.add_json_flag(parser)
     others = AdapterOptions.model_fields.keys() - {"lora"}
-    flags.add_options(parser, "adapters", [AdapterOptions], skip=others)
+    command_line.add_options(parser, "adapters", [AdapterOptions], skip=others)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -28,6 +28,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _show(plugins.tokenizers, lambda name: [plugins.tokenizers.load(name).__name__]),
         _show(plugins.samplers, lambda name: list(plugins.samplers.load(name).model_fields)),
         _show(plugins.chat_formats, lambda name: list(plugins.chat_formats.load(name).signs)),
+        _show(plugins.steps, lambda name: plugins.steps.load(name).table_keys()),
     ]
     if plugins.failures:
         print("\nBroken plugins")

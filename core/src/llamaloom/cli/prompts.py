@@ -1,21 +1,14 @@
-"""Reads prompts from files and pipes."""
+"""Finds out whether a prompt is typed or piped in."""
 
 import os
 import select
 import stat
 import sys
 
-from ..config import text
+from ..config.text import read_text_or_pipe
 from . import say
 
 _PIPE_PATIENCE_SECONDS = 0.1
-
-
-def read_text(name: str) -> str:
-    """A file's text, or that of standard input for `-`, without its final line break."""
-    if name == "-":
-        return text.decode_text(sys.stdin.buffer.read(), source="Standard input")
-    return text.read_text(name)
 
 
 def at_terminal() -> bool:
@@ -37,4 +30,4 @@ def text_beside_prompt() -> str:
     if not ready:
         say("standard input has no data yet and is left out; add `-f -` to wait for it")
         return ""
-    return read_text("-")
+    return read_text_or_pipe("-")

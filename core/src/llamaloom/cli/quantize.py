@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..config import command_line
 from ..convert.quants import QUANTS, is_quant
 from ..errors import InputError
 from ..tools.converting import quantize
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--override-kv",
         dest="metadata",
-        action=flags.Override,
+        action=command_line.Override,
         metavar="KEY=TYPE:VALUE",
         help="set a metadata value; TYPE is int, float, bool or str",
     )

@@ -1,4 +1,7 @@
-"""Answer a prompt, or chat. The prompt comes from -p, -f or a pipe; with none, a chat starts."""
+"""Answer a prompt, or chat. The prompt comes from -p, -f or a pipe; with none, a chat starts.
+
+A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --config.
+"""
 
 import argparse
 import contextlib
@@ -11,16 +14,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..api import requests
-from ..api.companions import with_companions
+from ..api.offers import Offer, offer_of, sampling_models, with_environment
 from ..chat import Chat
+from ..config import command_line
 from ..config.chat import ChatOptions, TemplateOptions
 from ..config.engine import EngineOptions
-from ..config.options import GenerationOptions, RequestOptions
+from ..config.file import read_config
+from ..config.options import GenerationOptions
+from ..config.text import read_text_or_pipe
 from ..config.validation import validate
 from ..engine.generation import Prompt, Recipe, generations
 from ..engine.model import LoadedModel
 from ..engine.results import describe_speed
-from ..engine.sampling import configure_samplers, sampler_types
+from ..engine.sampling import sampler_types
 from ..errors import ChatTemplateError, InputError
 from ..modelfile.images import read_image
 from ..plugins import installed_plugins
@@ -35,8 +41,9 @@ _CHAT_HELP = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, required=False)
     add = parser.add_argument
+    add("--config", metavar="PATH", help="a TOML file of models, of which -m may name one")
     add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
     add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
     add(
@@ -66,25 +73,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="go on chatting after the prompt, one message for each line of input",
     )
     turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
-    flags.add_options(parser, "generating", [GenerationOptions])
-    flags.add_options(parser, "chatting", [TemplateOptions])
-    flags.add_options(parser, "sampling", sampler_types(installed_plugins()))
-    flags.add_options(parser, "loading", [EngineOptions], skip=("n_parallel", "max_queue"))
+    command_line.add_options(parser, "generating", [GenerationOptions])
+    command_line.add_options(parser, "chatting", [TemplateOptions])
+    command_line.add_options(parser, "sampling", sampler_types(installed_plugins()))
+    command_line.add_options(parser, "loading", [EngineOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
     flags.tolerate_draft_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    plugins = installed_plugins()
-    load = validate(
-        EngineOptions, flags.given_options(arguments, [EngineOptions]) | {"n_parallel": 1}
-    )
-    options = validate(RequestOptions, flags.given_options(arguments, [GenerationOptions]))
-    sampling = flags.given_options(arguments, sampler_types(plugins))
-    samplers = configure_samplers(plugins, sampling, order=options.samplers)
-    chatting = validate(ChatOptions, flags.given_options(arguments, [TemplateOptions]))
+    offer = _offer(arguments)
+    chatting = validate(ChatOptions, offer.chatting)
     saved = PromptFile.from_flags(arguments)
-    given = [arguments.prompt, arguments.file and prompts.read_text(arguments.file)]
+    given = [arguments.prompt, arguments.file and read_text_or_pipe(arguments.file)]
     no_prompt = given == [None, None]
     chat = arguments.interactive or (no_prompt and prompts.at_terminal())
 
@@ -93,9 +94,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if images and saved:
         raise InputError("--prompt-cache cannot keep a prompt with images. Leave it out.")
 
-    path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
-    source = arguments.hf_repo or arguments.model
-    load = with_companions(load, source, **flags.hub_access(arguments))
+    path, load = offer.fetch()
     started = time.perf_counter()
     with contextlib.closing(LoadedModel(path, load)) as model:
         plan = model.runner.plan
@@ -108,12 +107,12 @@ def execute(arguments: argparse.Namespace) -> int:
         model.require("logits")
         if saved:
             saved.load(model)
-        template = _template(model, arguments, chat=chat)
-        recipe = Recipe(options, samplers, stream=True)
+        template = _template(model, offer, arguments, chat=chat)
+        recipe = requests.make_recipe(model, offer.sampling, None, stream=True)
         dialogue = _Dialogue(model, template, chatting, arguments.system_prompt, recipe, saved)
         dialogue.images += images
         if not chat and arguments.file != "-":
-            given.append(prompts.read_text("-") if no_prompt else prompts.text_beside_prompt())
+            given.append(read_text_or_pipe("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
         if not prompt and not chat:
             raise InputError(
@@ -123,6 +122,22 @@ def execute(arguments: argparse.Namespace) -> int:
         if chat:
             _chat(dialogue, once=arguments.single_turn)
     return 0 if finished or chat else _INTERRUPTED
+
+
+def _offer(arguments: argparse.Namespace) -> Offer:
+    given = command_line.given_options(arguments, [EngineOptions, TemplateOptions])
+    for name in "chat_template", "chat_template_file":
+        given |= {} if (value := getattr(arguments, name)) is None else {name: value}
+    options, sampling = with_environment(
+        given | {"n_parallel": 1}, command_line.given_options(arguments, sampling_models())
+    )
+    if arguments.config is None:
+        return flags.lone_offer(arguments, options, sampling)
+    flags.refuse_hub_flags(arguments)
+    if arguments.hf_repo:
+        raise InputError("-hf and --config both name a model. With --config, choose one with -m.")
+    file = read_config(arguments.config)
+    return offer_of(file, arguments.model, options, sampling, progress=True)
 
 
 def _split(text: str) -> list[str]:
@@ -137,9 +152,11 @@ def _read_image(source: str) -> bytes:
     return data
 
 
-def _template(model: LoadedModel, arguments: argparse.Namespace, *, chat: bool) -> Chat | None:
-    path, named = arguments.chat_template_file, arguments.chat_template
-    asked = path or named is not None or flags.given_options(arguments, [TemplateOptions])
+def _template(
+    model: LoadedModel, offer: Offer, arguments: argparse.Namespace, *, chat: bool
+) -> Chat | None:
+    asked = arguments.chat_template_file or arguments.chat_template is not None
+    asked = asked or command_line.given_options(arguments, [TemplateOptions])
     needed = chat or asked or arguments.system_prompt is not None
     if arguments.no_conversation and needed:
         raise InputError(
@@ -147,15 +164,15 @@ def _template(model: LoadedModel, arguments: argparse.Namespace, *, chat: bool) 
             "out -i, -sys and the flags of templates."
         )
     if arguments.no_conversation or not (
-        needed or model.file.metadata.get("tokenizer.chat_template")
+        needed or offer.template or model.file.metadata.get("tokenizer.chat_template")
     ):
         return None
     return Chat(
         model.tokenizer,
         model.file,
         model.plugins,
-        template=prompts.read_text(path) if path else named,
-        origin=path,
+        template=offer.template,
+        origin=offer.serving.chat_template_file,
     )
 
 

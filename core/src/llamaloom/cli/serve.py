@@ -5,30 +5,28 @@ A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --conf
 
 import argparse
 import asyncio
-import functools
 import gc
 import logging
 import logging.handlers
 import os
+import queue
 import signal
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..api.offers import Offer, offers_of, sampling_models
+from ..config import command_line
 from ..config.chat import TemplateOptions
+from ..config.cluster import ClusterOptions
 from ..config.engine import EngineOptions
+from ..config.environment import flags_in
 from ..config.file import read_config
-from ..config.options import GenerationOptions
 from ..config.server import ServerOptions, ServingOptions
 from ..config.validation import validate
-from ..engine.sampling import sampler_types
 from ..errors import InputError, LlamaloomError, LlamaloomWarning
-from ..plugins import installed_plugins
 from ..server import notes
 from ..server.failures import log
-from ..server.served import Offer, make_offer, offers_of
 from ..server.shelf import Shelf, memory_budget
 from . import flags, llama_server
 
@@ -42,12 +40,13 @@ _RIVALS = [
 ]
 """A flag for one of a group overrides the variables of all."""
 _UNLIMITED_MIB = 1 << 30
+_DEFAULTS = {"max_queue": 256}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = flags.add_model_flags(parser, required=False)
     source.add_argument("--config", metavar="PATH", help="a TOML file of models and settings")
-    flags.add_options(parser, "serving", [ServerOptions, ServingOptions])
+    command_line.add_options(parser, "serving", [ServerOptions, ServingOptions])
     add = parser.add_argument
     add(
         "--rerank",
@@ -62,8 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-file", metavar="PATH", help="log there too")
     add("--log-disable", action="store_true", help="log errors only")
     add("-v", "--verbose", "--log-verbose", action="store_true", help="log GET requests too")
-    flags.add_options(parser, "defaults of requests", [TemplateOptions, *_sampling_models()])
-    flags.add_options(parser, "loading", [EngineOptions])
+    command_line.add_options(parser, "defaults of requests", [TemplateOptions, *sampling_models()])
+    command_line.add_options(parser, "loading", [EngineOptions])
+    command_line.add_options(parser, "replicas", [ClusterOptions])
     flags.add_hub_flags(parser)
     llama_server.add_flags(parser)
     parser.set_defaults(parser=parser)
@@ -71,45 +71,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     arguments = _with_environment(arguments)
-    given = flags.given_options(arguments, [ServerOptions])
+    given = command_line.given_options(arguments, [ServerOptions])
     options, sampling = (
         _model_options(arguments),
-        flags.given_options(arguments, _sampling_models()),
+        command_line.given_options(arguments, sampling_models()),
     )
     reread: Callable[[], Sequence[Offer]] | None = None
     if (config := arguments.config) is not None:
-        if arguments.hf_file or arguments.revision or arguments.hf_token or arguments.offline:
-            raise InputError(
-                "The flags for downloading go with -hf. With --config, set the HF_* variables."
-            )
-        file = read_config(config)
-        server = validate(ServerOptions, file.server | given)
-        budget = memory_budget(server.models_memory)
-        shelf = Shelf(offers_of(file, options, sampling), budget=budget, most=server.models_max)
-        reread = lambda: offers_of(read_config(config), options, sampling)  # noqa: E731
+        flags.refuse_hub_flags(arguments)
+        server = validate(ServerOptions, read_config(config).server | given)
+        reread = lambda: offers_of(read_config(config), options, sampling, defaults=_DEFAULTS)  # noqa: E731
+        offers = reread()
     else:
         server = validate(ServerOptions, given)
         if server.models_memory or server.models_max:
             raise InputError("--models-memory and --models-max have no effect without --config.")
-        shelf = Shelf([_lone_offer(arguments, options, sampling)], budget=None)
+        offers = [flags.lone_offer(arguments, _DEFAULTS | options, sampling)]
+    _start_log(arguments)
+    cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
+    if cluster.ray:
+        return _serve_on_ray(cluster, server, offers, reread)
 
     from ..server.app import Server  # FastAPI takes a while to import, and --help does not need it.
     from ..server.listening import Listener
 
-    _start_log(arguments)
+    budget = memory_budget(server.models_memory) if reread else None
+    shelf = Shelf(offers, budget=budget, most=server.models_max)
     listener = Listener(Server(server, shelf))
     gc.freeze()  # Or each full collection stops every request while it walks the libraries.
     asyncio.run(_serve(listener, shelf, reread))
     return 0
 
 
-def _sampling_models() -> list[Any]:
-    return [GenerationOptions, *sampler_types(installed_plugins())]
-
-
 def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
     parser = arguments.parser
-    merged = vars(parser.parse_args(llama_server.flags_in(os.environ, parser)))
+    merged = vars(parser.parse_args(flags_in(os.environ, parser)))
     given = {name: value for name, value in vars(arguments).items() if name not in merged}
     given |= {n: v for n, v in vars(arguments).items() if v != parser.get_default(n)}
     for name in (name for group in _RIVALS if given.keys() & group for name in group):
@@ -120,7 +116,9 @@ def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
 
 
 def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = flags.given_options(arguments, [EngineOptions, TemplateOptions, ServingOptions])
+    options = command_line.given_options(
+        arguments, [EngineOptions, TemplateOptions, ServingOptions]
+    )
     if options.get("n_parallel") == "-1":
         del options["n_parallel"]
     if options.get("cache_ram") == "-1":
@@ -130,21 +128,6 @@ def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"--rope-scale is {scale}. Give a number above 0.")
         options["rope_freq_scale"] = 1 / scale
     return options
-
-
-def _lone_offer(
-    arguments: argparse.Namespace, options: dict[str, Any], sampling: dict[str, Any]
-) -> Offer:
-    if not (source := arguments.model or arguments.hf_repo):
-        raise InputError(
-            "There is no model to serve. Name one with -m or -hf, or some with --config."
-        )
-    find = functools.partial(
-        flags.find_model, arguments, path=arguments.model, repo=arguments.hf_repo
-    )
-    name = arguments.hf_repo or Path(source).name
-    names, access = [] if options.get("alias") else [name], flags.hub_access(arguments)
-    return replace(make_offer(names, source, find, options, sampling), access=access)
 
 
 def _start_log(arguments: argparse.Namespace) -> None:
@@ -189,3 +172,26 @@ async def _serve(
     finally:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _serve_on_ray(
+    cluster: ClusterOptions,
+    server: ServerOptions,
+    offers: Sequence[Offer],
+    reread: Callable[[], Sequence[Offer]] | None,
+) -> int:
+    from ..server.replicas import replicas
+
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    with replicas(cluster, server, offers, lone=reread is None) as deploy:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if signal.getsignal(number) != signal.SIG_IGN or (reread and number == signal.SIGHUP):
+                signal.signal(number, lambda number, _: signals.put(number))
+        while signals.get() == signal.SIGHUP and reread:
+            try:
+                deploy(reread())
+                log.info("read the models again")
+            except LlamaloomError as error:
+                log.error("The models were not replaced. %s", error)
+        log.info("stopping, once the running requests have finished")
+    return 0

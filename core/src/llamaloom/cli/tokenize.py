@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+from ..config import command_line
 from ..config.options import LoadOptions
 from ..config.validation import validate
 from ..engine.model import LoadedModel
@@ -33,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--show-count", action="store_true", help="also print the number of tokens")
     add("--decode", action="store_true", help="the input is token ids: print their text")
     add("--log-disable", action="store_true", help="for llama.cpp's scripts: nothing is logged")
-    others = LoadOptions.model_fields.keys() - {"kv_overrides"}
-    flags.add_options(parser, "loading", [LoadOptions], skip=others)
+    others = LoadOptions.model_fields.keys() - {"kv_overrides", "tokenizer", "plugins"}
+    command_line.add_options(parser, "loading", [LoadOptions], skip=others)
     flags.add_hub_flags(parser)
 
 
@@ -45,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 raise InputError(
                     f"--{name.replace('_', '-')} has no effect with --decode. Drop it."
                 )
-    options = validate(LoadOptions, flags.given_options(arguments, [LoadOptions]))
+    options = validate(LoadOptions, command_line.given_options(arguments, [LoadOptions]))
     data = _read(arguments)
     path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
     model = LoadedModel(path, options, vocab_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..config import command_line
 from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..config.text import read_text
 from ..convert.output import refuse_input
@@ -17,7 +18,7 @@ def keywords(arguments: argparse.Namespace, tool: Callable[..., Any]) -> dict[st
     names = inspect.signature(tool).parameters
     given = {k: value for k, value in vars(arguments).items() if k in names and value is not None}
     if "options" in names:
-        given |= flags.given_options(arguments, [LoadOptions])
+        given |= command_line.given_options(arguments, [LoadOptions])
     return given | {"progress": True}
 
 
@@ -51,4 +52,4 @@ def add_text_flags(parser: argparse.ArgumentParser, *, chunks: str, file: str = 
     add("--chunks", type=int, metavar="N", help=f"most windows; -1 is all (default: {chunks})")
     flags.tolerate(parser, "--no-warmup --no-escape -kvu --kv-unified")
     flags.tolerate(parser, "-s= --seed=", "nothing here is random")
-    flags.add_options(parser, "loading", [LoadOptions], skip=("n_ctx", *SERVING_OPTIONS))
+    command_line.add_options(parser, "loading", [LoadOptions], skip=("n_ctx", *SERVING_OPTIONS))

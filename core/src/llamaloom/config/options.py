@@ -27,6 +27,12 @@ class DeviceOptions(Options):
     device: list[str] = option(
         [], "-dev --device", "devices to use, or none; by default every GPU", metavar="NAME,..."
     )
+    backends: list[str] = option(
+        [],
+        "--backend",
+        "backends that must run; no other but the CPU's is used",
+        metavar="NAME,...",
+    )
     rpc: list[str] = option([], "--rpc", "workers whose devices to add", metavar="HOST:PORT,...")
     split_mode: Literal["none", "layer", "row", "tensor"] = option(
         "layer",
@@ -74,7 +80,7 @@ class DeviceOptions(Options):
             raise ValueError("should be a whole number, 'all' or 'auto'") from None
         return "all" if isinstance(layers, int) and layers < 0 else layers
 
-    @field_validator("device", "rpc", "tensor_split", mode="before")
+    @field_validator("device", "backends", "rpc", "tensor_split", mode="before")
     @classmethod
     def _split_texts(cls, value: Any, info: ValidationInfo) -> Any:
         if value is None:
@@ -110,6 +116,15 @@ SERVING_OPTIONS = ("n_parallel", "max_queue", "cache_ram")
 
 
 class LoadOptions(AdapterOptions, DeviceOptions):
+    plugins: list[str] = option(
+        [],
+        "--plugin",
+        "a distribution that must be installed, and that wins where two offer one name",
+        metavar="NAME[==VERSION]",
+    )
+    tokenizer: str | None = option(
+        None, "--tokenizer", "a tokenizer plugin, in place of the model's", metavar="NAME"
+    )
     n_ctx: int = option(
         0,
         "-c --ctx-size",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress_bar(
-    label: str, total: int, unit: str, *, shown: bool
+    label: str, total: int | None, unit: str, *, shown: bool, done: int = 0
 ) -> Iterator[Callable[..., None]]:
     """It yields a function of the amount that was just done, and optionally a remark."""
     if not shown:
@@ -17,7 +17,12 @@ def progress_bar(
 
     interval = 0.1 if sys.stderr.isatty() else 5
     with tqdm(
-        desc=label, total=total, unit=unit, unit_scale=unit == "B", mininterval=interval
+        desc=label,
+        total=total,
+        initial=done,
+        unit=unit,
+        unit_scale=unit == "B",
+        mininterval=interval,
     ) as bar:
 
         def advance(amount: int, remark: str = "") -> None:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import sys
 from pathlib import Path
 
 from ..errors import InputError
@@ -21,9 +22,21 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
 
 
+def read_text_or_pipe(name: str) -> str:
+    """`-` is standard input."""
+    if name == "-":
+        return decode_text(sys.stdin.buffer.read(), source="Standard input")
+    return read_text(name)
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The one that a byte-order mark names, if that is not UTF-8."""
+    return next((name for mark, name in _MARKS if start.startswith(mark)), None)
+
+
 def decode_text(data: bytes, *, source: str) -> str:
     """With Unix's line breaks, and without the final one."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = marked_encoding(data) or "utf-8-sig"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

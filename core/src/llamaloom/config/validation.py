@@ -4,13 +4,13 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Any, ParamSpec, TypeVar
 
 from pydantic import BaseModel, ValidationError, validate_call
 
-from ..errors import InputError
+from ..errors import InputError, did_you_mean
 
 PathName = str | os.PathLike[str]
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -30,18 +30,33 @@ def describe(error: ValidationError, *, prefix: str = "") -> str:
         elif problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             problems.append(f"{name} is not an option")
         elif name:
+            words = re.findall(r"'([^']*)'", message) if problem["type"] == "literal_error" else ()
+            hint = did_you_mean(str(problem["input"])[:80], words)
+            message += "." * bool(hint) + hint
             problems.append(f"{name} is {problem['input']!r:.80} ({message})")
         else:
             problems.append(message)
     return "; ".join(problems)
 
 
-def validate(model: type[_Model], values: Mapping[str, Any]) -> _Model:
+def validate(model: type[_Model], values: Mapping[str, Any], *, prefix: str = "") -> _Model:
     """Check options that a user gave."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"Invalid option: {describe(error)}.") from None
+        raise InputError(f"Invalid option: {describe(error, prefix=prefix)}.") from None
+
+
+def check_keys(given: Iterable[str], known: Collection[str], *, prefix: str = "") -> None:
+    """Refuse the keys that are not known, each with the nearest that is."""
+    problems = [
+        f"{prefix}{key} is not a key."
+        + (did_you_mean(key, known) or f" There are: {', '.join(known)}." * (len(known) < 16))
+        for key in given
+        if key not in known
+    ]
+    if problems:
+        raise InputError(" ".join(problems))
 
 
 def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ..config.adapters import Selection
@@ -30,6 +30,12 @@ _ABSENT = {
 }
 
 
+def require_result(file: ModelFile, known: Collection[str], name: str) -> None:
+    if not isinstance(name, str) or name not in known:
+        hint = f"has no result named {name!r}.{did_you_mean(str(name), known)}"
+        raise InputError(f"{file.path} {_ABSENT.get(str(name), hint)}")
+
+
 class LoadedModel:
     """It guesses tokens and sees images only if its options are `EngineOptions`."""
 
@@ -41,13 +47,13 @@ class LoadedModel:
         vocab_only: bool = False,
         plugins: Plugins | None = None,
     ) -> None:
-        self.plugins = plugins or installed_plugins()
+        self.plugins = (plugins or installed_plugins()).pinned(options.plugins)
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             if options.check_tensors:
                 refuse_damage(self.file)
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
             try:
-                self.tokenizer = make_tokenizer(self.file, self.plugins)
+                self.tokenizer = make_tokenizer(self.file, self.plugins, options.tokenizer)
                 self._identity = identify(self.file, plan, options) if plan else ""
             except BaseException:
                 if plan:
@@ -111,10 +117,17 @@ class LoadedModel:
         for _ in self.submit(jobs):
             pass
 
-    def encode(self, text: str, *, add_special: bool = True, special: bool = False) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special: bool = True,
+        special: bool = False,
+        literal: Sequence[tuple[int, int]] = (),
+    ) -> list[int]:
         """Tokens, with the BOS and EOS that the model expects around a text if `add_special`."""
         tokenizer = self.tokenizer
-        tokens = tokenizer.encode(text, special=special)
+        tokens = tokenizer.encode(text, special=special, literal=literal)
         bos, eos = tokenizer.bos, tokenizer.eos
         if add_special and tokenizer.adds_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
@@ -139,11 +152,7 @@ class LoadedModel:
         return list(map(int, tokens))
 
     def require(self, name: str) -> None:
-        """That the model has a result of this name."""
-        known = self.runner.plan.survey.shapes
-        if not isinstance(name, str) or name not in known:
-            hint = f"has no result named {name!r}.{did_you_mean(str(name), known)}"
-            raise InputError(f"{self.file.path} {_ABSENT.get(str(name), hint)}")
+        require_result(self.file, self.runner.plan.survey.shapes, name)
 
     def check_length(self, tokens: Sequence[int], *, what: str, spare: int = 0) -> None:
         """`spare` is the room that must be left for an answer."""

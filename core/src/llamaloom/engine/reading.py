@@ -72,7 +72,7 @@ def embeddings(
         if truncate and len(tokens) > context:
             closing = tokens[-1:] if model.tokenizer.adds_eos else []
             tokens = tokens[: context - len(closing)] + closing
-        model.check_length(tokens, what=f"The input at index {index}")
+        model.check_length(tokens, what="The input" + f" at index {index}" * (len(inputs) > 1))
         wanted = range(len(tokens))
         if pooling not in ("none", "mean"):
             last = pooling == "last" or (pooling == "rank" and model.runner.plan.causal)

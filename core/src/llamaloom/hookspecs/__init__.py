@@ -1,7 +1,7 @@
 """The plugin contract.
 
 A plugin is a module that an entry point in the group `llamaloom` names. It implements any of
-the five hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
+the six hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
 where to import the class from if a model turns out to need it.
 
 The module states the version of this contract, and of `nn`, that it was written for, as in
@@ -17,6 +17,7 @@ from ..modelfile import TokenKind, Vocabulary
 from .backend import Backend
 from .chat import ChatFormat, Message, Notation, Tagged
 from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage
+from .step import Record, Step, StepModel
 from .tokenizer import Tokenizer
 
 __all__ = [
@@ -28,10 +29,13 @@ __all__ = [
     "Guide",
     "Message",
     "Notation",
+    "Record",
     "Sampler",
     "SamplerContext",
     "Spec",
     "Stage",
+    "Step",
+    "StepModel",
     "Tagged",
     "TokenKind",
     "Tokenizer",
@@ -76,3 +80,8 @@ def llamaloom_samplers() -> Iterable[Spec]:  # type: ignore[empty-body]
 @_hookspec
 def llamaloom_chat_formats() -> Iterable[Spec]:  # type: ignore[empty-body]
     """Subclasses of `ChatFormat`."""
+
+
+@_hookspec
+def llamaloom_steps() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `Step`, each named as a pipeline's `uses` names it."""

@@ -38,6 +38,23 @@ def find_model(
     return local_model(model, progress=progress)
 
 
+def model_at_hand(model: str) -> Path | None:
+    """What `find_model` would give, if that takes no download and no conversion."""
+    if os.path.lexists(model) or not is_repository(model):
+        return Path(model) if os.path.isfile(model) else None
+    repo, quant = names.split_quant(model)
+    return Request(
+        repo=repo,
+        quant=quant,
+        revision=DEFAULT_REVISION,
+        downloads=hub_cache(),
+        cache=cache_folder().absolute(),
+        token=None,
+        offline=True,
+        progress=False,
+    ).record.load()
+
+
 def fetch_checkpoint(
     repo: str, *, revision: str | None, token: str | None, offline: bool, progress: bool
 ) -> Path:

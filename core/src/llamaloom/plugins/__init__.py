@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +11,7 @@ import pluggy
 
 from .. import hookspecs, nn
 from ..errors import PluginError, did_you_mean
-from ..hookspecs import Backend, ChatFormat, Sampler, Spec, Tokenizer
+from ..hookspecs import Backend, ChatFormat, Sampler, Spec, Step, Tokenizer
 
 GROUP = "llamaloom"
 TUTORIAL = "A new family is one short module: see docs/new-model.md in llamaloom's repository."
@@ -58,7 +58,7 @@ class Catalog(Generic[_T]):
             rivals = " and ".join(offer.distribution for offer in offers)
             raise PluginError(
                 f"The {self.kind} {name!r} is provided more than once, by {rivals}. "
-                "Uninstall all but one."
+                "Uninstall all but one, or pin one (--plugin)."
             )
         try:
             found = pkgutil.resolve_name(offers[0].spec.target)
@@ -102,7 +102,9 @@ class Plugins:
         self.chat_formats: Catalog[ChatFormat] = self._catalog(
             "chat format", ChatFormat, "llamaloom-architectures"
         )
-        for entry_point in entry_points:
+        self.steps: Catalog[Step] = self._catalog("step", Step, "llamaloom-core")
+        self._entry_points = list(entry_points)
+        for entry_point in self._entry_points:
             try:
                 offered = self._ask(entry_point)
             except (Exception, SystemExit) as error:
@@ -112,6 +114,23 @@ class Plugins:
                 continue
             for offers, spec in offered:
                 offers.setdefault(spec.name, []).append(Offer(spec, _origin(entry_point)))
+
+    def pinned(self, pins: Sequence[str]) -> "Plugins":
+        """`pins` are requirements as pip takes them. Where rivals offer a name, theirs is taken."""
+        if not pins:
+            return self
+        from .pins import pinned_distributions
+
+        chosen, narrowed = (
+            pinned_distributions(pins, self._entry_points),
+            Plugins(self._entry_points),
+        )
+        if broken := [one for one in narrowed.failures if one.distribution in chosen]:
+            raise PluginError(str(broken[0]))
+        for catalog in narrowed._catalogs:
+            for offers in catalog.offers.values():
+                offers[:] = [one for one in offers if one.distribution in chosen] or offers
+        return narrowed
 
     def _catalog(self, kind: str, base: type, usual: str) -> Catalog[_T]:
         self._catalogs.append(Catalog(kind, base, usual, self.failures))

@@ -1,6 +1,7 @@
 """Starts backend plugins."""
 
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import LlamaloomError, LlamaloomWarning, PluginError
@@ -18,6 +19,10 @@ class Started(NamedTuple):
     name: str
     backend: Backend
     devices: tuple[Device, ...]
+
+    @property
+    def has_cpu(self) -> bool:
+        return any(device.is_cpu for device in self.devices)
 
 
 def start_backend(plugins: Plugins, name: str) -> tuple[Backend, tuple[Device, ...]]:
@@ -41,16 +46,25 @@ def start_backend(plugins: Plugins, name: str) -> tuple[Backend, tuple[Device, .
     return backend, devices
 
 
-def start_backends(plugins: Plugins, *, gpus: bool) -> tuple[list[Started], list[LlamaloomError]]:
-    """Those that run, by priority, and why the others do not. One of them has a CPU device."""
-    started, failures = [], []
+def start_backends(
+    plugins: Plugins, *, gpus: bool, only: Sequence[str] = ()
+) -> tuple[list[Started], list[LlamaloomError]]:
+    """Those that run, by priority, and why the others do not. One of them has a CPU device.
+
+    Those of `only` must run, and another is added only for that device.
+    """
+    started = [Started(name, *start_backend(plugins, name)) for name in dict.fromkeys(only)]
+    failures = []
     for name in plugins.backends.names:
+        if name in only or (only and any(one.has_cpu for one in started)):
+            continue
         try:
-            if gpus or not plugins.backends.load(name).has_gpus:
-                started.append(Started(name, *start_backend(plugins, name)))
+            if (gpus and not only) or not plugins.backends.load(name).has_gpus:
+                found = Started(name, *start_backend(plugins, name))
+                started += [found] if found.has_cpu or not only else []
         except LlamaloomError as error:
             failures.append(error)
-    if not any(device.is_cpu for one in started for device in one.devices):
+    if not any(one.has_cpu for one in started):
         if len(failures) == 1:
             raise failures[0]
         if failures:

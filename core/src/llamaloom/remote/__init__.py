@@ -1,4 +1,6 @@
-"""The network between ggml's RPC client and its server. Each talks only to a relay of ours.
+"""Other machines. `ray` joins a cluster, and the rest is for RPC.
+
+That is the network between ggml's RPC client and its server. Each talks only to a relay of ours.
 
     ggml's client -- Link ==== network ==== Worker -- ggml's server, in a process of its own
 

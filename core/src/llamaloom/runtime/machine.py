@@ -65,7 +65,7 @@ def open_machine(plugins: Plugins, options: DeviceOptions) -> Machine:
         raise InputError("--device none leaves no room for other devices or for --rpc.")
     wanted = bool(options.n_gpu_layers or options.op_offload or options.override_tensor)
     wanted = named != ["none"] and (wanted or bool(named or options.rpc))
-    started, failures = start_backends(plugins, gpus=wanted)
+    started, failures = start_backends(plugins, gpus=wanted, only=options.backends)
     problems = list(map(str, failures))
     with contextlib.ExitStack() as undo:
         links, backends = [], dict[Device, Started]()

@@ -33,10 +33,12 @@ from .plan import Plan, members
 from .sharding import cut_tensors
 
 
-def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
+def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -> Tokenizer:
+    """By default, the one that the file names."""
     vocabulary = Vocabulary(file.metadata, source=str(file.path))
+    name = vocabulary.algorithm if name is None else name
     try:
-        tokenizer_type = plugins.tokenizers.load(vocabulary.algorithm)
+        tokenizer_type = plugins.tokenizers.load(name)
     except PluginError as error:
         raise PluginError(f"{file.path} cannot be run. {error}") from error
     try:
@@ -44,7 +46,7 @@ def make_tokenizer(file: ModelFile, plugins: Plugins) -> Tokenizer:
     except LlamaloomError:
         raise
     except Exception as error:
-        raise plugins.tokenizers.broken(vocabulary.algorithm, error) from error
+        raise plugins.tokenizers.broken(name, error) from error
 
 
 def make_plan(

@@ -55,16 +55,21 @@ class Sites:
         )
 
 
+def listed_keys(options: ServerOptions) -> list[str]:
+    keys = list(options.api_key)
+    if (path := options.api_key_file) is not None:
+        lines = [line.strip() for line in read_text(path).split("\n")]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise InputError(f"{path} has no API key. Put one on each line.")
+        keys += listed
+    if not all(keys):
+        raise InputError("An API key is empty. Is a variable unset? Give a key, or no flag.")
+    return keys
+
+
 class Keys:
     def __init__(self, options: ServerOptions) -> None:
-        keys = list(options.api_key)
-        if (path := options.api_key_file) is not None:
-            lines = [line.strip() for line in read_text(path).split("\n")]
-            if not (listed := [line for line in lines if line and not line.startswith("#")]):
-                raise InputError(f"{path} has no API key. Put one on each line.")
-            keys += listed
-        if not all(keys):
-            raise InputError("An API key is empty. Is a variable unset? Give a key, or no flag.")
+        keys = listed_keys(options)
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
         self.needed = bool(keys)
         self._rate = options.rate_limit

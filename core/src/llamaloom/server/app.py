@@ -41,7 +41,9 @@ _FOR_FLAGS = {"flags", "file_flags", "off", "metavar", "scaled"}
 class Server:
     """What all requests share. `app` is the ASGI application."""
 
-    def __init__(self, options: ServerOptions, shelf: Shelf) -> None:
+    def __init__(self, options: ServerOptions, shelf: Shelf, *, replica: bool = False) -> None:
+        """A `replica` is one of several behind one address."""
+        self.replica = replica
         if options.slot_save_path is not None and not os.path.isdir(options.slot_save_path):
             raise InputError(f"{options.slot_save_path} is not a folder. Make it, for the slots.")
         if options.media_path is not None and not os.path.isdir(options.media_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from ..api.offers import overlaid
 from ..api.requests import with_constraint
 from ..config.chat import ChatOptions
 from ..config.options import GenerationOptions
@@ -35,7 +36,6 @@ _SPELLINGS = {
     "speculative.n_max": "draft_max",
 }
 """One of these wins over the name that it stands for."""
-_CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
 _LABELS = {
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
     *(
@@ -144,10 +144,7 @@ def generation_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]
         notes.ignore(["samplers.infill"])
         given["samplers"] = [name for name in order if name != "infill"]
 
-    defaults = dict(served.offer.sampling)
-    for name in _CONSTRAINTS if given.keys() & _CONSTRAINTS else ():
-        defaults.pop(name, None)
-    options = defaults | given
+    options = overlaid(served.offer.sampling, given)
     if not options.get("context_shift") and options.pop("keep", 0):
         notes.note("n_keep has no effect without context_shift.")
     return options

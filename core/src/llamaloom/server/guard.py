@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .app import Server
 
 _HEALTH = ("/health", "/v1/health")
+_CHANGING = ("/lora-adapters", "/models/", "/slots/")
 _GONE = 499  # As nginx logs a client that left.
 _PARSED_IN_PLACE = 1 << 16
 
@@ -72,6 +73,8 @@ class Guard:
         if not (page or path in _HEALTH):
             visit.caller = server.keys.identify(headers)
             server.keys.count(visit.caller)
+        if server.replica and scope["method"] != "GET" and path.startswith(_CHANGING):
+            raise Refusal(501, "It would change only one of the replicas, so it is not supported.")
         try:
             with anyio.fail_after(server.options.timeout):
                 body = await self._read(headers, receive)

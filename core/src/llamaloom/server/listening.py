@@ -60,7 +60,7 @@ class Listener:
         pool = ThreadPoolExecutor(server.threads, "llamaloom-http")
         asyncio.get_running_loop().set_default_executor(pool)
         with _bound(server.options) as listening, contextlib.closing(server.shelf):
-            self._announce(listening)
+            announce(server.options, listening.getsockname(), keyed=server.keys.needed)
             starting = asyncio.create_task(self._start())
             async with server.bridge.connected():
                 await self._uvicorn.serve([listening])
@@ -78,17 +78,24 @@ class Listener:
             self._uvicorn.should_exit = True
             raise
 
-    def _announce(self, listening: socket.socket) -> None:
-        options, address = self._server.options, listening.getsockname()
-        if isinstance(address, str):
-            return log.info("listening on %s", address)
-        host = f"[{address[0]}]" if ":" in address[0] else address[0]
-        scheme = "https" if options.ssl_cert_file else "http"
-        log.info("listening on %s://%s:%d%s", scheme, host, address[1], options.api_prefix)
-        if not (self._server.keys.needed or ipaddress.ip_address(address[0]).is_loopback):
-            tools = ", and its MCP tools" if options.mcp_config else ""
-            log.warning("There is no --api-key: whoever can connect can use the server%s.", tools)
-        return None
+
+def announce(options: ServerOptions, address: str | tuple[str, int], *, keyed: bool) -> None:
+    if isinstance(address, str):
+        return log.info("listening on %s", address)
+    host = f"[{address[0]}]" if ":" in address[0] else address[0]
+    scheme = "https" if options.ssl_cert_file else "http"
+    log.info("listening on %s://%s:%d%s", scheme, host, address[1], options.api_prefix)
+    if not (keyed or _is_loopback(address[0])):
+        tools = ", and its MCP tools" if options.mcp_config else ""
+        log.warning("There is no --api-key: whoever can connect can use the server%s.", tools)
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 class _Uvicorn(uvicorn.Server):

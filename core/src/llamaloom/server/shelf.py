@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from ..api.offers import Offer
 from ..config import host
 from ..config.engine import EngineOptions
 from ..errors import InputError, LlamaloomError, did_you_mean
 from .failures import Refusal, log
-from .served import Offer, Served, fit
+from .served import Served, fit
 
 _T = TypeVar("_T")
 

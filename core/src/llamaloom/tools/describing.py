@@ -85,7 +85,7 @@ def inspect(
 
 def measured_plan(file: ModelFile, options: LoadOptions) -> Plan:
     """Only to look at: it may not fit, and its machine is closed."""
-    plan = make_plan(file, installed_plugins(), options, must_fit=False)
+    plan = make_plan(file, installed_plugins().pinned(options.plugins), options, must_fit=False)
     with contextlib.closing(plan.machine):
         return plan if plan.working else dataclasses.replace(plan, working=measure(plan).working)
 

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..config.options import LoadOptions
 from ..ggml.devices import Device
 from ..modelfile import ModelFile
-from ..plugins import Catalog, Plugins
+from ..plugins import Catalog, installed_plugins
 from ..runtime.attention import Attention
 from ..runtime.masked import FlashAttention
 from ..runtime.paged import OwnAttention
@@ -18,8 +19,9 @@ from ..runtime.weights import Placement
 Table = list[tuple[str, ...]]
 
 
-def plugin_rows(plan: Plan, file: ModelFile, plugins: Plugins) -> Table:
-    tokenizer = str(file.metadata.get("tokenizer.ggml.model", ""))
+def plugin_rows(plan: Plan, file: ModelFile, options: LoadOptions) -> Table:
+    plugins = installed_plugins().pinned(options.plugins)
+    tokenizer = options.tokenizer or str(file.metadata.get("tokenizer.ggml.model", ""))
     started = (plan.machine.backends[m] for device in plan.devices for m in members(device))
     chosen: list[tuple[Catalog[Any], str]] = [(plugins.architectures, plan.architecture)]
     chosen.append((plugins.tokenizers, tokenizer))

@@ -145,6 +145,7 @@ def load_draft_model(
         "n_ctx": options.draft_ctx or options.n_ctx,
         "n_parallel": min(2 * options.n_parallel, 4096),  # Each job has two sequences.
         "cache_ram": options.cache_ram // 4,
+        "backends": options.backends,
         "n_gpu_layers": layers
         if layers is not None
         else 0

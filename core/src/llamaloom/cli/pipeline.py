@@ -1,0 +1,138 @@
+"""Run the steps of a TOML file over records. After a kill, the same command resumes.
+
+A flag overrides its LLAMA_ARG_* variable, and that overrides the file. The exit status is 3 if the
+job ended but some records failed.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from importlib import resources
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..api.offers import sampling_models, with_environment
+from ..config import command_line
+from ..config.chat import TemplateOptions
+from ..config.cluster import ClusterOptions
+from ..config.engine import EngineOptions
+from ..config.file import read_config
+from ..config.records import InputOptions, OutputOptions
+from ..config.validation import validate
+from ..convert.output import atomic_outputs
+from ..errors import InputError
+from ..hub import model_at_hand
+from ..pipeline.checking import check_models
+from ..pipeline.cluster import Cluster
+from ..pipeline.definition import Pipeline, Recipe
+from ..pipeline.job import Job, failures_of, output_file
+from ..pipeline.records.reading import Source
+from ..pipeline.records.writing import format_of
+from ..pipeline.schema import file_schema
+from . import prompts, say
+
+_SOME_FAILED = 3
+_LOADING = [EngineOptions, TemplateOptions]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("file", nargs="?", metavar="FILE", help="the pipeline")
+    mode("--check", action="store_true", help="only check it, and the input if one is named")
+    mode("--init", action="store_true", help="write a commented FILE to start from")
+    mode("--schema", action="store_true", help="print the JSON Schema of such files")
+    mode("--restart", action="store_true", help="forget what an earlier run has done")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    command_line.add_options(parser, "input", [InputOptions], prefix="input_")
+    command_line.add_options(parser, "output", [OutputOptions], prefix="output_")
+    command_line.add_options(parser, "several machines", [ClusterOptions])
+    command_line.add_options(parser, "sampling, for every step", sampling_models())
+    command_line.add_options(parser, "loading, for every model", _LOADING, skip=["max_queue"])
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.schema:
+        print(json.dumps(file_schema(), indent=1))
+        return 0
+    if arguments.init:
+        return _write_start(Path(arguments.file or "pipeline.toml"))
+    if arguments.file is None:
+        raise InputError("Name the pipeline's file. `llamaloom pipeline --init` writes one.")
+    file = read_config(arguments.file)
+    given = (command_line.given_options(arguments, one) for one in (_LOADING, sampling_models()))
+    pipeline = Pipeline(Recipe(file, *with_environment(*given)))
+    named = file.input | command_line.given_options(arguments, [InputOptions], prefix="input_")
+    source = validate(InputOptions, named, prefix="input.")
+    wanted = command_line.given_options(arguments, [OutputOptions], prefix="output_")
+    output = validate(OutputOptions, file.output | wanted, prefix="output.")
+    cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
+    form = format_of(output)
+    if arguments.check:
+        return _check(pipeline, source if "path" in named else None)
+    if "path" not in named and prompts.at_terminal():
+        raise InputError("There is no input. Name a file with --input, or pipe records in.")
+    if form == "parquet" and output.path == "-" and sys.stdout.isatty():
+        raise InputError("Parquet is not for a terminal. Name a file with --output.")
+
+    # A bar would run through records that go to the same terminal.
+    crowded = output.path == "-" and sys.stdout.isatty()
+    tally = Job(
+        pipeline,
+        source,
+        output,
+        tell=_tell,
+        report=lambda message: _tell(f"failed: {message}"),
+        restart=arguments.restart,
+        progress=not (arguments.quiet or crowded),
+        cluster=Cluster(cluster) if cluster.ray else None,
+    ).run()
+    summary = f"{_records(tally.written)} written"
+    summary += f", {tally.left_out:,} filtered out" * bool(tally.left_out)
+    if tally.failed:
+        path = output_file(output)
+        summary += f", {tally.failed:,} failed" + (f" (see {failures_of(path)})" if path else "")
+    say(summary)
+    return _SOME_FAILED if tally.failed else 0
+
+
+def _tell(message: str) -> None:
+    """It may quote a record, which must not drive the terminal."""
+    plain = re.sub(r"[\0-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], message)
+    with tqdm.external_write_mode(sys.stderr):
+        say(plain)
+
+
+def _records(count: int) -> str:
+    return f"{count:,} record{'s' * (count != 1)}"
+
+
+def _check(pipeline: Pipeline, options: InputOptions | None) -> int:
+    paths = {name: model_at_hand(offer.source) for name, offer in pipeline.offers.items()}
+    check_models(pipeline, paths)
+    for name in (name for name, path in paths.items() if path is None):
+        say(f"models.{name} has yet to be downloaded or converted, so it was not looked at")
+    faults = 0
+    if options:
+        with Source(options, pipeline.fields, _tell, whole=True) as source:
+            if source.count:
+                pipeline.check_fields(source.fields, source.name)
+            for row in (row for row in source.rows() if row.fault):
+                _tell(f"{source.name}, {source.unit} {row.line}: {row.fault}")
+                faults += 1
+            say(f"{source.name} has {_records(source.count or 0)}")
+    print(f"{pipeline.recipe.file.name} is valid.")
+    return _SOME_FAILED if faults else 0
+
+
+def _write_start(path: Path) -> int:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is not written over. Name another file.")
+    text = resources.files("llamaloom.pipeline").joinpath("start.toml").read_text()
+    with atomic_outputs([path], size=0) as [file]:
+        file.write(text.replace("NAME", shlex.quote(repr(path.name)[1:-1])).encode())
+    say(f"wrote {path}")
+    return 0

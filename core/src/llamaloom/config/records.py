@@ -1,0 +1,56 @@
+"""The options of a pipeline's input and output."""
+
+import codecs
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from .base import Options, option
+
+Format = Literal["jsonl", "csv", "tsv", "parquet", "lines"]
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t"}
+
+
+class InputOptions(Options):
+    path: str = option(
+        "-", "-i --input", "the records; - is standard input", metavar="PATH", min_length=1
+    )
+    format: Format | None = option(
+        None, "--input-format", "by default what the name or the first lines say"
+    )
+    encoding: str | None = option(
+        None, "--encoding", "by default UTF-8, UTF-16 or Windows-1252", metavar="NAME"
+    )
+    delimiter: str | None = option(
+        None, "--delimiter", "between a table's cells; by default , ; | or a tab", metavar="CHAR"
+    )
+    header_line: int | None = option(
+        None, "--header-line", "the line of a table's header; by default it is looked for", ge=1
+    )
+    quotes: bool = option(True, "--quotes", "a table's cells may be in double quotes")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "ascii")  # Some codecs are not for text.
+        except (LookupError, UnicodeError):
+            raise ValueError("should be an encoding like utf-8, cp1252 or shift_jis") from None
+        return codecs.lookup(name).name if name else None
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _one_character(cls, given: Any) -> Any:
+        mark = _DELIMITERS.get(str(given), given)
+        if isinstance(mark, str) and (len(mark) != 1 or mark in '"\r\n\0 '):
+            raise ValueError("should be one character, or tab")
+        return mark
+
+
+class OutputOptions(Options):
+    path: str = option(
+        "-", "-o --output", "where they go; - is standard output", metavar="PATH", min_length=1
+    )
+    format: Format | None = option(
+        None, "--output-format", "by default what the name says, or jsonl for standard output"
+    )

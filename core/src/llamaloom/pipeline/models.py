@@ -1,0 +1,118 @@
+"""Gives each step its model, as `hookspecs.StepModel` describes."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..api import requests
+from ..api.media import Media
+from ..api.offers import Offer, Settings
+from ..config.chat import ChatOptions
+from ..engine import reading
+from ..engine.generation import Prompt, generations
+from ..engine.jobs import Floats, Job
+from ..engine.model import LoadedModel
+from ..engine.weighing import Weighing
+from ..errors import InputError
+from ..hookspecs import Message
+from ..hookspecs.templates import Rendered
+
+if TYPE_CHECKING:
+    from ..chat import Chat
+
+_CONSTRAINTS = {"grammar", "json_schema", "regex", "choices"}
+_NO_FILES = Media(hosts=(), any_file=False)  # A record does not get to name what is read.
+_DECIMALS = 8
+
+
+def chats(offer: Offer, model: LoadedModel) -> bool:
+    return bool(offer.template or model.file.metadata.get("tokenizer.chat_template"))
+
+
+class BoundModel:
+    def __init__(self, model: LoadedModel, offer: Offer, sampling: Settings) -> None:
+        self._model, self._offer, self._sampling = model, offer, sampling
+        self._chatting = ChatOptions(**offer.chatting)
+
+    async def chat(self, messages: Sequence[Message]) -> str:
+        turn = requests.chat_turn(self._model, self._chat, messages, self._chatting, _NO_FILES)
+        return await self._answer(turn[1])
+
+    async def complete(self, prompt: str) -> str:
+        literal = prompt.literal if isinstance(prompt, Rendered) else ()
+        tokens = self._model.encode(prompt, special=isinstance(prompt, Rendered), literal=literal)
+        return await self._answer(Prompt(tokens))
+
+    async def weigh(self, messages: Sequence[Message], choices: Sequence[str]) -> list[float]:
+        model, tokenizer = self._model, self._model.tokenizer
+        if chatting := chats(self._offer, model):
+            direct = self._chatting.model_copy(update={"reasoning_budget": 0})
+            turn = self._chat.prepare(messages, direct)
+            prompt = turn.tokens
+            if turn.syntax.start == "reasoning" and turn.syntax.reasoning:
+                prompt += tokenizer.encode_exactly(turn.syntax.reasoning[1] + "\n\n", special=True)
+        else:
+            prompt = model.encode("\n\n".join(message["content"] for message in messages))
+        if model.runner.plan.encodes:
+            spelled = [tokenizer.encode(choice) for choice in choices]
+        else:
+            parted = model.pieces(prompt[-1:], special=True)[-1:].isspace()
+            space = " " * (not parted and (tokenizer.adds_space or not chatting))
+            spelled = [tokenizer.encode_exactly(space + choice) for choice in choices]
+        await self._run((weighing := Weighing(model, prompt, spelled)).jobs)
+        return [float(f"{chance:.6g}") for chance in weighing.probabilities()]
+
+    async def embed(
+        self, text: str, *, normalize: bool = True, truncate: bool = False
+    ) -> list[float]:
+        model = self._model
+        pooling = self._offer.serving.pooling or reading.own_pooling(model)
+        jobs = reading.embeddings(
+            model,
+            [model.encode(text)],
+            pooling=pooling if pooling in ("cls", "last") else "mean",
+            normalize=normalize,
+            truncate=truncate,
+        )
+        await self._run(jobs)
+        return _short(jobs[0].results[0])
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False
+    ) -> list[float]:
+        await self._run(jobs := reading.pairs(self._model, query, documents, truncate=truncate))
+        return _short(np.array([job.results[0][0] for job in jobs], np.float32))
+
+    @functools.cached_property
+    def _chat(self) -> "Chat":
+        return requests.make_chat(self._model, self._offer.template)
+
+    async def _answer(self, prompt: Prompt) -> str:
+        options = dict(self._sampling)
+        if (seed := options.get("seed")) is not None:
+            # With the same seed for all, every record would make the same draws.
+            digest = hashlib.sha256(json.dumps([seed, prompt.tokens]).encode()).digest()
+            options["seed"] = int.from_bytes(digest[:7], "little") + (1 << 32)
+        recipe = requests.make_recipe(self._model, options, None, stream=False)
+        await self._run(jobs := generations(self._model, [prompt], recipe))
+        answer, most = jobs[0].completion, recipe.options.max_tokens
+        if answer.finish_reason == "length":
+            if len(answer.tokens) != most:
+                raise InputError("The answer filled the context. Set max_tokens, or raise n_ctx.")
+            if any(options.get(name) is not None for name in _CONSTRAINTS):
+                raise InputError(f"The answer was not complete after max_tokens, which is {most}.")
+        return answer.text
+
+    async def _run(self, jobs: Sequence[Job]) -> None:
+        async for _ in self._model.submit(jobs):
+            pass
+
+
+def _short(values: Floats) -> list[float]:
+    """As doubles they would be written with 17 digits."""
+    rounded: list[float] = values.astype(np.float64).round(_DECIMALS).tolist()
+    return rounded

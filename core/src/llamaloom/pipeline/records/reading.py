@@ -1,0 +1,171 @@
+"""A pipeline's input, in whichever format."""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, BinaryIO
+
+from ...config.records import Format, InputOptions
+from ...errors import InputError
+from .decoding import named_encoding, read_lines
+from .layout import SAMPLE_LINES, is_table
+from .tables import read_table
+from .values import Row, from_json
+
+Tell = Callable[[str], None]
+SUFFIXES: dict[str, Format] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+}
+_START = 1 << 16
+_PACKED = {
+    b"PK\3\4": "a spreadsheet or a ZIP archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an old spreadsheet. Save it as CSV",
+    b"\x1f\x8b": "compressed. Unpack it, or pipe it in through zcat",
+}
+_FOR_TABLES = {"delimiter", "header_line", "quotes"}
+_NAMES = {"csv": "a table", "lines": "lines of text"}
+
+
+def digest_of(file: BinaryIO) -> str:
+    digest, _ = hashlib.sha256(), file.seek(0)
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+class Source:
+    """A file is read through once at the start. So is a pipe, if it is needed `whole`."""
+
+    def __init__(
+        self, options: InputOptions, wanted: Collection[str], tell: Tell, *, whole: bool
+    ) -> None:
+        self._options, self._wanted, self._tell = options, wanted, tell
+        self.name = "standard input" if options.path == "-" else options.path
+        self.fields: dict[str, None] = {}
+        """The names that any record has, in order."""
+        self.count: int | None = None
+        """None for a pipe that is read as it comes."""
+        self.digest = ""
+        self.schema: Any = None
+        """Arrow's, for Parquet."""
+        with contextlib.ExitStack() as self._stack:
+            self._open(whole=whole)
+            self._stack = self._stack.pop_all()
+
+    def rows(self) -> Iterator[Row]:
+        if self.count is not None:
+            self._file.seek(0)
+        if self._format == "parquet":
+            from .parquet import read_parquet
+
+            self.schema, rows = read_parquet(self._file, self.name)
+            self.fields |= dict.fromkeys(self.schema.names)
+            return rows
+        lines = read_lines(self._file, self._encoding, self.name, self._tell)
+        if self._format == "jsonl":
+            return _read_json(lines, self.name)
+        if self._format == "lines":
+            numbered = enumerate(lines, 1)
+            return (Row(n, {"text": line.rstrip("\n")}) for n, line in numbered if line.strip())
+        return read_table(
+            lines, self._wanted, self._options, self.name, tell=self._tell, fields=self.fields
+        )
+
+    def check_unchanged(self) -> None:
+        if digest_of(self._file) != self.digest:
+            raise InputError(f"{self.name} changed while it was being read. Run the job again.")
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _open(self, *, whole: bool) -> None:
+        path = self._options.path
+        try:
+            file = open(0 if path == "-" else path, "rb", _START, closefd=path != "-")  # noqa: SIM115
+        except OSError as error:
+            raise InputError(f"{self.name} cannot be read: {error.strerror}.") from None
+        assert isinstance(file, io.BufferedReader)
+        self._file: BinaryIO = file
+        named = self._options.format or SUFFIXES.get(os.path.splitext(path)[1].lower())
+        piped = not file.seekable() or file.tell()
+        live = piped and not whole and named != "parquet" and not file.peek().startswith(b"PAR1")
+        if not live:  # Closing a pipe would wait for the thread that reads it.
+            self._stack.enter_context(file)
+        if piped and not live:
+            self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(file, self._file)
+            self._file.seek(0)
+        self._recognize(named, file.peek() if live else self._file.read(_START))
+        if not live:
+            self._survey()
+
+    def _recognize(self, named: Format | None, start: bytes) -> None:
+        for mark, what in _PACKED.items():
+            if start.startswith(mark):
+                raise InputError(f"{self.name} is {what}.")
+        self._encoding = named_encoding(start, self._options.encoding)
+        self._format = named or self._guess(start)
+        self.unit = "row" if self._format == "parquet" else "line"
+        idle = set() if self._format in ("csv", "tsv") else _FOR_TABLES
+        idle = idle | {"encoding"} if self._format == "parquet" else idle
+        if given := idle & self._options.model_fields_set:
+            raise InputError(f"{min(given)} has no effect on {self._format}. Leave it out.")
+        if not named and self._format in _NAMES:
+            self._tell(f"{self.name} is read as {_NAMES[self._format]} (see --input-format)")
+
+    def _guess(self, start: bytes) -> Format:
+        if start.startswith(b"PAR1"):
+            return "parquet"
+        text = start.decode(self._encoding or "utf-8", "replace").lstrip("\ufeff")
+        if text.lstrip().startswith(("{", "[{")) or self._options.path.lower().endswith(".json"):
+            return "jsonl"
+        if _FOR_TABLES & self._options.model_fields_set:
+            return "csv"
+        lines = list(io.StringIO(text.replace("\0", ""), newline=None))
+        return "csv" if is_table(lines[:SAMPLE_LINES], self._wanted) else "lines"
+
+    def _survey(self) -> None:
+        self.count, self.digest, faults = 0, digest_of(self._file), dict[int, str]()
+        readable = False
+        for row in self.rows():
+            self.count += 1
+            if not row.fault:
+                self.fields |= dict.fromkeys(row.values)
+                readable = True
+            elif not faults:
+                faults[row.line] = row.fault
+        for line, fault in () if readable else faults.items():
+            raise InputError(f"No record of {self.name} can be read. Line {line}: {fault}")
+        self._tell = lambda _: None  # All has been said.
+
+
+def _read_json(lines: Iterator[str], name: str) -> Iterator[Row]:
+    first = True
+    for number, line in enumerate(lines, 1):
+        if not (text := line.strip()):
+            continue
+        if first and (text.startswith("[") or text == "{"):
+            raise InputError(
+                f"{name} is one JSON document, and JSONL has an object on each line. Convert it, "
+                "as with: jq -c '.[]'"
+            )
+        first = False
+        try:
+            value = from_json(text)
+            fault = None if isinstance(value, dict) else "It is no JSON object."
+        except ValueError as error:
+            column = f" at column {error.colno}" if hasattr(error, "colno") else ""
+            fault = f"It is no JSON: {getattr(error, 'msg', error)}{column}."
+        yield Row(number, {"line": text}, fault) if fault else Row(number, value)

@@ -1,0 +1,89 @@
+"""Records, and their values as JSON. What was typed is written back as it was."""
+
+import base64
+import datetime
+import decimal
+import json
+import math
+from typing import Any, NamedTuple
+
+_MOST_DEPTH = 64
+_dumps = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class Row(NamedTuple):
+    line: int
+    """Where it starts in the input. The first is 1."""
+    values: dict[str, Any]
+    fault: str | None = None
+    """Why it could not be read. Its values then hold what was there."""
+
+
+class Number(float):
+    """One that Python would spell another way, such as 1.10 or 1e400."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def from_json(text: str) -> Any:
+    """It raises ValueError."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    level = [value] * (text.count("[") + text.count("{") > _MOST_DEPTH)
+    for _ in range(_MOST_DEPTH):
+        nested = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
+        if not (level := [item for items in nested for item in items]):
+            return value
+    raise ValueError("it is nested too deeply")
+
+
+def as_json(value: Any) -> str:
+    if isinstance(value, str):
+        return _dumps(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_dumps(str(k))}: {as_json(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        if set(map(type, value)) == {float} and math.isfinite(sum(value)):
+            return _dumps(value)  # The same, but quick for a vector.
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, Number | decimal.Decimal):
+        return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "null"
+    return _dumps(value if isinstance(value, int | float | None) else as_text(value))
+
+
+def as_text(value: Any) -> str:
+    """For a cell or a line."""
+    if isinstance(value, dict | list | tuple | bool):
+        return as_json(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return "" if value is None else str(value)
+
+
+def encoded(text: str) -> bytes:
+    """Half of a surrogate pair stays the escape that it was in JSON."""
+    return text.encode(errors="backslashreplace")
+
+
+def _float(text: str) -> float:
+    return number if repr(number := float(text)) == text else Number(text)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(made := dict(pairs)) < len(pairs):
+        twice = next(key for key, _ in pairs if made.pop(key, made) is made)
+        raise ValueError(f"it has the key {twice!r:.40} twice")
+    return made
+
+
+_DECODER = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)

@@ -1,0 +1,110 @@
+"""Runs the server as replicas on Ray Serve, behind the proxy on the cluster's head."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..api.offers import Offer
+from ..config.cluster import ClusterOptions
+from ..config.server import ServerOptions
+from ..errors import ComputeError, InputError, UnsupportedError
+from ..remote.ray import connected, share_out
+from .access import Keys, listed_keys
+from .app import Server
+from .listening import announce
+from .shelf import Shelf, memory_budget
+
+_NAME = "llamaloom"
+_ONE_PROCESS = ("rate_limit", "slot_save_path", "mcp_config", "threads_http")
+_SPARE_REQUESTS = 64  # For the routes that need no model.
+
+
+class _Replica:
+    async def __init__(self, options: ServerOptions, offers: Sequence[Offer], lone: bool) -> None:  # type: ignore[misc]
+        budget = None if lone else memory_budget(options.models_memory)
+        shelf = Shelf(offers, budget=budget, most=options.models_max)
+        self._server = Server(options, shelf, replica=True)
+        await shelf.start()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._server.app
+
+
+@contextlib.contextmanager
+def replicas(
+    cluster: ClusterOptions, options: ServerOptions, offers: Sequence[Offer], *, lone: bool
+) -> Iterator[Callable[[Sequence[Offer]], None]]:
+    """They serve within this. It yields a function that replaces their models."""
+    options = _for_replicas(options)
+    for offer in offers if len(offers) == 1 else ():
+        offer.fetch()  # Its errors are clearer here, and replicas on this node then find it.
+    with connected(cluster) as ray:
+        from ray import serve
+
+        if serve.status().proxies:
+            raise InputError(
+                "Ray Serve runs on this cluster already, with an address of its own. Stop it "
+                "first, with ray.serve.shutdown()."
+            )
+        share = share_out(ray, cluster)
+
+        def deploy(offers: Sequence[Offer]) -> None:
+            most = sum(offer.load.n_parallel + offer.load.max_queue for offer in offers)
+            deployment = serve.deployment(
+                serve.ingress()(_Replica),
+                name=_NAME,
+                num_replicas=share.workers,
+                ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+                max_ongoing_requests=most + _SPARE_REQUESTS,
+                graceful_shutdown_timeout_s=options.drain_timeout,
+                max_constructor_retry_count=1,
+            )
+            sized = [_with_threads(offer, share.cpus) for offer in offers]
+            with _explained():
+                serve.run(deployment.bind(options, sized, lone), name=_NAME)
+
+        http = {"host": options.host, "port": options.port}
+        http |= {"ssl_certfile": options.ssl_cert_file, "ssl_keyfile": options.ssl_key_file}
+        try:
+            with _explained():
+                # Ray's access log would have the paths and queries as they were sent.
+                quiet = {"log_level": "WARNING", "enable_access_log": False}
+                serve.start(proxy_location="HeadOnly", http_options=http, logging_config=quiet)
+            deploy(offers)
+            announce(options, (options.host, options.port), keyed=Keys(options).needed)
+            yield deploy
+        finally:
+            serve.shutdown()
+
+
+def _for_replicas(options: ServerOptions) -> ServerOptions:
+    """With the keys of the file, which other nodes may not have, and with a port."""
+    for name in _ONE_PROCESS:
+        if getattr(options, name) != ServerOptions.model_fields[name].default:
+            raise UnsupportedError(f"--{name.replace('_', '-')} is not supported with --ray.")
+    if options.host.endswith(".sock"):
+        raise UnsupportedError("A Unix socket is not supported with --ray.")
+    if options.ssl_cert_file and not options.ssl_key_file:
+        raise InputError("With --ray, give the certificate's key too (--ssl-key-file).")
+    if not (port := options.port):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+    own = {"port": port, "api_key": listed_keys(options), "api_key_file": None}
+    return options.model_copy(update=own)
+
+
+def _with_threads(offer: Offer, cpus: int) -> Offer:
+    threads = offer.load.n_threads if offer.load.n_threads > 0 else cpus
+    return replace(offer, load=offer.load.model_copy(update={"n_threads": threads}))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """Ray's errors hold the replica's traceback, whose last line says why."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise ComputeError(f"Ray Serve could not start the server: {cause}") from error

@@ -1,0 +1,18 @@
+"""The steps that every pipeline can use."""
+
+from collections.abc import Iterator
+
+from llamaloom.hookspecs import Spec, hookimpl
+
+LLAMALOOM_CONTRACT = 1
+
+
+@hookimpl
+def llamaloom_steps() -> Iterator[Spec]:
+    yield Spec("chat", f"{__name__}.asking:Chat")
+    yield Spec("complete", f"{__name__}.asking:Complete")
+    yield Spec("extract", f"{__name__}.asking:Extract")
+    yield Spec("classify", f"{__name__}.asking:Classify")
+    yield Spec("embed", f"{__name__}.vectors:Embed")
+    yield Spec("rerank", f"{__name__}.vectors:Rerank")
+    yield Spec("filter", f"{__name__}.filtering:Filter")

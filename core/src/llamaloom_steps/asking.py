@@ -1,0 +1,109 @@
+"""The steps that put a prompt to a language model."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from llamaloom.errors import InputError
+from llamaloom.hookspecs import Message, Record, Step, StepModel
+from llamaloom.hookspecs.templates import Template
+
+
+def _distinct(choices: list[str]) -> list[str]:
+    if len(set(choices)) < len(choices) or not all(choices):
+        raise ValueError("should all differ, and none be empty")
+    return choices
+
+
+Choices = Annotated[list[str], Field(min_length=1), AfterValidator(_distinct)]
+
+
+class _Asking(Step):
+    prompt: Template = Field(description="the user's message, with {{ field }} for a record's")
+    system: Template | None = Field(None, description="the system message")
+
+    def messages(self, record: Record) -> list[Message]:
+        parts = ("system", self.system), ("user", self.prompt)
+        return [{"role": r, "content": str(t.render(record))} for r, t in parts if t is not None]
+
+
+class Chat(_Asking):
+    """The model's answer."""
+
+    needs = "chat"
+
+    choices: Choices | None = Field(None, description="the answer is one of these")
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {"choices": self.choices} if self.choices else {}
+
+    async def run(self, record: Record, model: StepModel) -> Record:
+        return {self.name: await model.chat(self.messages(record))}
+
+
+class Complete(Step):
+    """How the model continues a text, with no chat template."""
+
+    needs = "complete"
+
+    prompt: Template = Field(description="the text, with {{ field }} for a record's")
+    choices: Choices | None = Field(None, description="it goes on with one of these")
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {"choices": self.choices} if self.choices else {}
+
+    async def run(self, record: Record, model: StepModel) -> Record:
+        return {self.name: await model.complete(self.prompt.render(record))}
+
+
+class Extract(_Asking):
+    """A JSON value that fits a schema."""
+
+    needs = "chat"
+
+    shape: dict[str, Any] | str = Field(
+        alias="schema", description="a JSON Schema: a table, JSON, or the path of a JSON file"
+    )
+
+    @field_validator("shape")
+    @classmethod
+    def _read(cls, given: Any, info: ValidationInfo) -> Any:
+        try:
+            if isinstance(given, str) and not given.lstrip().startswith("{"):
+                given = ((info.context or {})["folder"] / given).read_bytes()
+            schema = given if isinstance(given, dict) else json.loads(given)
+        except OSError as error:
+            raise ValueError(f"{error.filename} cannot be read: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"is no JSON: {error}") from None
+        if not isinstance(schema, dict):
+            raise ValueError("should be a JSON object")
+        return schema
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {"json_schema": self.shape}
+
+    async def run(self, record: Record, model: StepModel) -> Record:
+        answer = await model.chat(self.messages(record))
+        try:
+            return {self.name: json.loads(answer)}
+        except ValueError:
+            raise InputError(f"The answer stops within its JSON: {answer[-40:]!r}.") from None
+
+
+class Classify(_Asking):
+    """The likeliest choice, and in NAME_probabilities the probability of each."""
+
+    needs = "weigh"
+
+    choices: Choices = Field(description="the labels, as the answer would start")
+
+    def columns(self) -> list[str]:
+        return [self.name, f"{self.name}_probabilities"]
+
+    async def run(self, record: Record, model: StepModel) -> Record:
+        chances = await model.weigh(self.messages(record), self.choices)
+        best = self.choices[chances.index(max(chances))]
+        values = best, dict(zip(self.choices, chances, strict=True))
+        return dict(zip(self.columns(), values, strict=True))

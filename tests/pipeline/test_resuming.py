@@ -1,0 +1,124 @@
+"""The command as a whole: pipes, failures, kills and changes."""
+
+import json
+import random
+import signal
+import subprocess
+
+import pytest
+
+from llamaloom.errors import InputError
+from llamaloom.pipeline.journal import Journal
+from tests.cli import COMMAND, llamaloom
+from tests.pipeline import SAMPLED, numbered, read_jsonl, run, write_jsonl, write_pipeline
+from tests.server import eventually
+
+
+@pytest.fixture
+def job(tiny_file, tmp_path):
+    """Its pipeline, input and output."""
+    records = numbered(30)
+    records[3], records[20] = {"id": 3}, {"id": 20, "text": "long " * 500}
+    source = write_jsonl(tmp_path / "in.jsonl", records)
+    return write_pipeline(tmp_path, SAMPLED, tiny_file), source, tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def unfinished(job, monkeypatch):
+    """The journal of that job, as it is just before the end."""
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "finish", lambda *_: None)
+        run(*job)
+    return job[2].with_name(".out.jsonl.journal")
+
+
+def test_failed_records_are_reported_and_the_rest_go_on(job):
+    pipeline, source, output = job
+    done = llamaloom("pipeline", pipeline, "--input", source, "--output", output)
+    assert done.returncode == 3 and "30/30" in done.stderr
+    assert "in.jsonl, line 4: said: The field 'text' is missing" in done.stderr
+    assert "in.jsonl, line 21: said: The prompt has" in done.stderr
+    assert [one["id"] for one in read_jsonl(output)] == [n for n in range(30) if n not in (3, 20)]
+    failures = read_jsonl(output.with_name("out.jsonl.failed.jsonl"))
+    assert [(one["line"], one["record"]["id"]) for one in failures] == [(4, 3), (21, 20)]
+    again = llamaloom("pipeline", pipeline, "-o", output, stdin=source.read_bytes())
+    assert again.returncode == 3 and "up to date" in again.stderr
+
+
+def test_a_pipe_is_answered_before_it_ends(job):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "pipeline", job[0]], text=True, **pipes) as process:
+        for text in "one fox", "two":
+            print(text, file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["text"] == text
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+        assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.usefixtures("own_products")
+def test_after_kills_the_same_command_gives_the_same_file(small_file, tmp_path):
+    pipeline = write_pipeline(tmp_path, SAMPLED, small_file)
+    source, output = write_jsonl(tmp_path / "in.jsonl", numbered(600)), tmp_path / "out.csv"
+    run(pipeline, source, tmp_path / "whole.csv")
+    command, journal = ["pipeline", pipeline, "-i", source, "-o", output], ".out.csv.journal"
+    (tmp_path / journal).touch()
+    for lines, number in (2, signal.SIGKILL), (120, signal.SIGTERM), (260, signal.SIGKILL):
+        with subprocess.Popen([*COMMAND, *command], stderr=subprocess.DEVNULL) as process:
+            eventually(lambda n=lines: (tmp_path / journal).read_bytes().count(b"\n") >= n)
+            process.send_signal(number)
+        assert process.returncode and not output.exists()
+    done = llamaloom(*command)
+    assert done.returncode == 0 and "resuming after" in done.stderr
+    assert output.read_bytes() == (tmp_path / "whole.csv").read_bytes()
+    assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.usefixtures("own_products")
+def test_a_journal_may_end_at_any_byte(job, unfinished):
+    whole, expected, chance = unfinished.read_bytes(), job[2].read_bytes(), random.Random(0)
+    for end in 0, 20, whole.index(b"\n") + 1, len(whole), *chance.sample(range(len(whole)), 12):
+        unfinished.write_bytes(whole[:end] + b"\0" * chance.choice([0, 100]))
+        job[2].unlink()
+        assert run(*job).failed == 2 and job[2].read_bytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("changed", "old", "new", "said"),
+    [
+        (0, "The ", "A ", "pipeline"),
+        (0, "seed = 7", "seed = 8", "pipeline"),
+        (0, "[[steps]]", "cache_type_k = 'q8_0'\n[[steps]]", "pipeline"),
+        (1, "number 29", "number 28", "input"),
+    ],
+)
+def test_a_change_is_not_mixed_in(job, unfinished, changed, old, new, said):
+    noted = unfinished.read_bytes()
+    job[changed].write_text(job[changed].read_text().replace(old, new))
+    with pytest.raises(InputError, match=f"The {said} changed.*--restart"):
+        run(*job)
+    assert unfinished.read_bytes() == noted and run(*job, restart=True).written == 28
+    job[changed].write_text(job[changed].read_text().replace(new, old, 1))
+    assert run(*job, said=(told := [])).written == 28 and "is made again" in told[0]
+
+
+def test_another_model_under_the_same_name_is_a_change(job, small_file, tiny_file, unfinished):
+    job[0].write_text(job[0].read_text().replace(str(tiny_file), str(small_file)))
+    with pytest.raises(InputError, match="The pipeline changed"):
+        run(*job)
+
+
+def test_comments_and_threads_are_no_change(job, unfinished):
+    job[0].write_text(job[0].read_text().replace("[[steps]]", "n_threads = 1 # Few\n[[steps]]"))
+    run(*job, said=(said := []))
+    assert "resuming after 30 of 30 records" in said
+
+
+def test_nothing_is_written_over_by_mistake(job):
+    pipeline, source, output = job
+    with pytest.raises(InputError, match="is an input"):
+        run(pipeline, source, source)
+    other = Journal(output)
+    with pytest.raises(InputError, match="Another run"):
+        run(*job)
+    other.close()
