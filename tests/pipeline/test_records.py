@@ -50,8 +50,7 @@ def table(records, delimiter):
         *(CLEAN.replace("\n", ending) for ending in ("\n", "\r\n", "\r")),
         *(table(RECORDS, delimiter) for delimiter in ";\t|"),
         "sep=;\n" + table(RECORDS, ";"),
-        "Reviews, as of May\n\n" + CLEAN,
-        "Text;;\n;;\n" + table(RECORDS, ";"),
+        CLEAN.replace("\n8", "\n\ufeffid,text,price\n8"),
         "\n\n" + CLEAN.replace("\n8", "\n\n,,\n \n8") + ",,\n",
         CLEAN.replace("id,text,price", " id , text ,price,,"),
         CLEAN.replace("\n8", "\nid,text,price\n8").rstrip(),
@@ -71,6 +70,10 @@ def test_a_table_reads_as_the_clean_one(passed, data, name):
         ("in.csv", 'text\na, b; c\n"d, e"\n', [{"text": "a, b; c"}, {"text": "d, e"}]),
         ("in.csv", ",text\n0, a \n", [{"column_1": "0", "text": " a "}]),
         ("in.tsv", 'n\ttext\n1\t"Fine" he said\n', [{"n": "1", "text": '"Fine" he said'}]),
+        ("in.csv", "Reviews, as of May\n\n" + CLEAN, RECORDS),
+        ("in.csv", "Text;;\n;;\n" + table(RECORDS, ";"), RECORDS),
+        ("in.csv", "Reviews\n\ntext\na", [{"text": "a"}]),
+        ("in.txt", "a\ntext\nb", [{"text": "a"}, {"text": "text"}, {"text": "b"}]),
         ("in.csv", "id,text\n", []),
         ("in.csv", "", []),
         ("in.txt", "a, b\r\n\r\n c\u2028d", [{"text": "a, b"}, {"text": " c\u2028d"}]),
@@ -92,6 +95,9 @@ def test_other_shapes(passed, name, data, expected):
         ("in.csv", "Text,TEXT\na,b\n", "could be the field 'Text' or 'TEXT'"),
         ("in.csv", "id,kind\n1,text\n2,image\n", "line 1 or line 2.*--header-line"),
         ("in.csv", "a,b;c\n1,2;3\n", "--delimiter"),
+        ("in.csv", "Review\nGreat\nText\nBad\n", "line 1 or line 3"),
+        ("in.txt", "Fine\nHello, text\nBad, very\n", "lines of text, or a table"),
+        ("in.tsv", 'id\ttext\n1\t"Big\n2\tok\n3\t55"\n', "line 2.*--no-quotes"),
         ("in.xlsx", b"PK\3\4", "spreadsheet"),
         ("in.json", '[{"text": "a"}]', "one JSON document"),
         ("in.jsonl", "id,text\n", "No record"),
@@ -104,8 +110,11 @@ def test_what_is_ambiguous_or_damaged_is_named(passed, tmp_path, name, data, sai
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def test_options_settle_it(passed):
+def test_options_settle_it(passed, tmp_path):
     assert passed("text\nПривет".encode("cp1251"), encoding="cp1251") == [{"text": "Привет"}]
+    pipeline, source, output = (tmp_path / name for name in ("job.toml", "in.csv", "out.jsonl"))
+    run(pipeline, source, output, encoding="latin-1")
+    assert read_jsonl(output) == [{"text": "Ïðèâåò"}]
     assert passed("by,me\nn,text\n1,a", header_line=2) == [{"n": "1", "text": "a"}]
     assert passed("n:text\n1:a,b", delimiter=":") == [{"n": "1", "text": "a,b"}]
     assert passed('n,text\n1,"a\n2,b', quotes=False)[0] == {"n": "1", "text": '"a'}
@@ -162,6 +171,7 @@ def test_parquet_keeps_its_types(passed, tmp_path):
         "text": ["a", "007"],
         "small": pa.array([1, None], pa.int8()),
         "when": pa.array([1, 10**18 + 1], pa.timestamp("ns", "UTC")),
+        "time": pa.array([1, 1000], pa.time64("ns")),
         "day": [datetime.date(2020, 1, 2), None],
         "price": [decimal.Decimal("1.50"), decimal.Decimal("2.00")],
         "blob": [b"\0\xff", b""],
@@ -177,9 +187,9 @@ def test_parquet_keeps_its_types(passed, tmp_path):
 
 
 def test_a_parquet_column_fits_all_its_values(passed, tmp_path):
-    records = [{"text": "a", "n": 1, "mixed": 1, "late": None, "none": {}}] * 1500
+    records = [{"text": "a", "n": 1, "mixed": 1, "late": None, "none": {}, "b": [1.5, True]}] * 1500
     records.append({"text": "b", "n": 1.5, "mixed": "x", "late": {"a": 1}, "new": [1]})
     write_jsonl(tmp_path / "in.jsonl", records)
     first, *_, last = pq.read_table(passed(None, "in.jsonl", "out.parquet")).to_pylist()
-    assert first == records[0] | {"mixed": "1", "none": "{}", "new": None}
-    assert last == records[-1] | {"none": None}
+    assert first == records[0] | {"mixed": "1", "none": "{}", "new": None, "b": "[1.5, true]"}
+    assert last == records[-1] | {"none": None, "b": None}

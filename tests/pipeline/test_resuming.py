@@ -10,6 +10,7 @@ import pytest
 from llamaloom.errors import InputError
 from llamaloom.pipeline.journal import Journal
 from tests.cli import COMMAND, llamaloom
+from tests.models import rewritten
 from tests.pipeline import SAMPLED, numbered, read_jsonl, run, write_jsonl, write_pipeline
 from tests.server import eventually
 
@@ -102,10 +103,12 @@ def test_a_change_is_not_mixed_in(job, unfinished, changed, old, new, said):
     assert run(*job, said=(told := [])).written == 28 and "is made again" in told[0]
 
 
-def test_another_model_under_the_same_name_is_a_change(job, small_file, tiny_file, unfinished):
-    job[0].write_text(job[0].read_text().replace(str(tiny_file), str(small_file)))
-    with pytest.raises(InputError, match="The pipeline changed"):
-        run(*job)
+def test_other_weights_or_metadata_are_a_change(job, small_file, tiny_file, unfinished, tmp_path):
+    edited = rewritten(tiny_file, tmp_path / "edited.gguf", keys={"llama.rope.freq_base": 7.0})
+    for model in small_file, edited:
+        write_pipeline(tmp_path, SAMPLED, model)
+        with pytest.raises(InputError, match="The pipeline changed"):
+            run(*job)
 
 
 def test_comments_and_threads_are_no_change(job, unfinished):

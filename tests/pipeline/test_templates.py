@@ -13,7 +13,7 @@ def test_fields_are_found_whatever_their_case_and_spaces():
     record = {"Review Text": "a", "range": [1, "é"], "Größe (cm)": 2, "gone": None}
     source = "{{ review_text }} {{ range }} {{ record['Größe (cm)'] }} {{ gone | default('-') }}"
     assert Template(source).render(record) == 'a [1, "é"] 2 -'
-    assert Template(source).required == {"review_text", "range"}
+    assert Template(source).required == {"review_text", "range", "Größe (cm)"}
 
 
 @pytest.mark.parametrize(
@@ -34,10 +34,25 @@ def test_a_fault_is_named(source, said):
 
 
 @pytest.mark.parametrize(
-    "source", ["n == 10", "{{ n > 9 }}", "9.5 < n", "n in [5, 10]", "n == '010'", "n < '1'"]
+    "source",
+    [
+        "n == 10",
+        "{{ n > 9 }}",
+        "9.5 < n",
+        "n in [5, 10]",
+        "n == '010'",
+        "n < '1'",
+        "n > o.items[0]",
+        "record['N'] == 10",
+        "o.ok == false",
+        "o.blank | int(3) == 3",
+    ],
 )
 def test_a_cell_beside_a_number_is_one(source):
-    assert Expression(source).evaluate({"n": "010"}) is True
+    assert (
+        Expression(source).evaluate({"n": "010", "o": {"items": ["9"], "ok": "FALSE", "blank": ""}})
+        is True
+    )
 
 
 @pytest.mark.parametrize(

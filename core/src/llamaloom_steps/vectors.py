@@ -12,7 +12,7 @@ class Embed(Step):
 
     needs = "embed"
 
-    text: Template = Field("{{ text }}", validate_default=True, description="what to embed")  # type: ignore[assignment]
+    text: Template = Field("{{ text }}", validate_default=True, description="what to embed")
     normalize: bool = Field(True, description="scale the vector to a length of 1")
     truncate: bool = Field(False, description="cut a text that is too long, rather than fail")
 

@@ -13,6 +13,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+from pydantic import BaseModel
 from tqdm import tqdm
 
 from ..api.offers import sampling_models, with_environment
@@ -28,7 +29,7 @@ from ..errors import InputError
 from ..hub import model_at_hand
 from ..pipeline.checking import check_models
 from ..pipeline.cluster import Cluster
-from ..pipeline.definition import Pipeline, Recipe
+from ..pipeline.definition import SAMPLING_NEEDS, Pipeline, Recipe
 from ..pipeline.job import Job, failures_of, output_file
 from ..pipeline.records.reading import Source
 from ..pipeline.records.writing import format_of
@@ -36,7 +37,7 @@ from ..pipeline.schema import file_schema
 from . import prompts, say
 
 _SOME_FAILED = 3
-_LOADING = [EngineOptions, TemplateOptions]
+_LOADING: list[type[BaseModel]] = [EngineOptions, TemplateOptions]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,24 +64,21 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.file is None:
         raise InputError("Name the pipeline's file. `llamaloom pipeline --init` writes one.")
     file = read_config(arguments.file)
-    given = (command_line.given_options(arguments, one) for one in (_LOADING, sampling_models()))
-    pipeline = Pipeline(Recipe(file, *with_environment(*given)))
+    options = command_line.given_options(arguments, _LOADING)
+    sampling = command_line.given_options(arguments, sampling_models())
+    pipeline = Pipeline(Recipe(file, *with_environment(options, sampling)))
+    if options and not pipeline.offers:
+        say(f"warning: {', '.join(options)}: no effect, because no step has a model.")
+    if sampling and not any(stage.step.needs in SAMPLING_NEEDS for stage in pipeline.stages):
+        say(f"warning: {', '.join(sampling)}: no effect, because no step samples.")
     named = file.input | command_line.given_options(arguments, [InputOptions], prefix="input_")
     source = validate(InputOptions, named, prefix="input.")
     wanted = command_line.given_options(arguments, [OutputOptions], prefix="output_")
     output = validate(OutputOptions, file.output | wanted, prefix="output.")
     cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
-    form = format_of(output)
-    if arguments.check:
-        return _check(pipeline, source if "path" in named else None)
-    if "path" not in named and prompts.at_terminal():
-        raise InputError("There is no input. Name a file with --input, or pipe records in.")
-    if form == "parquet" and output.path == "-" and sys.stdout.isatty():
-        raise InputError("Parquet is not for a terminal. Name a file with --output.")
-
     # A bar would run through records that go to the same terminal.
     crowded = output.path == "-" and sys.stdout.isatty()
-    tally = Job(
+    job = Job(
         pipeline,
         source,
         output,
@@ -89,7 +87,15 @@ def execute(arguments: argparse.Namespace) -> int:
         restart=arguments.restart,
         progress=not (arguments.quiet or crowded),
         cluster=Cluster(cluster) if cluster.ray else None,
-    ).run()
+    )
+    if arguments.check:
+        job.check_output()
+        return _check(pipeline, source if "path" in named else None)
+    if "path" not in named and prompts.at_terminal():
+        raise InputError("There is no input. Name a file with --input, or pipe records in.")
+    if crowded and format_of(output) == "parquet":
+        raise InputError("Parquet is not for a terminal. Name a file with --output.")
+    tally = job.run()
     summary = f"{_records(tally.written)} written"
     summary += f", {tally.left_out:,} filtered out" * bool(tally.left_out)
     if tally.failed:

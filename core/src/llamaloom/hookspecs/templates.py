@@ -6,7 +6,7 @@ import operator
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jinja2
@@ -20,6 +20,7 @@ from .step import Record
 __all__ = ["Expression", "Template"]
 
 _WHOLE = "record"
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,24 +57,36 @@ class _Jinja(str):
 
     def _parse(self, source: str) -> None:
         tree = _JINJA.parse(source)
-        self.names = frozenset(meta.find_undeclared_variables(tree))
+        self._variables = meta.find_undeclared_variables(tree)
+        lookups = map(_field_of, tree.find_all((nodes.Getitem, nodes.Getattr)))
+        self.names = frozenset(self._variables - {_WHOLE}).union(filter(None, lookups))
         guards = [one for one in tree.find_all(nodes.Filter) if one.name in ("default", "d")]
         tests = [one for one in tree.find_all(nodes.Test) if one.name in ("defined", "undefined")]
         guarded = [one.node for one in guards] + [one.node for one in tests]
-        self.required = self.names - {_WHOLE, *(n.name for n in guarded if type(n) is nodes.Name)}
+        self.required = self.names - {getattr(one, "name", _field_of(one)) for one in guarded}
 
-    def _variables(self, record: Record) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        for name in self.names:
-            field = find_field(name, record)
-            if field is None and name == _WHOLE:
-                variables[name] = {key: _comparable(value) for key, value in record.items()}
-            elif field is not None and record[field] is not None:
-                variables[name] = _comparable(record[field])
-            else:
-                fault = "null." if field else "missing." + did_you_mean(name, record)
-                variables[name] = jinja2.StrictUndefined(f"The field {name!r} is {fault}")
-        return variables
+    def _bound(self, record: Record) -> dict[str, Any]:
+        whole = _Whole(record)
+        own = {_WHOLE} - record.keys()
+        return {name: whole if name in own else whole.field(name) for name in self._variables}
+
+
+def _field_of(node: nodes.Node | None) -> str | None:
+    """The one that `record.name` or `record['name']` reads."""
+    match node:
+        case nodes.Getattr(node=nodes.Name(name="record"), attr=name) if not hasattr(dict, name):
+            return name
+        case nodes.Getitem(node=nodes.Name(name="record"), arg=nodes.Const(value=str(name))):
+            return name
+    return None
+
+
+class _Whole(dict[str, Any]):
+    def field(self, name: str) -> Any:
+        if (found := find_field(name, self)) is not None and self[found] is not None:
+            return _comparable(self[found])
+        fault = "null." if found else "missing." + did_you_mean(name, self)
+        return jinja2.StrictUndefined(f"The field {name!r} is {fault}")
 
 
 class Template(_Jinja):
@@ -86,7 +99,7 @@ class Template(_Jinja):
 
     def render(self, record: Record) -> Rendered:
         with _explained():
-            parts = list(self._template.generate(self._variables(record)))
+            parts = list(self._template.generate(self._bound(record)))
         text, start = Rendered("".join(parts)), 0
         text.literal = []
         for part in parts:
@@ -108,7 +121,7 @@ class Expression(_Jinja):
 
     def evaluate(self, record: Record) -> Any:
         with _explained():
-            value = self._evaluate(self._variables(record))
+            value = self._evaluate(self._bound(record))
             bool(value)  # A missing field raises now.
         return value
 
@@ -125,20 +138,29 @@ def _explained(what: str = "") -> Iterator[None]:
         raise InputError(f"{what or 'Its Jinja failed'}: {str(error).rstrip('.')}.") from None
 
 
-def _number(value: Any, kind: Callable[[Any], Any] = float) -> Any:
-    """Jinja's own filters would make 0 of it."""
+def _number(kind: Callable[[Any], Any], value: Any, default: Any = None) -> Any:
+    """Without a default, Jinja's own filters would make 0 of what is none."""
     try:
         return kind(value)
     except (TypeError, ValueError):
-        raise InputError(f"{value!r:.40} is not a number like 12 or 1.5.") from None
+        if default is None:
+            raise InputError(f"{value!r:.40} is not a number like 12 or 1.5.") from None
+        return default
 
 
 def _compared(relation: Callable[[Any, Any], Any]) -> Callable[[str, Any], Any]:
     def compare(text: str, other: Any) -> Any:
-        if not isinstance(other, int | float) or isinstance(other, bool):
-            return relation(text[:], other)
-        whole = isinstance(other, int) and text.strip().isdecimal()
-        return relation(_number(text[:], int if whole else float), other)
+        if isinstance(other, bool):
+            if (truth := _TRUTHS.get(text.strip().lower())) is None:
+                raise InputError(f"{text!r:.40} is neither true nor false.")
+            return relation(truth, other)
+        if isinstance(other, int | float):
+            whole = isinstance(other, int) and text.strip().isdecimal()
+            return relation(_number(int if whole else float, text[:]), other)
+        if isinstance(other, _Text) and relation not in (operator.eq, operator.ne):
+            with suppress(ValueError):
+                return relation(float(text), float(other))
+        return relation(text[:], other[:] if isinstance(other, str) else other)
 
     return compare
 
@@ -167,7 +189,20 @@ def _spelled(value: Any) -> _Text:
     return _Text(_as_json(value) if isinstance(value, dict | list | bool | None) else value)
 
 
-_JINJA = ImmutableSandboxedEnvironment(
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A key comes before a method, since `items` is a likely one."""
+        if isinstance(obj, dict) and (attribute in obj or not hasattr(dict, attribute)):
+            return self.getitem(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, _Whole) and isinstance(argument, str):
+            return obj.field(argument)
+        return _comparable(super().getitem(obj, argument))
+
+
+_JINJA = _Environment(
     undefined=jinja2.StrictUndefined,
     finalize=_spelled,
     keep_trailing_newline=True,
@@ -175,5 +210,6 @@ _JINJA = ImmutableSandboxedEnvironment(
     lstrip_blocks=True,
 )
 _JINJA.globals.clear()  # A field may be called range.
-_JINJA.filters.update(tojson=_as_json, float=_number, int=lambda value: _number(value, int))
+_JINJA.filters.update({kind.__name__: functools.partial(_number, kind) for kind in (int, float)})
+_JINJA.filters["tojson"] = _as_json
 del _JINJA.filters["random"]  # No seed would reach it.

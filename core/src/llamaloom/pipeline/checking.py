@@ -123,5 +123,6 @@ def _model(offer: Offer, path: Path) -> dict[str, Any]:
 
 def _sample(path: Path | str) -> str:
     with ModelFile(path) as file:
-        template = str(file.metadata.get("tokenizer.chat_template"))
-        return hashlib.sha256(file.sample() + template.encode(errors="replace")).hexdigest()
+        keys = {k: v for k, v in file.metadata.items() if not k.startswith(("general.", "split."))}
+        text = json.dumps(keys, sort_keys=True, default=lambda value: np.asarray(value).tolist())
+        return hashlib.sha256(file.sample() + text.encode()).hexdigest()

@@ -1,13 +1,14 @@
 """Runs a pipeline's steps on Ray Data, with one engine in each worker.
 
-This process still reads the input and writes the journal and the output. Rows go out in chunks,
-through files that only its own node reads.
+This process still reads the input and writes the journal and the output. The dataset holds only
+the numbers of chunks of rows, so that no other node needs this one's files.
 """
 
 import itertools
 import pickle
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,53 +35,81 @@ class Cluster:
     ) -> Generator[tuple[Row, Outcome], None, None]:
         with connected(self.options) as ray, tempfile.TemporaryDirectory() as folder:
             share = share_out(ray, self.options)
-            size, paths = max(1, min(_MOST_CHUNK, count // (4 * share.workers))), list[Path]()
+            size, spool, total = (
+                max(1, min(_MOST_CHUNK, count // (4 * share.workers))),
+                _Spool(folder),
+                0,
+            )
             while chunk := list(itertools.islice(rows, size)):
-                paths.append(path := Path(folder, f"{len(paths):09}"))
-                path.write_bytes(pickle.dumps(chunk))
+                spool.write(total, chunk)
+                total += 1
+            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=False
+            )
+            terms = {"max_restarts": -1, "max_task_retries": _MOST_RETRIES}
+            served = ray.remote(num_cpus=0, scheduling_strategy=here, **terms)(_Spool).remote(
+                folder
+            )
             context = ray.data.DataContext.get_current()
             context.execution_options.preserve_order = True
             context.enable_progress_bars = context.print_on_execution_start = False
-            context.target_min_block_size = 1  # Or one worker would get all the small chunks.
-            chunks = ray.data.read_binary_files(
-                f"local://{folder}", override_num_blocks=len(paths), ray_remote_args={"num_cpus": 0}
-            )
+            chunks = ray.data.from_items(list(range(total)), override_num_blocks=total)
             results = chunks.map(
                 _Worker,
-                fn_constructor_args=(pipeline.recipe, identity, share.cpus),
+                fn_constructor_args=(pipeline.recipe, identity, share.cpus, served),
                 compute=ray.data.ActorPoolStrategy(size=share.workers),
                 num_cpus=share.cpus,
                 num_gpus=share.gpus,
-                max_restarts=-1,
-                max_task_retries=_MOST_RETRIES,
             )
             answers = results.iter_batches(batch_size=None, prefetch_batches=0)
             packed = (one for batch in answers for one in batch["bytes"])
-            for path, answer in zip(paths, packed, strict=True):
-                chunk, (line, outcomes, said) = (
-                    pickle.loads(path.read_bytes()),
-                    pickle.loads(answer),
-                )
+            for number, answer in zip(range(total), packed, strict=True):
+                answered, outcomes, said = pickle.loads(answer)
                 for message in said:
                     warnings.warn(message, LlamaloomWarning, stacklevel=1)
                 if isinstance(outcomes, str):
                     raise ComputeError(f"On a Ray worker: {outcomes}")
-                if line != chunk[0].line:
+                if answered != number:
                     raise ComputeError("Ray Data gave records out of order. Run the job again.")
-                yield from zip(chunk, outcomes, strict=True)
+                yield from zip(spool.read(number), outcomes, strict=True)
+
+
+class _Spool:
+    """The chunks, as files. Workers ask an actor on this node for them."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._lent = Path(folder), Counter[int]()
+
+    def write(self, number: int, rows: list[Row]) -> None:
+        (self._folder / str(number)).write_bytes(pickle.dumps(rows))
+
+    def read(self, number: int) -> list[Row]:
+        rows: list[Row] = pickle.loads((self._folder / str(number)).read_bytes())
+        return rows
+
+    def lend(self, number: int) -> list[Row] | str:
+        """Ray Data tries a chunk for ever, even if it kills each worker that takes it."""
+        self._lent[number] += 1
+        if self._lent[number] <= 1 + _MOST_RETRIES:
+            return self.read(number)
+        return f"Workers keep dying on the records from line {self.read(number)[0].line} on."
 
 
 class _Worker:
     """It loads with its first chunk, because Ray would retry a failing constructor for long."""
 
-    def __init__(self, recipe: Recipe, identity: str, cpus: int) -> None:
+    def __init__(self, recipe: Recipe, identity: str, cpus: int, spool: Any) -> None:
         models = {name: {"n_threads": cpus} | table for name, table in recipe.file.models.items()}
         self._recipe = replace(recipe, file=replace(recipe.file, models=models))
-        self._identity = identity
+        self._identity, self._spool = identity, spool
         self._flow: Flow | None = None
 
     def __call__(self, item: dict[str, Any]) -> dict[str, bytes]:
-        rows: list[Row] = pickle.loads(item["bytes"])
+        import ray
+
+        rows = ray.get(self._spool.lend.remote(number := int(item["item"])))
+        if isinstance(rows, str):
+            return {"bytes": pickle.dumps((number, rows, []))}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default", LlamaloomWarning)
             try:
@@ -89,7 +118,7 @@ class _Worker:
             except LlamaloomError as error:
                 outcomes = str(error)
         said = [str(one.message) for one in caught if one.category is LlamaloomWarning]
-        return {"bytes": pickle.dumps((rows[0].line, outcomes, said))}
+        return {"bytes": pickle.dumps((number, outcomes, said))}
 
     def _load(self) -> Flow:
         pipeline = Pipeline(self._recipe)

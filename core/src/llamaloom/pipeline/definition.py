@@ -68,8 +68,7 @@ class Pipeline:
             except LlamaloomError as error:
                 problems.append(str(error))
         for index, table in enumerate(file.steps):
-            name = table.get("name")
-            where = f"steps[{index}]" + f" ({name})" * isinstance(name, str)
+            where = f"steps[{index}]" + f" ({table.get('name')})" * ("name" in table)
             try:
                 self.stages.append(self._stage(where, table))
             except LlamaloomError as error:
@@ -81,7 +80,7 @@ class Pipeline:
         """Those of the models that a step uses."""
         self.columns = [column for stage in self.stages for column in stage.step.columns()]
         named = {name for stage in self.stages for _, one in stage.jinja() for name in one.names}
-        self.fields = sorted(named - {*self.columns, "record"})
+        self.fields = sorted(named - set(self.columns))
         """Those that the templates want from the input."""
 
     def check_fields(self, fields: Collection[str], source: str) -> None:

@@ -57,8 +57,7 @@ class Job:
     progress: bool = False
     cluster: "Cluster | None" = None
 
-    def run(self) -> Tally:
-        """All that can be found wrong early is, before any model is loaded."""
+    def check_output(self) -> None:
         pipeline, path, form = self.pipeline, output_file(self.output), format_of(self.output)
         if form == "lines" and not pipeline.columns:
             raise InputError("Lines of text hold the last step's result, and no step has one.")
@@ -68,6 +67,11 @@ class Job:
                 check_output(one, [Path(self.input.path), Path(pipeline.recipe.file.name)])
         elif self.restart:
             raise InputError("--restart has no effect without an output file.")
+
+    def run(self) -> Tally:
+        """All that can be found wrong early is, before any model is loaded."""
+        self.check_output()
+        pipeline, path = self.pipeline, output_file(self.output)
         whole = bool(path or self.cluster)
         with Source(self.input, pipeline.fields, self.tell, whole=whole) as source:
             if source.count:
@@ -88,10 +92,11 @@ class Job:
     def _to_file(self, source: Source, identity: str, path: Path, journal: Journal) -> Tally:
         form, failures = format_of(self.output), failures_of(path)
         if (done := journal.finished) and path.exists():
-            with path.open("rb") as file:
-                if (done["format"], done["output"]) == (form, digest_of(file)):
+            with path.open("rb") as existing:
+                if (done["format"], done["output"]) == (form, digest_of(existing)):
                     self.tell(f"{path} is up to date; --restart makes it again")
                     return Tally(**done["records"])
+            self.tell(f"{path} is not what was written, so it is made again")
         if journal.replaces and path.exists():
             self.tell(f"the {journal.replaces} changed, so {path} is made again")
 

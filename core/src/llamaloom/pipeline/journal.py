@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import InputError
 from .flow import Outcome
-from .records.values import Row, as_json, encoded
+from .records.values import Row
 
 VERSION = 1
 _KEY = "llamaloom_journal"
@@ -65,14 +65,14 @@ class Journal:
         """It takes a row for each outcome that it has. What a kill left half written is dropped."""
         end = self._file.seek(self._start)
         while isinstance(entry := self._entry(), list) and len(entry) == len(Outcome._fields) + 1:
-            if (row := next(rows, None)) is None or _checksum(row) != entry[0]:
+            if (row := next(rows, None)) is None or zlib.crc32(row.as_bytes()) != entry[0]:
                 raise self._changed("input")
             end = self._file.tell()
             yield row, Outcome(*entry[1:])
         self._file.truncate(self._file.seek(end))
 
     def note(self, row: Row, outcome: Outcome) -> None:
-        self._write([_checksum(row), *outcome])
+        self._write([zlib.crc32(row.as_bytes()), *outcome])
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
@@ -106,7 +106,3 @@ class Journal:
             f"The {what} changed since {self._output.name} was begun, and its results would be "
             "mixed. Undo the change to go on, or start again with --restart."
         )
-
-
-def _checksum(row: Row) -> int:
-    return zlib.crc32(encoded(as_json([row.line, row.values])))

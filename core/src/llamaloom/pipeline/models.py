@@ -105,6 +105,8 @@ class BoundModel:
                 raise InputError("The answer filled the context. Set max_tokens, or raise n_ctx.")
             if any(options.get(name) is not None for name in _CONSTRAINTS):
                 raise InputError(f"The answer was not complete after max_tokens, which is {most}.")
+        if (choices := options.get("choices")) and answer.text not in choices:
+            raise InputError(f"The answer stops within a choice, at {answer.text!r:.60}. See stop.")
         return answer.text
 
     async def _run(self, jobs: Sequence[Job]) -> None:

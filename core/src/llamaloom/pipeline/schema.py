@@ -32,7 +32,8 @@ def file_schema() -> dict[str, Any]:
         return closed | {"required": required}
 
     source = _TEXT | {"description": "a path, or a Hugging Face owner/name[:QUANT]"}
-    model = table(MODEL_OPTIONS, source=source, sampling=_SAMPLING) | {"required": ["source"]}
+    model = table(MODEL_OPTIONS, source=source, sampling=_SAMPLING)
+    model["required"] = ["source"]
     for name in "lora", "control_vector":
         model["properties"][name] = _FILES | {
             "description": model["properties"][name]["description"]

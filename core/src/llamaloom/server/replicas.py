@@ -62,13 +62,13 @@ def replicas(
                 max_constructor_retry_count=1,
             )
             sized = [_with_threads(offer, share.cpus) for offer in offers]
-            with _explained():
+            with _explained(serve):
                 serve.run(deployment.bind(options, sized, lone), name=_NAME)
 
         http = {"host": options.host, "port": options.port}
         http |= {"ssl_certfile": options.ssl_cert_file, "ssl_keyfile": options.ssl_key_file}
         try:
-            with _explained():
+            with _explained(serve):
                 # Ray's access log would have the paths and queries as they were sent.
                 quiet = {"log_level": "WARNING", "enable_access_log": False}
                 serve.start(proxy_location="HeadOnly", http_options=http, logging_config=quiet)
@@ -101,10 +101,12 @@ def _with_threads(offer: Offer, cpus: int) -> Offer:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """Ray's errors hold the replica's traceback, whose last line says why."""
+def _explained(serve: Any) -> Iterator[None]:
+    """A failed deployment's status holds the replica's traceback, whose last line says why."""
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).strip().rpartition("\n")[2]
+        application = serve.status().applications.get(_NAME)
+        said = [one.message for one in application.deployments.values()] if application else []
+        cause = ("".join(said) or str(error)).strip().rpartition("\n")[2]
         raise ComputeError(f"Ray Serve could not start the server: {cause}") from error

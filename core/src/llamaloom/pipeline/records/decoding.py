@@ -51,7 +51,7 @@ def read_lines(
                         f"{name} mixes encodings: line {first['UTF-8']} is UTF-8, and line "
                         f"{first['Windows-1252']} is not. Mend the file, or name its --encoding."
                     )
-            yield line.lstrip("\ufeff") if number == 1 or line[:2] == "\ufeff{" else line
+            yield line.lstrip("\ufeff")  # Files that were joined have a mark each.
     except UnicodeError as error:
         raise InputError(
             f"{name} is not {encoding} text, at or after line {number + 1}: "

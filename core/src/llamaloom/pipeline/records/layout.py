@@ -59,10 +59,17 @@ def width(cells: Sequence[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def is_table(sample: Sequence[str], wanted: Collection[str]) -> bool:
-    """Whether a text of no known format has a header with a wanted field."""
-    layouts = (one.layout for one in _ranked(sample, wanted, InputOptions()))
-    return any(one.matched and (one.wide or one.line == 1) for one in layouts)
+def is_table(sample: Sequence[str], wanted: Collection[str], name: str) -> bool:
+    """Whether a text of no known format starts with a header that has a wanted field."""
+    headers = [one for one in _ranked(sample, wanted, InputOptions()) if one.layout.matched]
+    if any(not one.above and (one.layout.wide or len(one.cells) == 1) for one in headers):
+        return True
+    if line := next((one.layout.line for one in headers if one.layout.wide), None):
+        raise InputError(
+            f"{name} may be lines of text, or a table with its header in line {line}. Say which "
+            "with --input-format."
+        )
+    return False
 
 
 def find_layout(
@@ -81,8 +88,9 @@ def find_layout(
             f"{name}, line {layout.line}: the cells may be parted by {layout.delimiter!r} or by "
             f"{rival.layout.delimiter!r}. Say which with --delimiter."
         )
-    for line, cells in best.above if not options.header_line else ():
-        if len(filled(cells)) >= max(2, len(filled(best.cells))):
+    for line, cells in best.above:
+        set_off = len(filled(cells)) == 1 and not sample[layout.line - 2].strip()
+        if len(filled(cells)) >= len(filled(best.cells)) and not set_off:
             raise InputError(
                 f"{name}: the header may be line {line} or line {layout.line}. Say which with "
                 "--header-line."

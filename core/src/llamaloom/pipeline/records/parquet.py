@@ -38,9 +38,12 @@ def read_parquet(file: BinaryIO, name: str) -> tuple[Any, Iterator[Row]]:
 
 
 def _values(column: Any) -> Any:
+    """Python's times have no nanoseconds, so those that do are text."""
     try:
+        if column.type == pa.time64("ns"):
+            column = column.cast(pa.time64("us"))
         return column.to_pylist()
-    except (ValueError, OverflowError):  # Python's times have no nanoseconds.
+    except (ValueError, OverflowError):
         return column.cast(pa.string()).to_pylist()
 
 
@@ -120,8 +123,26 @@ def _array(rows: Sequence[Mapping[str, Any]], name: str, kind: Any) -> Any:
     if kind is None:
         return pa.array([v if v is None else encoded(as_text(v)) for v in values], pa.string())
     if pa.types.is_temporal(kind) and any(isinstance(value, str) for value in values):
-        return pa.array([v if v is None else as_text(v) for v in values]).cast(kind)
+        texts = [v if v is None else as_text(v) for v in values]
+        if pa.types.is_time(kind):  # Arrow reads no time of day without a date.
+            dated = pa.array([text and f"1970-01-01T{text}" for text in texts])
+            return dated.cast(pa.timestamp("ns")).cast(kind)
+        return pa.array(texts).cast(kind)
+    if _takes_truth_for_number(values, kind):
+        raise TypeError(name)
     return pa.array(values, kind)
+
+
+def _takes_truth_for_number(values: list[Any], kind: Any) -> bool:
+    if pa.types.is_list(kind):
+        items = [item for value in values for item in value or ()]
+        return _takes_truth_for_number(items, kind.value_type)
+    if pa.types.is_struct(kind):
+        return any(
+            _takes_truth_for_number([value.get(one.name) for value in values if value], one.type)
+            for one in kind
+        )
+    return pa.types.is_floating(kind) and bool in set(map(type, values))
 
 
 def _storable(kind: Any) -> bool:

@@ -55,6 +55,7 @@ class Source:
         self.count: int | None = None
         """None for a pipe that is read as it comes."""
         self.digest = ""
+        """Of the records as they were read."""
         self.schema: Any = None
         """Arrow's, for Parquet."""
         with contextlib.ExitStack() as self._stack:
@@ -81,7 +82,7 @@ class Source:
         )
 
     def check_unchanged(self) -> None:
-        if digest_of(self._file) != self.digest:
+        if digest_of(self._file) != self._bytes:
             raise InputError(f"{self.name} changed while it was being read. Run the job again.")
 
     def __enter__(self) -> "Source":
@@ -134,12 +135,13 @@ class Source:
         if _FOR_TABLES & self._options.model_fields_set:
             return "csv"
         lines = list(io.StringIO(text.replace("\0", ""), newline=None))
-        return "csv" if is_table(lines[:SAMPLE_LINES], self._wanted) else "lines"
+        return "csv" if is_table(lines[:SAMPLE_LINES], self._wanted, self.name) else "lines"
 
     def _survey(self) -> None:
-        self.count, self.digest, faults = 0, digest_of(self._file), dict[int, str]()
-        readable = False
+        self.count, self._bytes, faults = 0, digest_of(self._file), dict[int, str]()
+        readable, digest = False, hashlib.sha256()
         for row in self.rows():
+            digest.update(row.as_bytes())
             self.count += 1
             if not row.fault:
                 self.fields |= dict.fromkeys(row.values)
@@ -147,7 +149,11 @@ class Source:
             elif not faults:
                 faults[row.line] = row.fault
         for line, fault in () if readable else faults.items():
-            raise InputError(f"No record of {self.name} can be read. Line {line}: {fault}")
+            raise InputError(
+                f"No record of {self.name} can be read as {self._format} (see --input-format). "
+                f"Line {line}: {fault}"
+            )
+        self.digest = digest.hexdigest()
         self._tell = lambda _: None  # All has been said.
 
 

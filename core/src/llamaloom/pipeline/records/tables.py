@@ -41,6 +41,11 @@ def read_table(
     for line, cells, fault in rows:
         if not (used := width(cells)) or (cells == header and len(names) > 1):
             continue
+        if "quotes" not in options.model_fields_set and _swallows_rows(cells, layout):
+            raise InputError(
+                f"{name}, line {line}: a quote either opens a cell of several lines, or is text. "
+                "Say which with --quotes or --no-quotes."
+            )
         if used > len(names):
             fault = (
                 f"It has {used} cells, and the header has {len(names)}. Put quotes around a cell "
@@ -51,6 +56,13 @@ def read_table(
             if values.get(one) == "":
                 del values[one]
         yield Row(line, {"cells": cells} if fault else values, fault)
+
+
+def _swallows_rows(cells: list[str], layout: Layout) -> bool:
+    """Whether a cell's lines are whole rows. Files with tabs often have no quoting at all."""
+    if layout.delimiter != "\t" or "\n" not in (text := "\t".join(cells)):
+        return False
+    return all(line.count("\t") == len(cells) - 1 for line in text.split("\n"))
 
 
 def _cells(

@@ -18,6 +18,10 @@ class Row(NamedTuple):
     fault: str | None = None
     """Why it could not be read. Its values then hold what was there."""
 
+    def as_bytes(self) -> bytes:
+        """For checksums. Changing it would orphan journals."""
+        return encoded(as_json([self.line, self.values]))
+
 
 class Number(float):
     """One that Python would spell another way, such as 1.10 or 1e400."""
