@@ -22,13 +22,15 @@ _TASKS: dict[str, dict[str, Any]] = {
         "instruction": "Is this review positive or negative? ",
         "choices": ["positive", "negative"],
         "max_tokens": 16,
+        "records": 500,
     },
     "A summary of up to 12 tokens": {
         "instruction": "Sum up this review in a few words. ",
         "max_tokens": 12,
+        "records": 200,
     },
 }
-_RECORDS, _TRIAL = 500, 20
+_TRIAL = 20
 _THINGS = "kettle blender lamp backpack keyboard jacket tent camera chair watch"
 _OPENINGS = "This My The Our That"
 _VERDICTS = (
@@ -48,13 +50,14 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 
 def report_speed(model: str, *, threads: int, rounds: int) -> None:
-    print(f"\n{label(model)}, {_RECORDS} records")
-    print("\n| Task | Records a second | The loop's | Ratio | The same answers |")
-    print("|---|---|---|---|---|")
+    print(f"\n{label(model)}")
+    print("\n| Task | Records | A second | The loop's | Ratio | The same answers |")
+    print("|---|---|---|---|---|---|")
     for name, given in _TASKS.items():
         with tempfile.TemporaryDirectory() as folder:
             task = given | {"model": str(model_path(model)), "threads": threads}
-            print(f"| {name} | {' | '.join(_compare(Path(folder), task, rounds))} |", flush=True)
+            cells = _compare(Path(folder), task, rounds)
+            print(f"| {name} | {task['records']} | {' | '.join(cells)} |", flush=True)
 
 
 def _compare(folder: Path, task: dict[str, Any], rounds: int) -> list[str]:
@@ -71,7 +74,7 @@ def _compare(folder: Path, task: dict[str, Any], rounds: int) -> list[str]:
 
     _write_reviews(source, _TRIAL)
     flash = min((True, False, True, False), key=theirs)
-    _write_reviews(source, _RECORDS)
+    _write_reviews(source, count := task["records"])
     ours = functools.partial(_seconds, [sys.executable, "-m", "llamaloom", *command])
     times = [
         (theirs(flash), ours())[::-1] if turn % 2 else (ours(), theirs(flash))
@@ -80,9 +83,9 @@ def _compare(folder: Path, task: dict[str, Any], rounds: int) -> list[str]:
     ratios = [peer / mine for mine, peer in times]
     answers = ([json.loads(x)["said"] for x in f.read_text().splitlines()] for f in (own, other))
     return [
-        *(f"{_RECORDS / median(seconds):.1f}" for seconds in zip(*times, strict=True)),
+        *(f"{count / median(seconds):.1f}" for seconds in zip(*times, strict=True)),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{sum(a == b for a, b in zip(*answers, strict=True)) / _RECORDS:.0%}",
+        f"{sum(a == b for a, b in zip(*answers, strict=True)) / count:.0%}",
     ]
 
 

@@ -4,6 +4,7 @@ A grammar would take any tokens that spell one. A model that means "neutral" and
 would then get "negative", although it finds "positive" likelier.
 """
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,9 @@ from llamaloom.hookspecs import Candidates, Guide, SamplerContext, Tokenizer
 
 
 def usual_tokens(choices: Sequence[str], tokenizer: Tokenizer) -> list[list[int]] | None:
-    """None if those of some choice do not spell it."""
+    """None if those of some choice do not spell it, or none could end it."""
+    if not tokenizer.end_tokens or any(re.search("[\ud800-\udfff]", one) for one in choices):
+        return None
     spelled = [tokenizer.encode_exactly(choice) for choice in choices]
     texts = [b"".join(map(tokenizer.piece, tokens)).decode(errors="replace") for tokens in spelled]
     return spelled if texts == list(choices) else None

@@ -78,31 +78,35 @@ class Constraint(Sampler):
         kind = next((name for name, value in self if value is not None), None)
         if not (kind or (context.frame and context.frame.needed)):
             return None
-        from . import matching  # Most answers are free, and need not wait for llguidance.
-        from .schemas import schema_to_lark
-
-        frame = context.frame.grammar(bool(kind), schema_to_lark) if context.frame else None
-        answer = None if kind is None else matching.checked(self._lark(context), kind, context)
+        frame = context.frame.grammar(bool(kind), _schema_to_lark) if context.frame else None
         # What reasoning or a begun answer leaves off with may not end where a choice's token does.
         alone = not (frame or (context.frame and context.frame.begun))
         if self.choices and alone and (tokens := usual_tokens(self.choices, context.tokenizer)):
             return Chooser(context, tokens)
+        from . import matching  # Most answers need not wait for llguidance.
+
+        answer = None if kind is None else matching.checked(self._lark(context), kind, context)
         return matching.Matcher(context, answer=answer, frame=frame)
 
     def _lark(self, context: SamplerContext) -> str:
         from llguidance import regex_to_lark
 
         from .gbnf import gbnf_to_lark
-        from .schemas import schema_to_lark
 
         if self.grammar is not None:
             text = self.grammar.removeprefix("\ufeff")
             return text if _LARK.match(text) else gbnf_to_lark(text, context.tokenizer)
         if self.json_schema is not None:
-            return f"start: {schema_to_lark(self.json_schema)}"
+            return f"start: {_schema_to_lark(self.json_schema)}"
         if self.regex is not None:
             return f"start: /{regex_to_lark(_escaped(self.regex), 'dw') or '(?:)'}/"
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, self.choices or ()))
+
+
+def _schema_to_lark(*arguments: Any) -> str:
+    from .schemas import schema_to_lark
+
+    return schema_to_lark(*arguments)
 
 
 def _escaped(pattern: str) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..config.cluster import ClusterOptions
 from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning
-from ..remote.ray import connected, share_out
+from ..remote.ray import Share, connected, share_out
 from .checking import fingerprint
 from .definition import Pipeline, Recipe
 from .flow import Flow, Outcome
@@ -34,35 +34,13 @@ class Cluster:
         self, pipeline: Pipeline, identity: str, rows: Iterator[Row], count: int
     ) -> Generator[tuple[Row, Outcome], None, None]:
         with connected(self.options) as ray, tempfile.TemporaryDirectory() as folder:
-            share = share_out(ray, self.options)
-            size, spool, total = (
-                max(1, min(_MOST_CHUNK, count // (4 * share.workers))),
-                _Spool(folder),
-                0,
-            )
+            share, spool, total = share_out(ray, self.options), _Spool(folder), 0
+            size = max(1, min(_MOST_CHUNK, count // (4 * share.workers)))
             while chunk := list(itertools.islice(rows, size)):
                 spool.write(total, chunk)
                 total += 1
-            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=False
-            )
-            terms = {"max_restarts": -1, "max_task_retries": _MOST_RETRIES}
-            served = ray.remote(num_cpus=0, scheduling_strategy=here, **terms)(_Spool).remote(
-                folder
-            )
-            context = ray.data.DataContext.get_current()
-            context.execution_options.preserve_order = True
-            context.enable_progress_bars = context.print_on_execution_start = False
-            chunks = ray.data.from_items(list(range(total)), override_num_blocks=total)
-            results = chunks.map(
-                _Worker,
-                fn_constructor_args=(pipeline.recipe, identity, share.cpus, served),
-                compute=ray.data.ActorPoolStrategy(size=share.workers),
-                num_cpus=share.cpus,
-                num_gpus=share.gpus,
-            )
-            answers = results.iter_batches(batch_size=None, prefetch_batches=0)
-            packed = (one for batch in answers for one in batch["bytes"])
+            arguments = pipeline.recipe, identity, share.cpus, _served_here(ray, folder)
+            packed = _mapped(ray, share, total, arguments)
             for number, answer in zip(range(total), packed, strict=True):
                 answered, outcomes, said = pickle.loads(answer)
                 for message in said:
@@ -72,6 +50,29 @@ class Cluster:
                 if answered != number:
                     raise ComputeError("Ray Data gave records out of order. Run the job again.")
                 yield from zip(spool.read(number), outcomes, strict=True)
+
+
+def _served_here(ray: Any, folder: str) -> Any:
+    node = ray.get_runtime_context().get_node_id()
+    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+    actor = ray.remote(num_cpus=0, scheduling_strategy=here, max_restarts=-1, max_task_retries=-1)
+    return actor(_Spool).remote(folder)
+
+
+def _mapped(ray: Any, share: Share, total: int, arguments: tuple[Any, ...]) -> Iterator[bytes]:
+    """What a `_Worker` makes of each chunk, in order."""
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    results = ray.data.from_items(list(range(total)), override_num_blocks=total).map(
+        _Worker,
+        fn_constructor_args=arguments,
+        compute=ray.data.ActorPoolStrategy(size=share.workers),
+        num_cpus=share.cpus,
+        num_gpus=share.gpus,
+    )
+    for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+        yield from batch["bytes"]
 
 
 class _Spool:
