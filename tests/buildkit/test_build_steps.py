@@ -28,6 +28,7 @@ def test_a_clone_points_pip_at_its_siblings(tmp_path, monkeypatch):
         at("cpu"),
         at("metal") + " ; sys_platform == 'darwin' and platform_machine == 'arm64'",
         *(f"{at(name)} ; extra == '{name}'" for name in ("cpu", "cuda", "metal", "rpc", "vulkan")),
+        "ray[data,serve]>=2.61; extra == 'ray'",
     }
 
 

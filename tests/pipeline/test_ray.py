@@ -85,9 +85,9 @@ def test_the_output_is_the_same_although_a_worker_is_killed(cluster, small_file,
         try:
             eventually(lambda: process.poll() or journal.read_bytes().count(b"\n") > 1, 120)
             workers = cluster.named("_Worker")
-            assert len(workers) == 2 and cluster.listening() == {"127.0.0.1"}
             workers[0].kill()
-            assert journal.read_bytes().count(b"\n") < 400
+            assert 1 < journal.read_bytes().count(b"\n") < len(records) and len(workers) == 2
+            assert cluster.listening() == {"127.0.0.1"}
             said = process.communicate(timeout=200)[1]
         finally:
             process.kill()
