@@ -5,6 +5,9 @@
 #include <simde/x86/f16c.h>
 
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+// Debian 12's SIMDe gives this alias the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 template <class To, class From, class Half, class Convert>
 static inline To by_halves(From from, Convert convert) {
