@@ -22,12 +22,14 @@ from ..engine.sampling import configure_samplers, sampler_types
 from ..errors import InputError, LlamaloomWarning, PluginError, did_you_mean
 from ..hub import find_model, is_repository
 from ..hub.local import split_folder
+from ..modelfile import ModelFile
 from ..plugins import Plugins, installed_plugins
 from .companions import with_companions
 
 Settings = Mapping[str, Any]
+CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
 _RIVALS = [
-    ("grammar", "json_schema", "regex", "choices"),
+    CONSTRAINTS,
     ("chat_template", "chat_template_file"),
     ("max_tokens", "max_completion_tokens"),
 ]
@@ -53,6 +55,9 @@ class Offer:
     def fetch(self) -> tuple[Path, EngineOptions]:
         """The model's file, and options that name local files for all else."""
         return self.find(), with_companions(self.load, self.source, **self.access)
+
+    def has_template(self, file: ModelFile) -> bool:
+        return bool(self.template or file.metadata.get("tokenizer.chat_template"))
 
     @property
     def name(self) -> str:

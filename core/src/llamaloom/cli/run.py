@@ -163,9 +163,7 @@ def _template(
             "-no-cnv continues one prompt as it stands: give it -p, -f or a pipe, and leave "
             "out -i, -sys and the flags of templates."
         )
-    if arguments.no_conversation or not (
-        needed or offer.template or model.file.metadata.get("tokenizer.chat_template")
-    ):
+    if arguments.no_conversation or not (needed or offer.has_template(model.file)):
         return None
     return Chat(
         model.tokenizer,

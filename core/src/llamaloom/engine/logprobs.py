@@ -13,9 +13,14 @@ Measured = tuple[float | None, tuple[tuple[int, float], ...]]
 UNPREDICTED: Measured = None, ()
 
 
-def measure(logits: Floats, token: int, top: int) -> Measured:
+def log_total(logits: Floats) -> float:
+    """A logit less this is a log-probability."""
     peak = float(logits.max())
-    offset = peak + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    return peak + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+
+
+def measure(logits: Floats, token: int, top: int) -> Measured:
+    offset = log_total(logits)
     best: list[int] = []
     if top := min(top, len(logits)):
         best = np.argpartition(logits, -top)[-top:].tolist()

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import ComputeError, InputError
 from .jobs import Floats, Job
-from .logprobs import measure
+from .logprobs import log_total
 from .model import LoadedModel
 
 
@@ -23,11 +23,10 @@ class _Path(Job):
         for depth, logits in enumerate(results[0], position - self._first):
             if not np.isfinite(logits.max()):
                 raise ComputeError("The model's logits are not finite. Its weights may be damaged.")
-            some = int(logits.argmax())
-            offset = (measure(logits, some, 0)[0] or 0.0) - logits.item(some)
+            total = log_total(logits)
             for choice in self.choices:
                 if depth < len(choice):
-                    self.choices[choice] += logits.item(choice[depth]) + offset
+                    self.choices[choice] += logits.item(choice[depth]) - total
 
 
 class Weighing:

@@ -1,33 +1,25 @@
-"""Checks each step against its model's header, and says what makes two runs the same job."""
+"""Checks each step against its model's header."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..api import requests
 from ..api.offers import Offer, Settings
-from ..config.adapters import AdapterOptions
 from ..config.engine import EngineOptions
 from ..config.options import GenerationOptions
 from ..engine.model import LoadedModel, require_result
 from ..engine.sampling import SamplerChain, configure_samplers
 from ..errors import InputError, LlamaloomError
 from ..hookspecs import SamplerContext, Tokenizer, Vocabulary
-from ..modelfile import ModelFile
 from ..plugins import installed_plugins
 from ..runtime.binding import bind_model
 from ..runtime.tracing import survey
 from .definition import SAMPLING_NEEDS, Pipeline, Stage
-from .models import chats
 
 _RESULTS = {"embed": "embeddings", "rerank": "scores"}
-_SHAPING = {"n_ctx", "tokenizer", "kv_overrides", "cache_type_k", "cache_type_v"}
-"""With RoPE and adapters, the options for loading that change results by more than rounding."""
 
 
 def check_models(pipeline: Pipeline, paths: Mapping[str, Path | None]) -> None:
@@ -58,7 +50,9 @@ def _unread(offer: Offer) -> EngineOptions:
 def _check_kind(stage: Stage, offer: Offer, model: LoadedModel) -> None:
     graph = bind_model(model.file, model.plugins, offer.load.config_overrides())
     require_result(model.file, survey(graph).shapes, _RESULTS.get(stage.step.needs or "", "logits"))
-    if stage.step.needs == "chat" or (stage.step.needs == "weigh" and chats(offer, model)):
+    if stage.step.needs == "chat" or (
+        stage.step.needs == "weigh" and offer.has_template(model.file)
+    ):
         requests.make_chat(model, offer.template)
     if stage.step.needs == "embed" and offer.serving.pooling in ("none", "rank"):
         raise InputError(f"pooling = {offer.serving.pooling!r} gives no vector for a whole text.")
@@ -91,38 +85,3 @@ class _Bytes(Tokenizer):
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         return bytes([token]) if token < 256 else b"</s>" * special
-
-
-def fingerprint(pipeline: Pipeline, paths: Mapping[str, Path]) -> str:
-    """Comments, paths, threads and devices are not in it. Changing it would orphan journals."""
-    models = {name: _model(offer, paths[name]) for name, offer in pipeline.offers.items()}
-    steps = [
-        {
-            "uses": stage.uses,
-            "keys": stage.step.model_dump(mode="json", exclude_unset=True),
-            "model": models.get(stage.model or ""),
-            "sampling": dict(sorted(stage.sampling.items())),
-        }
-        for stage in pipeline.stages
-    ]
-    return hashlib.sha256(json.dumps(steps, default=str).encode()).hexdigest()
-
-
-def _model(offer: Offer, path: Path) -> dict[str, Any]:
-    load = offer.load
-    names = _SHAPING | AdapterOptions.model_fields.keys() - {"lora", "control_vector"}
-    return {
-        "file": _sample(path),
-        "options": sorted(load.model_dump(include=names, exclude_defaults=True).items()),
-        "rope": load.config_overrides(),
-        "adapters": [(_sample(one.path), one.scale) for one in (*load.lora, *load.control_vector)],
-        "chat": [offer.template, sorted(offer.chatting.items())],
-        "pooling": offer.serving.pooling,
-    }
-
-
-def _sample(path: Path | str) -> str:
-    with ModelFile(path) as file:
-        keys = {k: v for k, v in file.metadata.items() if not k.startswith(("general.", "split."))}
-        text = json.dumps(keys, sort_keys=True, default=lambda value: np.asarray(value).tolist())
-        return hashlib.sha256(file.sample() + text.encode()).hexdigest()

@@ -17,9 +17,9 @@ from typing import Any
 from ..config.cluster import ClusterOptions
 from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning
 from ..remote.ray import Share, connected, share_out
-from .checking import fingerprint
 from .definition import Pipeline, Recipe
 from .flow import Flow, Outcome
+from .identity import fingerprint
 from .records.values import Row
 
 _MOST_CHUNK = 128

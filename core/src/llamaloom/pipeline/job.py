@@ -11,9 +11,10 @@ from ..config.progress import progress_bar
 from ..config.records import InputOptions, OutputOptions
 from ..convert.output import check_output
 from ..errors import InputError
-from .checking import check_models, fingerprint
+from .checking import check_models
 from .definition import Pipeline
 from .flow import Flow, Outcome
+from .identity import fingerprint
 from .journal import Journal
 from .records.reading import Source, Tell, digest_of
 from .records.values import Row, as_json, encoded

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..api import requests
 from ..api.media import Media
-from ..api.offers import Offer, Settings
+from ..api.offers import CONSTRAINTS, Offer, Settings
 from ..config.chat import ChatOptions
 from ..engine import reading
 from ..engine.generation import Prompt, generations
@@ -24,13 +24,8 @@ from ..hookspecs.templates import Rendered
 if TYPE_CHECKING:
     from ..chat import Chat
 
-_CONSTRAINTS = {"grammar", "json_schema", "regex", "choices"}
 _NO_FILES = Media(hosts=(), any_file=False)  # A record does not get to name what is read.
 _DECIMALS = 8
-
-
-def chats(offer: Offer, model: LoadedModel) -> bool:
-    return bool(offer.template or model.file.metadata.get("tokenizer.chat_template"))
 
 
 class BoundModel:
@@ -49,7 +44,7 @@ class BoundModel:
 
     async def weigh(self, messages: Sequence[Message], choices: Sequence[str]) -> list[float]:
         model, tokenizer = self._model, self._model.tokenizer
-        if chatting := chats(self._offer, model):
+        if chatting := self._offer.has_template(model.file):
             direct = self._chatting.model_copy(update={"reasoning_budget": 0})
             turn = self._chat.prepare(messages, direct)
             prompt = turn.tokens
@@ -103,7 +98,7 @@ class BoundModel:
         if answer.finish_reason == "length":
             if len(answer.tokens) != most:
                 raise InputError("The answer filled the context. Set max_tokens, or raise n_ctx.")
-            if any(options.get(name) is not None for name in _CONSTRAINTS):
+            if any(options.get(name) is not None for name in CONSTRAINTS):
                 raise InputError(f"The answer was not complete after max_tokens, which is {most}.")
         if (choices := options.get("choices")) and answer.text not in choices:
             raise InputError(f"The answer stops within a choice, at {answer.text!r:.60}. See stop.")

@@ -138,7 +138,8 @@ class Source:
         return "csv" if is_table(lines[:SAMPLE_LINES], self._wanted, self.name) else "lines"
 
     def _survey(self) -> None:
-        self.count, self._bytes, faults = 0, digest_of(self._file), dict[int, str]()
+        self.count, self._bytes = 0, digest_of(self._file)
+        first_bad: Row | None = None
         readable, digest = False, hashlib.sha256()
         for row in self.rows():
             digest.update(row.as_bytes())
@@ -146,12 +147,12 @@ class Source:
             if not row.fault:
                 self.fields |= dict.fromkeys(row.values)
                 readable = True
-            elif not faults:
-                faults[row.line] = row.fault
-        for line, fault in () if readable else faults.items():
+            elif first_bad is None:
+                first_bad = row
+        if first_bad and not readable:
             raise InputError(
                 f"No record of {self.name} can be read as {self._format} (see --input-format). "
-                f"Line {line}: {fault}"
+                f"Line {first_bad.line}: {first_bad.fault}"
             )
         self.digest = digest.hexdigest()
         self._tell = lambda _: None  # All has been said.
