@@ -1,7 +1,6 @@
 """The hatchling hook: compiled libraries go into wheels, and buildkit into sdists."""
 
 import shutil
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 from .native import build_native
 from .recipe import Recipe
+from .toolchain import platform_tag
 
 _PACKAGE = Path(__file__).resolve().parent
 _LICENSE = _PACKAGE.parent.parent / "LICENSE"
@@ -49,5 +49,4 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
         else:
             build_data["force_include"][str(built)] = f"{recipe.package}/native"
         # The libraries do not use Python's C API, so the wheel suits every Python 3.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data.update(tag=f"py3-none-{platform}", pure_python=False)
+        build_data.update(tag=f"py3-none-{platform_tag()}", pure_python=False)

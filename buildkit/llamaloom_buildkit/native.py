@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from filelock import FileLock
 from .recipe import Recipe
 from .source import Source, find_source
 from .support import cache_folder, write_if_changed
-from .toolchain import CMake, find_compilers
+from .toolchain import CMake, find_compilers, platform_tag
 from .variants import build_variants
 
 _OPTIONS = {
@@ -68,7 +67,7 @@ def _build_folder(
 ) -> Path:
     """One folder for each combination of things that CMake cannot change in place."""
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
-    key = repr((source, _OPTIONS, options, compilers, flags, sysconfig.get_platform()))
+    key = repr((source, _OPTIONS, options, compilers, flags, platform_tag()))
     name = package.replace("/", "-")
     return cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 

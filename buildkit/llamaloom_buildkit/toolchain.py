@@ -1,11 +1,13 @@
 """The compiler, CMake and Ninja."""
 
 import os
+import platform
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,16 @@ _HOW_TO_GET_A_COMPILER = {
     "darwin": "xcode-select --install",
     "win32": "Visual Studio's Build Tools, then use its developer prompt",
 }.get(sys.platform, "apt install g++, or dnf install gcc-c++")
+
+
+def platform_tag() -> str:
+    """What the compiler builds for, as a wheel names it."""
+    if sys.platform != "darwin":
+        return sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    # Python's own answer says how Python was built: often for two CPUs and an old system.
+    oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
+    major, minor = [*oldest.split("."), "0"][:2]
+    return f"macosx_{major}_{minor if major == '10' else 0}_{platform.machine()}"
 
 
 def tool_requires() -> list[str]:

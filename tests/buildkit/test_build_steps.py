@@ -1,11 +1,14 @@
 """The steps of a build that need no compiling of ggml. test_install.py has the whole."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+import llamaloom
+import release
 from llamaloom_buildkit import backend, bindings, source, toolchain
 from llamaloom_buildkit.support import BuildError
 
@@ -46,6 +49,26 @@ def test_no_compiler_is_said_with_the_remedy(monkeypatch, tmp_path):
     with pytest.raises(BuildError, match=r"no C\+\+ compiler was found.*Install one"):
         toolchain.find_compilers()
     assert toolchain.tool_requires() == ["cmake>=3.21", "ninja>=1.10"]
+
+
+@pytest.mark.parametrize(
+    ("target", "tag"), [("", "15_0"), ("14", "14_0"), ("13.3", "13_0"), ("10.15", "10_15")]
+)
+def test_a_macos_wheel_names_what_it_was_compiled_for(monkeypatch, target, tag):
+    monkeypatch.setattr(toolchain.sys, "platform", "darwin")
+    monkeypatch.setattr(toolchain.platform, "mac_ver", lambda: ("15.2", ("", "", ""), "arm64"))
+    monkeypatch.setattr(toolchain.platform, "machine", lambda: "arm64")
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", target)
+    assert toolchain.platform_tag() == f"macosx_{tag}_arm64"
+
+
+def test_every_distribution_has_and_asks_for_one_version():
+    for folder in release.distributions():
+        text = (folder / "pyproject.toml").read_text()
+        named = re.findall(r'(?m)^version = "(.+)"', text) + re.findall(
+            r"loom[-\w]*==([\w.]+)", text
+        )
+        assert set(named) == {llamaloom.__version__}, folder
 
 
 def test_a_source_that_is_not_the_pinned_one_is_refused(monkeypatch, tmp_path):
