@@ -1,0 +1,1 @@
+"""One module for each target. `fuzz` describes what they define."""
