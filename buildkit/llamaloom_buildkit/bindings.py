@@ -5,7 +5,31 @@ from pathlib import Path
 
 import cffi
 
+from .support import BuildError
+
 _HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h")
+_IN_BACKENDS = {"ggml_backend_score"}
+"""Backends export it, and no public header has it."""
+
+
+def fitted(declarations: str, include: Path) -> str:
+    """Settle what differs among versions of ggml, by the headers in `include`.
+
+    `NAME = ...` gets the headers' number. A line that ends in `// if PATTERN` stays only if the
+    headers match that regular expression.
+    """
+    headers = "".join((include / name).read_text(encoding="utf-8") for name in _HEADERS[1:])
+
+    def number(match: re.Match[str]) -> str:
+        found = re.search(rf"\b{match[1]}\s*=\s*(\d+)", headers)
+        if found is None:
+            raise BuildError(f"ggml's headers give no number for {match[1]} of declarations.h.")
+        return f"{match[1]} = {found[1]}"
+
+    def line(match: re.Match[str]) -> str:
+        return match[0] if re.search(match[1], headers) else ""
+
+    return re.sub(r"(\w+) = \.\.\.", number, re.sub(r".*// if (.+)\n", line, declarations))
 
 
 def _parse(declarations: str) -> cffi.FFI:
@@ -33,6 +57,9 @@ def header_check(declarations: str) -> str:
             facts.append(f"sizeof((({struct} *) 0)->{name}) == {ffi.sizeof(field.type.cname)}")
     # C lets functions and typedefs be declared again, but only with the same type.
     repeatable = re.sub(r"(struct|enum) \w+ \{[^}]*\};", "", text)
+    # It also lets us declare a function that the headers have dropped.
+    functions = re.findall(r"(?m)^(?!typedef)\w[^(;{]*?(\w+)\(", repeatable)
+    facts += [f"sizeof(&{name})" for name in functions if name not in _IN_BACKENDS]
     lines = [f"#include <{header}>" for header in _HEADERS]
     lines += [f'_Static_assert({fact}, "declarations.h says {fact}");' for fact in facts]
     return "\n".join([*lines, repeatable])

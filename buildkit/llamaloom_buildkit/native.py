@@ -45,7 +45,9 @@ def build_native(recipe: Recipe, root: Path, output: Path) -> None:
         write_if_changed(cmake.project / wrapper.name, wrapper.read_bytes())
         if recipe.sources:
             _mirror(root / recipe.sources, cmake.project / "own")
-        checks = _bind(root / recipe.declarations, cmake, output) if recipe.declarations else []
+        checks = []
+        if recipe.declarations:
+            checks = _bind(root / recipe.declarations, source, cmake, output)
         cmake.configure({**_OPTIONS, **options, "GGML_SOURCE": source.tree.as_posix()})
 
         needs = build_variants(cmake) if recipe.cpu_variants else {}
@@ -81,10 +83,10 @@ def _mirror(folder: Path, copy: Path) -> None:
             path.unlink()
 
 
-def _bind(path: Path, cmake: CMake, output: Path) -> list[str]:
+def _bind(path: Path, source: Source, cmake: CMake, output: Path) -> list[str]:
     from . import bindings  # Only core's build has cffi.
 
-    declarations = path.read_text(encoding="utf-8")
+    declarations = bindings.fitted(path.read_text(encoding="utf-8"), source.tree / "include")
     bindings.write_module(declarations, output / "bindings.py")
     write_if_changed(cmake.project / "declarations.c", bindings.header_check(declarations).encode())
     return ["declarations"]

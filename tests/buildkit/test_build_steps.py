@@ -100,7 +100,13 @@ int measure(struct pair *, enum kind);
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("", ""), ("= 1", "= 2"), ("int left;", "short gap, left;"), ("int measure", "long measure")],
+    [
+        ("", ""),
+        ("= 1", "= 2"),
+        ("int left;", "short gap, left;"),
+        ("int measure", "long measure"),
+        ("measure", "renamed"),
+    ],
 )
 def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new):
     (tmp_path / "ggml.h").write_text(DECLARATIONS.replace(old, new))
@@ -114,3 +120,15 @@ def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new
         tmp_path / "check.c",
     ]
     assert (subprocess.run(command, capture_output=True).returncode == 0) == (old == new)
+
+
+@pytest.mark.parametrize(
+    ("header", "fields"), [("COUNT = 4,", []), ("COUNT= 4, mapped", ["mapped;"])]
+)
+def test_declarations_take_their_form_from_the_headers(tmp_path, header, fields):
+    for name in ("", "-alloc", "-backend", "-cpu"):
+        (tmp_path / f"ggml{name}.h").write_text("" if name else header)
+    fitted = bindings.fitted("COUNT = ...;\nmapped; // if map+ed\nlast;\n", tmp_path)
+    assert re.sub("//.*", "", fitted).split() == ["COUNT", "=", "4;", *fields, "last;"]
+    with pytest.raises(BuildError, match="no number for SIZE"):
+        bindings.fitted("SIZE = ...", tmp_path)

@@ -1,0 +1,24 @@
+"""Prints pip constraints that hold each dependency at the lowest version that we allow."""
+
+import sys
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+try:
+    import tomllib
+except ModuleNotFoundError:
+    import tomli as tomllib
+
+
+def floors():
+    for file in Path(__file__).resolve().parents[1].glob("*/pyproject.toml"):
+        for text in tomllib.loads(file.read_text())["project"]["dependencies"]:
+            if not (wanted := Requirement(text)).name.startswith("llamaloom"):
+                [lowest] = (part.version for part in wanted.specifier if part.operator == ">=")
+                yield wanted.name, lowest
+
+
+if __name__ == "__main__":
+    output, *left_out = sys.argv[1:]
+    Path(output).write_text("".join(f"{n}=={v}\n" for n, v in floors() if n not in left_out))
