@@ -26,7 +26,14 @@ class StandInHub:
         self.requests = []
         self.downloads = []
         self.faults = {}
-        """For a file's name, or "listing": an HTTP status, "page" or "cut"."""
+        """For a file's name, or "listing": an HTTP status, one with its headers, "page" or "cut".
+
+        A list has a fault for each of the next requests.
+        """
+        self.renamed = {}
+        self.storage = None
+        """Another hub, to which downloads are redirected."""
+        self.headers = []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -54,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(path)
+        hub.headers.append(self.headers)
         match = re.fullmatch(r"/api/models/(.+?)/revision/([^/]+)()", path) or re.fullmatch(
             r"/(.+?)/resolve/([^/]+)/(.+)", path
         )
@@ -61,8 +69,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404)
         name, revision, file = map(unquote, match.groups())
         fault = hub.faults.get(file or "listing")
+        if isinstance(fault, list):
+            # The headers of a file are not what is cut.
+            waits = fault[:1] == ["cut"] and self.command == "HEAD"
+            fault = fault.pop(0) if fault and not waits else None
         if isinstance(fault, int):
             return self._send(fault)
+        if isinstance(fault, tuple):
+            return self._send(fault[0], headers=fault[1])
+        if name in hub.renamed:
+            moved = self.path.replace(name, hub.renamed[name], 1)
+            return self._send(307, headers={"Location": moved})
         repo = hub.repos.get(name)
         allowed = repo and (
             repo.token is None or self.headers.get("Authorization") == f"Bearer {repo.token}"
@@ -81,11 +98,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(401, headers={"X-Error-Code": "GatedRepo"})
         if file not in files:
             return self._send(404, headers={"X-Error-Code": "EntryNotFound"})
-        if self.command == "GET":
-            hub.downloads.append(file)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(files[file]).hexdigest()}"'}
         data = WEB_PAGE if fault == "page" else files[file]
-        return self._send(200, data, headers, cut=fault == "cut")
+        if hub.storage:
+            linked = {"X-Linked-ETag": headers.pop("ETag"), "X-Linked-Size": len(data)}
+            return self._send(302, headers=headers | linked | {"Location": hub.storage.url + path})
+        if self.command == "GET":
+            hub.downloads.append(file)
+        if rest := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+            headers["Content-Range"] = f"bytes {rest[1]}-{len(data) - 1}/{len(data)}"
+            data = data[int(rest[1]) :]
+        return self._send(206 if rest else 200, data, headers, cut=fault == "cut")
 
     do_HEAD = do_GET
 

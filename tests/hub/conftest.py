@@ -17,7 +17,7 @@ def hub(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
     server = StandInHub()
-    for name in ("HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+    for name in "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "LLAMA_CACHE":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("MODEL_ENDPOINT", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -28,7 +28,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "home" / "token"))
-    monkeypatch.setattr(time, "sleep", lambda _: None)  # It waits between its retries.
+    server.pauses = []
+    monkeypatch.setattr(time, "sleep", server.pauses.append)  # Between retries.
     yield server
     server.close()
 

@@ -1,10 +1,11 @@
 """Lists and removes what llamaloom has converted and downloaded."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,7 +30,7 @@ def list_cache() -> list[CacheEntry]:
         for path in sorted((cache_folder() / "models").glob("*.gguf"))
     ]
     return entries + [
-        CacheEntry(repo, "download", folder, _size(list(folder.rglob("*"))))
+        CacheEntry(repo, "download", folder, _size(folder.rglob("*")))
         for repo, folder in sorted(set(_repositories()))
     ]
 
@@ -52,7 +53,7 @@ def clear_cache(names: Sequence[str] = (), *, downloads: bool = False) -> list[C
     for entry in entries:
         try:
             if entry.kind == "download":
-                shutil.rmtree(entry.path)
+                _remove_repository(entry.path)
             else:
                 entry.path.unlink(missing_ok=True)
         except OSError as error:
@@ -75,5 +76,23 @@ def _repositories() -> Iterator[tuple[str, Path]]:
                 yield key["repo"], folder
 
 
-def _size(paths: list[Path]) -> int:
-    return sum(path.stat().st_size for path in paths if path.is_file() and not path.is_symlink())
+def _remove_repository(folder: Path) -> None:
+    """Large files may lie in a store for the whole cache, which only huggingface_hub can sweep."""
+    from huggingface_hub import scan_cache_dir
+
+    from .stderr import hub_logging
+
+    if (folder.parent / "blobs").is_dir():
+        with hub_logging(shown=False):
+            cache = scan_cache_dir(folder.parent)
+            # A fork has the same commits, and must stay.
+            own = frozenset(repo for repo in cache.repos if repo.repo_path.name == folder.name)
+            commits = [revision.commit_hash for repo in own for revision in repo.revisions]
+            dataclasses.replace(cache, repos=own).delete_revisions(*commits).execute()
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def _size(paths: Iterable[Path]) -> int:
+    """Links are followed, and each file counts once."""
+    return sum(file.stat().st_size for file in {path.resolve() for path in paths if path.is_file()})

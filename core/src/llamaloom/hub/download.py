@@ -1,96 +1,53 @@
 """Answers a request that has no record, or whose record is to be brought up to date."""
 
 import contextlib
-import warnings
 from pathlib import Path
 
-from ..errors import InputError, LlamaloomWarning, ModelNotFoundError
+from ..errors import ModelNotFoundError
 from ..modelfile import ModelFile
 from . import names
 from .conversions import converted
-from .failures import HubUnavailableError, check_request
 from .projectors import describes_encoder, if_encoder
-from .repository import CachedRepository, RemoteRepository, Repository
+from .repository import RemoteRepository, Repository, from_repository
 from .request import Request
 
 
 def download_model(request: Request) -> Path:
-    check_request(request)
-    try:
-        repository = RemoteRepository(request)
-    except HubUnavailableError as error:
-        path = request.record.load() or _from_cache(request)
-        if path is None:
-            raise
-        warn_of_copy(request, error)
-        return path
-    files = _gather(request, repository)
-    repository.remember_revision()
-    request.record.save(files)
-    _note_kind(request, repository)
-    return files[0]
+    def take(repository: Repository) -> Path:
+        files, whole = _gather(request, repository), isinstance(repository, RemoteRepository)
+        # The cache holds only some of a repository's files, so the default among them is a stopgap.
+        if whole or request.quant or request.filename or not names.gguf_models(repository.files):
+            request.record.save(files)
+        if whole or _settings_folder(repository):
+            _note_kind(request, repository)
+        return files[0]
+
+    return from_repository(request, take, request.record.load)
 
 
 def download_projector(request: Request) -> Path | None:
-    check_request(request)
-    try:
-        repository = RemoteRepository(request)
-    except HubUnavailableError:  # Fetching the model itself has said so.
-        path = request.record.load()
-        with contextlib.suppress(ModelNotFoundError):
-            if not path and (path := _gather_projector(request, CachedRepository(request))):
-                request.record.save([path])
+    def take(repository: Repository) -> Path | None:
+        if path := _gather_projector(request, repository):
+            request.record.save([path])
+        elif isinstance(repository, RemoteRepository):
+            request.text_only.save([])
         return path
-    if path := _gather_projector(request, repository):
-        repository.remember_revision()
-        request.record.save([path])
-    else:
-        request.text_only.save([])
-    return path
+
+    # Fetching the model itself has said if the hub does not answer.
+    return from_repository(request, take, request.record.load, quiet=True)
 
 
 def download_checkpoint(request: Request) -> Path:
-    check_request(request)
-    repository: Repository
-    try:
-        repository = RemoteRepository(request)
-    except HubUnavailableError as error:
-        if "config.json" not in (repository := CachedRepository(request)).files:
-            raise
-        warn_of_copy(request, error)
-    if "config.json" not in repository.files:
-        raise ModelNotFoundError(
-            f"{request.source} has no config.json, so it holds no checkpoint to convert."
-        )
-    folder = _download_checkpoint(request, repository)
-    if isinstance(repository, RemoteRepository):
-        repository.remember_revision()
-    request.record.save([folder / "config.json"])  # By which `llamaloom cache` knows of it.
-    return folder
+    def take(repository: Repository) -> Path:
+        if "config.json" not in repository.files:
+            raise ModelNotFoundError(
+                f"{request.source} has no config.json, so it holds no checkpoint to convert."
+            )
+        folder = _download_checkpoint(request, repository)
+        request.record.save([folder / "config.json"])  # By which `llamaloom cache` knows of it.
+        return folder
 
-
-def warn_of_copy(request: Request, error: HubUnavailableError) -> None:
-    if not request.offline:
-        warnings.warn(
-            f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
-            "the latest.",
-            LlamaloomWarning,
-            stacklevel=4,
-        )
-
-
-def _from_cache(request: Request) -> Path | None:
-    try:
-        repository = CachedRepository(request)
-        files = _gather(request, repository)
-    except (ModelNotFoundError, InputError):  # The hub may well have what the cache lacks.
-        return None
-    # The cache holds only some of a repository's files, so the default among them is a stopgap.
-    if request.quant or request.filename or not names.gguf_models(repository.files):
-        request.record.save(files)
-    if _settings_folder(repository):
-        _note_kind(request, repository)
-    return files[0]
+    return from_repository(request, take)
 
 
 def _gather(request: Request, repository: Repository) -> list[Path]:

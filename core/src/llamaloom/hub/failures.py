@@ -3,8 +3,11 @@
 import contextlib
 import errno
 import json
+import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -14,14 +17,26 @@ from .request import Request, without_credentials
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LOG_IN = "set HF_TOKEN to a token that may read it"
+_BAD_TOKEN = "Invalid credentials in Authorization header"
+_PASSING = (408, 429, 500, 502, 503, 504)
+_PAUSES, _LONGEST_PAUSE = (1, 3), 15
+_T = TypeVar("_T")
 
 
-class HubUnavailableError(DownloadError):
-    """The hub gave no answer about the repository, so a cached copy is the best there is."""
+class NoAnswerError(LlamaloomError):
+    """The hub did not hand the repository out, so a cached copy is the best there is."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause} {remedy}".strip())
         self.cause = cause
+
+
+class HubError(NoAnswerError, DownloadError):
+    pass
+
+
+class HiddenRepositoryError(NoAnswerError, ModelNotFoundError):
+    pass
 
 
 def check_request(request: Request) -> None:
@@ -47,13 +62,13 @@ def check_request(request: Request) -> None:
             "Correct MODEL_ENDPOINT or HF_ENDPOINT: it starts with https:// or http://."
         )
     # An HTTP library would refuse it too, but with the token in its message.
-    if request.token and not re.fullmatch(r"[!-~]+", request.token):
+    if not re.fullmatch(r"[!-~]*", request.token or os.environ.get("HF_TOKEN", "").strip()):
         raise InputError("The token holds spaces or characters that no token has. Copy it again.")
 
 
-def offline_error(request: Request) -> HubUnavailableError:
+def offline_error(request: Request) -> HubError:
     quant = f":{request.quant}" if request.quant else ""
-    return HubUnavailableError(
+    return HubError(
         f"{request.repo}{quant} is not cached, and offline mode forbids asking {request.host}.",
         "Fetch it once without the offline option and HF_HUB_OFFLINE, or pass a file with -m.",
     )
@@ -74,8 +89,11 @@ def explained(request: Request, file: str | None = None) -> Iterator[None]:
 def _explain(error: Exception, request: Request, file: str | None) -> LlamaloomError:
     causes = list(_causes(error))
     for cause in causes:
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
+        if status := _status(cause):
             return _explain_status(cause, status, request, file)
+        # The Xet client's errors have only their text.
+        if (code := re.search(r"os error (\d+)", str(cause))) and int(code[1]) in _FULL:
+            cause = OSError(int(code[1]), os.strerror(int(code[1])))
         if isinstance(cause, OSError) and (cause.errno in _FULL or (file and cause.filename)):
             remedy = "Free some space" if cause.errno in _FULL else "Check its permissions"
             return DownloadError(
@@ -87,7 +105,7 @@ def _explain(error: Exception, request: Request, file: str | None) -> LlamaloomE
     if isinstance(error, strange) or any(
         isinstance(c, hub_errors.FileMetadataError) for c in causes
     ):
-        return HubUnavailableError(
+        return HubError(
             f"{request.host} does not answer as a model hub when asked for {request.repo}.",
             "Check MODEL_ENDPOINT and HF_ENDPOINT, and look for a proxy or login page in the way.",
         )
@@ -95,9 +113,10 @@ def _explain(error: Exception, request: Request, file: str | None) -> LlamaloomE
     if file:
         return DownloadError(
             f"The download of {file} of {request.repo} from {request.host} was interrupted "
-            f"({reason}). Check the connection, and try again."
+            f"({reason}). Check the connection, and try again. Where only the hub's own address "
+            "can be reached, set HF_HUB_DISABLE_XET=1."
         )
-    return HubUnavailableError(
+    return HubError(
         f"{request.host} cannot be reached to fetch {request.repo} ({reason}).",
         "Check the network and any proxy, set MODEL_ENDPOINT to a mirror, or pass a local file "
         "with -m.",
@@ -107,10 +126,12 @@ def _explain(error: Exception, request: Request, file: str | None) -> LlamaloomE
 def _explain_status(
     error: BaseException, status: int, request: Request, file: str | None
 ) -> LlamaloomError:
-    repo, host = request.repo, request.host
+    repo, host, said = request.repo, request.host, _header(error, "X-Error-Message")
+    quoted = f" It says: {said[:300].rstrip('.')}." if said else ""
     if isinstance(error, hub_errors.GatedRepoError):
-        return DownloadError(
-            f"The repository {repo} is gated. Accept its terms at {host}/{repo}, and {_LOG_IN}."
+        return HubError(
+            f"The repository {repo} is gated on {host}.{quoted}",
+            f"Accept its terms at {host}/{repo}, and {_LOG_IN}.",
         )
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return ModelNotFoundError(
@@ -121,17 +142,53 @@ def _explain_status(
         return ModelNotFoundError(
             f"{host} lists {file} in {repo}, but does not have it. Try again, or use another hub."
         )
+    if status == 401 and (said == _BAD_TOKEN or "expired" in said):
+        return HubError(
+            f"{host} does not accept the token.{quoted}",
+            "Replace it, in --hf-token, HF_TOKEN or with `hf auth login`. A public repository "
+            "needs none.",
+        )
     if status == 404 or isinstance(error, hub_errors.RepositoryNotFoundError):
-        return ModelNotFoundError(
-            f"The repository {repo} does not exist on {host}, or is private. "
-            f"Check its name, and if it is private, {_LOG_IN}."
+        return HiddenRepositoryError(
+            f"The repository {repo} does not exist on {host}, or is private.",
+            f"Check its name, and if it is private, {_LOG_IN}.",
         )
     answer = f"{host} answered with HTTP {status} when asked for {file or 'the files'} of {repo}."
+    remedy = "Try again later, or set MODEL_ENDPOINT to a mirror."
     if status in (401, 403):
-        return DownloadError(
-            f"{answer} Access is refused: check the repository's name, and {_LOG_IN}."
-        )
-    return HubUnavailableError(answer, "Try again later, or set MODEL_ENDPOINT to a mirror.")
+        remedy = f"Access is refused: check the repository's name, and {_LOG_IN}."
+    elif status == 429:
+        when = f"in {seconds} seconds" if (seconds := _asked_pause(error)) else "later"
+        remedy = f"That is its rate limit. Try again {when}, or set HF_TOKEN for a higher limit."
+    return HubError(answer + quoted, remedy)
+
+
+def retried(ask: Callable[[], _T]) -> _T:
+    """huggingface_hub asks for a listing only once, even if the hub is busy for a moment."""
+    for usual_pause in _PAUSES:
+        try:
+            return ask()
+        except hub_errors.HfHubHTTPError as error:
+            pause = _asked_pause(error) or usual_pause
+            if _status(error) not in _PASSING or pause > _LONGEST_PAUSE:
+                raise
+        time.sleep(pause)
+    return ask()
+
+
+def _asked_pause(error: BaseException) -> int:
+    """In seconds, or 0."""
+    reset = re.search(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})", _header(error, "RateLimit"))
+    found = reset or re.fullmatch(r"(\d{1,9})", _header(error, "Retry-After"))
+    return int(found[1]) if found else 0
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _header(error: Any, name: str) -> str:
+    return "".join(filter(str.isprintable, error.response.headers.get(name, "")))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -5,17 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config.host import cache_folder
 from . import names
 from .local import convert_folder, list_folder, local_model, split_folder
-from .request import (
-    DEFAULT_REVISION,
-    Request,
-    absolute,
-    hub_cache,
-    hub_is_offline,
-    is_commit,
-)
+from .request import Request, absolute, own_cache
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
 
@@ -42,17 +34,7 @@ def model_at_hand(model: str) -> Path | None:
     """What `find_model` would give, if that takes no download and no conversion."""
     if os.path.lexists(model) or not is_repository(model):
         return Path(model) if os.path.isfile(model) else None
-    repo, quant = names.split_quant(model)
-    return Request(
-        repo=repo,
-        quant=quant,
-        revision=DEFAULT_REVISION,
-        downloads=hub_cache(),
-        cache=cache_folder().absolute(),
-        token=None,
-        offline=True,
-        progress=False,
-    ).record.load()
+    return Request.make(*names.split_quant(model)).record.load()
 
 
 def fetch_checkpoint(
@@ -62,15 +44,8 @@ def fetch_checkpoint(
     from .download import download_checkpoint
 
     return download_checkpoint(
-        Request(
-            repo=repo,
-            quant="safetensors",
-            revision=revision or DEFAULT_REVISION,
-            downloads=hub_cache(),
-            cache=cache_folder().absolute(),
-            token=token,
-            offline=offline or hub_is_offline(),
-            progress=progress,
+        Request.make(
+            repo, "safetensors", revision=revision, token=token, offline=offline, progress=progress
         )
     )
 
@@ -93,7 +68,6 @@ def fetch_model(
     A model that was fetched before is returned without asking the hub, unless `revision` names a
     branch or tag: pass "main" to update it.
     """
-    cache = absolute(cache_dir) / "llamaloom" if cache_dir else cache_folder().absolute()
     local_dir = absolute(local_dir) if local_dir else None
     folder, quant = split_folder(name)
     if folder is not None:
@@ -101,25 +75,21 @@ def fetch_model(
         if shards := names.choose(files, quant, filename, source=str(folder)):
             return folder / shards[0]
         return convert_folder(
-            folder, files, quant, cache=cache, local_dir=local_dir, progress=progress
+            folder, files, quant, cache=own_cache(cache_dir), local_dir=local_dir, progress=progress
         )
 
-    repo, quant = names.split_quant(name)
-    request = Request(
-        repo=repo,
-        quant=quant,
+    request = Request.make(
+        *names.split_quant(name),
         filename=filename or None,
         additional_files=tuple(additional_files),
-        revision=revision or DEFAULT_REVISION,
-        downloads=absolute(cache_dir) if cache_dir else hub_cache(),
-        cache=cache,
+        revision=revision,
+        cache_dir=cache_dir,
         local_dir=local_dir,
         token=token,
-        offline=offline or hub_is_offline(),
+        offline=offline,
         progress=progress,
     )
-    settled = not revision or is_commit(revision) or request.offline
-    if settled and (path := request.record.load()):
+    if request.settled and (path := request.record.load()):
         return path
 
     from .download import download_model

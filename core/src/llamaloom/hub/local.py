@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from ..config.host import cache_folder
 from ..errors import ModelFileError
 from .conversions import converted
 from .names import DEFAULT_CONVERSION, gguf_models, has_safetensors, listing, split_quant
+from .request import own_cache
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
 
@@ -21,7 +21,7 @@ def local_model(path: str | os.PathLike[str], *, progress: bool = False) -> Path
         raise ModelFileError(
             f"{folder} is a folder of GGUF files: {listing(models)}. Pass the path of one of them."
         )
-    return convert_folder(folder, files, quant, cache=cache_folder().absolute(), progress=progress)
+    return convert_folder(folder, files, quant, cache=own_cache(), progress=progress)
 
 
 def split_folder(name: str) -> tuple[Path | None, str | None]:

@@ -5,11 +5,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ..config.host import cache_folder
 from . import names
 from .fetch import is_repository
 from .local import convert_folder, list_folder, split_folder
-from .request import DEFAULT_REVISION, Request, hub_cache, hub_is_offline, is_commit
+from .request import Request, own_cache
 
 
 def find_projector(
@@ -24,7 +23,6 @@ def find_projector(
 
     As with `fetch_model`, the hub is asked only the first time, or if `revision` names a branch.
     """
-    cache = cache_folder().absolute()
     folder, quant = split_folder(os.fspath(source))
     if folder is not None:
         files = list_folder(folder)
@@ -36,7 +34,7 @@ def find_projector(
                 folder,
                 files,
                 names.projector_type(quant),
-                cache=cache,
+                cache=own_cache(),
                 mmproj=True,
                 progress=progress,
             ),
@@ -44,20 +42,15 @@ def find_projector(
     if not (isinstance(source, str) and is_repository(source)) or os.path.lexists(source):
         return None
 
-    repo, quant = names.split_quant(source)
-    request = Request(
-        repo=repo,
-        quant=quant,
+    request = Request.make(
+        *names.split_quant(source),
         mmproj=True,
-        revision=revision or DEFAULT_REVISION,
-        downloads=hub_cache(),
-        cache=cache,
+        revision=revision,
         token=token,
-        offline=offline or hub_is_offline(),
+        offline=offline,
         progress=progress,
     )
-    settled = not revision or is_commit(revision) or request.offline
-    if settled and ((path := request.record.load()) or request.text_only.exists()):
+    if request.settled and ((path := request.record.load()) or request.text_only.exists()):
         return path
 
     from .download import download_projector

@@ -5,11 +5,11 @@ another version, or wrong about its files counts as absent.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -78,10 +78,13 @@ class Record:
     def locked(self) -> Iterator[None]:
         """Wait for others who are making these files. Where that fails, work is only repeated."""
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(self.path.with_suffix(".lock").open("ab"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            if sys.platform != "win32":
+                import fcntl
+
+                with contextlib.suppress(OSError):
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
+                    lock = stack.enter_context(self.path.with_suffix(".lock").open("ab"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     def _content(self, files: Sequence[Path], source: object) -> dict[str, Any]:

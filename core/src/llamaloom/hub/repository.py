@@ -4,20 +4,22 @@ import abc
 import contextlib
 import os
 import shutil
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants
 
-from ..errors import DownloadError, ModelNotFoundError
-from .failures import explained, offline_error
+from ..errors import DownloadError, InputError, LlamaloomWarning, ModelNotFoundError
+from .failures import NoAnswerError, check_request, explained, offline_error, retried
 from .request import Request, is_commit
 from .stderr import download_output, hub_logging
 
 _CONNECT_SECONDS = 5
 _NEVER_PAGES = (".gguf", ".safetensors", ".json", ".model", ".jinja")
+_T = TypeVar("_T")
 
 
 class Repository(abc.ABC):
@@ -37,7 +39,7 @@ class Repository(abc.ABC):
             path = self._fetch(file, local_dir)
             if _flaw(path, self.files[file]):  # Perhaps an old copy that was damaged since.
                 _discard(path)
-                path = self._fetch(file, local_dir)
+                path = self._fetch(file, local_dir, anew=True)
             if flaw := _flaw(path, self.files[file]):
                 _discard(path)
                 raise DownloadError(
@@ -47,7 +49,7 @@ class Repository(abc.ABC):
         return path
 
     @abc.abstractmethod
-    def _fetch(self, file: str, local_dir: Path | None) -> Path: ...
+    def _fetch(self, file: str, local_dir: Path | None, *, anew: bool = False) -> Path: ...
 
 
 class RemoteRepository(Repository):
@@ -58,22 +60,33 @@ class RemoteRepository(Repository):
         # Both HTTP libraries that huggingface_hub has used take a pair: to connect, and to answer.
         timeout: Any = (_CONNECT_SECONDS, constants.HF_HUB_ETAG_TIMEOUT)
         with explained(request), hub_logging(shown=request.progress):
-            info = huggingface_hub.HfApi(request.endpoint, token=request.token).model_info(
-                request.repo, revision=request.revision, files_metadata=True, timeout=timeout
+            api = huggingface_hub.HfApi(request.endpoint, token=request.token)
+            info = retried(
+                lambda: api.model_info(
+                    request.repo, revision=request.revision, files_metadata=True, timeout=timeout
+                )
             )
-            self.files = {file.rfilename: file.size for file in info.siblings or ()}
+            self.files = {
+                f.rfilename: f.size for f in info.siblings or () if _is_inside(f.rfilename)
+            }
             # Files are fetched by commit, or a push in between could mix two models.
-            self.commit = info.sha or request.revision
+            self.commit = info.sha if info.sha and is_commit(info.sha) else request.revision
 
     def remember_revision(self) -> None:
         """Note the revision's commit in the download cache, as fetching by its name would have."""
-        if is_commit(self.commit) and not is_commit(self._request.revision):
-            with contextlib.suppress(OSError):
-                if (self._storage / "snapshots" / self.commit).is_dir():
-                    self._reference.parent.mkdir(parents=True, exist_ok=True)
-                    self._reference.write_text(self.commit)
+        if not is_commit(self.commit) or is_commit(self._request.revision):
+            return
+        # Other programs read it at any moment.
+        temporary = self._storage / f".llamaloom-{os.urandom(8).hex()}.ref"
+        with contextlib.suppress(OSError):
+            if (self._storage / "snapshots" / self.commit).is_dir():
+                self._reference.parent.mkdir(parents=True, exist_ok=True)
+                temporary.write_text(self.commit)
+                temporary.replace(self._reference)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
-    def _fetch(self, file: str, local_dir: Path | None) -> Path:
+    def _fetch(self, file: str, local_dir: Path | None, *, anew: bool = False) -> Path:
         request = self._request
         with download_output(shown=request.progress) as options:
             path = huggingface_hub.hf_hub_download(
@@ -84,6 +97,7 @@ class RemoteRepository(Repository):
                 token=request.token,
                 cache_dir=request.downloads,
                 local_dir=local_dir,
+                force_download=anew,  # Or it would link the same blob of its shared store again.
                 **options,
             )
         return Path(path)
@@ -94,7 +108,7 @@ class CachedRepository(Repository):
         super().__init__(request)
         self.commit = request.revision
         with contextlib.suppress(OSError, ValueError):
-            self.commit = self._reference.read_text().strip()
+            self.commit = self._reference.read_text().strip() or request.revision
         self._snapshot = self._storage / "snapshots" / self.commit
         paths = self._snapshot.rglob("*") if os.path.isdir(self._snapshot) else ()
         self.files = {
@@ -103,7 +117,7 @@ class CachedRepository(Repository):
             if os.path.isfile(path)
         }
 
-    def _fetch(self, file: str, local_dir: Path | None) -> Path:
+    def _fetch(self, file: str, local_dir: Path | None, *, anew: bool = False) -> Path:
         path = self._snapshot / file
         if not path.exists():
             raise ModelNotFoundError(f"{path} was damaged. Download it again.")
@@ -117,6 +131,46 @@ class CachedRepository(Repository):
             return temporary.replace(copy)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def from_repository(
+    request: Request,
+    take: Callable[[Repository], _T],
+    recorded: Callable[[], _T | None] = lambda: None,
+    *,
+    quiet: bool = False,
+) -> _T:
+    """What `take` gets from the hub. If the hub will not answer, what the caches can give.
+
+    As in huggingface_hub, a cached copy also serves when the hub refuses access.
+    """
+    check_request(request)
+    remote = None
+    try:
+        remote = RemoteRepository(request)
+        taken = take(remote)
+    except NoAnswerError as error:
+        try:
+            taken = recorded() or take(CachedRepository(request))
+        except (ModelNotFoundError, InputError):  # The hub may well have what the cache lacks.
+            raise error from error.__cause__
+        if remote and not taken:  # The hub has listed something, and then failed to send it.
+            raise
+        if not (request.offline or quiet):
+            warnings.warn(
+                f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
+                "the latest.",
+                LlamaloomWarning,
+                stacklevel=4,
+            )
+        return taken
+    remote.remember_revision()
+    return taken
+
+
+def _is_inside(file: str) -> bool:
+    """A mirror's listing must not lead out of the folder that is downloaded to."""
+    return not {"", ".", ".."} & set(file.replace("\\", "/").split("/")) and file[1:2] != ":"
 
 
 def _flaw(path: Path, expected_size: int | None) -> str | None:

@@ -4,7 +4,9 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ..config.host import cache_folder
 from .records import Record
 
 DEFAULT_REVISION = "main"
@@ -18,7 +20,9 @@ class Request:
     additional_files: tuple[str, ...] = ()
     mmproj: bool = False
     revision: str
-    endpoint: str = field(default_factory=lambda: hub_endpoint(), repr=False)
+    settled: bool
+    """Whether a record may answer it, with no look at the hub."""
+    endpoint: str = field(repr=False)
     downloads: Path
     """huggingface_hub's cache."""
     cache: Path
@@ -26,7 +30,33 @@ class Request:
     local_dir: Path | None = None
     token: str | None = field(repr=False)
     offline: bool
-    progress: bool
+    progress: bool = False
+
+    @classmethod
+    def make(
+        cls,
+        repo: str,
+        quant: str | None,
+        *,
+        revision: str | None = None,
+        cache_dir: Path | None = None,
+        token: str | None = None,
+        offline: bool = False,
+        **others: Any,
+    ) -> "Request":
+        offline = offline or _is_offline()
+        return cls(
+            repo=repo,
+            quant=quant,
+            revision=revision or DEFAULT_REVISION,
+            settled=offline or not revision or is_commit(revision),
+            endpoint=_endpoint(),
+            downloads=absolute(cache_dir) if cache_dir else _download_cache(),
+            cache=own_cache(cache_dir),
+            token=token or None,  # As from `--hf-token "$UNSET"`.
+            offline=offline,
+            **others,
+        )
 
     @property
     def host(self) -> str:
@@ -65,28 +95,35 @@ def without_credentials(text: str) -> str:
 
 
 def is_commit(revision: str) -> bool:
-    return bool(re.fullmatch("[0-9a-f]{40}", revision))
+    return bool(re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", revision))
 
 
-# These read huggingface_hub's variables as it does, because importing it takes too long.
-
-
-def hub_endpoint() -> str:
-    chosen = os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT")
-    return (chosen or "https://huggingface.co").rstrip("/")
-
-
-def hub_is_offline() -> bool:
-    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return setting.upper() in ("1", "ON", "YES", "TRUE")
-
-
-def hub_cache() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or os.path.join(user_cache, "huggingface")
-    chosen = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    return absolute(os.path.expandvars(chosen or os.path.join(home, "hub")))
+def own_cache(cache_dir: Path | None = None) -> Path:
+    return absolute(cache_dir) / "llamaloom" if cache_dir else cache_folder().absolute()
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+# These read huggingface_hub's variables as it does, because importing it takes too long.
+# llama.cpp's two come first, as they do there.
+
+
+def _endpoint() -> str:
+    return (_variable("MODEL_ENDPOINT", "HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+def _is_offline() -> bool:
+    return _variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _download_cache() -> Path:
+    user_cache = _variable("XDG_CACHE_HOME") or "~/.cache"
+    home = _variable("HF_HOME") or os.path.join(user_cache, "huggingface")
+    chosen = _variable("LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+    return absolute(os.path.expandvars(chosen or os.path.join(home, "hub")))
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")
