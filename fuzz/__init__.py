@@ -11,6 +11,6 @@ that takes too much time or memory. A target may also define:
 
     MAX_BYTES = 4096     the longest input to try, if the seeds are not longer
     WORDS = [b"..."]     pieces that the format is made of
-    FORKED = True        for inputs that reach ggml: atheris mutates nothing, and each of `seeds`,
-                         which may be endless, runs in a fork. `seeds` must start no thread.
+    FORKED = True        for inputs that reach ggml: atheris mutates nothing, and the `seeds`,
+                         which may be endless, run in forks. `seeds` must leave no thread.
 """

@@ -1,7 +1,9 @@
 """Runs one target in this process: `python -m fuzz.child TARGET FOLDER SCRATCH SECONDS`."""
 
 import faulthandler
+import gc
 import importlib
+import itertools
 import os
 import resource
 import signal
@@ -17,6 +19,7 @@ from .findings import kind_of, record
 SECONDS_PER_INPUT = 20
 RESIDENT_MIB = 2048
 _MAPPED_BYTES = 8 << 30
+_BATCH = 32
 
 
 def is_forked(name: str) -> bool:
@@ -62,24 +65,31 @@ def mutate(name: str, folder: Path, scratch: Path, seconds: int) -> None:
     atheris.Fuzz()
 
 
-def fork_each(name: str, folder: Path, scratch: Path, seconds: int) -> None:
+def fork_batches(name: str, folder: Path, scratch: Path, seconds: int) -> None:
+    """A fork that dies takes the rest of its batch with it."""
     target, count, end = importlib.import_module(f"fuzz.targets.{name}"), 0, 0.0
-    output = scratch / "output"
-    for count, data in enumerate(target.seeds(scratch), 1):  # noqa: B007
+    seeds, output, reached = iter(target.seeds(scratch)), scratch / "output", scratch / "reached"
+    while batch := list(itertools.islice(seeds, _BATCH)):
         end = end or time.monotonic() + seconds
+        gc.freeze()  # Or a collection would copy most of the parent's pages.
         if not (child := os.fork()):
             try:
-                os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
                 faulthandler.enable()
                 faulthandler.register(signal.SIGALRM, chain=True)
-                signal.alarm(SECONDS_PER_INPUT)
-                attempt(target, data, folder, scratch)
+                for number, data in enumerate(batch):
+                    reached.write_text(str(number))
+                    os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+                    signal.alarm(SECONDS_PER_INPUT)
+                    attempt(target, data, folder, scratch)
+                    if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10 > RESIDENT_MIB:
+                        os._exit(1)
             finally:
                 os._exit(0)
-        _, status, usage = os.wait4(child, 0)
-        if status or usage.ru_maxrss >> 10 > RESIDENT_MIB:
-            report = output.read_text(errors="replace")
-            cause = signal.Signals(os.WTERMSIG(status)).name if status else "memory"
+        status, number = os.waitpid(child, 0)[1], int(reached.read_text())
+        count += number + 1
+        if status:
+            data, report = batch[number], output.read_text(errors="replace")
+            cause = signal.Signals(os.WTERMSIG(status)).name if os.WIFSIGNALED(status) else "memory"
             place = next((line for line in report.splitlines() if line.strip()), "")
             kind = f"{cause} {place if cause == 'SIGABRT' else repr(data[:200])}"
             record(folder / "findings", kind, data, report)
@@ -93,4 +103,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore")
     name, folder, scratch, seconds = sys.argv[1:]
-    (fork_each if is_forked(name) else mutate)(name, Path(folder), Path(scratch), int(seconds))
+    (fork_batches if is_forked(name) else mutate)(name, Path(folder), Path(scratch), int(seconds))

@@ -3,7 +3,7 @@ import textwrap
 
 from llamaloom.config.file import read_config
 from llamaloom.config.records import InputOptions, OutputOptions
-from llamaloom.pipeline.definition import Pipeline, Recipe
+from llamaloom.pipeline.definition import Definition, Pipeline
 from llamaloom.pipeline.job import Job
 
 SAMPLED = """
@@ -39,7 +39,7 @@ def numbered(count):
 def run(pipeline, source, output, *, said=None, restart=False, **reading):
     """In this process. `said` collects the messages."""
     tell = ([] if said is None else said).append
-    checked = Pipeline(Recipe(read_config(pipeline), {}, {}))
+    checked = Pipeline(Definition(read_config(pipeline), {}, {}))
     options = InputOptions(path=str(source), **reading), OutputOptions(path=str(output))
     return Job(checked, *options, tell, tell, restart=restart).run()
 

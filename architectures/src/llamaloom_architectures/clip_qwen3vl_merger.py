@@ -23,11 +23,11 @@ _ROPE_BASE = 10000.0
 class Config(_vit.Config):
     hf_requires: ClassVar = {**_vit.Config.hf_requires, "temporal_patch_size": (2,)}
 
-    merge: int = nn.key("spatial_merge_size", hf="spatial_merge_size", default=2, gt=0, le=64)
+    merge: int = nn.key("spatial_merge_size", hf="spatial_merge_size", default=2, gt=0, le=8)
     tapped: list[bool] = nn.key("is_deepstack_layers", default=[])
     # llama.cpp's files have neither. These are the released models' least, and llama.cpp's most.
     least_pixels: int = nn.key("image_min_pixels", default=1 << 16, gt=0)
-    most_pixels: int = nn.key("image_max_pixels", default=1 << 22, gt=0)
+    most_pixels: int = nn.key("image_max_pixels", default=1 << 22, gt=0, le=1 << 26)
 
     @model_validator(mode="after")
     def _check_sizes(self) -> "Config":

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from pydantic import model_validator
+
 from llamaloom import nn
 
 _Memories = dict[nn.Attention, nn.Tensor]
@@ -32,6 +34,12 @@ class Config(nn.MixtureConfig):
     logit_cap: float = nn.key(
         "final_logit_softcapping", hf="final_logit_softcapping", default=0.0, ge=0
     )
+
+    @model_validator(mode="after")
+    def _check_windows(self) -> "Config":
+        if self.window_value_size != self.window_head_size:
+            raise ValueError("keys and values differ in size in the layers with a window")
+        return self
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:

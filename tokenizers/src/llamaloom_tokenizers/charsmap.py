@@ -41,6 +41,8 @@ class CharacterMap:
         self._values[ends] = units[bases[ends]] % _IS_VALUE
         if self._values.max() >= len(self._replacements):
             raise vocabulary.error(_KEY, "has a rule whose replacement is outside the map")
+        if max(map(len, self._replacements.split(b"\0"))) > _LONGEST_RULE:
+            raise vocabulary.error(_KEY, f"has a replacement of over {_LONGEST_RULE} bytes")
         self._bases = bases.astype(np.uint32)
         self._labels = np.append(labels, np.full(256, -1)).astype(np.int16)
 

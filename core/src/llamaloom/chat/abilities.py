@@ -1,13 +1,14 @@
 """Finds out what a template can show by trying it, and rewrites messages to fit that."""
 
 import functools
-import json
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ChatTemplateError, UnsupportedError
 from ..hookspecs import ChatFormat, Message
 from .images import MARK, as_parts
+from .messages import as_json
 from .template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "probeQ"}
@@ -109,9 +110,9 @@ def fit_messages(
     shows_images: bool = False,
 ) -> list[Message]:
     """Unless the format is `native` to the template, tools, calls and results all become text."""
-    while [m["role"] for m in messages[:2]] == ["system"] * 2 and not abilities.has_several_systems:
-        told = _text(messages.pop(0))
-        messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
+    first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    if len(first) > 1 and not abilities.has_several_systems:
+        messages[: len(first)] = [first[-1] | {"content": "\n\n".join(map(_text, first))}]
     if not form.parallel:
         messages = _one_by_one(messages)
     for message in messages:
@@ -169,29 +170,24 @@ def _text(message: Message) -> str:
 
 def _one_by_one(messages: list[Message]) -> list[Message]:
     """Each call in a message of its own, followed by its result."""
-    split: list[Message] = []
-    waiting: list[Message] = []
+    groups: list[list[Message]] = []
+    asked: dict[str, list[Message]] = {}
     for message in messages:
-        if message["role"] != "tool":
-            calls = message.get("tool_calls", [])
-            split += [*waiting, message | {"tool_calls": calls[:1]} if calls else message]
-            waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+        for number, call in enumerate(calls := message.get("tool_calls", ())):
+            own = {"role": "assistant", "content": ""} if number else message
+            groups.append(group := [own | {"tool_calls": [call]}])
+            asked[call["id"]] = group
+        if calls:
             continue
-        ids = [one["tool_calls"][0]["id"] for one in waiting]
-        if message["tool_call_id"] in ids:
-            split += [waiting.pop(ids.index(message["tool_call_id"])), message]
-            continue
-        asked = (
-            index + 1
-            for index, one in reversed(list(enumerate(split)))
-            if message["tool_call_id"] in [call["id"] for call in one.get("tool_calls", ())]
-        )
-        split.insert(next(asked, len(split)), message)
-    return split + waiting
+        if message["role"] == "tool" and message["tool_call_id"] in asked:
+            asked[message["tool_call_id"]].append(message)
+        else:
+            groups.append([message])
+    return [message for group in groups for message in group]
 
 
 def _as_text(messages: list[Message], form: type[ChatFormat]) -> list[Message]:
-    written: list[Message] = []
+    groups: list[list[Message]] = []
     results = False
     for message in messages:
         if message["role"] == "tool":
@@ -199,23 +195,22 @@ def _as_text(messages: list[Message], form: type[ChatFormat]) -> list[Message]:
             message = {"role": "user", "content": text}
         elif calls := message.pop("tool_calls", None):
             functions = [call["function"] for call in calls]
-            spelled = _written(form, [(f["name"], _dumps(f["arguments"])) for f in functions])
+            spelled = _written(form, [(f["name"], as_json(f["arguments"])) for f in functions])
             message["content"] = "\n".join(filter(None, [_text(message), spelled]))
             results = True
-        if results and written and message["role"] == "user" == written[-1]["role"]:
-            # Many templates insist that roles take turns.
-            written[-1]["content"] = f"{_text(written[-1])}\n{_text(message)}"
+        if results and groups and message["role"] == "user" == groups[-1][0]["role"]:
+            groups[-1].append(message)  # Many templates insist that roles take turns.
         else:
-            written.append(message)
-    return written
+            groups.append([message])
+    return [g[0] | {"content": "\n".join(map(_text, g))} if g[1:] else g[0] for g in groups]
 
 
 def _instructions(tools: Sequence[Message], form: type[ChatFormat]) -> str:
-    listed = "\n".join(_dumps(tool["function"]) for tool in tools)
+    listed = "\n".join(as_json(tool["function"]) for tool in tools)
     return (
         f"You can call these functions:\n{listed}\n\n"
         "To call one, reply in this form, with its arguments as a JSON object:\n"
-        f"{_written(form, [('function_name', _dumps({'argument_name': 'value'}))])}\n"
+        f"{_written(form, [('function_name', as_json({'argument_name': 'value'}))])}\n"
         "If none is needed, answer in plain text."
     )
 
@@ -232,7 +227,3 @@ def _written(form: type[ChatFormat], calls: Sequence[tuple[str, str]]) -> str:
         for n, (name, arguments) in enumerate(calls)
     ]
     return form.before + form.between.join(texts) + form.after
-
-
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

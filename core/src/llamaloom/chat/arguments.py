@@ -9,6 +9,7 @@ from ..errors import ConstraintError
 from ..hookspecs import Notation, Tagged
 from . import schemas
 from .lark import ANY, SPACE, Lark, either, literal
+from .messages import as_json
 from .schemas import Schema
 
 JsonLark = Callable[[Schema, str], str]
@@ -148,8 +149,10 @@ class Arguments:
     ) -> list[_Member]:
         """As in llama.cpp, an object that lists keys gets others only if it says so."""
         allowed = {"type", "properties", "required", "additionalProperties"}
+        if way.get("propertyNames") in (True, {}, {"type": "string"}):
+            allowed.add("propertyNames")
         schemas.refuse_others(way, allowed=allowed)
-        listed, required = way.get("properties", {}), way.get("required", [])
+        listed, required = way.get("properties", {}), dict.fromkeys(way.get("required", []))
         others = way.get("additionalProperties", not listed)
         members = []
         for key in dict.fromkeys([*keys, *required]):
@@ -196,7 +199,7 @@ def _some(options: Sequence[str]) -> str:
 def _plain(way: Schema) -> str:
     """A lexeme for a value that is no string, if it is a simple one."""
     if "const" in way:
-        return literal(json.dumps(way["const"], ensure_ascii=False))
+        return literal(as_json(way["const"]))
     return _SCALARS.get(way["type"], "") if len(way) == 1 else ""
 
 

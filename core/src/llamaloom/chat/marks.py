@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from ..hookspecs import ChatFormat
 
-NAME = r"[\w./:-]"
+_LETTER = r"[\w./:-]"
+NAME = _LETTER + "{1,128}"
 BLANK = r"[ \t\r\n]"
 _ATOM = re.compile(r"@name|@key|@id|\s+|.", re.DOTALL)
-_ANY = {"@name": f"{NAME}+", "@key": r"[^<>]+", "@id": r"\w*"}
+_ANY = {"@name": NAME, "@key": r"[^<>]+", "@id": r"\w*"}
 
 
 class Mark:
@@ -23,7 +24,7 @@ class Mark:
             atom = f"{BLANK}*" if part.isspace() else _ANY.get(part) or re.escape(part)
             begun.append(atom)
             if part == "@name":
-                whole += [f"({'|'.join(map(re.escape, names))})", rf"(?!{NAME}|\Z)"]
+                whole += [f"({'|'.join(map(re.escape, names))})", rf"(?!{_LETTER}|\Z)"]
                 begun.append(whole[-1])
             else:
                 whole.append(f"({atom})" if part == "@key" else atom)

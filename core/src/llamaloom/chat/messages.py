@@ -34,6 +34,10 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
     raise InputError(f"{where} is {value!r:.80}. Give a string, or other data that JSON can hold.")
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def read_messages(messages: Any) -> list[Message]:
     """Each has a role and a content. Calls have ids and parsed arguments, and results their names.
 
@@ -71,7 +75,7 @@ def _message(given: Any, where: str) -> Message:
     if isinstance(content, list) and (parts := _parts(content)) is not None:
         message["content"] = parts or ""
     elif message["role"] == "tool" and not isinstance(content, str):
-        message["content"] = json.dumps(content, ensure_ascii=False)
+        message["content"] = as_json(content)
     elif isinstance(content, list):
         raise UnsupportedError(f"{where} has a part that is neither text nor image: not supported.")
     elif not isinstance(content, str):
@@ -126,7 +130,7 @@ def read_tools(tools: Iterable[Any]) -> dict[str, Message]:
             raise UnsupportedError(f"{where} has the type {tool['type']!r:.40}. Give a function.")
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         name = function.get("name") if isinstance(function, dict) else None
-        if not (function and isinstance(name, str) and re.fullmatch(NAME + "{1,128}", name)):
+        if not (function and isinstance(name, str) and re.fullmatch(NAME, name)):
             raise InputError(
                 f"{where} is {tool!r:.80}. Give a function whose name has up to 128 letters, "
                 "digits and _ - . / :"

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..hookspecs import Notation, Tagged
 from . import schemas
 from .marks import Mark, Syntax
+from .messages import as_json
 
 _T = TypeVar("_T")
 Waiting = Generator[None, None, _T]
@@ -23,6 +24,7 @@ Found = tuple[Mark, re.Match[str]] | None
 _JSON_PART = re.compile(r'\\.|["{}\[\]]|[^\\"{}\[\]]+', re.DOTALL)
 _BARE = re.compile(r"[^\s,:{}\[\]]+(?=[\s,:{}\[\]])|\S(?<=[,:{}\[\]])")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
+_LONG_SPACE = 32
 _mark = functools.lru_cache(maxsize=256)(Mark)
 
 
@@ -33,12 +35,19 @@ class ReplyReader:
         self._constrained = constrained
         self._syntax, self._format, self._inline = syntax, syntax.format, inline
         self._text, self._final, self._said = "", False, syntax.start == "answer"
+        self._unread: list[str] = []
         self._events: list[Event] = []
         self._reasoning = syntax.start == "reasoning"
         self._parser = self._reply()
 
     def push(self, text: str, *, final: bool = False) -> list[Event]:
-        self._text, self._final, self._events = self._text + text, final, []
+        self._unread.append(text)
+        # Space waits for what follows it. A long run would be searched again for each piece.
+        waits = len(self._text) > _LONG_SPACE and (self._text[-_LONG_SPACE:] + text).isspace()
+        if waits and not final:
+            return []
+        self._text += "".join(self._unread)
+        self._unread, self._final, self._events = [], final, []
         next(self._parser, None)
         return self._events
 
@@ -117,14 +126,15 @@ class ReplyReader:
         while part := (yield from self._take(_JSON_PART)):
             self._emit("arguments", part)
             quoted ^= part == '"'
-            depth += not quoted and (part in "{[") - (part in "}]")
-            if depth <= 0:
-                return
+            if not quoted and part in "{[]}":
+                depth += 1 if part in "{[" else -1
+                if depth <= 0:
+                    return
 
     def _tagged(self, tags: Tagged, schema: dict[str, Any]) -> Waiting[None]:
         lead, ends = "{", [_mark(tags.end)]
         while found := (yield from self._at([_mark(tags.key)])):
-            self._emit("arguments", f"{lead}{_dumps(key := found[1][1])}: ")
+            self._emit("arguments", f"{lead}{as_json(key := found[1][1])}: ")
             lead, ways = ", ", schemas.ways(schemas.member(schema, key), schema)
             while len(self._text) < len(tags.padding) and not self._final:
                 yield
@@ -149,7 +159,7 @@ class ReplyReader:
             if not (part := (yield from self._take(_BARE))):
                 return
             if self._text[:1] == ":" and part not in ",:{}[]":
-                part = _dumps(part)
+                part = as_json(part)
             self._emit("arguments", _PYTHON.get(part, part) + " " * (part in ",:"))
             depth += (part in "{[") - (part in "}]")
             if depth <= 0:
@@ -220,7 +230,7 @@ class ReplyReader:
 
     def _emit(self, kind: str, text: str) -> None:
         if kind == "escaped":
-            kind, text = "arguments", _dumps(text)[1:-1]
+            kind, text = "arguments", as_json(text)[1:-1]
         if text:
             self._said |= kind == "content"
             self._events.append((kind, text))
@@ -232,12 +242,8 @@ def _value(text: str, ways: Sequence[dict[str, Any]]) -> str:
     try:
         value = json.loads(spelled, parse_constant=int)
     except (ValueError, RecursionError):
-        return _dumps(text)
+        return as_json(text)
     if all("const" in way and way["const"] != text for way in ways if schemas.is_text(way)):
         return spelled
     fitting = not isinstance(value, str) and any(schemas.surely_fits(value, way) for way in ways)
-    return spelled if fitting else _dumps(text)
-
-
-def _dumps(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return spelled if fitting else as_json(text)

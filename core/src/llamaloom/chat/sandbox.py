@@ -22,7 +22,10 @@ from .limits import LimitedEnvironment
 def compile_template(source: str) -> jinja2.Template:
     """Render it within `limits.metered`."""
     environment = LimitedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationBlock, loopcontrols],
+        optimized=False,  # Working constants out would run a part of it, with no limit.
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(

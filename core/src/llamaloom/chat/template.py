@@ -1,7 +1,6 @@
 """A model's chat template, and the tokens of a chat."""
 
 import functools
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..hookspecs import Tokenizer
 from .disguise import Disguise
 from .images import TILE, Layout, encode_around
 from .limits import metered
-from .messages import plain
+from .messages import as_json, plain
 from .sandbox import compile_template
 
 Messages = Sequence[Mapping[str, Any]]
@@ -131,7 +130,7 @@ class ChatTemplate(Renderer):
         but blinds a template that looks for tags such as "</think>". So that rendering tells
         which control tokens are the template's own, and is used only if no other agrees with it.
         """
-        avoid = self.source + json.dumps(given, ensure_ascii=False)
+        avoid = self.source + as_json(given)
         marked = Disguise([mark for mark in marks if mark not in self.controls], avoid=avoid)
         disguise = Disguise(self.controls, avoid=avoid + marked.hide_spellings("".join(marks)))
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from ..config.locks import lock
 from ..errors import ConversionError, InputError, LlamaloomError
 
 _TEMPORARY = ".llamaloom-{}.partial"
@@ -55,6 +56,8 @@ def atomic_outputs(paths: Sequence[Path], *, size: int) -> Iterator[list[BinaryI
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
+            if sys.platform == "win32":  # It renames no open file. Elsewhere the locks stay on.
+                stack.close()
             for temporary, path in zip(temporaries, paths, strict=True):
                 temporary.replace(path)
     finally:
@@ -72,14 +75,14 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             remove_leftovers(parent)
             folder.mkdir(parents=True)
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            _lock(lock := stack.enter_context((folder / _LOCK).open("xb", buffering=0)))
-            lock.write(b"\n")
+            _lock(file := stack.enter_context((folder / _LOCK).open("xb", buffering=0)))
+            file.write(b"\n")
         yield folder
 
 
 def _lock(file: BinaryIO) -> None:
     with contextlib.suppress(OSError):  # Some network file systems have no locks.
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock(file)
 
 
 @contextlib.contextmanager
@@ -105,7 +108,9 @@ def remove_leftovers(folder: Path) -> None:
     """A writer locks its file before the first byte, and the lock dies with its process."""
     for leftover in folder.glob(_TEMPORARY.format("*")):
         locked = leftover / _LOCK if os.path.isdir(leftover) else leftover
-        with contextlib.suppress(OSError), locked.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(file.fileno()).st_size:
+        with contextlib.suppress(OSError):
+            with locked.open("r+b") as file:
+                lock(file, wait=False)
+                abandoned = os.fstat(file.fileno()).st_size > 0
+            if abandoned:
                 (os.unlink if locked is leftover else shutil.rmtree)(leftover)

@@ -36,6 +36,7 @@ _STORAGE: dict[str, np.dtype[Any]] = {
 }
 FLOAT_TYPES = tuple(_STORAGE)
 _MAX_HEADER = 100_000_000  # The format's own limit.
+_MAX_DIMENSIONS = 16
 _PIECE = 1 << 20
 
 
@@ -52,12 +53,12 @@ class StoredTensor:
         """Reads piece by piece: mapped pages would stay resident for the whole conversion."""
         storage = _STORAGE[self.dtype]
         values = np.empty(math.prod(self.shape), np.float32)
-        with interpreting(self.path), self.path.open("rb", buffering=0) as file:
+        with interpreting(self.path), self.path.open("rb") as file:
+            file.seek(self.offset)
             for start in range(0, values.size, _PIECE):
                 piece = values[start : start + _PIECE]
                 size = piece.size * storage.itemsize
-                data = os.pread(file.fileno(), size, self.offset + start * storage.itemsize)
-                if len(data) < size:
+                if len(data := file.read(size)) < size:
                     raise ConversionError(f"{self.path} shrank while it was being read. Try again.")
                 stored = np.frombuffer(data, storage)
                 if self.dtype == "BF16":  # The upper half of a float32.
@@ -107,6 +108,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
         begin, end = entry["data_offsets"]
         if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
             raise ValueError(f"the shape and offsets of {name} are not whole numbers")
+        if len(shape) > _MAX_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 56:
+            raise ValueError(f"the tensor {name} cannot have the shape {shape!s:.80}")
         if not position <= begin <= end:
             raise ValueError(f"the tensor {name} overlaps another")
         if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -165,7 +166,7 @@ def _in_order(
 def _append(file: BinaryIO, data: NDArray[np.uint8]) -> int:
     start = file.tell() // _WRITE_BACK_BYTES * _WRITE_BACK_BYTES
     count = file.write(data.data)
-    if file.tell() >= start + _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux" and file.tell() >= start + _WRITE_BACK_BYTES:
         # This starts the disk's work, which would otherwise all wait for the final fsync.
         os.posix_fadvise(file.fileno(), start, _WRITE_BACK_BYTES, os.POSIX_FADV_DONTNEED)
     return count

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from ..config.adapters import Selection
 from ..config.engine import EngineOptions
 from ..config.options import LoadOptions
-from ..errors import ContextOverflowError, InputError, did_you_mean
+from ..errors import ContextOverflowError, InputError, UnsupportedError, did_you_mean
 from ..modelfile import ModelFile
 from ..modelfile.damage import refuse_damage
 from ..plugins import Plugins, installed_plugins
+from ..runtime.plan import Plan
 from ..runtime.runner import Runner, check_tokens
 from ..runtime.scheduler import make_plan, make_tokenizer
 from .adapters import Scales, identity_with, select
@@ -36,6 +37,13 @@ def require_result(file: ModelFile, known: Collection[str], name: str) -> None:
         raise InputError(f"{file.path} {_ABSENT.get(str(name), hint)}")
 
 
+def _check_attention(file: ModelFile, plan: Plan, asked: str) -> None:
+    if plan.encodes or plan.causal != (asked == "causal"):
+        raise UnsupportedError(
+            f"The attention of {file.path} cannot be made {asked}. Leave that option out."
+        )
+
+
 class LoadedModel:
     """It guesses tokens and sees images only if its options are `EngineOptions`."""
 
@@ -53,6 +61,8 @@ class LoadedModel:
                 refuse_damage(self.file)
             plan = None if vocab_only else make_plan(self.file, self.plugins, options)
             try:
+                if plan and options.attention:
+                    _check_attention(self.file, plan, options.attention)
                 self.tokenizer = make_tokenizer(self.file, self.plugins, options.tokenizer)
                 self._identity = identify(self.file, plan, options) if plan else ""
             except BaseException:

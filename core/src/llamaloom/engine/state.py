@@ -9,11 +9,11 @@ import secrets
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from ..config.options import LoadOptions
 from ..errors import StateError
@@ -28,6 +28,7 @@ PARTIAL_SUFFIX = ".partial"
 _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
 _CHECKSUM_BYTES = 32
+_MAX_HEADER_BYTES = 256 << 20
 
 
 class LaterFormat(StateError):
@@ -38,13 +39,13 @@ class Header(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     model: str
-    tokens: list[NonNegativeInt]
+    tokens: list[Annotated[int, Field(ge=0, lt=1 << 31)]] = Field(fail_fast=True)
     length: NonNegativeInt
     """How many of the tokens the memory is of."""
     recurrent: bool
     key_type: Literal["F16", "Q8_0", "Q4_0"]
     value_type: Literal["F16", "Q8_0", "Q4_0"]
-    sizes: list[NonNegativeInt]
+    sizes: list[NonNegativeInt] = Field(max_length=1 << 16, fail_fast=True)
     seed: NonNegativeInt | None = None
 
     def usable(self, tokens: Sequence[int]) -> int:
@@ -135,8 +136,8 @@ def unseal(state: State, model: str) -> tuple[Header, Memory]:
         raise _damaged(state._source, "its sizes do not add up")
     if header.model != model:
         raise StateError(
-            f"{state._source} is of another model, or of other adapters, RoPE settings or metadata "
-            "overrides. Load it where it was saved, or make it again."
+            f"{state._source} is of another model, or of other adapters, RoPE settings, "
+            "--swa-full or metadata overrides. Load it where it was saved, or make it again."
         )
     bounds = itertools.pairwise(itertools.accumulate(header.sizes, initial=start))
     parts = [np.frombuffer(body[first:end], np.uint8) for first, end in bounds]
@@ -166,6 +167,8 @@ def identify(file: ModelFile, plan: Plan, options: LoadOptions) -> str:
     digest.update(file.sample())
     if plan.directions is not None:
         digest.update(plan.directions.tobytes())
+    if options.swa_full and any(layer.window for layer in plan.attentions):
+        digest.update(b"swa_full")
     return digest.hexdigest()
 
 
@@ -181,6 +184,8 @@ def _header_size(start: bytes, source: str) -> int:
             f"{source} has the format version {version}, and this release reads {VERSION}. "
             "Upgrade llamaloom, or make the state again."
         )
+    if size > _MAX_HEADER_BYTES:
+        raise _damaged(source, f"its header has {size:,} bytes, over {_MAX_HEADER_BYTES:,}")
     return int(size)
 
 

@@ -2,13 +2,16 @@
 
     magic  version  tensor count  key count | keys and values | tensor list | padding | tensor data
 
-No count or size from the file is trusted before it is checked against the bytes that remain.
+No count or size from the file is trusted before it is checked against the bytes that remain,
+and against the limits in docs/limits.md.
 """
 
 import itertools
 import math
 import mmap
+import re
 import struct
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,13 @@ SCALARS = {
 }
 _MAX_ARRAY_NESTING = 8
 _MAX_DIMENSIONS = 4
+# In a file of gigabytes, a damaged count can fit the file and still exhaust memory.
+_MAX_HEADER_BYTES = 256 << 20
+_MAX_ALIGNMENT = 1 << 21
+_MAX_COUNTS = {"keys": 1 << 16, "tensors": 1 << 17, "nested arrays": 1 << 16}
+_MAX_COUNTS |= {"strings in arrays": 1 << 23, "numbers in arrays": 1 << 24}
+# These are compared all over, which an array of numpy's does not survive.
+_NEVER_ARRAYS = re.compile(r"general\.(architecture|type|file_type|name)|tokenizer\.chat_template")
 
 _RETIRED_TYPES = {
     4: "Q4_2",
@@ -63,7 +73,7 @@ def read_header(data: mmap.mmap, path: Path) -> tuple[dict[str, Any], list[Tenso
         raise ModelFileError(f"{path} is not a GGUF file: {_diagnose(data[:512])}")
     reader = _Reader(data, path)
     _check_version(reader.number(_U32), path)
-    tensor_count, key_count = reader.count(least_bytes=24), reader.count(least_bytes=13)
+    tensor_count, key_count = reader.count("tensors", 24), reader.count("keys", 13)
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
@@ -71,10 +81,14 @@ def read_header(data: mmap.mmap, path: Path) -> tuple[dict[str, Any], list[Tenso
         if key in metadata:
             raise reader.damaged(f"the key {key[:100]!r} appears twice")
         metadata[key] = reader.value(reader.number(_U32), key)
+        if isinstance(metadata[key], list | np.ndarray) and _NEVER_ARRAYS.fullmatch(key):
+            raise reader.damaged(f"{key} is an array, and must be one value")
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
-        raise reader.damaged(f"general.alignment is {alignment!r}, not a power of two")
+        raise reader.damaged(f"general.alignment is {alignment!r:.40}, not a power of two")
+    if alignment > _MAX_ALIGNMENT:
+        raise reader.over_limit(f"an alignment of {alignment:,} bytes", _MAX_ALIGNMENT)
     listed = [reader.tensor(alignment) for _ in range(tensor_count)]
     start = reader.position + -reader.position % alignment
     tensors = [replace(tensor, offset=start + tensor.offset) for tensor in listed]
@@ -137,6 +151,7 @@ class _Reader:
         self.data = data
         self.path = path
         self.position = 4
+        self._counted: Counter[str] = Counter()
 
     def damaged(self, cause: str) -> ModelFileError:
         return ModelFileError(f"{self.path} is damaged: {cause}. {_DOWNLOAD_AGAIN}")
@@ -147,19 +162,27 @@ class _Reader:
             f"at byte {len(self.data):,}. {_DOWNLOAD_AGAIN}"
         )
 
+    def over_limit(self, what: str, limit: int) -> ModelFileError:
+        return self.damaged(f"it has {what}, and the limit is {limit:,}")
+
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > len(self.data):
             raise self.truncated()
+        if self.position > _MAX_HEADER_BYTES:
+            raise self.over_limit(f"a header of {self.position:,} bytes or more", _MAX_HEADER_BYTES)
         return self.data[start : self.position]
 
     def number(self, layout: struct.Struct) -> int:
         return int(layout.unpack(self.take(layout.size))[0])
 
-    def count(self, *, least_bytes: int) -> int:
+    def count(self, what: str, least_bytes: int) -> int:
         count = self.number(_U64)
         if count * least_bytes > len(self.data) - self.position:
             raise self.truncated()
+        self._counted[what] += count
+        if self._counted[what] > _MAX_COUNTS[what]:
+            raise self.over_limit(f"{self._counted[what]:,} {what}", _MAX_COUNTS[what])
         return count
 
     def string(self) -> str:
@@ -194,13 +217,15 @@ class _Reader:
             kind = self.number(_U32)
             if kind in SCALARS:
                 layout = SCALARS[kind]
-                return np.frombuffer(self.take(self.number(_U64) * layout.size), layout.format)
+                size = self.count("numbers in arrays", layout.size) * layout.size
+                return np.frombuffer(self.take(size), layout.format)
             if kind == STRING:
-                return self.strings(self.count(least_bytes=8))
+                return self.strings(self.count("strings in arrays", 8))
             if depth == _MAX_ARRAY_NESTING:
                 raise self.damaged(f"the arrays of {key[:100]!r} nest over {depth} deep")
             if kind == ARRAY:
-                return [self.value(kind, key, depth + 1) for _ in range(self.count(least_bytes=12))]
+                count = self.count("nested arrays", 12)
+                return [self.value(kind, key, depth + 1) for _ in range(count)]
         raise self.damaged(f"the key {key[:100]!r} has the unknown value type {kind}")
 
     def tensor(self, alignment: int) -> TensorInfo:
@@ -213,7 +238,7 @@ class _Reader:
         shape = tuple(reversed([self.number(_U64) for _ in range(dimensions)])) or (1,)
         kind = self._tensor_type(self.number(_U32), name)
         offset = self.number(_U64)
-        if math.prod(shape) >= 1 << 62 or shape[-1] % kind.block:
+        if math.prod(filter(None, shape)) >= 1 << 56 or shape[-1] % kind.block:
             raise self.damaged(f"the {kind.name} tensor {name} cannot have the shape {shape}")
         if offset % alignment:
             raise self.damaged(f"the tensor {name} is not aligned to {alignment} bytes")

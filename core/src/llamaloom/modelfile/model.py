@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import stat
+import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -96,7 +97,7 @@ class ModelFile:
 
     def _read_at(self, file: io.FileIO, into: memoryview, offset: int) -> int:
         try:
-            if hasattr(os, "preadv"):
+            if sys.platform != "win32":
                 return os.preadv(file.fileno(), [into], offset)
             with self._seeking:
                 file.seek(offset)

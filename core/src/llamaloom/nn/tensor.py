@@ -10,6 +10,10 @@ from .module import Weight
 _serials = itertools.count()
 
 
+class ForwardError(PluginError):
+    """A forward pass failed, through a mistake of its own or of its settings."""
+
+
 class Tensor:
     """Float32 values. The axes are in numpy's order, and the first one counts tokens."""
 
@@ -81,7 +85,4 @@ def require(fits: bool, operation: str, *operands: Tensor) -> None:
     """Stop a mistake of shape here: in ggml it would end the process."""
     if not fits:
         shapes = " and ".join(str(operand.shape) for operand in operands)
-        raise PluginError(
-            f"The forward pass cannot apply {operation} to {shapes}. "
-            "This is a mistake in the architecture's plugin."
-        )
+        raise ForwardError(f"The forward pass cannot apply {operation} to {shapes}.")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, tuple[int, ...]]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _FILTERS = get_args(Filter)  # In Pillow's order.
+_Level = Annotated[float, Field(ge=-256, le=256)]
 _Spread = Annotated[float, Field(gt=0)]
 
 
@@ -46,7 +47,7 @@ class ImageConfig(Config):
     """The language model's width."""
     image_size: int = key("image_size", hf="image_size", gt=0, le=4096)
     patch_size: int = key("patch_size", hf="patch_size", gt=0, le=256)
-    mean: list[float] = key("image_mean", min_length=3, max_length=3)
+    mean: list[_Level] = key("image_mean", min_length=3, max_length=3)
     std: list[_Spread] = key("image_std", min_length=3, max_length=3)
     filter: Filter = key("image_resize_algo", default="bicubic")
 

@@ -6,65 +6,68 @@ from pathlib import Path
 
 import numpy as np
 
-from ..api import requests
 from ..api.offers import Offer, Settings
-from ..config.engine import EngineOptions
 from ..config.options import GenerationOptions
-from ..engine.model import LoadedModel, require_result
+from ..engine.model import require_result
 from ..engine.sampling import SamplerChain, configure_samplers
 from ..errors import InputError, LlamaloomError
 from ..hookspecs import SamplerContext, Tokenizer, Vocabulary
-from ..plugins import installed_plugins
+from ..modelfile import ModelFile
+from ..plugins import Plugins, installed_plugins
 from ..runtime.binding import bind_model
+from ..runtime.scheduler import make_tokenizer
 from ..runtime.tracing import survey
 from .definition import SAMPLING_NEEDS, Pipeline, Stage
+from .identity import file_digest
 
 _RESULTS = {"embed": "embeddings", "rerank": "scores"}
 
 
-def check_models(pipeline: Pipeline, paths: Mapping[str, Path | None]) -> None:
-    """No weight is read. For a model that has no path, only the constraints are compiled."""
+def check_models(pipeline: Pipeline, paths: Mapping[str, Path | None]) -> dict[str, str]:
+    """It returns each file's digest. For a model that has no path, it only compiles constraints."""
+    digests = {}
     for name, offer in pipeline.offers.items():
-        path, load = paths[name], offer.load
+        load = offer.load
         named = [one.path for one in (*load.lora, *load.control_vector)]
-        for file in filter(None, (*named, load.mmproj, load.lookup_cache_static)):
-            if not os.path.exists(file):
-                raise InputError(
-                    f"{pipeline.recipe.file.name}: models.{name}: {file} does not exist."
-                )
-        model = LoadedModel(path, _unread(offer), vocab_only=True) if path else None
+        for other in filter(None, (*named, load.mmproj, load.lookup_cache_static)):
+            if not os.path.exists(other):
+                raise InputError(f"{pipeline.file.name}: models.{name}: {other} does not exist.")
+        plugins, file, tokenizer = installed_plugins().pinned(load.plugins), None, None
+        if path := paths[name]:
+            with ModelFile(path, overrides=load.kv_overrides) as file:
+                tokenizer = make_tokenizer(file, plugins, load.tokenizer)
+                digests[name] = file_digest(file)
         for stage in (one for one in pipeline.stages if one.model == name):
             try:
-                if model:
-                    _check_kind(stage, offer, model)
+                if file and tokenizer:
+                    _check_kind(stage, offer, file, tokenizer, plugins)
                 if stage.step.needs in SAMPLING_NEEDS:
-                    _start_samplers(offer, stage.sampling, model.tokenizer if model else None)
+                    _start_samplers(stage.sampling, tokenizer, plugins)
             except LlamaloomError as error:
-                raise InputError(f"{pipeline.recipe.file.name}: {stage.where}: {error}") from None
+                raise InputError(f"{pipeline.file.name}: {stage.where}: {error}") from None
+    return digests
 
 
-def _unread(offer: Offer) -> EngineOptions:
-    return offer.load.model_copy(update={"check_tensors": False})
+def _check_kind(
+    stage: Stage, offer: Offer, file: ModelFile, tokenizer: Tokenizer, plugins: Plugins
+) -> None:
+    graph = bind_model(file, plugins, offer.load.config_overrides())
+    require_result(file, survey(graph).shapes, _RESULTS.get(stage.step.needs or "", "logits"))
+    if stage.step.needs == "chat" or (stage.step.needs == "weigh" and offer.has_template(file)):
+        from ..chat import Chat
 
-
-def _check_kind(stage: Stage, offer: Offer, model: LoadedModel) -> None:
-    graph = bind_model(model.file, model.plugins, offer.load.config_overrides())
-    require_result(model.file, survey(graph).shapes, _RESULTS.get(stage.step.needs or "", "logits"))
-    if stage.step.needs == "chat" or (
-        stage.step.needs == "weigh" and offer.has_template(model.file)
-    ):
-        requests.make_chat(model, offer.template)
+        Chat(tokenizer, file, plugins, template=offer.template)
     if stage.step.needs == "embed" and offer.serving.pooling in ("none", "rank"):
         raise InputError(f"pooling = {offer.serving.pooling!r} gives no vector for a whole text.")
 
 
-def _start_samplers(offer: Offer, sampling: Settings, tokenizer: Tokenizer | None) -> None:
+def _start_samplers(sampling: Settings, tokenizer: Tokenizer | None, plugins: Plugins) -> None:
     options = {k: v for k, v in sampling.items() if k not in GenerationOptions.model_fields}
     if tokenizer is None:  # The other options, and a grammar with <...>, may name tokens.
         safe = ["json_schema", "regex", "choices"]
         safe += ["grammar"] * ("<" not in (options.get("grammar") or ""))
         options = {name: options[name] for name in safe if name in options}
-    samplers = configure_samplers(installed_plugins().pinned(offer.load.plugins), options)
+    samplers = configure_samplers(plugins, options)
     SamplerChain(samplers, SamplerContext(tokenizer or _Bytes(), [], np.random.default_rng(0)))
 
 

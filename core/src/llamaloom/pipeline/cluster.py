@@ -17,7 +17,8 @@ from typing import Any
 from ..config.cluster import ClusterOptions
 from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning
 from ..remote.ray import Share, connected, share_out
-from .definition import Pipeline, Recipe
+from .checking import check_models
+from .definition import Definition, Pipeline
 from .flow import Flow, Outcome
 from .identity import fingerprint
 from .records.values import Row
@@ -39,7 +40,7 @@ class Cluster:
             while chunk := list(itertools.islice(rows, size)):
                 spool.write(total, chunk)
                 total += 1
-            arguments = pipeline.recipe, identity, share.cpus, _served_here(ray, folder)
+            arguments = pipeline.definition, identity, share.cpus, _served_here(ray, folder)
             packed = _mapped(ray, share, total, arguments)
             for number, answer in zip(range(total), packed, strict=True):
                 answered, outcomes, said = pickle.loads(answer)
@@ -99,9 +100,11 @@ class _Spool:
 class _Worker:
     """It loads with its first chunk, because Ray would retry a failing constructor for long."""
 
-    def __init__(self, recipe: Recipe, identity: str, cpus: int, spool: Any) -> None:
-        models = {name: {"n_threads": cpus} | table for name, table in recipe.file.models.items()}
-        self._recipe = replace(recipe, file=replace(recipe.file, models=models))
+    def __init__(self, definition: Definition, identity: str, cpus: int, spool: Any) -> None:
+        models = {
+            name: {"n_threads": cpus} | table for name, table in definition.file.models.items()
+        }
+        self._definition = replace(definition, file=replace(definition.file, models=models))
         self._identity, self._spool = identity, spool
         self._flow: Flow | None = None
 
@@ -122,8 +125,8 @@ class _Worker:
         return {"bytes": pickle.dumps((number, outcomes, said))}
 
     def _load(self) -> Flow:
-        pipeline = Pipeline(self._recipe)
+        pipeline = Pipeline(self._definition)
         paths = {name: offer.find() for name, offer in pipeline.offers.items()}
-        if fingerprint(pipeline, paths) != self._identity:
+        if fingerprint(pipeline, check_models(pipeline, paths)) != self._identity:
             raise InputError("A model or a file differs from the one on this machine. Copy it.")
         return Flow(pipeline)

@@ -22,7 +22,7 @@ _UNQUEUED = {"max_queue": 1 << 30}  # The flow has its own limit.
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Definition:
     """All that a pipeline is made from. It can be sent to another machine."""
 
     file: ConfigFile
@@ -48,9 +48,10 @@ class Stage:
 
 
 class Pipeline:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, definition: Definition) -> None:
         """It reports the mistakes of all tables together."""
-        self.recipe, file = recipe, recipe.file
+        self.definition = definition
+        self.file = file = definition.file
         if not file.steps:
             raise InputError(
                 f"{file.name} has no step. `llamaloom pipeline --init` writes a start."
@@ -61,9 +62,9 @@ class Pipeline:
         problems = []
         for name in file.models:
             try:
-                options = {**recipe.options, **_UNQUEUED}
+                options = {**definition.options, **_UNQUEUED}
                 self._offers[name] = offer_of(
-                    file, name, options, recipe.sampling, defaults=_DEFAULTS, progress=True
+                    file, name, options, definition.sampling, defaults=_DEFAULTS, progress=True
                 )
             except LlamaloomError as error:
                 problems.append(str(error))
@@ -87,7 +88,7 @@ class Pipeline:
         """That the input as a whole suits it."""
         known = list(fields)
         for stage in self.stages:
-            where = f"{self.recipe.file.name}: {stage.where}"
+            where = f"{self.file.name}: {stage.where}"
             for key, jinja in stage.jinja():
                 for name in sorted(jinja.names):
                     if find_field(name, known) is None and name in jinja.required:
@@ -115,7 +116,7 @@ class Pipeline:
         model = self._model(table.pop("model", None)) if kind.needs else None
         own = table.pop("sampling", {})
         try:
-            step = kind.model_validate(table, context={"folder": self.recipe.file.folder})
+            step = kind.model_validate(table, context={"folder": self.file.folder})
             columns, added = step.columns(), step.sampling_options()
         except ValidationError as error:
             raise InputError(f"{describe(error)}.") from None
@@ -129,7 +130,7 @@ class Pipeline:
             raise catalog.broken(uses, TypeError("its columns are not all texts"))
         if kind.needs not in SAMPLING_NEEDS or not (offer := self._offers.get(model or "")):
             return Stage(where, uses, step, model, {})
-        sampling = overlaid(overlaid(offer.sampling, own | added), self.recipe.sampling) | added
+        sampling = overlaid(overlaid(offer.sampling, own | added), self.definition.sampling) | added
         try:
             checked = checked_sampling(installed_plugins().pinned(offer.load.plugins), sampling)
         except InputError as error:
@@ -137,7 +138,7 @@ class Pipeline:
         return Stage(where, uses, step, model, checked)
 
     def _model(self, name: Any) -> str:
-        known = list(self.recipe.file.models)
+        known = list(self.file.models)
         if not known:
             raise InputError("It needs a model. Add a table like [models.chat] with a source.")
         if name is None and len(known) == 1:

@@ -15,7 +15,7 @@ from ..engine.model import LoadedModel
 from ..errors import ComputeError, LlamaloomError, LlamaloomWarning
 from .definition import Pipeline, Stage
 from .models import BoundModel
-from .records.values import Row
+from .records.values import Row, shallow
 
 _LEAST_WINDOW = 64
 
@@ -102,7 +102,8 @@ class Flow:
                 if sorted(result) != sorted(own := stage.step.columns()):
                     raise TypeError(f"it gave the columns {list(result)}, and declares {own}")
                 # As the journal would give them back.
-                columns |= json.loads(json.dumps({c: result[c] for c in own}, allow_nan=False))
+                text = json.dumps({column: result[column] for column in own}, allow_nan=False)
+                columns |= shallow(json.loads(text), text)
             except (ComputeError, MemoryError):
                 raise
             except LlamaloomError as error:

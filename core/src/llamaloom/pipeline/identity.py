@@ -17,9 +17,12 @@ _SHAPING = {"n_ctx", "tokenizer", "kv_overrides", "cache_type_k", "cache_type_v"
 """With RoPE and adapters, the options for loading that change results by more than rounding."""
 
 
-def fingerprint(pipeline: Pipeline, paths: Mapping[str, Path]) -> str:
-    """Comments, paths, threads and devices are not in it. Changing it would orphan journals."""
-    models = {name: _model(offer, paths[name]) for name, offer in pipeline.offers.items()}
+def fingerprint(pipeline: Pipeline, files: Mapping[str, str]) -> str:
+    """Comments, paths, threads and devices are not in it. Changing it would orphan journals.
+
+    `files` has each model's `file_digest`.
+    """
+    models = {name: _model(offer, files[name]) for name, offer in pipeline.offers.items()}
     steps = [
         {
             "uses": stage.uses,
@@ -32,21 +35,25 @@ def fingerprint(pipeline: Pipeline, paths: Mapping[str, Path]) -> str:
     return hashlib.sha256(json.dumps(steps, default=str).encode()).hexdigest()
 
 
-def _model(offer: Offer, path: Path) -> dict[str, Any]:
+def _model(offer: Offer, file: str) -> dict[str, Any]:
     load = offer.load
     names = _SHAPING | AdapterOptions.model_fields.keys() - {"lora", "control_vector"}
     return {
-        "file": _sample(path),
+        "file": file,
         "options": sorted(load.model_dump(include=names, exclude_defaults=True).items()),
         "rope": load.config_overrides(),
-        "adapters": [(_sample(one.path), one.scale) for one in (*load.lora, *load.control_vector)],
+        "adapters": [(_adapter(one.path), one.scale) for one in (*load.lora, *load.control_vector)],
         "chat": [offer.template, sorted(offer.chatting.items())],
         "pooling": offer.serving.pooling,
     }
 
 
-def _sample(path: Path | str) -> str:
+def file_digest(file: ModelFile) -> str:
+    keys = {k: v for k, v in file.metadata.items() if not k.startswith(("general.", "split."))}
+    text = json.dumps(keys, sort_keys=True, default=lambda value: np.asarray(value).tolist())
+    return hashlib.sha256(file.sample() + text.encode()).hexdigest()
+
+
+def _adapter(path: Path | str) -> str:
     with ModelFile(path) as file:
-        keys = {k: v for k, v in file.metadata.items() if not k.startswith(("general.", "split."))}
-        text = json.dumps(keys, sort_keys=True, default=lambda value: np.asarray(value).tolist())
-        return hashlib.sha256(file.sample() + text.encode()).hexdigest()
+        return file_digest(file)

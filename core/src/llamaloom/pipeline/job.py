@@ -65,7 +65,7 @@ class Job:
         if path:
             own = [path, failures_of(path), _partial(path), _partial(failures_of(path))]
             for one in own:
-                check_output(one, [Path(self.input.path), Path(pipeline.recipe.file.name)])
+                check_output(one, [Path(self.input.path), Path(pipeline.file.name)])
         elif self.restart:
             raise InputError("--restart has no effect without an output file.")
 
@@ -78,8 +78,7 @@ class Job:
             if source.count:
                 pipeline.check_fields(source.fields, source.name)
             paths = {name: offer.find() for name, offer in pipeline.offers.items()}
-            check_models(pipeline, paths)
-            identity = fingerprint(pipeline, paths)
+            identity = fingerprint(pipeline, check_models(pipeline, paths))
             if path:
                 with contextlib.closing(Journal(path)) as journal:
                     journal.begin(pipeline=identity, input=source.digest, restart=self.restart)
@@ -94,16 +93,18 @@ class Job:
         form, failures = format_of(self.output), failures_of(path)
         if (done := journal.finished) and path.exists():
             with path.open("rb") as existing:
-                if (done["format"], done["output"]) == (form, digest_of(existing)):
+                same = (done.get("format"), done.get("output")) == (form, digest_of(existing))
+            match done.get("records") if same else None:
+                case {"written": int(written), "left_out": int(left_out), "failed": int(lost)}:
                     self.tell(f"{path} is up to date; --restart makes it again")
-                    return Tally(**done["records"])
+                    return Tally(written, left_out, lost)
             self.tell(f"{path} is not what was written, so it is made again")
         if journal.replaces and path.exists():
             self.tell(f"the {journal.replaces} changed, so {path} is made again")
 
         def outcomes() -> Generator[tuple[Row, Outcome], None, None]:
             rows, known = source.rows(), 0
-            for pair in journal.replay(rows):
+            for pair in journal.replay(rows, self.pipeline.columns):
                 known += 1
                 yield pair
             if known:

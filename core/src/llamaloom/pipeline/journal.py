@@ -10,13 +10,13 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from .flow import Outcome
-from .records.values import Row
+from .records.values import Row, shallow
 
 VERSION = 1
 _KEY = "llamaloom_journal"
@@ -61,10 +61,10 @@ class Journal:
         self.finished = first if isinstance(first, dict) else None
         return None
 
-    def replay(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Outcome]]:
-        """It takes a row for each outcome that it has. What a kill left half written is dropped."""
+    def replay(self, rows: Iterator[Row], columns: Sequence[str]) -> Iterator[tuple[Row, Outcome]]:
+        """It takes a row for each outcome, up to one that is half written or damaged."""
         end = self._file.seek(self._start)
-        while isinstance(entry := self._entry(), list) and len(entry) == len(Outcome._fields) + 1:
+        while _is_outcome(entry := self._entry(), columns):
             if (row := next(rows, None)) is None or zlib.crc32(row.as_bytes()) != entry[0]:
                 raise self._changed("input")
             end = self._file.tell()
@@ -93,7 +93,7 @@ class Journal:
     def _entry(self) -> Any:
         line = self._file.readline()
         try:
-            return json.loads(line) if line.endswith(b"\n") else None
+            return _loaded(line.decode()) if line.endswith(b"\n") else None
         except (ValueError, RecursionError):
             return None
 
@@ -106,3 +106,19 @@ class Journal:
             f"The {what} changed since {self._output.name} was begun, and its results would be "
             "mixed. Undo the change to go on, or start again with --restart."
         )
+
+
+def _loaded(text: str) -> Any:
+    value = json.loads(text)
+    for part in value if isinstance(value, list) else ():
+        shallow(part, text)
+    return value
+
+
+def _is_outcome(entry: Any, columns: Sequence[str]) -> bool:
+    match entry:
+        case [int(), None, str() | None]:
+            return True
+        case [int(), dict(values), None]:
+            return list(values) == list(columns)
+    return False

@@ -1,6 +1,7 @@
 """Builds the architecture that a file names, and checks the file against its declarations."""
 
-from collections.abc import Container, Mapping
+import contextlib
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +11,11 @@ from .. import nn
 from ..config.validation import describe
 from ..errors import LlamaloomError, ModelFileError, PluginError, UnsupportedError
 from ..modelfile import ModelFile
+from ..nn.tensor import ForwardError
 from ..plugins import TUTORIAL, Plugins
 
 _MOST_PROBLEMS_SHOWN = 20
+_LONGEST_SETTING = 1 << 16
 _ENCODERS = "clip"
 """The architecture of every mmproj file."""
 _Model = TypeVar("_Model", bound=nn.Model)
@@ -44,7 +47,7 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
         raise ModelFileError(
             f"{file.path} holds no weights. Pass the whole model, or load this with vocab_only."
         )
-    return _bind(family, _keys(family.config_type, file, name, overrides), file, plugins, name)
+    return _bind(family, _keys(family.config_type, file, name, overrides), file, name)
 
 
 def bind_encoder(file: ModelFile, plugins: Plugins) -> nn.ImageEncoder:
@@ -61,9 +64,25 @@ def bind_encoder(file: ModelFile, plugins: Plugins) -> nn.ImageEncoder:
     family = _family(file, plugins, name)
     if not issubclass(family, nn.ImageEncoder):
         raise plugins.architectures.broken(name, TypeError("it is not an ImageEncoder"))
-    keys = _under("clip.", metadata) | _under("clip.vision.", metadata)
+    keys = _under("clip.", file) | _under("clip.vision.", file)
     keys |= family.config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
-    return _bind(family, keys, file, plugins, name, prefix="clip.vision.")
+    return _bind(family, keys, file, name, prefix="clip.vision.")
+
+
+@contextlib.contextmanager
+def blaming(file: ModelFile) -> Iterator[None]:
+    """Settings that are each in range may still not fit together, which the shapes then show."""
+    try:
+        yield
+    except ForwardError as error:
+        raise _misfit(file, str(error)) from error
+
+
+def _misfit(file: ModelFile, cause: str) -> ModelFileError:
+    return ModelFileError(
+        f"{file.path} has settings that do not fit together. {cause} Check any metadata overrides, "
+        "or use another file. If this one is sound, the mistake is in its architecture's plugin."
+    )
 
 
 def _family(file: ModelFile, plugins: Plugins, name: str) -> type[nn.Model]:
@@ -78,7 +97,6 @@ def _bind(
     family: type[_Model],
     keys: dict[str, Any],
     file: ModelFile,
-    plugins: Plugins,
     name: str,
     *,
     prefix: str = "",
@@ -88,20 +106,24 @@ def _bind(
     except LlamaloomError:
         raise
     except Exception as error:
-        raise plugins.architectures.broken(name, error) from error
+        raise _misfit(file, f"The architecture {name} raised {error!r:.200}.") from error
     model.bind(file.tensors)
     _check_tensors(model, file, name)
     return model
 
 
-def _under(
-    prefix: str, metadata: Mapping[str, Any], others: Container[object] = ()
-) -> dict[str, Any]:
-    return {
-        key.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in metadata.items()
-        if key.startswith(prefix) or (key.startswith("tokenizer.") and key in others)
-    }
+def _under(prefix: str, file: ModelFile, others: Container[object] = ()) -> dict[str, Any]:
+    keys = {}
+    for key, value in file.metadata.items():
+        if key.startswith(prefix) or (key.startswith("tokenizer.") and key in others):
+            if isinstance(value, list | np.ndarray) and len(value) > _LONGEST_SETTING:
+                raise ModelFileError(
+                    f"{file.path} is damaged: {key[:100]} has {len(value):,} values, and the limit "
+                    f"is {_LONGEST_SETTING:,}. Download or convert it again."
+                )
+            plain = value.tolist() if isinstance(value, np.ndarray) else value
+            keys[key.removeprefix(prefix)] = plain
+    return keys
 
 
 def _keys(
@@ -112,7 +134,7 @@ def _keys(
         raise UnsupportedError(
             f"The architecture {name} has no {', '.join(unknown)}. Leave those options unset."
         )
-    keys = _under(f"{name}.", file.metadata, known)
+    keys = _under(f"{name}.", file, known)
     # The embedding has a row for each token, whatever the vocab_size key says.
     if isinstance(tokens := file.metadata.get("tokenizer.ggml.tokens"), list):
         keys["vocab_size"] = len(tokens)
@@ -122,8 +144,11 @@ def _keys(
 def _validate(
     config_type: type[nn.Config], keys: dict[str, Any], file: ModelFile, prefix: str
 ) -> nn.Config:
+    # A config also takes its fields by their names in Python, which a file's keys must not reach.
+    fields = config_type.model_fields
+    private = fields.keys() - {field.alias for field in fields.values()}
     try:
-        return config_type.model_validate(keys)
+        return config_type.model_validate({k: v for k, v in keys.items() if k not in private})
     except ValidationError as error:
         remedy = "Check any RoPE options, correct a key with --override-kv, or use another file."
         if issubclass(config_type, nn.ImageConfig):
@@ -146,6 +171,8 @@ def _check_tensors(model: nn.Model, file: ModelFile, name: str) -> None:
             problems.append(f"{weight.name} is missing")
         elif _padded(tensor.shape) != _padded(weight.shape):
             problems.append(f"{weight.name} has the shape {tensor.shape}, not {weight.shape}")
+        elif not tensor.nbytes:
+            problems.append(f"{weight.name} has the shape {tensor.shape}, and so no values")
         elif not tensor.type.holds_weights:
             problems.append(
                 f"{weight.name} has the type {tensor.type.name}, which is not for weights"

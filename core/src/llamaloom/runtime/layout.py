@@ -60,7 +60,7 @@ class Layout:
         self._causal = all(layer.causal or layer.sees for layer in attending)
         # A recurrent model goes on only from kept states, with which windows do not keep step.
         windows = [layer.window for layer in attending if self._causal and not self._states]
-        self._window = max(windows, default=0)
+        self._window = 0 if options.swa_full else max(windows, default=0)
         # A decoder's answer follows the encoder's text in one sequence.
         self._own_context = int(model.config.context_length) * (1 + (model.start_token is not None))
         self.plan = functools.cache(self._plan)

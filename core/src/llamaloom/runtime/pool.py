@@ -119,10 +119,8 @@ class Pool:
 
     def write(self, prefix: Prefix, memory: Memory) -> None:
         """Fill a prefix that nothing else holds with the start of `memory`."""
-        sizes = [part.size for part in memory.parts]
-        if sizes != list(self._sizes(memory)) or memory.recurrent != self._only_whole(
-            memory.length
-        ):
+        found = [part.size for part in memory.parts], memory.recurrent
+        if found != (list(self._sizes(memory)), self._only_whole(memory.length)):
             raise StateError("The state does not have this model's layers. Make it again.")
         self._settle()
         parts = iter(memory.parts)
@@ -215,5 +213,6 @@ class Pool:
                 (memory.key_type, layer.head_size),
                 (memory.value_type, layer.value_size),
             ):
-                yield self._rows(layer, memory.length) * kind.nbytes((layer.kv_heads, size))
+                whole = self._rows(layer, memory.length) * kind.nbytes((layer.kv_heads, size))
+                yield -1 if size % kind.block else whole  # No such memory can have been saved.
         yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)

@@ -17,9 +17,10 @@ from ..ggml.executor import Brake, Executor
 from ..ggml.library import Handle
 from ..ggml.workspace import Work
 from ..modelfile import ModelFile
+from ..nn.tensor import ForwardError
 from ..plugins import Plugins
 from . import seeing
-from .binding import bind_encoder
+from .binding import bind_encoder, blaming
 from .fitting import Choice
 from .graph import Graph
 from .lowering import RULES, lower, settle
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 MOST_ASPECT = 200
 """How many times as long as the other one side of an image may be."""
 MOST_TOKENS = 1 << 16
+_MOST_PATCHES = 1 << 18
 _MOST_THREADS = 512
 _TENSORS_PER_OPERATION = 24
 
@@ -71,6 +73,7 @@ class Projector:
         changes |= {} if offload else {"device": ["none"], "rpc": []}
         options = options.model_copy(update=changes)
         with ModelFile(path) as file, ExitStack() as resources:
+            self._file = file
             self._encoder = encoder = bind_encoder(file, plugins)
             if min_tokens or max_tokens:
                 encoder.limit_tokens(min_tokens, max_tokens)
@@ -120,7 +123,8 @@ class Projector:
         result = np.empty((tile.rows * tile.columns, self.depth * self.width), np.float32)
         if not (self._compiled and self._compiled[0] == pixels.shape):
             self._compiled = None
-            self._compiled = pixels.shape, *self._compile(pixels.shape, result.shape)
+            with blaming(self._file):
+                self._compiled = pixels.shape, *self._compile(pixels.shape, result.shape)
         _, graph, work, output = self._compiled
         graph.fill_inputs(pixels)
         if not self._executor.compute(work, self._workspace, threads=self._threads):
@@ -187,15 +191,20 @@ class Projector:
     def _compile(
         self, pixels: tuple[int, ...], expected: tuple[int, ...]
     ) -> tuple[Graph, Work, Handle]:
+        if (patches := pixels[0] * pixels[1]) > _MOST_PATCHES:
+            raise InputError(
+                f"{self._file.path} makes {patches:,} patches of this image, and the limit is "
+                f"{_MOST_PATCHES:,}. Set --image-max-tokens, or use another file."
+            )
         culprit = f"The image encoder {type(self._encoder).__module__}"
         try:
             result = self._encoder.embed(nn.Tensor("pixels", (), pixels))
         except LlamaloomError:
             raise
         except Exception as error:
-            raise PluginError(f"{culprit} is broken: {error!r}.") from error
+            raise ForwardError(f"{culprit} failed: {error!r}.") from error
         if not isinstance(result, nn.Tensor) or result.shape != expected:
-            raise PluginError(f"{culprit} gave {result!r}, not embeddings of {expected}.")
+            raise ForwardError(f"{culprit} gave {result!r}, not embeddings of {expected}.")
         operations, stored = ancestors([result]), self._weights.tensors
         if unknown := {node.op for node in operations} - self._rules.keys():
             raise PluginError(f"{culprit} uses {', '.join(unknown)}, which is for language models.")

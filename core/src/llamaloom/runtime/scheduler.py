@@ -24,7 +24,7 @@ from ..hookspecs import Tokenizer
 from ..modelfile import ModelFile, Vocabulary
 from ..plugins import Plugins
 from .advice import idle_options, remedies
-from .binding import bind_model
+from .binding import bind_model, blaming
 from .fitting import Choice, Fitter, headroom
 from .layout import Layout
 from .machine import Machine, open_machine
@@ -56,7 +56,8 @@ def make_plan(
     model = bind_model(file, plugins, options.config_overrides())
     machine = open_machine(plugins, options)
     try:
-        plan = schedule(model, file, machine, options, measure)
+        with blaming(file):
+            plan = schedule(model, file, machine, options, measure)
         for message in (*machine.problems, *plan.warnings):
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
         if must_fit:

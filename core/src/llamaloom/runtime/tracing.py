@@ -9,6 +9,7 @@ from .. import nn
 from ..errors import LlamaloomError, PluginError
 from ..nn import Tensor
 from ..nn.module import calls
+from ..nn.tensor import ForwardError
 from .tallying import tallies_for
 
 # Each row of their result depends on the same row of their inputs, and on no other.
@@ -114,7 +115,7 @@ def _run(model: nn.Model, forward: Callable[[nn.Inputs], Any], tokens: int) -> A
     except LlamaloomError:
         raise
     except Exception as error:
-        raise PluginError(f"The forward pass of {_family(model)} is broken: {error!r}.") from error
+        raise ForwardError(f"The forward pass of {_family(model)} failed: {error!r}.") from error
 
 
 def _family(model: nn.Model) -> str:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ...errors import InputError
 from .reading import Source
-from .values import Row, as_text, encoded
+from .values import MOST_DEPTH, Row, as_text, encoded, repeated
 from .writing import Writer
 
 _BATCH_ROWS = 1024
@@ -23,9 +23,14 @@ def read_parquet(file: BinaryIO, name: str) -> tuple[Any, Iterator[Row]]:
     """Its schema, and its rows."""
     with _explained(name):
         reader = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    names = reader.schema_arrow.names
-    if len(set(names)) < len(names):
-        raise InputError(f"{name} has two columns named {max(names, key=names.count)!r}.")
+        names = reader.schema_arrow.names
+    if (twice := repeated(names)) is not None:
+        raise InputError(f"{name} has two columns named {twice!r}.")
+    types = [field.type for field in reader.schema_arrow]
+    for _ in range(MOST_DEPTH):
+        types = [kind.field(n).type for kind in types for n in range(kind.num_fields)]
+    if types:
+        raise InputError(f"{name} has a column that is nested more than {MOST_DEPTH} deep.")
 
     def rows() -> Iterator[Row]:
         before = 0

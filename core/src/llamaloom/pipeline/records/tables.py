@@ -2,13 +2,14 @@
 
 import csv
 import itertools
+import sys
 from collections.abc import Callable, Collection, Iterator
 
 from ...config.records import InputOptions
 from ...errors import InputError
 from .decoding import LONGEST_LINE
 from .layout import SAMPLE_LINES, Layout, find_layout, width
-from .values import Row
+from .values import Row, repeated
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
 
@@ -23,7 +24,8 @@ def read_table(
     fields: dict[str, None],
 ) -> Iterator[Row]:
     """The header's names are added to `fields`."""
-    sample = list(itertools.islice(lines, SAMPLE_LINES + (options.header_line or 0)))
+    sampled = min(SAMPLE_LINES + (options.header_line or 0), sys.maxsize)
+    sample = list(itertools.islice(lines, sampled))
     if not (layout := find_layout(sample, wanted, options, name)):
         return
     if any(line.strip() for line in sample[: layout.line - 1]) and not options.header_line:
@@ -32,11 +34,10 @@ def read_table(
     _, header, fault = next(rows)
     names = [cell.strip() for cell in header[: width(header)]]
     names = [one or f"column_{number}" for number, one in enumerate(names, 1)]
-    if fault or len(set(names)) < len(names):
-        twice = max(names, key=names.count)
+    if (twice := repeated(names)) or fault:
         fault = fault or f"Two columns are named {twice!r}. Rename one."
         raise InputError(f"{name}, line {layout.line}: {fault}")
-    unnamed = [one for one, cell in zip(names, header, strict=False) if not cell.strip()]
+    unnamed = {one for one, cell in zip(names, header, strict=False) if not cell.strip()}
     fields.update(dict.fromkeys(one for one in names if one not in unnamed))
     for line, cells, fault in rows:
         if not (used := width(cells)) or (cells == header and len(names) > 1):
@@ -52,8 +53,8 @@ def read_table(
                 f"that has {layout.delimiter!r} in it."
             )
         values = dict(zip(names, cells, strict=False))
-        for one in unnamed:
-            if values.get(one) == "":
+        for one in unnamed.intersection(values) if unnamed else ():
+            if not values[one]:
                 del values[one]
         yield Row(line, {"cells": cells} if fault else values, fault)
 

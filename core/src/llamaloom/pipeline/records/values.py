@@ -5,9 +5,11 @@ import datetime
 import decimal
 import json
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-_MOST_DEPTH = 64
+MOST_DEPTH = 64
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -39,8 +41,13 @@ def from_json(text: str) -> Any:
         value = _DECODER.decode(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    level = [value] * (text.count("[") + text.count("{") > _MOST_DEPTH)
-    for _ in range(_MOST_DEPTH):
+    return shallow(value, text)
+
+
+def shallow(value: Any, text: str) -> Any:
+    """The value that this JSON gave. It raises ValueError if that is too deep to be written."""
+    level = [value] * (text.count("[") + text.count("{") > MOST_DEPTH)
+    for _ in range(MOST_DEPTH):
         nested = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
         if not (level := [item for items in nested for item in items]):
             return value
@@ -79,13 +86,17 @@ def encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
 def _float(text: str) -> float:
     return number if repr(number := float(text)) == text else Number(text)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(made := dict(pairs)) < len(pairs):
-        twice = next(key for key, _ in pairs if made.pop(key, made) is made)
+        twice = repeated(key for key, _ in pairs)
         raise ValueError(f"it has the key {twice!r:.40} twice")
     return made
 
