@@ -6,11 +6,16 @@ from typing import Any
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from llamaloom.errors import ConstraintError
 from llamaloom.hookspecs import Sampler, SamplerContext, Stage
 
 from .choosing import Chooser, usual_tokens
 
-_LARK = re.compile(r"\s*(%llguidance\b|start\s*:(?!:=))")
+_LARK = re.compile(r"(?:\s|(?:#|//).*\n)*(%llguidance\b|start\s*:(?!:=))")
+# llguidance's matcher ignores the first, and the second would have to take tokens back.
+_UNHEEDED = re.compile(
+    r'(?m)^[ \t]*[\w-]+\[(?:[^\]\n]*,)?[ \t]*(temperature|stop(?![ \t]*=[ \t]*""))\b'
+)
 
 
 class Constraint(Sampler):
@@ -95,7 +100,12 @@ class Constraint(Sampler):
 
         if self.grammar is not None:
             text = self.grammar.removeprefix("\ufeff")
-            return text if _LARK.match(text) else gbnf_to_lark(text, context.tokenizer)
+            if not _LARK.match(text):
+                return gbnf_to_lark(text, context.tokenizer)
+            if found := _UNHEEDED.search(text):
+                instead = "suffix or lazy" if found[1] == "stop" else "the request's own option"
+                raise ConstraintError(f"A rule's {found[1]} cannot be enforced. Use {instead}.")
+            return text
         if self.json_schema is not None:
             return f"start: {_schema_to_lark(self.json_schema)}"
         if self.regex is not None:

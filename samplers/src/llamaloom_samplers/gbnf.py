@@ -6,12 +6,15 @@ is one. (llguidance's own translation makes a lexeme of each rule that it can.)
 """
 
 import graphlib
+import math
 import re
 from collections.abc import Iterator
 from typing import NoReturn
 
 from llamaloom.errors import ConstraintError, did_you_mean
 from llamaloom.hookspecs import Tokenizer
+
+from .lengths import Way, shortest_texts
 
 _WORD = re.compile(
     r"""(?P<space>\s+|\#[^\r\n]*) | (?P<rule>[\w-]+[ \t]*::=)
@@ -47,7 +50,7 @@ class _Translation:
                 self._fail(f"expected `name ::=`, not {self._word!r:.40}")
             name = self._next().removesuffix("::=").rstrip()
             self._bodies[self._number(name)] = self._alternatives(0)
-        defined = [n for n, i in self._numbers.items() if isinstance(n, str) and i in self._bodies]
+        defined = {n for n, i in self._numbers.items() if isinstance(n, str) and i in self._bodies}
         for name, at in {"root": 0, **self._used_at}.items():
             if name not in defined:
                 self._at = at
@@ -69,17 +72,14 @@ class _Translation:
         return shallow and not any("<[" in body for body in self._bodies.values())
 
     def _check_it_ends(self) -> None:
-        ways = {
-            number: [set(re.findall(r"@(\d+)\b(?![*?]|\{0)", way)) for way in body.split(" | ")]
-            for number, body in reversed(self._bodies.items())
-        }
-        ending: set[str] = set()
-        while found := [n for n, all_ in ways.items() if any(way <= ending for way in all_)]:
-            for number in found:
-                ending.add(str(number))
-                del ways[number]
+        def needed(way: str) -> Way:
+            return [(1, int(used)) for used in re.findall(r"@(\d+)\b(?![*?]|\{0)", way)]
+
+        rules = {n: list(map(needed, body.split(" | "))) for n, body in self._bodies.items()}
+        shortest = shortest_texts(rules)
         for name, number in reversed(self._numbers.items()):
-            if number in ways and isinstance(name, str) and (name in self._used_at or not number):
+            used = name in self._used_at or not number
+            if isinstance(name, str) and used and shortest[number] == math.inf:
                 self._at = self._used_at.get(name, 0)
                 self._fail(f"the rule {name!r} can never end")
 
@@ -121,10 +121,10 @@ class _Translation:
         return item
 
     def _count(self) -> str:
-        numbers = [int(digits[:9]) for digits in re.findall(r"\d+", self._word)]
+        numbers = list(map(float, re.findall(r"\d+", self._word)))
         if numbers != sorted(numbers) or max(numbers, default=0) > _MOST_COUNT:
-            self._fail(f"{self._word} needs counts that ascend, up to {_MOST_COUNT:,}")
-        return "".join(self._next().split())
+            self._fail(f"{self._word:.40} needs counts that ascend, up to {_MOST_COUNT:,}")
+        return re.sub(r"\s|\b0+(?=\d)", "", self._next())
 
     def _set(self, inside: str) -> str:
         negated = inside.startswith("^")

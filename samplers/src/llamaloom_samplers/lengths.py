@@ -3,30 +3,32 @@
 llguidance works out all that is forced at once, with no limit on its time or memory.
 """
 
+import heapq
 import json
 import math
 import re
-from collections import defaultdict, deque
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from llamaloom.errors import ConstraintError
 
 _MOST_CHARACTERS = 100_000
-_SIGNS = r"(?P<count>\{\s*\d*\s*(?:,\s*\d*\s*)?\}|[*+?])|(?P<sign>[()|&])"
+_COUNT = r"\{\s*(?:\d+\s*)?(?:,\s*(?:\d+\s*)?)?\}|[*+?]"
+# What is opened need not be closed, so that no text is searched twice.
 _PATTERN = re.compile(
-    rf"(?P<skip>(?<=\()\?(?:P?<\w+>|[a-z-]*:?)|(?<=[*+?}}])\?)|{_SIGNS}"
-    r"|\\[a-zA-Z]\{[^{}]*\}|\\.|\[(?:\\.|[^\]\\])*\]|.",
+    rf"(?P<skip>(?<=\()\?(?:P?<\w+>|[a-z-]*:?)|(?<=[*+?}}])\?)|(?P<count>{_COUNT})|(?P<sign>[()|&])"
+    r"|\\[a-zA-Z]\{[^{}]*\}|\\.|\[(?:\\.|[^\]\\])*\]?|.",
     re.DOTALL,
 )
 _LARK = re.compile(
-    r'(?P<skip>\s+|(?:#|//)[^\n]*)|(?P<text>"(?:\\.|[^"\\])*")|/(?P<pattern>(?:\\.|[^/\\])+)/'
-    r"|(?P<rule>[\w-]+)(?:\[[^\n]*?\])?[ \t]*:|(?P<name>[\w-]+)|(?P<json>%json\s*)"
-    rf"|{_SIGNS}|<[^<>]+>|.",
+    r'(?P<skip>\s+|(?:#|//)[^\n]*)|(?P<text>"(?:\\.|[^"\\])*"?)|/(?P<pattern>(?:\\.|[^/\\])+)/?'
+    r"|(?P<rule>[\w-]+)(?:\[[^\n]{0,200}?\])?[ \t]*:|(?P<name>[\w-]+)|(?P<json>%json\s*)"
+    rf"|(?P<count>{_COUNT}|~\s*\d+(?:\s*\.\.\s*\d+)?)|(?P<sign>[()|&])|<[^<>]+>|.",
     re.DOTALL,
 )
-_Way = list[tuple[int, Hashable]]
+Way = list[tuple[int, Hashable]]
 """Parts in a row, each with how often it must come. One that is not defined is a character."""
 
 
@@ -42,30 +44,40 @@ def check_lark(lark: str, what: str) -> None:
     parts.check(what)
 
 
+def shortest_texts(parts: Mapping[Any, list[Way]]) -> dict[Any, float]:
+    """Each part's length, or infinity. As in Dijkstra's search, the shortest are settled first."""
+    shortest = dict.fromkeys(parts, math.inf)
+    ways = [(part, way) for part, own in parts.items() for way in own]
+    unsettled = [{one for count, one in way if count > 0 and one in parts} for _, way in ways]
+    users = defaultdict(list)
+    for index, needed in enumerate(unsettled):
+        for one in needed:
+            users[one].append(index)
+    due = sorted((_length(way, shortest), n) for n, (_, way) in enumerate(ways) if not unsettled[n])
+    while due:
+        length, index = heapq.heappop(due)
+        if shortest[part := ways[index][0]] == math.inf:
+            shortest[part] = min(length, _MOST_CHARACTERS + 1)
+            for user in users[part]:
+                unsettled[user].remove(part)
+                if not unsettled[user]:
+                    heapq.heappush(due, (_length(ways[user][1], shortest), user))
+    return shortest
+
+
+def _length(way: Way, shortest: Mapping[Any, float]) -> float:
+    return sum(count * shortest.get(one, 1) for count, one in way if count > 0)
+
+
 class _Parts:
     def __init__(self) -> None:
-        self._ways: dict[Hashable, list[_Way]] = {}
+        self._ways: dict[Hashable, list[Way]] = {}
         self._pointers: dict[Hashable, str] = {}
 
     def check(self, what: str) -> None:
-        shortest = dict.fromkeys(self._ways, math.inf)
-
-        def lengths(part: Hashable) -> list[float]:
-            ways = self._ways[part]
-            return [sum(n * shortest.get(one, 1) for n, one in way if n > 0) for way in ways]
-
-        users = defaultdict(set)
-        for part, ways in self._ways.items():
-            for _, one in (item for way in ways for item in way):
-                users[one].add(part)
-        due = deque(reversed(self._ways))
-        while due:
-            part = due.popleft()
-            if (length := min(lengths(part))) < shortest[part]:
-                shortest[part] = min(length, _MOST_CHARACTERS + 1)
-                due += users[part]
-        for part in reversed(self._ways):
-            if (length := max(lengths(part))) > _MOST_CHARACTERS:
+        shortest = shortest_texts(self._ways)
+        for part, ways in reversed(self._ways.items()):
+            if (length := max(_length(way, shortest) for way in ways)) > _MOST_CHARACTERS:
                 where = f" at {self._pointers[part]}" if part in self._pointers else ""
                 fault = f"needs over {_MOST_CHARACTERS:,} characters"
                 fault = "can never end" if length == math.inf else fault
@@ -79,8 +91,9 @@ class _Parts:
             if kind == "rule":
                 groups = [self._define(found[kind])]
             elif kind == "count" and way:
-                least = re.match(r"\{\s*(\d{1,12})", word)
-                way[-1] = way[-1][0] * (int(least[1]) if least else word == "+"), way[-1][1]
+                least = re.match(r"[{~]\s*(\d+)", word)
+                times = _capped(float(least[1])) if least else word == "+"
+                way[-1] = _capped(way[-1][0] * times), way[-1][1]
             elif kind == "text":
                 way.append((len(word) - 2, None))
             elif kind == "pattern":
@@ -145,7 +158,7 @@ class _Parts:
             self._ways[scope, at] = [way]
         return whole
 
-    def _define(self, part: Hashable, pointer: str | None = None) -> list[_Way]:
+    def _define(self, part: Hashable, pointer: str | None = None) -> list[Way]:
         if pointer:
             self._pointers[part] = pointer
         self._ways[part] = [[]]
@@ -158,9 +171,11 @@ def _listed(value: Any) -> list[Any]:
 
 def _count(schema: dict[str, Any], key: str) -> int:
     value = schema.get(key)
-    return (
-        int(min(value, _MOST_CHARACTERS + 1)) if isinstance(value, int | float) and value > 0 else 0
-    )
+    return _capped(value) if isinstance(value, int | float) and value > 0 else 0
+
+
+def _capped(count: float) -> int:
+    return int(min(count, _MOST_CHARACTERS + 1))
 
 
 def _follow(reference: str, root: Any) -> Any:

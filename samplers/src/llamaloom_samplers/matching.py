@@ -2,30 +2,28 @@
 
 import functools
 import json
+import re
 import threading
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from llamaloom.errors import ConstraintError
 from llamaloom.hookspecs import Candidates, Guide, SamplerContext, Tokenizer
 
 from .lengths import check_lark
-from .stack import with_stack_for
+from .stack import LIMITS, with_stack_for
 from .truncation import likeliest
 
-# llguidance's own limits on the parser suit grammars whose lexemes are whole words.
-_LIMITS = LLParserLimits(
-    max_items_in_row=100_000,
-    step_max_items=10_000_000,
-    initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=5_000_000,
-    verbose_errors=False,
-)
+_T = TypeVar("_T")
 _MOST_TRIED = 200
 _MOST_FORCED = 256
 _MOST_DIGITS = 20  # In a row, in a JSON number. llguidance sets no limit.
+_AFTER_NUMBER = (b"", b",", b"]", b"}", b"\n", b"<")  # The first is a control token.
+_FRAME = "The grammar for these tools"
 _NAMES = {"json_schema": "JSON Schema", "regex": "regular expression", "choices": "list of choices"}
 _tries: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
 _making = threading.Lock()
@@ -43,33 +41,44 @@ class Matcher(Guide):
     """`frame` is the grammar of a whole reply, and `answer` that of its answer. One may be None."""
 
     _length: int
+    _taken: list[int]
     _forced: list[int] | None
     _digits: int
 
     def __init__(self, context: SamplerContext, *, answer: str | None, frame: str | None) -> None:
-        grammar = frame or answer or ""
+        self._grammar = frame or answer or ""
         if frame and answer:
             parts = [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": answer}]
-            grammar = json.dumps({"grammars": parts})
-        _check_lengths(frame or "", "The grammar for these tools")
-        self._fresh = _compile(grammar, context.tokenizer, "The grammar for these tools")
-        self.holds_answer, self._tokenizer, self._json = (
-            bool(answer),
-            context.tokenizer,
-            "%json" in grammar,
-        )
-        self._history, self._ends = context.history, sorted(context.tokenizer.end_tokens)
+            self._grammar = json.dumps({"grammars": parts})
+        _check_lengths(frame or "", _FRAME)
+        self.holds_answer, self._json = bool(answer), "%json" in self._grammar
+        self._tokenizer, self._history = context.tokenizer, context.history
+        self._ends = sorted(context.tokenizer.end_tokens)
         self._restart()
-        if answer and context.frame and (begun := context.frame.begun):
-            tokens = context.tokenizer.encode_exactly(begun)
-            if self._matcher.try_consume_tokens(tokens) < len(tokens):
-                raise ConstraintError(
-                    f"The last message, {begun!r:.60}, is not a start that the constraint allows."
-                )
+        begun = context.frame.begun if answer and context.frame else ""
+        if begun and not self._take(context.tokenizer.encode_exactly(begun)):
+            raise ConstraintError(
+                f"The last message, {begun!r:.60}, is not a start that the constraint allows."
+            )
 
     def __call__(self, candidates: Candidates) -> Candidates:
         if forced := self.forced():
             return Candidates(np.array(forced[:1], np.intp), np.zeros(1, np.float32), True)
+        return self._ask(self._allowed, candidates)
+
+    def forced(self) -> list[int]:
+        if self._length != len(self._history):
+            new, self._length = list(self._history[self._length :]), len(self._history)
+            if not (new and self._take(new)):
+                self._restart()  # A caller who feeds the tokens has gone on to another text.
+        if self._forced is None:
+            self._forced = self._ask(self._next_tokens)
+        return self._forced[:_MOST_FORCED]
+
+    def _next_tokens(self) -> list[int]:
+        return self._ends[:1] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+
+    def _allowed(self, candidates: Candidates) -> Candidates:
         if self._digits >= _MOST_DIGITS and (found := self._ending_number(candidates)):
             return found
         if self.needed and self.needed <= _MOST_TRIED and (found := self._try(candidates)):
@@ -78,31 +87,12 @@ class Matcher(Guide):
 
     def _masked(self, candidates: Candidates) -> Candidates:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
-        self._check()
         if candidates.ranked or len(candidates.ids) < len(allowed):
             allowed = allowed[candidates.ids]
         allowed &= candidates.logits > -np.inf
         if not allowed.any() and self._matcher.is_accepting() and self._ends:
             return Candidates(np.array(self._ends[:1], np.intp), np.zeros(1, np.float32), True)
         return candidates.take(allowed.nonzero()[0], ranked=candidates.ranked)
-
-    def forced(self) -> list[int]:
-        if self._length != len(self._history):
-            new = list(self._history[self._length :])
-            if new and self._matcher.try_consume_tokens(new) == len(new):
-                self._length, self._forced = len(self._history), None
-                for piece in map(self._tokenizer.piece, new if self._json else ()):
-                    digits = len(piece) - len(piece.rstrip(b"0123456789"))
-                    self._digits = digits + self._digits * (digits == len(piece))
-            else:  # A caller who feeds the tokens has gone on to another text.
-                self._check()
-                self._restart()
-        if self._forced is None:
-            self._check()
-            complete = self._matcher.is_stopped()
-            self._forced = self._ends[:1] if complete else self._matcher.compute_ff_tokens()
-            self._check()
-        return self._forced[:_MOST_FORCED]
 
     def _try(self, candidates: Candidates) -> Candidates | None:
         """Masks are slow where much is allowed, and there the likeliest tokens mostly are."""
@@ -122,20 +112,53 @@ class Matcher(Guide):
         if self._matcher.validate_tokens(self._tokenizer.encode_exactly('"')):
             return None
         allowed = self._masked(candidates)
-        pieces = map(self._tokenizer.piece, allowed.ids.tolist())
-        others = np.array([index for index, p in enumerate(pieces) if not p[:1].isdigit()], np.intp)
-        return allowed.take(others, ranked=allowed.ranked) if len(others) else None
+        starts = [self._tokenizer.piece(token)[:1] for token in allowed.ids.tolist()]
+        if not any(start in _AFTER_NUMBER for start in starts):
+            return None
+        others = np.array([n for n, start in enumerate(starts) if not start.isdigit()], np.intp)
+        return allowed.take(others, ranked=allowed.ranked)
+
+    def _take(self, tokens: list[int]) -> bool:
+        if not self._ask(self._consume, tokens):
+            return False
+        self._taken += tokens
+        self._forced = None
+        for piece in map(self._tokenizer.piece, tokens if self._json else ()):
+            digits = len(piece) - len(piece.rstrip(b"0123456789"))
+            self._digits = digits + self._digits * (digits == len(piece))
+        return True
+
+    def _consume(self, tokens: list[int]) -> bool:
+        if self._matcher.try_consume_tokens(tokens) == len(tokens):
+            return True
+        self._matcher.compute_bitmask()  # Only a mask tells a spent lexer from a wrong token.
+        return False
 
     def _restart(self) -> None:
-        self._matcher, self._length = self._fresh.deep_copy(), len(self._history)
+        self._matcher = _compile(self._grammar, self._tokenizer, _FRAME).deep_copy()
+        self._length, self._taken = len(self._history), []
         self._forced, self._digits = None, 0
 
-    def _check(self) -> None:
+    def _ask(self, question: Callable[..., _T], *arguments: object) -> _T:
+        """llguidance raises nothing. A matcher that has failed allows an end, for good."""
+        answer = question(*arguments)
+        if self._matcher.is_error() and self._drop_spent_lexer():
+            self._matcher = _compile(self._grammar, self._tokenizer, _FRAME).deep_copy()
+            if self._consume(self._taken):
+                answer = question(*arguments)
         if self._matcher.is_error():
+            self._drop_spent_lexer()
             cause = self._matcher.get_error().partition("\n")[0]
             if cause == "NoExtensionBias":
                 cause = "no token of this model can come next"
             raise ConstraintError(f"The constraint cannot be enforced here: {cause}. Simplify it.")
+        return answer
+
+    def _drop_spent_lexer(self) -> bool:
+        """The limits on a lexer count the work of all answers that have shared it."""
+        if spent := self._matcher.get_error().startswith(("lexer error", "panic")):
+            _cached.cache_clear()
+        return spent
 
 
 def _compile(grammar: str, tokenizer: Tokenizer, what: str) -> LLMatcher:
@@ -153,7 +176,7 @@ def _compile(grammar: str, tokenizer: Tokenizer, what: str) -> LLMatcher:
 @functools.lru_cache(maxsize=16)
 def _cached(grammar: str, trie: LLTokenizer) -> LLMatcher:
     return with_stack_for(
-        grammar, "The grammar", lambda: LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+        grammar, "The grammar", lambda: LLMatcher(trie, grammar, log_level=0, limits=LIMITS)
     )
 
 
@@ -179,11 +202,16 @@ class _Spelling:
     @functools.cached_property
     def tokens(self) -> list[bytes]:
         special, size = set(self.special_token_ids), len(self._tokenizer.vocabulary.tokens)
-        return [b"<[%d]>" % t if t in special else self._tokenizer.piece(t) for t in range(size)]
+        return [self._name(t) if t in special else self._tokenizer.piece(t) for t in range(size)]
 
     @property
     def special_token_ids(self) -> list[int]:
         return sorted(self._tokenizer.control_tokens | self._tokenizer.end_tokens)
+
+    def _name(self, token: int) -> bytes:
+        """What a grammar in Lark may call it."""
+        spelling = self._tokenizer.piece(token, special=True)
+        return spelling if re.fullmatch(rb"<[^<>\s]+>", spelling) else b"<[%d]>" % token
 
     def __call__(self, data: bytes) -> list[int]:
         return self._tokenizer.encode_exactly(data.decode(errors="surrogateescape"))

@@ -1,7 +1,7 @@
 """Prepares a JSON Schema for llguidance, and finds the part of it that llguidance refuses."""
 
-import copy
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from llamaloom.errors import ConstraintError, LlamaloomWarning, did_you_mean
 
 from .lengths import check_schema
-from .stack import with_stack_for
+from .stack import LIMITS, with_stack_for
 
 Schema = dict[str, Any]
 # With one way to write the space between values, a key and all around it are forced.
@@ -19,15 +19,16 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINED = ("allOf", "anyOf", "oneOf")
 _NESTED = (*_COMBINED, "items", "prefixItems", "additionalItems", "additionalProperties")
-_LIMITS = "minLength maxLength minItems maxItems minimum maximum pattern required properties enum"
+_KNOWN = "minLength maxLength minItems maxItems minimum maximum pattern required properties enum"
 _NOTE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 """Those that every string has."""
 _MOST_DEPTH, _MOST_SUSPECTS = 50, 500
+_LARGEST = 2**63 - 1024  # llguidance reads a bound as a double, and then as a 64-bit integer.
 
 
 def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
-    schema = copy.deepcopy(schema)
-    parts = list(_parts(schema, "#", what))
+    schema = _copied(schema, what)
+    parts = list(_parts(schema, "#"))
     # Closing one of the objects that are merged would rule out the others' keys.
     merged = any(
         len(part.get("allOf") or ()) > 1
@@ -36,10 +37,8 @@ def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
         if isinstance(part.get("allOf", []), list)
     )
     for path, part in parts:
-        if part.get("uniqueItems") is False:
-            del part["uniqueItems"]
-        if part.get("format") in _NOTE_FORMATS:
-            del part["format"]
+        _drop_notes(part)
+        _fit_numbers(part, f"{what} cannot be enforced at {path}")
         if not merged and _may_close(part):
             part.setdefault("additionalProperties", False)
         for key in part:
@@ -60,21 +59,58 @@ def schema_to_lark(schema: Schema, what: str = "The JSON Schema") -> str:
     return f"%json {json.dumps(schema)}"
 
 
-def _parts(schema: object, path: str, what: str) -> Iterator[tuple[str, Schema]]:
-    """Each with its JSON pointer, and before those within it."""
-    if path.count("/") > 2 * _MOST_DEPTH:
+def _copied(value: Any, what: str, depth: int = 0) -> Any:
+    if depth > 2 * _MOST_DEPTH:
         raise ConstraintError(f"{what} is nested more than {_MOST_DEPTH} deep. Use $ref.")
+    if isinstance(value, dict):
+        return {key: _copied(item, what, depth + 1) for key, item in value.items()}
+    return [_copied(item, what, depth + 1) for item in value] if isinstance(value, list) else value
+
+
+def _parts(schema: object, path: str) -> Iterator[tuple[str, Schema]]:
+    """Each with its JSON pointer, and before those within it."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            yield from _parts(item, f"{path}/{index}", what)
+            yield from _parts(item, f"{path}/{index}")
     elif isinstance(schema, dict):
         yield path, schema
         for key, value in schema.items():
             if key in _NAMED and isinstance(value, dict):
                 for name, item in value.items():
-                    yield from _parts(item, f"{path}/{key}/{name}", what)
+                    yield from _parts(item, f"{path}/{key}/{name}")
             elif key in _NESTED:
-                yield from _parts(value, f"{path}/{key}", what)
+                yield from _parts(value, f"{path}/{key}")
+
+
+def _drop_notes(part: Schema) -> None:
+    """Keywords that rule nothing out, but which llguidance would refuse."""
+    # It would also ignore the keywords that are newer than the draft which this names.
+    part.pop("$schema", None)
+    if part.get("uniqueItems") is False:
+        del part["uniqueItems"]
+    if part.get("format") in _NOTE_FORMATS:
+        del part["format"]
+    if part.get("propertyNames") in (True, {}, {"type": "string"}):
+        del part["propertyNames"]
+
+
+def _fit_numbers(part: Schema, where: str) -> None:
+    """A bound that llguidance cannot hold moves inwards. Such a constant would come out wrong."""
+    for key, sign in (
+        ("maximum", 1),
+        ("exclusiveMaximum", 1),
+        ("minimum", -1),
+        ("exclusiveMinimum", -1),
+    ):
+        if isinstance(bound := part.get(key), int | float) and abs(bound) > 2**53:
+            near = float(max(min(sign * bound, _LARGEST), -1e308))
+            part[key] = sign * (math.nextafter(near, -math.inf) if near > sign * bound else near)
+    values = [part.get("const"), part.get("enum")]
+    for value in values:
+        if isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and (abs(value) > _LARGEST or float(value) != value):
+            raise ConstraintError(f"{where}: {value!r:.40} has too many digits. Make it a string.")
 
 
 def _may_close(part: Schema) -> bool:
@@ -88,7 +124,7 @@ def _may_close(part: Schema) -> bool:
 def _misspelt(key: str) -> str | None:
     if key == "schema":
         return " Give the schema itself, or OpenAI's wrapper as response_format."
-    for known in _LIMITS.split():
+    for known in _KNOWN.split():
         if key != known and sorted(key.lower().replace("_", "")) == sorted(known.lower()):
             return did_you_mean(key, [known])
     return None
@@ -97,6 +133,6 @@ def _misspelt(key: str) -> str | None:
 def _problem(schema: Schema, what: str) -> str:
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
     failed, messages = with_stack_for(
-        grammar, what, lambda: LLMatcher.validate_grammar_with_warnings(grammar)
+        grammar, what, lambda: LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     )
     return messages[0].strip() if failed else ""
