@@ -154,6 +154,48 @@ def test_a_small_call_does_not_wait_for_all_of_a_large_one():
     assert sum(request.ended for request in large.jobs) <= 4
 
 
+class Watched(Call):
+    """It counts how often the batcher looks at any call."""
+
+    looks = 0
+
+    def __getattribute__(self, name):
+        Watched.looks += 1
+        return super().__getattribute__(name)
+
+    def __hash__(self):
+        Watched.looks += 1
+        return id(self)
+
+
+@pytest.mark.parametrize("shared", [0, 40])
+def test_the_work_on_a_queue_grows_in_step_with_it(shared):
+    def looks(count):
+        batcher, Watched.looks = Batcher(Runner(200)), 0
+        calls = [Watched([Request([1] * shared + [n], 2)]) for n in range(count)]
+        for call in calls:
+            batcher.add(call)
+        for call in calls[::-1]:
+            batcher.step()
+            call.cancel()
+        drain(batcher)
+        assert all(call.jobs[0].ended == 1 for call in calls)
+        return Watched.looks
+
+    assert looks(3000) < 12 * looks(300)
+
+
+def test_a_waiting_job_that_fails_to_finish_fails_only_its_call():
+    batcher, bad = Batcher(Runner(200)), Request([1], 3)
+    bad.finish = lambda: 1 / 0
+    (failing := add(batcher, bad, Request([2], 3))).cancel()
+    add(batcher, good := Request([3], 3))
+    drain(batcher)
+    assert (failing.left, good.seen) == (0, good.expected())
+    with pytest.raises(ZeroDivisionError):
+        list(failing)
+
+
 def test_the_least_recently_used_prefix_goes_first():
     batcher = Batcher(Runner(8))
     reused = []

@@ -19,6 +19,7 @@ from .sequences import Running, Sequences
 _STALL_SECONDS = 0.2
 _LEAST_CHUNK = 32
 _LEAST_SPARED = 8
+_MOST_DEFERRED = 256  # Calls that later ones may pass while a start that they share is computed.
 _MOST_LOGIT_ROWS = 128  # Of one job in one step. A row has up to a megabyte.
 
 
@@ -37,6 +38,7 @@ class Batcher:
         self.on_step: Callable[[int], None] = lambda _: None
         """It is told how many jobs each step had."""
         self._waiting: OrderedDict[Call, deque[Job]] = OrderedDict()
+        self._abandoned: deque[Call] = deque()  # Any thread appends. No step walks the queue.
         self._running: list[Running] = []  # Oldest first.
         self._deferred: dict[Call, tuple[Running, int]] = {}  # Until that one has this length.
         self._turns: dict[tuple[str, ...], int] = {}  # The last step that read these results.
@@ -55,11 +57,14 @@ class Batcher:
         if self.idle:
             self._woken = self._steps
         self._waiting[call] = deque(call.jobs)
+        call.on_abandon = self._abandoned.append
+        if call.cancelled:
+            self._abandoned.append(call)
 
     def step(self) -> None:
         self._runner.brake.set(False)
         self._drop_cancelled()
-        if self._waiting:
+        if self._waiting and self._has_place():
             self._admit()
         while self._running:
             shares = self._share_out()
@@ -87,23 +92,25 @@ class Batcher:
                 call.end(job, error)
 
     def _drop_cancelled(self) -> None:
+        while self._abandoned:
+            self._deferred.pop(call := self._abandoned.popleft(), None)
+            for job in self._waiting.pop(call, ()):
+                try:
+                    job.finish()
+                except BaseException as error:
+                    call.end(job, error)
+                else:
+                    call.end(job)
         for running in [r for r in self._running if r.job.call.cancelled]:
             self._end(running)
-        for call in [call for call in self._waiting if call.cancelled]:
-            self._deferred.pop(call, None)
-            for job in self._waiting.pop(call):
-                job.finish()
-                call.end(job)
 
     def _admit(self) -> None:
-        if not self._has_place():
-            return
-        turns = deque(self._waiting)
-        while turns and self._has_place():
-            call = turns.popleft()
+        for call, (other, length) in list(self._deferred.items()):
+            if other.length >= length or other not in self._running:
+                del self._deferred[call]
+        while self._has_place() and len(self._deferred) < min(len(self._waiting), _MOST_DEFERRED):
+            call = next(call for call in self._waiting if call not in self._deferred)
             jobs = self._waiting[call]
-            if self._still_deferred(call):
-                continue
             prefix, matched = self.sequences.find(jobs[0])
             if awaited := self._worth_awaiting(jobs[0], prefix.length):
                 self._deferred[call] = awaited
@@ -116,7 +123,6 @@ class Batcher:
             self._running.append(new := Running(jobs.popleft()))
             if jobs:
                 self._waiting.move_to_end(call)
-                turns.append(call)
             else:
                 del self._waiting[call]
             try:
@@ -133,14 +139,6 @@ class Batcher:
         if self._plan.causal:
             return len(self._running) < self._plan.parallel
         return sum(running.left for running in self._running) < self._plan.batch
-
-    def _still_deferred(self, call: Call) -> bool:
-        if call in self._deferred:
-            other, length = self._deferred[call]
-            if other.length < length and other in self._running:
-                return True
-            del self._deferred[call]
-        return False
 
     def _worth_awaiting(self, job: Job, known: int) -> tuple[Running, int] | None:
         """A running prompt that is about to compute a page or more of this one, and up to where.

@@ -1,5 +1,6 @@
 """One answer to one prompt."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Container, Sequence
@@ -20,7 +21,7 @@ from .pictures import Picture
 from .replies import Parts, Reply, ReplyForm
 from .results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from .sampling import SamplerChain
-from .text import TextStream
+from .text import Stops, TextStream
 
 _LONGEST_OPENING = 16
 
@@ -75,14 +76,17 @@ def generations(
     encodes = model.runner.plan.encodes
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
+    stops_with = functools.cache(lambda *more: Stops([*options.stop, *more]))
     for number, prompt in enumerate(prompts):
+        stops = stops_with(*prompt.reply.stop) if prompt.reply else stops_with()
         own = _for_pictures(recipe) if prompt.pictures else recipe
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
         shown = prompt.tokens[:1] if own.options.context_shift else prompt.tokens
         model.check_length(shown, what=what, spare=(options.max_tokens != 0) + encodes)
         for choice in range(options.n):
             seed = options.seed if options.seed is None or not choice else [options.seed, choice]
-            made.append(Generation(model, prompt, own, len(made), np.random.default_rng(seed)))
+            random = np.random.default_rng(seed)
+            made.append(Generation(model, prompt, own, stops, len(made), random))
     return made
 
 
@@ -112,6 +116,7 @@ class Generation(Job):
         model: LoadedModel,
         prompt: Prompt,
         recipe: Recipe,
+        stops: Stops,
         index: int,
         random: np.random.Generator,
     ) -> None:
@@ -133,7 +138,7 @@ class Generation(Job):
             model.tokenizer, self._history, random, form.frame if form else None, options.min_keep
         )
         self._choose = SamplerChain(recipe.samplers, sampling)
-        self._text, self._sent = TextStream([*options.stop, *(form.stop if form else ())]), 0
+        self._text, self._sent = TextStream(stops), 0
         self._reply = Reply(form, constrained=self._choose.constrained)
         self._shown = form.shown if form else ()
         self._due: list[int] = []  # Tokens that the model has no say in.
@@ -238,6 +243,7 @@ class Generation(Job):
         return usage, Timings(started - made, first - started, ended - first)
 
     def finish(self) -> None:
+        del self._choose  # It may hold logits and a parser, and a long call keeps all its jobs.
         rest = self._text.push(b"", final=True)
         if self._text.stopped:
             length = self._sent + len(rest)

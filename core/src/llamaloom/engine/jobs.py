@@ -98,6 +98,7 @@ class Call:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
         self.cancelled = False
+        self.on_abandon: Callable[[Call], None] = lambda _: None
         self.on_cancel: Callable[[], None] = lambda: None
         self.on_end: Callable[[Call], None] = lambda _: None
         self._left, self._process = len(jobs), os.getpid()
@@ -123,8 +124,14 @@ class Call:
     def cancel(self) -> None:
         """Any thread may call this at any time."""
         if self._left and not self.cancelled:
-            self.cancelled = True
+            self.abandon()
             self.on_cancel()
+
+    def abandon(self) -> None:
+        """Cancel it from the next step on. This touches no native memory, so a finalizer may."""
+        if self._left and not self.cancelled:
+            self.cancelled = True
+            self.on_abandon(self)
 
     def post(self, event: object) -> None:
         self._events.put(event)
@@ -134,9 +141,10 @@ class Call:
     def end(self, job: Job, error: BaseException | None = None) -> None:
         """The batcher has let go of the job. An error cancels the others."""
         del job.call
-        if error and not self._error:
-            self._error, self.cancelled = error, True
         self._left -= 1
+        if error and not self._error:
+            self._error = error
+            self.abandon()
         if not self._left:
             self.on_end(self)
             self.post(_END)
@@ -165,7 +173,7 @@ class Call:
             try:
                 loop.call_soon_threadsafe(posted.set)
             except RuntimeError:  # The loop was closed, so nobody listens.
-                self.cancelled = True
+                self.abandon()
 
         if self._wake:
             raise InputError("Another task is reading this stream. Give each its own.")

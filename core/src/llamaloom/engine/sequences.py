@@ -98,19 +98,19 @@ class Sequences:
         if self._table.slots.used <= self._runner.plan.kept_pages:
             return
         most = len(self._held(running)) + self._runner.plan.kept_pages
-        while self._table.slots.used > most and self.cache.evict_page():
-            pass
+        self.cache.evict_until(lambda: self._table.slots.used <= most)
 
     def make_room(self, counts: Mapping[int, int]) -> bool:
         """Evict until these sequences can each take their count of tokens, if that is enough."""
         table, cache = self._table, self.cache
         while table.recurrent and table.states.free < len(counts) and cache.evict_state():
             pass
-        while table.needed(counts) > table.free_pages:
-            # Forgetting a page that is in use frees none, but may save a copy or bare its parent.
-            if not (cache.evict_page() or cache.evict_page(shared=True)):
-                return False
-        return True
+
+        def fit() -> bool:
+            return table.needed(counts) <= table.free_pages
+
+        # Forgetting a page that is in use frees none, but may save a copy or bare its parent.
+        return fit() or cache.evict_until(fit) or cache.evict_until(fit, shared=True)
 
     def _restore(self, new: Running, memory: Memory, length: int) -> None:
         table = self._table

@@ -1,16 +1,46 @@
 """Turns a stream of tokens' bytes into text that is safe to show."""
 
+import bisect
 import codecs
 from collections.abc import Iterable
+
+
+class Stops:
+    """Stop strings, which many answers may share. Their number hardly slows a search."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self._all = frozenset(filter(None, texts))
+        self._sorted, self._lengths = sorted(self._all), sorted({len(one) for one in self._all})
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def first(self, text: str, searched: int) -> tuple[int, str] | None:
+        """The earliest in the text, with its place. None ends within the `searched` characters."""
+        found = [
+            (end - length, text[end - length : end])
+            for length in self._lengths[: bisect.bisect(self._lengths, len(text))]
+            for end in range(max(searched + 1, length), len(text) + 1)
+            if text[end - length : end] in self._all
+        ]
+        return min(found, default=None)
+
+    def begun(self, text: str) -> int:
+        """Where the longest ending of the text starts that one of them begins with."""
+        for start in range(len(text)):
+            at = bisect.bisect_left(self._sorted, ending := text[start:])
+            if at < len(self._sorted) and self._sorted[at].startswith(ending):
+                return start
+        return len(text)
 
 
 class TextStream:
     """Holds back a character until its last byte, and text while it might become a stop string."""
 
-    def __init__(self, stop: Iterable[str] = ()) -> None:
+    def __init__(self, stops: Stops) -> None:
         self.stopped = ""
         """The stop string that ended it, if one has."""
-        self._stop = [text for text in stop if text]
+        self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.latest = ""
@@ -26,18 +56,12 @@ class TextStream:
         if self.stopped:
             return ""
         self.latest = self._decoder.decode(piece, final)
+        if not self._stops:
+            return self.latest
         text = self._held + self.latest
-        if found := [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]:
-            end, self.stopped = min(found)
+        if found := self._stops.first(text, len(self._held)):
+            end, self.stopped = found
             return text[:end]
-        certain = len(text) if final or not self._stop else self._possible_stop(text)
+        certain = len(text) if final else self._stops.begun(text)
         self._held = text[certain:]
         return text[:certain]
-
-    def _possible_stop(self, text: str) -> int:
-        """Where the longest ending starts that a stop string begins with."""
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self._stop):
-                return start
-        return len(text)

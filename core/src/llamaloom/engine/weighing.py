@@ -15,7 +15,7 @@ class _Path(Job):
 
     def __init__(self, opening: list[int], path: list[int]) -> None:
         super().__init__(opening + path, range(len(opening) - 1, len(opening) + len(path)))
-        self.path, self._first = path, len(opening) - 1
+        self._first = len(opening) - 1
         self.choices: dict[tuple[int, ...], float] = {}
         """Each one's log-probability."""
 
@@ -40,18 +40,24 @@ class Weighing:
         opening = prompt if start is None else [*prompt, start]
         model.check_length(prompt, what="The prompt", spare=max(map(len, choices)) + 1)
         self.jobs: list[_Path] = []
-        for choice in sorted(choices, key=len, reverse=True):
-            job = next((j for j in self.jobs if j.path[: len(choice) - 1] == choice[:-1]), None)
-            if job is None:
-                self.jobs.append(job := _Path(opening, choice[:-1]))
+        along: dict[tuple[int, ...], _Path] = {}  # The first job whose path starts so.
+        for choice in sorted(self._choices, key=len, reverse=True):
+            if choice[:-1] not in along:
+                self.jobs.append(job := _Path(opening, list(choice[:-1])))
                 job.source = 0 if start is None else len(prompt)
-            job.choices[tuple(choice)] = 0.0
+                for length in range(len(choice)):
+                    along.setdefault(choice[:length], job)
+            along[choice[:-1]].choices[choice] = 0.0
 
     def probabilities(self) -> list[float]:
         """They add up to 1. An answer that starts with two choices counts for the longer."""
         measured = {choice: n for job in self.jobs for choice, n in job.choices.items()}
         peak, own = max(measured.values()), dict[tuple[int, ...], float]()
+        longer = dict.fromkeys(measured, 0.0)
         for choice in sorted(measured, key=len, reverse=True):
-            longer = sum(n for other, n in own.items() if other[: len(choice)] == choice)
-            own[choice] = max(0.0, float(np.exp(measured[choice] - peak)) - longer)
-        return [own[choice] / sum(own.values()) for choice in self._choices]
+            own[choice] = max(0.0, float(np.exp(measured[choice] - peak)) - longer[choice])
+            for length in range(1, len(choice)):
+                if choice[:length] in longer:
+                    longer[choice[:length]] += own[choice]
+        total = sum(own.values())
+        return [own[choice] / total for choice in self._choices]

@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 
 from ..errors import InputError, QueueFullError
@@ -23,7 +24,7 @@ class Worker:
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
-        self._arrived: list[Call] = []
+        self._arrived: deque[Call] = deque()
         self._open: set[Call] = set()
         self._forget = self._closed = False
         _workers.add(self)
@@ -90,7 +91,7 @@ class Worker:
                 if self._thread is not threading.current_thread():
                     return  # Ctrl-C came while it was being started.
                 while self._arrived:
-                    batcher.add(self._arrived.pop(0))
+                    batcher.add(self._arrived.popleft())
                 if self._closed:
                     batcher.fail_all(closed())
                     self._runner.close()

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from .pages import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
@@ -125,6 +125,20 @@ class PrefixCache:
                 return True
         return False
 
+    def evict_until(self, enough: Callable[[], bool], *, shared: bool = False) -> bool:
+        """Forget the least recent pages that no sequence holds. With `shared`, any will do."""
+        holders, nodes, passed = self._table.slots.holders, self._nodes, list[_Node]()
+        while not (done := enough()) and len(passed) < len(nodes):
+            node = next(iter(nodes))
+            if not node.children and (shared or holders(node.page) == 1):
+                self._remove(node)
+                continue
+            nodes.move_to_end(node)  # So that each is looked at once.
+            passed.append(node)
+        for node in reversed(passed):
+            nodes.move_to_end(node, last=False)
+        return done
+
     def evict_state(self) -> bool:
         if not self._states:
             return False
@@ -132,8 +146,7 @@ class PrefixCache:
         return True
 
     def clear(self) -> None:
-        while self.evict_page(shared=True):
-            pass
+        self.evict_until(lambda: False, shared=True)
 
     def _child(self, parent: _Node, key: _Key, page: int) -> _Node:
         length, near = parent.nearest(key)
