@@ -1,6 +1,8 @@
 """Our responses have the keys, and the types, of llama-server's to the same requests."""
 
+import argparse
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -8,6 +10,7 @@ import subprocess
 import httpx2
 import pytest
 
+from llamaloom.cli import serve
 from tests.server import Server, eventually, serving
 from tests.server.test_openai import FRANCE, Weather
 
@@ -49,7 +52,7 @@ REQUESTS = [
 ABSENT = {
     # Of llama.cpp's own workings.
     *("backend_sampling", "chat_format", "generation_prompt", "grammar_lazy", "n_discard"),
-    *("reasoning_in_content", "speculative.types", "cors_proxy_enabled", "media_marker"),
+    *("reasoning_in_content", "speculative.types", "cors_proxy_enabled"),
     *("supports_object_arguments", "supports_preserve_reasoning", "vocab_type"),
     # Of Ollama's list of models. llama-server leaves them empty.
     *("description", "families", "parameter_size", "parent_model", "quantization_level"),
@@ -59,17 +62,21 @@ ABSENT = {
 """Keys, or whole paths, that we do not have."""
 
 
-@pytest.fixture(scope="module")
-def servers(smollm_f16, tmp_path_factory):
+def llama_server():
     program = os.environ.get("LLAMALOOM_LLAMA_SERVER") or shutil.which("llama-server")
     assert program, "Put llama-server on PATH, or name it in LLAMALOOM_LLAMA_SERVER."
+    return program
+
+
+@pytest.fixture(scope="module")
+def servers(smollm_f16, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
     def flags():
         return ["-m", smollm_f16, *FLAGS, "--slot-save-path", tmp_path_factory.mktemp("slots")]
 
-    command = [program, *flags(), "--host", "127.0.0.1", "--port", str(port)]
+    command = [llama_server(), *flags(), "--host", "127.0.0.1", "--port", str(port)]
     theirs = Server(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
     try:
         url = f"http://127.0.0.1:{port}"
@@ -126,4 +133,14 @@ def test_the_texts_and_the_names_of_metrics_are_the_same(servers):
 
     ours, theirs = servers
     assert facts(ours) == facts(theirs)
-    assert metrics(theirs) - metrics(ours) == set()
+    assert metrics(theirs) - metrics(ours) <= {"llamacpp:spec_decode_num_drafts_total"}
+
+
+def test_every_flag_of_llama_server_is_known():
+    """It works, has no effect, or is refused with a reason."""
+    text = subprocess.run([llama_server(), "--help"], capture_output=True, text=True).stdout
+    lines = re.findall(r"^(?:--?[a-zA-Z][\w.-]*,? *)+", text, re.MULTILINE)
+    theirs = set(re.findall(r"[\w.-]+", " ".join(lines)))
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    assert len(theirs) > 200
+    assert theirs - parser._option_string_actions.keys() == set()

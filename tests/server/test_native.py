@@ -152,6 +152,8 @@ def test_a_slot_is_saved_erased_and_restored_after_a_restart(any_file, tmp_path)
             False,
             5,
         )
+        assert (idle["n_decoded"], used["n_decoded"], used["n_prompt_tokens"]) == (0, 5, 80)
+        assert used["next_token"] == [{"has_next_token": False, "n_remain": 0, "n_decoded": 5}]
         saved = server.ok("/slots/1?action=save", filename="chat.bin")
         assert saved["n_written"] == (tmp_path / "chat.bin").stat().st_size
         assert server.ok("/slots/1?action=erase")["n_erased"] == saved["n_saved"] >= 84

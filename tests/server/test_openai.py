@@ -6,8 +6,9 @@ import numpy as np
 import openai
 import pydantic
 import pytest
-from openai.types.chat import ChatCompletion
-from openai.types.responses import Response
+from openai.types import ErrorObject
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.checkpoints import reference_logits, save_bert
 from tests.models import converted
@@ -99,6 +100,8 @@ def test_reasoning_has_a_place_of_its_own(thinking_server):
         asked = {"model": "", "messages": FRANCE, "extra_body": more}
         message = client.chat.completions.create(**asked).choices[0].message
         assert message.content == "yes" and message.reasoning_content
+        usage = client.chat.completions.create(**asked).usage
+        assert 0 < usage.completion_tokens_details.reasoning_tokens <= usage.completion_tokens
         deltas = [c.choices[0].delta for c in client.chat.completions.create(**asked, stream=True)]
         thought = "".join(getattr(delta, "reasoning_content", "") for delta in deltas)
         assert thought == message.reasoning_content
@@ -245,3 +248,104 @@ def test_what_has_no_effect_is_reported_and_what_cannot_be_done_refused(client):
     ]:
         with pytest.raises(openai.BadRequestError, match=said):
             create(**asked | change)
+
+
+def test_errors_have_openais_codes_and_name_their_parameter(client):
+    asked = {"model": "", "messages": FRANCE}
+    for change, code, param in [
+        ({"messages": [{"role": "user", "content": "a " * 3000}]}, "context_length_exceeded", None),
+        ({"top_logprobs": -1}, None, "top_logprobs"),
+        ({"moderation": {"model": "any"}}, "unsupported_parameter", "moderation"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as caught:
+            client.chat.completions.create(**asked | change)
+        error = ErrorObject.model_validate(caught.value.body)
+        assert (error.code, error.param) == (code, param) and caught.value.request_id
+    with pytest.raises(openai.NotFoundError, match="not stored"):
+        client.responses.retrieve("resp_1")
+
+
+def test_every_part_of_a_stream_is_valid_by_the_clients_types(smollm_server):
+    asked = {"messages": FRANCE, "max_tokens": 3, "logprobs": True, "service_tier": "auto"}
+    *parts, last = smollm_server.events(
+        "/v1/chat/completions", **asked, stream_options={"include_usage": True}
+    )
+    assert all(part["usage"] is None for part in parts) and last["choices"] == []
+    assert {ChatCompletionChunk.model_validate(p).service_tier for p in [*parts, last]} == {
+        "default"
+    }
+
+    tools = [{"type": "function", "name": "f", "parameters": Weather.model_json_schema()}]
+    asked = {"input": WEATHER, "temperature": 0, "max_output_tokens": 2, "top_logprobs": 1}
+    called = {"tools": tools, "tool_choice": "required", "max_output_tokens": 40}
+    read = pydantic.TypeAdapter(ResponseStreamEvent).validate_python
+    for more, status in ({}, "incomplete"), (called, "completed"):
+        *_, done, end = map(read, smollm_server.events("/v1/responses", **asked | more))
+        assert done.item == end.response.output[-1]
+        assert done.item.status == end.response.status == status
+        assert (end.response.completed_at is None) == (status == "incomplete")
+
+
+def test_the_old_functions_get_the_old_form(client):
+    function = {"name": "weather", "parameters": Weather.model_json_schema()}
+    asked = {"model": "", "messages": WEATHER, "temperature": 0, "functions": [function]}
+    asked["function_call"] = {"name": "weather"}
+    [choice] = client.chat.completions.create(**asked).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    parts = [part.choices[0] for part in client.chat.completions.create(**asked, stream=True)]
+    calls = [part.delta.function_call for part in parts if part.delta.function_call]
+    assert "".join(call.arguments for call in calls) == choice.message.function_call.arguments
+    assert parts[-1].finish_reason == "function_call"
+
+
+def test_allowed_tools_narrow_the_choice(client):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("weather", "zebra")]
+    asked = {"model": "", "temperature": 0, "parallel_tool_calls": False}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    chat = client.chat.completions.create(
+        messages=WEATHER, tools=tools, tool_choice=choice, **asked
+    )
+    assert [call.function.name for call in chat.choices[0].message.tool_calls] == ["zebra"]
+    flat = [{"type": "function", **tool["function"]} for tool in tools]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": flat[1:]}
+    response = client.responses.create(input=WEATHER, tools=flat, tool_choice=choice, **asked)
+    assert [item.name for item in response.output] == ["zebra"]
+
+
+def test_best_of_keeps_the_likeliest_answers(client):
+    asked = {"model": "", "prompt": ["Once", "The"], "max_tokens": 3, "seed": 2, "temperature": 1.5}
+    every = client.completions.create(**asked, n=4, logprobs=0)
+    best = client.completions.create(**asked, n=2, best_of=4)
+    expected = [
+        choice.text
+        for group in (every.choices[:4], every.choices[4:])
+        for choice in sorted(group, key=lambda c: -np.mean(c.logprobs.token_logprobs))[:2]
+    ]
+    assert [(c.index, c.text, c.logprobs) for c in best.choices] == [
+        (index, text, None) for index, text in enumerate(expected)
+    ]
+    assert best.usage.total_tokens == every.usage.total_tokens
+    with pytest.raises(openai.BadRequestError, match="best_of"):
+        client.completions.create(**asked, best_of=2, stream=True)
+    assert client.completions.create(model="", prompt=None, max_tokens=1).usage.prompt_tokens == 1
+
+
+def test_tokens_are_counted_and_old_turns_truncated(client, smollm_server):
+    def count(items, **more):
+        counting = client.responses.input_tokens
+        return counting.count(model="", input=items, instructions="Be brief.", **more).input_tokens
+
+    def turn(part):
+        return [
+            {"role": "user", "content": "word " * 300},
+            {"role": "assistant", "content": [part]},
+        ]
+
+    said = turn({"type": "output_text", "text": "No."})
+    assert count(turn({"type": "refusal", "refusal": "No."}) + FRANCE) == count(said + FRANCE)
+    assert count(said * 4 + FRANCE) < 2048 * 3 / 4 < count(said * 5 + FRANCE)
+    assert count(said * 9 + FRANCE, truncation="auto") == count(said * 4 + FRANCE)
+    assert count(said + FRANCE, truncation="auto") == count(said + FRANCE)
+    chat = client.chat.completions.create(model="", messages=FRANCE, max_tokens=1)
+    counted = smollm_server.ok("/v1/chat/completions/input_tokens", messages=FRANCE, stream=True)
+    assert counted["input_tokens"] == chat.usage.prompt_tokens

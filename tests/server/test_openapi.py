@@ -60,7 +60,12 @@ REAL = {
         ],
         "tools": [{"type": "function", **FUNCTION}], "tool_choice": "auto", "stream": True,
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
-        "reasoning": {"effort": "low"},
+        "reasoning": {"effort": "low"}, "truncation": "auto",
+    },
+    "/v1/chat/completions/input_tokens": {
+        "messages": [{"role": "assistant", "content": [{"type": "refusal", "refusal": "n"}]}, USER],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
     },
     "/v1/completions": {"prompt": [[5, 6], "a"], "echo": True, "logprobs": 1, "logit_bias": {}},
     "/completion": {"prompt": [5], "json_schema": SCHEMA, "response_fields": ["a"], **SAMPLING},

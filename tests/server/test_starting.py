@@ -61,7 +61,8 @@ def test_it_listens_on_a_unix_socket(tiny_file, tmp_path_factory):
         ("-m MODEL --slot-save-path absent", "not a folder"),
         ("-m MODEL --top-p 7", "top_p"),
         ("-m MODEL --chat-template {%", "template"),
-        ("-m MODEL --path www", "--path is not supported"),
+        ("-m MODEL --path www", "--path is not supported. Serve your files from a proxy"),
+        ("--models-dir absent", "absent cannot be read"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(tiny_file, flags, said):
@@ -152,3 +153,16 @@ def test_models_are_loaded_on_demand_and_swapped_within_the_budget(small_file, t
             unloading = pool.submit(server.ok, "/models/unload", model="a")
             assert answered_by("new") == "new" and not unloading.done()
         assert unloading.result() and loaded() == ["new"]
+
+
+def test_a_folder_of_models_is_served_by_their_names(tiny_file, small_file, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "tiny.gguf").symlink_to(tiny_file)
+    (tmp_path / "own" / "weights-f16.gguf").symlink_to(small_file)
+    (tmp_path / "mmproj-other.gguf").write_bytes(b"")
+    env = {"LLAMA_ARG_MODEL": "absent.gguf", "LLAMA_ARG_GRAMMAR": 'root ::= "b"'}
+    with serving("--models-dir", tmp_path, "--regex", "a", "--rope-scale", 2, env=env) as server:
+        assert [one["id"] for one in server.get("/models").json()["data"]] == ["own", "tiny"]
+        assert server.get("/props?model=own").json()["model_ftype"] == "F16"
+        answer = server.ok("/completion", model="tiny", prompt="a")
+        assert (answer["model"], answer["content"]) == ("tiny", "a")

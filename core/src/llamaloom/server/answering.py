@@ -16,7 +16,7 @@ from ..engine.jobs import Call, Job
 from ..engine.results import Chunk, Completion, generating_steps
 from ..errors import InputError
 from . import fields
-from .failures import Gone, Refusal, as_refusal
+from .failures import Gone, as_refusal
 from .fields import Generating
 from .lines import LineStop
 from .served import Served
@@ -72,7 +72,11 @@ class Answers:
         def started(job: Generation) -> None:  # It does not refer to self, which would be a cycle.
             slots[job.index] = served.slots.take(caller, job, wanted, settings)
 
-        callbacks = Callbacks(started=started, finished=server.metrics.answered)
+        def finished(completion: Completion) -> None:
+            served.slots.settle(caller)
+            server.metrics.answered(completion)
+
+        callbacks = Callbacks(started=started, finished=finished)
         if body.n_indent or body.t_max_predict_ms > 0:
             if len(prompts) * n > 1:
                 raise InputError("n_indent and t_max_predict_ms are for a single answer.")
@@ -97,6 +101,12 @@ class Answers:
             sum(usage.cached_tokens for usage in usages[:: self.n]),
             sum(usage.completion_tokens for usage in usages),
         )
+
+    def reasoning_tokens(self) -> int:
+        """Of the whole answers. They are counted again from their texts."""
+        encode = self.served.model.tokenizer.encode
+        thought = (one for one in self.completions if one.reasoning_content)
+        return sum(min(len(encode(one.reasoning_content)), len(one.tokens)) for one in thought)
 
     def timings(self, index: int) -> dict[str, Any]:
         """In llama-server's form."""
@@ -176,8 +186,8 @@ class Form(abc.ABC):
     def last_events(self) -> Iterable[Any]:
         return ()
 
-    def failure(self, refusal: Refusal) -> Any:
-        return refusal.body
+    def failure(self, body: dict[str, Any]) -> Any:
+        return body
 
 
 async def answer(visit: Visit, body: Generating, prepare: Callable[[Served], Form]) -> Response:
@@ -236,5 +246,5 @@ class _Events(Response):
         except Gone:
             raise
         except Exception as error:
-            add([form.failure(as_refusal(error))])
+            add([form.failure(as_refusal(error).body(scope["path"]))])
         await flush(more=False)

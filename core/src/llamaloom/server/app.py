@@ -35,6 +35,12 @@ from .shelf import Shelf
 
 _ROUTES = completions, responses, messages, native, vectors, tokens, slots, adapters, status, page
 _USUAL_THREADS = 8
+_ABSENT = {
+    "/v1/responses/": "Responses are not stored, so keep the conversation in the client",
+    "/v1/audio/": "Models here read text and images, and write text",
+    "/props": "No property can be changed while the server runs",
+}
+"""Why routes that clients expect are not there."""
 _FOR_FLAGS = {"flags", "file_flags", "off", "metavar", "scaled"}
 
 
@@ -101,9 +107,11 @@ async def _invalid(request: Request, error: Any) -> Response:
         message = problem["msg"].removeprefix("Value error, The body ").removeprefix("Input ")
         problems.setdefault(place, "is missing" if problem["type"] == "missing" else message)
     said = (f"{place} {m}" if m[0].islower() else f"{place}: {m}" for place, m in problems.items())
-    raise Refusal(400, "; ".join(said) + ".")
+    field = next((place for place in problems if place != "The body"), None)
+    raise Refusal(400, "; ".join(said) + ".", param=field)
 
 
 async def _unrouted(request: Request, error: Any) -> Response:
-    message = f"{error.detail}. /openapi.json lists the routes."
+    why = (why for start, why in _ABSENT.items() if request.scope["path"].startswith(start))
+    message = f"{error.detail}. {next(why, '/openapi.json lists the routes')}."
     raise Refusal(error.status_code, message, headers=error.headers)

@@ -20,6 +20,7 @@ class Block:
     id: str = field(default_factory=lambda: os.urandom(16).hex())
     text: str = ""
     """So far. For a call, its arguments."""
+    last: bool = False
 
 
 class Blocks:
@@ -47,6 +48,7 @@ class Blocks:
             if not self.all:  # Clients read the first block without looking.
                 self.all.append(Block("text", 0, None))
                 yield "start", self.all[0], ""
+            self.all[-1].last = True
             yield "stop", self.all[-1], ""
 
     @classmethod

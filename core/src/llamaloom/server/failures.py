@@ -24,13 +24,23 @@ _TYPES = {
     500: "server_error",
     503: "unavailable_error",
 }
+_OPENAI_PATHS = (
+    *("/v1/chat/", "/chat/", "/v1/completions", "/v1/responses", "/responses"),
+    *("/v1/embeddings", "/v1/models"),
+)
+_OPENAI_CODES = {
+    "authentication_error": "invalid_api_key",
+    "rate_limit_error": "rate_limit_exceeded",
+    "exceed_context_size_error": "context_length_exceeded",
+    "not_supported_error": "unsupported_parameter",
+}
 
 
 class Problem(BaseModel):
     message: str
     type: str
-    code: int
-    param: None
+    code: int | str | None
+    param: str | None
 
 
 class Failure(BaseModel):
@@ -42,7 +52,7 @@ class Gone(Exception):
 
 
 class Refusal(LlamaloomError):
-    """An answer with a status of its own."""
+    """An answer with a status of its own. A `code` among `more` is OpenAI's name for the cause."""
 
     def __init__(
         self, status: int, message: str, *, headers: Mapping[str, str] | None = None, **more: Any
@@ -52,8 +62,18 @@ class Refusal(LlamaloomError):
         if status == 503:
             self.headers.setdefault("Retry-After", "1")
         kind = _TYPES.get(status, "invalid_request_error")
-        error = {"message": message, "type": kind, "code": status, "param": None} | more
-        self.body = {"type": "error", "error": error}  # Anthropic's clients want the outer type.
+        self._error: dict[str, Any] = {"message": message, "type": kind, "param": None} | more
+
+    def body(self, path: str) -> dict[str, Any]:
+        """OpenAI's `code` is a name, and llama-server's is the status."""
+        named = self._error.get("code") or _OPENAI_CODES.get(self._error["type"])
+        code = named if path.startswith(_OPENAI_PATHS) else self.status
+        return {"type": "error", "error": self._error | {"code": code}}  # The type is Anthropic's.
+
+
+def unsupported(field: str, advice: str) -> Refusal:
+    message = f"{field} is not supported. {advice}."
+    return Refusal(400, message, type="not_supported_error", param=field)
 
 
 def as_refusal(error: Exception) -> Refusal:

@@ -13,10 +13,11 @@ from ..config.chat import ChatOptions
 from ..config.options import GenerationOptions
 from ..engine.generation import Recipe
 from ..engine.sampling import named_sampler_types
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..hookspecs import Sampler, Tokenizer
 from ..plugins import installed_plugins
 from . import notes
+from .failures import unsupported
 from .schemas import relaxed_tool
 from .served import Served
 from .wire import Body
@@ -47,9 +48,16 @@ _LABELS = {
     ),
 }
 """They ask nothing of the answer."""
+_STATELESS = "Nothing is stored, so send the whole conversation"
 _REFUSED = {
-    *("audio", "background", "conversation", "previous_response_id", "web_search_options"),
-    *("grammar_lazy", "image_data", "images", "lora", "mcp_servers", "multimodal_data"),
+    **dict.fromkeys(("conversation", "previous_response_id"), _STATELESS),
+    **dict.fromkeys(("image_data", "images", "multimodal_data"), "Put images in the messages"),
+    **dict.fromkeys(("web_search_options", "mcp_servers"), "Give tools that the client runs"),
+    "audio": "Models here write only text",
+    "background": "A request lasts as long as its connection, so stream it",
+    "moderation": "Nothing is moderated here, so check the texts with a model of your own",
+    "grammar_lazy": "Give tools, whose grammar starts at a call's first mark",
+    "lora": "Here the scales of /lora-adapters apply",
 }
 """Without them the answer would be another, so they are not just ignored."""
 _OFF_HERE = {
@@ -102,9 +110,9 @@ def _option_names() -> frozenset[str]:
 def set_aside(fields: Mapping[str, Any]) -> None:
     """Deal with the fields that nothing reads. Most clients send some, and most of those empty."""
     said = {name for name, value in fields.items() if value not in (None, "", [], {})} - _LABELS
-    asked = {name for name in said if fields[name] or name not in _OFF_HERE | _REFUSED}
-    if refused := asked & _REFUSED:
-        raise UnsupportedError(f"{min(refused)} is not supported. Leave it out.")
+    asked = {name for name in said if fields[name] or name not in {*_OFF_HERE, *_REFUSED}}
+    if refused := min(asked & _REFUSED.keys(), default=None):
+        raise unsupported(refused, _REFUSED[refused])
     notes.ignore(asked)
 
 
@@ -114,6 +122,8 @@ def chat_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
     names = (*ChatOptions.model_fields, "functions", "function_call")
     given = {name: value for name in names if (value := fields.pop(name, None)) is not None}
     if isinstance(tools := given.get("tools"), list):
+        if allowed := _allowed_tools(tools, given.get("tool_choice")):
+            tools, given["tool_choice"] = allowed
         given["tools"] = list(map(relaxed_tool, tools))
     defaults = dict(served.offer.chatting)
     if isinstance(variables := given.get("chat_template_kwargs"), dict):
@@ -121,6 +131,28 @@ def chat_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
     if not served.offer.serving.prefill_assistant:
         defaults["continue_final_message"] = False
     return defaults | given
+
+
+def _allowed_tools(tools: list[Any], choice: Any) -> tuple[list[Any], Any] | None:
+    """The tools and the choice that OpenAI's choice of `allowed_tools` comes to."""
+
+    def name(tool: Any) -> str | None:
+        match tool:
+            case {"function": {"name": str(name)}} | {"name": str(name)}:
+                return name
+        return None
+
+    if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+        return None
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": list(listed)}:
+            names = set(map(name, listed))
+            if unknown := names - set(map(name, tools)):
+                raise InputError(
+                    f"tool_choice allows {unknown.pop()!r:.80}, which is no tool's name."
+                )
+            return [tool for tool in tools if name(tool) in names], mode
+    raise InputError("The allowed_tools of tool_choice need tools, and the mode auto or required.")
 
 
 def generation_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:

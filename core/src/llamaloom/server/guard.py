@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
@@ -46,9 +47,8 @@ class Guard:
         self._server.metrics.responded(route, reply.status, seconds)
         level = logging.DEBUG if scope["method"] == "GET" and route != "-" else logging.INFO
         client = (scope.get("client") or ["-"])[0]
-        log.log(
-            level, "%s %.8s %s %d %.3f s", client, scope["method"], route, reply.status, seconds
-        )
+        facts = client, scope["method"], route, reply.status, seconds, reply.id
+        log.log(level, "%s %.8s %s %d %.3f s %s", *facts)
         return None
 
     async def _serve(self, scope: Scope, receive: Receive, reply: "_Reply") -> None:
@@ -74,7 +74,7 @@ class Guard:
             visit.caller = server.keys.identify(headers)
             server.keys.count(visit.caller)
         if server.replica and scope["method"] != "GET" and path.startswith(_CHANGING):
-            raise Refusal(501, "It would change only one of the replicas, so it is not supported.")
+            raise Refusal(501, "It would change only one of the replicas. Restart with new flags.")
         try:
             with anyio.fail_after(server.options.timeout):
                 body = await self._read(headers, receive)
@@ -112,7 +112,8 @@ class _Reply:
     def __init__(self, send: Send, timeout: float) -> None:
         self._send, self._timeout = send, timeout
         self.status = 0
-        self.headers = {"X-Content-Type-Options": "nosniff"}
+        self.id = f"req_{os.urandom(8).hex()}"
+        self.headers = {"X-Content-Type-Options": "nosniff", "X-Request-Id": self.id}
         self.notes: list[str] = []
 
     async def send(self, message: Message) -> None:
@@ -129,7 +130,8 @@ class _Reply:
 
     async def refuse(self, refusal: Refusal, scope: Scope, receive: Receive) -> None:
         if not self.status:
-            await Json(refusal.body, refusal.status, refusal.headers)(scope, receive, self.send)
+            body = refusal.body(scope["path"])
+            await Json(body, refusal.status, refusal.headers)(scope, receive, self.send)
 
 
 async def _until_gone(work: Awaitable[None], receive: Receive) -> None:

@@ -7,13 +7,14 @@ import os
 import socket
 import ssl
 import stat
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
 from ..config.server import ServerOptions
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from .app import Server
 from .failures import log
 
@@ -111,7 +112,7 @@ def _bound(options: ServerOptions) -> Iterator[socket.socket]:
     try:
         if unix:
             _remove_if_stale(host)
-            listening = socket.create_server(host, family=socket.AF_UNIX)
+            listening = socket.create_server(host, family=_unix_family())
         else:
             found = socket.getaddrinfo(host.strip("[]"), options.port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
@@ -128,7 +129,13 @@ def _bound(options: ServerOptions) -> Iterator[socket.socket]:
         _remove_if_stale(host)
 
 
+def _unix_family() -> socket.AddressFamily:
+    if sys.platform == "win32":
+        raise UnsupportedError("Python has no Unix sockets on Windows. Give --host an address.")
+    return socket.AF_UNIX
+
+
 def _remove_if_stale(path: str) -> None:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+    with contextlib.suppress(OSError), socket.socket(_unix_family()) as probe:
         if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path):
             os.unlink(path)

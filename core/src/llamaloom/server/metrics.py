@@ -40,7 +40,13 @@ class Metrics:
             "writing": counter("llamacpp:tokens_predicted_seconds", "Time after first tokens"),
             "steps": counter("llamacpp:n_decode", "Steps of the model"),
             "shares": counter("llamaloom:step_sequences", "Sequences in all those steps"),
-            "cached": counter("llamaloom:cached_tokens", "Tokens of prompts that were reused"),
+            "cached": counter(
+                "llamacpp:prompt_tokens_cached", "Tokens of prompts that were reused"
+            ),
+            "guessed": counter(
+                "llamacpp:spec_decode_num_draft_tokens", "Guesses that were checked"
+            ),
+            "right": counter("llamacpp:spec_decode_num_accepted_tokens", "Those that were right"),
             "hits": counter("llamaloom:cache_hits", "Answers that reused some of their prompt"),
             "misses": counter("llamaloom:cache_misses", "Answers that reused none"),
         }
@@ -107,6 +113,7 @@ class Metrics:
         cached = usage.cached_tokens
         self.read(max(0, usage.prompt_tokens - cached), timings.prompt)
         self._add(written=usage.completion_tokens, writing=timings.generation)
+        self._add(guessed=usage.drafted_tokens, right=usage.accepted_tokens)
         self._add(cached=cached, hits=cached > 0, misses=cached == 0)
         self._longest = max(self._longest, usage.prompt_tokens + usage.completion_tokens)
         self._queue.observe(timings.queue)

@@ -56,4 +56,28 @@ def chat_turn(
 ) -> tuple[Turn, Prompt]:
     """The options of a chat are removed from `given`."""
     options = requests.take_chat_options(fields.chat_options(served, given))
+    messages = list(map(_with_refusals_as_text, messages))
     return requests.chat_turn(served.model, served.chatting, messages, options, visit.server.media)
+
+
+def checked_chat(
+    visit: Visit, served: Served, messages: Sequence[Any], given: dict[str, Any]
+) -> tuple[Turn, Prompt]:
+    """For a route that takes all that a chat completion does, and generates nothing."""
+    rest = {k: value for k, value in given.items() if k not in fields.Generating.model_fields}
+    made = chat_turn(visit, served, messages, rest)
+    fields.generation_options(served, rest)
+    return made
+
+
+def _with_refusals_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """A conversation may have begun with OpenAI, where refusals have a form of their own."""
+
+    def as_text(part: Any) -> Any:
+        return part["refusal"] if isinstance(part, dict) and part.get("refusal") else part
+
+    if isinstance(content := message.get("content"), list):
+        return message | {"content": list(map(as_text, content))}
+    if not content and message.get("refusal"):
+        return message | {"content": message["refusal"]}
+    return message

@@ -83,9 +83,12 @@ def _for_replicas(options: ServerOptions) -> ServerOptions:
     """With the keys of the file, which other nodes may not have, and with a port."""
     for name in _ONE_PROCESS:
         if getattr(options, name) != ServerOptions.model_fields[name].default:
-            raise UnsupportedError(f"--{name.replace('_', '-')} is not supported with --ray.")
+            raise UnsupportedError(
+                f"--{name.replace('_', '-')} is not supported with --ray: it is about one process, "
+                "and a request may reach any replica. Leave one of the two out."
+            )
     if options.host.endswith(".sock"):
-        raise UnsupportedError("A Unix socket is not supported with --ray.")
+        raise UnsupportedError("A Unix socket is not supported with --ray. Give --host an address.")
     if options.ssl_cert_file and not options.ssl_key_file:
         raise InputError("With --ray, give the certificate's key too (--ssl-key-file).")
     if not (port := options.port):

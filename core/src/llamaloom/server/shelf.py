@@ -74,7 +74,8 @@ class Shelf:
         known = {own: place for place in self.places for own in place.offer.names}
         if name not in known:
             hint = did_you_mean(name[:200], known)
-            raise Refusal(404, f"There is no model {name!r:.80}.{hint} See /v1/models.")
+            message = f"There is no model {name!r:.80}.{hint} See /v1/models."
+            raise Refusal(404, message, code="model_not_found", param="model")
         return known[name]
 
     async def borrow(

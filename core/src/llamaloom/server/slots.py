@@ -7,13 +7,15 @@ number, so that this can be watched, saved and erased. Each API key has slots of
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..engine.generation import Generation
+from ..engine.results import Usage
 from ..errors import InputError
 
 _tasks = itertools.count()
+_UNUSED = Usage(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Slot:
     task: int = -1
     tokens: list[int] = field(default_factory=list)
     """The job's own list, which grows while it runs."""
-    prompt_length: int = 0
+    usage: Usage = _UNUSED
+    """As of the start, until the job ends."""
     settings: dict[str, Any] = field(default_factory=dict)
     job: Callable[[], Generation | None] = lambda: None
     scales: tuple[float, ...] | None = None
@@ -29,6 +32,10 @@ class Slot:
     @property
     def busy(self) -> bool:
         return hasattr(self.job(), "call")
+
+    @property
+    def so_far(self) -> Usage:
+        return job.so_far()[0] if (job := self.job()) else self.usage
 
 
 class Slots:
@@ -52,15 +59,23 @@ class Slots:
 
         def unfitness(number: int) -> tuple[bool, bool, int]:
             slot = table[number]
-            half = slot.prompt_length // 2
+            half = slot.usage.prompt_tokens // 2
             alike = half > 0 and slot.tokens[:half] == job.tokens[:half]
             return slot.busy, not alike, slot.task
 
         number = min(range(self.count), key=unfitness) if wanted < 0 else wanted
         table[number] = Slot(
-            next(_tasks), job.tokens, len(job.tokens), settings, weakref.ref(job), job.scales
+            next(_tasks), job.tokens, job.so_far()[0], settings, weakref.ref(job), job.scales
         )
         return number
 
+    def settle(self, caller: str) -> None:
+        """When a job ends, since its slot does not keep it alive."""
+        table = self.of(caller)
+        for number, slot in enumerate(table):
+            if hasattr(slot.job(), "completion") and slot.usage != (usage := slot.so_far):
+                table[number] = replace(slot, usage=usage)
+
     def fill(self, caller: str, number: int, tokens: list[int]) -> None:
-        self.of(caller)[number] = Slot(next(_tasks), tokens, len(tokens)) if tokens else Slot()
+        slot = Slot(next(_tasks), tokens, Usage(len(tokens), len(tokens), 0))
+        self.of(caller)[number] = slot if tokens else Slot()

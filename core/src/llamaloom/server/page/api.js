@@ -71,7 +71,7 @@ export async function* complete(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message, chunk.error.code);
+      if (chunk.error) throw new ApiError(chunk.error.message, 500);
       yield chunk;
     }
   }

@@ -7,15 +7,14 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
-from ...engine.generation import Prompt
 from ...engine.results import Chunk
 from ...errors import InputError, UnsupportedError
-from .. import fields, notes, prompts
+from .. import notes, prompts
 from ..answering import EVENTS, Answers, Form, answer
 from ..blocks import Block, Blocks, new_id
 from ..fields import Generating
 from ..served import Served
-from ..wire import Items, Json, Objects, Visit, Visiting, make_router
+from ..wire import Items, Json, Objects, Visiting, make_router
 
 router = make_router()
 _DELTAS = {
@@ -38,7 +37,8 @@ class MessagesBody(Generating):
 @router.post("/v1/messages", responses=EVENTS)
 async def messages(body: MessagesBody, visit: Visiting) -> Response:
     def prepare(served: Served) -> Form:
-        prompt, given = _translate(visit, served, body)
+        chat, given = _translate(body)
+        _, prompt = prompts.chat_turn(visit, served, chat, given)
         return _Message(Answers(visit, served, body, [prompt], given))
 
     return await answer(visit, body, prepare)
@@ -49,15 +49,14 @@ async def count_tokens(body: MessagesBody, visit: Visiting) -> Response:
     served = await visit.borrow(body.model, working=False)
 
     def respond() -> Response:
-        prompt, given = _translate(visit, served, body)
-        fields.generation_options(served, given)
+        _, prompt = prompts.checked_chat(visit, served, *_translate(body))
         return Json({"input_tokens": len(prompt.tokens)})
 
     return await visit.prepare(respond)
 
 
-def _translate(visit: Visit, served: Served, body: MessagesBody) -> tuple[Prompt, dict[str, Any]]:
-    """With the fields that are left."""
+def _translate(body: MessagesBody) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Into the messages and the fields of a chat completion."""
     given = body.rest | _tool_options(body) | _thinking_options(body)
     if body.stop_sequences:
         given["stop"] = body.stop_sequences
@@ -66,7 +65,7 @@ def _translate(visit: Visit, served: Served, body: MessagesBody) -> tuple[Prompt
     chat = [{"role": "system", "content": _text(body.system, "system")}] if body.system else []
     for index, message in enumerate(body.messages):
         chat += _turns(message, f"messages[{index}]")
-    return prompts.chat_turn(visit, served, chat, given)[1], given
+    return chat, given
 
 
 def _tool_options(body: MessagesBody) -> dict[str, Any]:
@@ -165,7 +164,7 @@ def _text(content: Any, where: str) -> str:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise UnsupportedError(
-                    f"{where} has a block of the type {kind!r:.40}: not supported."
+                    f"{where} has a block of the type {kind!r:.40}: not supported. Send its text."
                 )
             case _:
                 raise InputError(f"{where} has the content {block!r:.80}. Give a text or blocks.")

@@ -1,31 +1,34 @@
 """OpenAI's Responses API. Nothing is stored, so each request brings its whole conversation."""
 
+import bisect
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Response
 from pydantic import Field
 
 from ...api.responses import describe_tokens
-from ...engine.results import Chunk, TokenLogprob
-from ...errors import UnsupportedError
+from ...engine.results import Chunk, Completion, TokenLogprob
+from ...errors import ContextOverflowError, UnsupportedError
 from .. import notes, prompts
 from ..answering import EVENTS, Answers, Form, answer
 from ..blocks import Block, Blocks, new_id
-from ..failures import Refusal
+from ..failures import unsupported
 from ..fields import MOST_LOGPROBS, Generating
 from ..served import Served
-from ..wire import Items, Objects, Visiting, make_router
+from ..wire import Items, Json, Objects, Visit, Visiting, make_router
 
 router = make_router()
 _LOGPROBS = "message.output_text.logprobs"
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice")
+_LABELS = ("user", "safety_identifier", "prompt_cache_key")
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class ResponsesBody(Generating):
-    input: str | Objects = Field(examples=["Hello"])
+    input: str | Objects = Field([], examples=["Hello"])
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
     tools: Objects = []
@@ -36,7 +39,7 @@ class ResponsesBody(Generating):
     include: Items[str] = []
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
     metadata: dict[str, Any] = {}
-    truncation: str = "disabled"
+    truncation: Literal["auto", "disabled"] = "disabled"
 
 
 @router.post("/v1/responses", responses=EVENTS)
@@ -44,38 +47,70 @@ class ResponsesBody(Generating):
 async def responses(body: ResponsesBody, visit: Visiting) -> Response:
     def prepare(served: Served) -> Form:
         given = _options(body)
-        _, prompt = prompts.chat_turn(visit, served, _messages(body), given)
+        _, prompt = prompts.chat_turn(visit, served, _fitted(visit, served, body), given)
         top = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None
         return _Response(Answers(visit, served, body, [prompt], given, logprobs=top), body)
 
     return await answer(visit, body, prepare)
 
 
+@router.post("/v1/responses/input_tokens")
+@router.post("/responses/input_tokens", include_in_schema=False)
+async def count_input_tokens(body: ResponsesBody, visit: Visiting) -> Response:
+    served = await visit.borrow(body.model, working=False)
+    _, prompt = await visit.prepare(
+        lambda: prompts.checked_chat(visit, served, _fitted(visit, served, body), _options(body))
+    )
+    return Json({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+
+def _functions(body: ResponsesBody) -> list[dict[str, Any]]:
+    return [tool for tool in body.tools if tool.get("type") == "function"]
+
+
 def _options(body: ResponsesBody) -> dict[str, Any]:
     if "prompt" in body.rest:
-        raise UnsupportedError("Stored prompts are not supported. Give instructions and input.")
-    tools = []
-    for tool in body.tools:
-        if tool.get("type") == "function":
-            tools.append(tool)
-        else:
-            notes.note(
-                f"Tools of the type {tool.get('type')!r:.40} are not supported, and left out."
-            )
+        raise unsupported("prompt", "Nothing is stored, so give instructions and input")
+    for kind in (tool.get("type") for tool in body.tools if tool.get("type") != "function"):
+        notes.note(f"Tools of the type {kind!r:.40} are not supported, and left out.")
     own = {
         "max_tokens": body.max_output_tokens,
-        "tools": tools,
+        "tools": _functions(body),
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "response_format": body.text.get("format"),
         "reasoning_effort": body.reasoning.get("effort"),
         # These have no effect, and the client is told so.
-        "text.verbosity": body.text.get("verbosity"),
-        "reasoning.summary": body.reasoning.get("summary"),
+        **{f"text.{key}": value for key, value in body.text.items() if key != "format"},
+        **{f"reasoning.{key}": value for key, value in body.reasoning.items() if key != "effort"},
         "include": [name for name in body.include if name != _LOGPROBS],
-        "truncation": body.truncation != "disabled",
     }
     return body.rest | {name: value for name, value in own.items() if value is not None}
+
+
+def _fitted(visit: Visit, served: Served, body: ResponsesBody) -> list[dict[str, Any]]:
+    """With `truncation`, the oldest turns give way, but neither the instructions nor the last.
+
+    They make room for the answer too, up to a quarter of the context.
+    """
+    chat = _messages(body)
+    starts = [index for index, message in enumerate(chat) if message["role"] == "user"]
+    if body.truncation == "disabled" or len(starts) < 2:
+        return chat
+    room = served.context - min(body.max_output_tokens or served.context, served.context // 4)
+
+    def since(start: int) -> list[dict[str, Any]]:
+        kept = [one for one in chat[:start] if one["role"] in ("system", "developer")]
+        return chat if start == starts[0] else kept + chat[start:]
+
+    def fits(start: int) -> bool:
+        try:
+            _, prompt = prompts.chat_turn(visit, served, since(start), _options(body))
+        except ContextOverflowError:
+            return False
+        return len(prompt.tokens) <= room
+
+    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 
 def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
@@ -106,13 +141,20 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
                 if thought := _thought(item.get("content")) or _thought(item.get("summary")):
                     reply()["reasoning_content"] = thought
             case kind:
-                raise UnsupportedError(f"input[{index}] has the type {kind!r:.40}: not supported.")
+                raise UnsupportedError(
+                    f"input[{index}] has the type {kind!r:.40}: not supported. Nothing is stored "
+                    "and only functions are called, so send messages, calls and their outputs."
+                )
     return chat
 
 
 def _thought(parts: Any) -> str:
     parts = parts if isinstance(parts, list) else []
     return "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
+
+
+def _status(whole: Completion) -> str:
+    return "incomplete" if whole.finish_reason == "length" else "completed"
 
 
 class _Response(Form):
@@ -135,14 +177,17 @@ class _Response(Form):
             "store": False,
             "temperature": answers.settings.get("temperature"),
             "top_p": answers.settings.get("top_p"),
-            **{
-                name: getattr(body, name)
-                for name in ("instructions", "max_output_tokens", "metadata")
-            },
-            **{
-                name: getattr(body, name)
-                for name in ("tools", "tool_choice", "parallel_tool_calls")
-            },
+            "background": False,
+            "completed_at": None,
+            "previous_response_id": None,
+            "service_tier": "default",
+            "tools": _functions(body),
+            "text": {"format": body.text.get("format") or {"type": "text"}},
+            "reasoning": {"effort": body.reasoning.get("effort"), "summary": None},
+            "top_logprobs": body.top_logprobs,
+            "truncation": body.truncation,
+            **{name: getattr(body, name) for name in _ECHOED},
+            **{name: body.rest.get(name) for name in _LABELS},
         }
 
     def whole(self) -> Any:
@@ -158,12 +203,12 @@ class _Response(Form):
 
     def last_events(self) -> Iterator[Any]:
         response = self._final(self._blocks.all)
-        yield self._event(response["status"], response=response)
+        yield self._event(response["status"], response=response, timings=self.answers.timings(0))
 
-    def failure(self, refusal: Refusal) -> Any:
-        error = {"code": "server_error", "message": str(refusal)}
+    def failure(self, body: dict[str, Any]) -> Any:
+        error = {"code": "server_error", "message": body["error"]["message"]}
         failed = self._common | {"status": "failed", "error": error}
-        return self._event("failed", response=failed) | {"error": refusal.body["error"]}
+        return self._event("failed", response=failed) | {"error": body["error"]}
 
     def _changed(self, change: str, block: Block, text: str, chunk: Chunk) -> Iterator[Any]:
         item, name = self._item(block, change), _EVENTS[block.kind]
@@ -185,6 +230,8 @@ class _Response(Form):
                 whole = {key: part[key] for key in ("text", "logprobs") if key in part}
                 yield self._event(f"{name}.done", **at, **whole)
                 yield self._event("content_part.done", **at, part=part)
+            if chunk.completion and block.last:
+                item["status"] = _status(chunk.completion)
             yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _event(self, kind: str, /, **fields: Any) -> dict[str, Any]:
@@ -215,20 +262,19 @@ class _Response(Form):
 
     def _final(self, blocks: list[Block]) -> dict[str, Any]:
         [whole], (asked, cached, said) = self.answers.completions, self.answers.counts()
-        cut = whole.finish_reason == "length"
         output = [self._item(block, "stop") for block in blocks]
-        output[-1]["status"] = status = "incomplete" if cut else "completed"
-        thought = len(self.answers.served.model.tokenizer.encode(whole.reasoning_content))
+        output[-1]["status"] = status = _status(whole)
+        cut = status == "incomplete"
         return self._common | {
             "status": status,
-            "completed_at": int(time.time()),
+            "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
             "usage": {
                 "input_tokens": asked,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
                 "output_tokens": said,
-                "output_tokens_details": {"reasoning_tokens": min(thought, said)},
+                "output_tokens_details": {"reasoning_tokens": self.answers.reasoning_tokens()},
                 "total_tokens": asked + said,
             },
         }

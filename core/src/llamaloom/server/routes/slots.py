@@ -78,7 +78,10 @@ def is_set(switch: str) -> bool:
 
 
 def _describe(served: Served, number: int, slot: Slot) -> dict[str, Any]:
-    busy, said = slot.busy, max(0, len(slot.tokens) - slot.prompt_length)
+    job, busy, usage = slot.job(), slot.busy, slot.so_far
+    said, most = usage.completion_tokens, slot.settings.get("max_tokens", -1)
+    read = min(usage.prompt_tokens, job.computed) if busy and job else usage.prompt_tokens
+    left = -1 if most < 0 else max(0, most - said) * busy
     described: dict[str, Any] = {
         "id": number,
         "n_ctx": served.context,
@@ -86,13 +89,13 @@ def _describe(served: Served, number: int, slot: Slot) -> dict[str, Any]:
         "is_processing": busy,
         "state": "processing" if busy else "idle",
         "n_tokens": len(slot.tokens),
+        "n_prompt_tokens": usage.prompt_tokens,
+        "n_prompt_tokens_cache": usage.cached_tokens,
+        "n_prompt_tokens_processed": max(0, read - usage.cached_tokens),
+        "n_decoded": said,
+        "next_token": [{"has_next_token": busy, "n_remain": left, "n_decoded": said}],
     }
-    if slot.settings:
-        most = slot.settings["max_tokens"]
-        left = -1 if most < 0 else max(0, most - said) * busy
-        progress = {"has_next_token": busy, "n_remain": left, "n_decoded": said}
-        described |= {"id_task": slot.task, "params": slot.settings, "next_token": [progress]}
-    return described
+    return described | ({"id_task": slot.task, "params": slot.settings} if slot.settings else {})
 
 
 def _path(visit: Visit, name: str) -> Path:

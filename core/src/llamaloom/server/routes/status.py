@@ -9,6 +9,7 @@ from fastapi import Response
 
 from ... import __version__
 from ...api import requests
+from ...convert.quants import QUANTS
 from ...errors import ChatTemplateError, InputError, LlamaloomError
 from .. import fields
 from ..failures import Refusal
@@ -44,7 +45,7 @@ async def health(visit: Visiting, fail_on_no_slot: str = "") -> Response:
 
 def _unwell(status: str, message: str, **counts: int) -> Response:
     refusal = Refusal(503, message)
-    return Json({"status": status, **counts, **refusal.body}, 503, refusal.headers)
+    return Json({"status": status, **counts, **refusal.body("/health")}, 503, refusal.headers)
 
 
 @router.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
@@ -77,7 +78,13 @@ async def props(visit: Visiting, model: str | None = None) -> Response:
             "total_slots": served.slots.count,
             "model_alias": served.name,
             "model_path": str(served.path),
-            "modalities": {"vision": served.model.sight is not None, "audio": False},
+            "model_ftype": _file_type(served),
+            "modalities": {
+                "vision": served.model.sight is not None,
+                "audio": False,
+                "video": False,
+            },
+            "media_marker": "<__media__>",
             "endpoint_slots": options.slots,
             "endpoint_props": False,
             "endpoint_metrics": options.metrics,
@@ -85,7 +92,8 @@ async def props(visit: Visiting, model: str | None = None) -> Response:
             "webui": options.ui,
             "chat_template": template,
             "chat_template_caps": {
-                f"supports_{one}": bool(template) for one in _CAPABILITIES.split()
+                **{f"supports_{one}": bool(template) for one in _CAPABILITIES.split()},
+                "supports_reasoning_effort": "reasoning_effort" in template,
             },
             "bos_token": spelled(tokenizer.bos),
             "eos_token": spelled(tokenizer.eos),
@@ -141,6 +149,7 @@ def _describe(visit: Visit, place: Place) -> dict[str, Any]:
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(visit.server.started)),
         "status": {"value": place.status},
         "meta": _meta(place.served) if place.served else None,
+        "architecture": _modalities(place.served) if place.served else None,
     }
 
 
@@ -152,7 +161,19 @@ def _as_in_ollama(place: Place) -> dict[str, Any]:
     return {"name": name, "model": name, "type": "model", "capabilities": able, "details": details}
 
 
-def _meta(served: Served) -> dict[str, int]:
+def _file_type(served: Served) -> str:
+    number = served.model.file.metadata.get("general.file_type")
+    return next((name for name, quant in QUANTS.items() if quant.file_type == number), "")
+
+
+def _modalities(served: Served) -> dict[str, list[str]]:
+    return {
+        "input_modalities": ["text"] if served.model.sight is None else ["text", "image"],
+        "output_modalities": ["text"] if served.generates else [],
+    }
+
+
+def _meta(served: Served) -> dict[str, int | str]:
     config, tensors = served.plan.model.config, served.model.file.tensors.values()
     return {
         "n_vocab": served.model.vocab_size,
@@ -160,5 +181,6 @@ def _meta(served: Served) -> dict[str, int]:
         "n_ctx_train": config.context_length,
         "n_embd": config.width,
         "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
+        "ftype": _file_type(served),
         "size": sum(tensor.nbytes for tensor in tensors),
     }

@@ -63,9 +63,7 @@ async def apply_template(body: TemplateBody, visit: Visiting) -> Response:
     served = await visit.borrow(body.model, working=False)
 
     def respond() -> Response:
-        text = prompts.chat_turn(visit, served, body.messages, given := body.rest)[0].render()
-        given.pop("stream", None)
-        fields.generation_options(served, given)  # It takes all that a chat completion does.
-        return Json({"prompt": text})
+        turn, _ = prompts.checked_chat(visit, served, body.messages, body.rest)
+        return Json({"prompt": turn.render()})
 
     return await visit.prepare(respond)
