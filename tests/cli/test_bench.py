@@ -33,6 +33,7 @@ def test_markdown_and_csv_have_a_row_for_each_test(tiny_file):
     ("flags", "message"),
     [
         (["-p", "x"], "'x' is not a whole number"),
+        (["-p", "0-8*2"], "is not a range"),
         (["-r", 0], "nothing to measure"),
         ([], "-m or -hf"),
     ],
@@ -48,3 +49,12 @@ def test_batched_bench_runs_separate_and_shared_prompts(any_file, flags, held):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["n_kv"] for row in rows] == held
     assert rows[1]["speed_tg"] == pytest.approx(12 / rows[1]["t_tg"])
+
+
+def test_ranges_both_phases_and_swept_options_have_llama_benchs_spellings(small_file):
+    flags = ["-pp", "4-16*2", "-tg", 0, "-pg", "4,2", "-ctk", "f16,q8_0", "-mmp", 0, "-r", 1]
+    done = llamaloom("bench", "-m", small_file, *flags, "--no-warmup")
+    titles, _, *rows = ([c.strip() for c in line.split("|")] for line in done.stdout.splitlines())
+    assert [(row[titles.index("type_k")], row[titles.index("test")]) for row in rows] == [
+        (kind, test) for kind in ("f16", "q8_0") for test in ("pp4", "pp8", "pp16", "pp4+tg2")
+    ]

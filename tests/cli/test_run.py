@@ -177,3 +177,31 @@ def test_a_prompt_cache_never_overwrites_another_file(tiny_file, tmp_path):
 def test_a_bias_and_a_shift_have_llama_cpps_flags(tiny_file):
     flags = ["-c", 32, "-n", 80, "--context-shift", "--keep", 2, "-l", "67+99", "-l", "2-inf"]
     assert llamaloom("run", "-m", tiny_file, "-no-cnv", "-p", "a", *flags).stdout == "a" * 80 + "\n"
+
+
+def test_a_prompt_cache_with_no_prompt_is_resumed(tiny_file, tmp_path):
+    common = ["run", "-m", tiny_file, "--temp", 0, "-n", 5, "--prompt-cache", tmp_path / "state"]
+    first = llamaloom(*common, "-p", QUESTION)
+    assert llamaloom(*common, "--prompt-cache-ro").stdout == first.stdout != ""
+
+
+def test_a_script_for_llama_cli_runs(tiny_file, tmp_path):
+    (system := tmp_path / "system.txt").write_text("Be\\tbrief.")
+    common = ["run", "--temp", 0, "-n", 5]
+    plain = llamaloom(*common, "-m", tiny_file, "-sys", "Be\tbrief.", "-p", "a\nb")
+    flags = [*common, "-sysf", system, "-e", "--no-warmup", "--simple-io", "--no-display-prompt"]
+    env = os.environ | {"LLAMA_ARG_MODEL": str(tiny_file)}
+    done = llamaloom(*flags, "--no-show-timings", "--prio", 2, "-p", r"a\nb", env=env)
+    assert done.stdout == plain.stdout
+    assert "--prio has no effect" in done.stderr and "tokens/s" not in done.stderr
+    done = llamaloom(*flags, "--log-disable", "-i", "-mli", stdin=b"a\nb\\\n", env=env)
+    assert (done.stdout, done.stderr) == (plain.stdout, "")
+
+
+def test_vocab_only_checks_a_file_and_generates_nothing(tiny_file, tmp_path):
+    flags = ["--check-tensors", "--vocab-only", "-p", ""]
+    done = llamaloom("run", "-m", tiny_file, *flags)
+    assert (done.returncode, done.stdout) == (0, "") and "every tensor is sound" in done.stderr
+    (damaged := tmp_path / "damaged.gguf").write_bytes(tiny_file.read_bytes()[:-64] + b"\xff" * 64)
+    done = llamaloom("run", "-m", damaged, *flags)
+    assert done.returncode == 1 and "is damaged" in done.stderr

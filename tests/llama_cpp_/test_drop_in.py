@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llamaloom import llama_cpp
-from llamaloom.errors import LlamaloomWarning, UnsupportedError
+from llamaloom.errors import LlamaloomWarning, StateError, UnsupportedError
 from tests.checkpoints import relative_error
 from tests.models import force, logits_of, random_tokens
 
@@ -42,6 +42,50 @@ def test_scores_follow_eval_rewinding_and_completions(model, tiny_file):
     check([7, 8, 4, 5])
 
 
+def test_a_state_has_the_originals_attributes_and_can_be_put_together_from_them(model, tiny_file):
+    model.set_seed(7)
+    model.eval(tokens := random_tokens(20))
+    state, expected = pickle.loads(pickle.dumps(model.save_state())), logits_of(tiny_file, tokens)
+    assert state.seed == 7
+    assert relative_error(state.scores, expected) < 0.005
+    names = "input_ids", "scores", "n_tokens", "llama_state", "llama_state_size", "seed"
+    parts = {name: getattr(state, name) for name in names}
+    with llama_cpp.Llama(tiny_file, verbose=False) as other:
+        assert other.save_state().scores.shape == (0, 320)
+        other.load_state(llama_cpp.LlamaState(**parts))
+        assert [other.sample(temp=9) for _ in range(9)] == [model.sample(temp=9) for _ in range(9)]
+        [last] = other.save_state().scores
+        assert relative_error(last, expected[-1]) < 0.005
+        other.load_state(llama_cpp.LlamaState(**parts | {"seed": 8}))
+        assert other.save_state().seed == 8
+    assert llama_cpp.LlamaState(state.llama_state).n_tokens == 20
+    with pytest.raises(StateError, match="lower the model's n_tokens"):
+        llama_cpp.LlamaState(**parts | {"n_tokens": 5})
+
+
+def test_the_small_helpers(model, tiny_file):
+    model.eval([5, 6])
+    assert relative_error(np.array(model.eval_logits), logits_of(tiny_file, [5, 6])) < 0.005
+    assert np.allclose(np.exp(model.logits_to_logprobs(np.log([1, 3]))), [0.25, 0.75])
+    assert model.longest_token_prefix([1, 2, 3], [1, 2, 4, 5]) == 2
+    assert (model.model_params.n_gpu_layers, model.model_params.use_mmap) == (0, True)
+    alone = llama_cpp.LlamaTokenizer.from_ggml_file(tiny_file)
+    assert (
+        alone.encode("The fox") == model.tokenizer_.encode("The fox") == model.tokenize(b"The fox")
+    )
+    grammar = llama_cpp.LlamaGrammar.from_string(llama_cpp.llama_grammar.JSON_GBNF)
+    closing = dict.fromkeys(model.tokenize(b"{") + model.tokenize(b"}"), 99)
+    assert model("a", grammar=grammar, logit_bias=closing)["choices"][0]["text"] == "{}"
+
+
+def test_calling_a_subclass_runs_its_own_create_completion(tiny_file):
+    class Mine(llama_cpp.Llama):
+        def create_completion(self, prompt):
+            return prompt.upper()
+
+    assert Mine(tiny_file, vocab_only=True)("fox") == "FOX"
+
+
 def test_embed_takes_lists_does_not_normalize_and_warns_of_a_cut(minilm):
     with llama_cpp.Llama(minilm, embedding=True, n_ctx=16, verbose=False) as model:
         vectors, count = model.embed(["Hi", "Hello"], return_count=True)
@@ -65,8 +109,8 @@ def test_a_hugging_face_tokenizer_reads_prompts_and_writes_answers(model, tiny_f
 def test_what_has_no_effect_or_is_missing_says_so(model, tiny_file):
     with pytest.warns(LlamaloomWarning, match="Did you mean 'n_ctx'"):
         llama_cpp.Llama(tiny_file, n_cxt=5, n_parts=-1, f16_kv=False)
-    with pytest.raises(UnsupportedError, match="not supported yet"):
-        llama_cpp.Llama(tiny_file, swa_full=False)
+    with pytest.raises(UnsupportedError, match="Use Llava15ChatHandler"):
+        llama_cpp.llama_chat_format.Llava16ChatHandler(tiny_file)
 
 
 def test_install_redirects_the_package_and_its_modules():
@@ -125,7 +169,7 @@ def test_a_grammar_holds_in_completions_and_in_the_low_level_loops(model):
         assert json.loads(model("a", grammar=other)["choices"][0]["text"]) in ([1], [2])
 
 
-def test_formatters_and_registered_formats(model, monkeypatch):
+def test_formatters_and_registered_formats(model, tiny_folder, monkeypatch):
     formats, messages = llama_cpp.llama_chat_format, [{"role": "user", "content": "fox"}]
     monkeypatch.setattr("llamaloom.api.texts.TextModel._handlers", {})
 
@@ -144,3 +188,12 @@ def test_formatters_and_registered_formats(model, monkeypatch):
     assert formatter(messages=messages).prompt == "Bfox"
     model.chat_handler = formatter.to_chat_handler()
     assert prompt() == b"Bfox"
+    config = {"chat_template": formatter.template, "bos_token": {"content": "C"}, "eos_token": "E"}
+    model.chat_handler = formats.hf_tokenizer_config_to_chat_completion_handler(config)
+    assert prompt() == b"Cfox"
+    chatml = b"<|im_start|>user\nfox<|im_end|>\n<|im_start|>assistant\n"
+    model.chat_handler = formats.hf_autotokenizer_to_chat_completion_handler(tiny_folder)
+    assert prompt() == chatml
+    formats.register_chat_completion_handler("mine")(formats.get_chat_completion_handler("chatml"))
+    model.chat_handler = None
+    assert prompt() == chatml

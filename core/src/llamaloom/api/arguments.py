@@ -1,6 +1,6 @@
-"""Translates llama-cpp-python's arguments, and refuses by name those that do nothing here yet."""
+"""Translates llama-cpp-python's arguments."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,38 +8,16 @@ import numpy as np
 from ..engine.reading import POOLINGS
 from ..errors import UnsupportedError
 
-# Each with the values at which it asks for nothing that is missing.
-_PENDING: Mapping[str, tuple[object, ...]] = {
-    "swa_full": (None, True),
-    "attention_type": (-1,),
-    "f16_kv": (True,),
-}
-
 _CACHE_TYPES = {None: "f16", 1: "f16", 8: "q8_0", 2: "q4_0"}
 _NUMBERED: Mapping[str, Mapping[Any, str | None]] = {
     "rope_scaling_type": {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"},
     "pooling_type": {None: None, -1: None, **dict(enumerate(POOLINGS))},
+    "attention_type": {None: None, -1: None, 0: "causal", 1: "non-causal"},
     "numa": {None: None, 0: None, 1: "distribute", 2: "isolate", 3: "numactl"},
     "split_mode": {None: "layer", 0: "none", 1: "layer", 2: "row", 3: "tensor"},
     "type_k": _CACHE_TYPES,
     "type_v": _CACHE_TYPES,
 }
-
-
-def refuse_pending(**arguments: Any) -> None:
-    asked = [
-        f"{name}={value!r:.40}"
-        for name, value in arguments.items()
-        if not _asks_nothing(value, _PENDING[name])
-    ]
-    if asked:
-        raise UnsupportedError(f"{', '.join(asked)}: not supported yet. Leave it at its default.")
-
-
-def _asks_nothing(value: object, idle: tuple[object, ...]) -> bool:
-    if isinstance(value, Sized) and len(value) == 0:
-        return None in idle
-    return not isinstance(value, np.ndarray) and value in idle
 
 
 def named(argument: str, number: object) -> Any:

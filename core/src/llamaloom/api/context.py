@@ -44,12 +44,13 @@ class Context:
 
     def logits(self, position: int = -1) -> Floats:
         with self.locked():
-            if not -len(self.tokens) <= position < len(self.tokens):
+            count = len(self.tokens)
+            if not (isinstance(position, int | np.integer) and -count <= position < count):
                 raise InputError(
-                    f"The context has {len(self.tokens)} tokens, and so no logits at {position}. "
+                    f"The context has {count} tokens, and so no logits at {position!r:.40}. "
                     "Call eval first."
                 )
-            position %= len(self.tokens)
+            position %= count
             if position not in self._rows:
                 self._compute(self.tokens[: None if self._logits_all else position + 1], position)
             return self._rows[position]

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ..engine.sight import Seen, Sight
 
 OWN_MEDIA = Media()
+_BESIDE = {"description", "strict", "schema"}  # What OpenAI's json_schema has beside its name.
 Text = str | Sequence[int]
 """A text, or its tokens."""
 Messages = Sequence[Mapping[str, Any]]
@@ -79,6 +80,8 @@ def _schema_of(form: Any) -> Any:
             return schema
         case {"type": "json_object"} if form.get("json_schema") is None:
             return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"name": _, **rest}} if rest.keys() <= _BESIDE:
+            return {"type": "object"}  # OpenAI's schema is optional.
     raise InputError(
         f"response_format is {form!r:.80}. Give the type text, json_object, or json_schema with "
         "a schema; or a pydantic class."

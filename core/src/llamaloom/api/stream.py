@@ -17,8 +17,7 @@ class Stream:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._chunks, self._awaited_chunks = iter(call), aiter(call)
-        # A finalizer may run on any thread at any time, so it only sets a flag.
-        weakref.finalize(self, setattr, call, "cancelled", True)
+        weakref.finalize(self, call.abandon)
 
     def cancel(self) -> None:
         """End the answers, even within the prompt. Their last chunks still come."""

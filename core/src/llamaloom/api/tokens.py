@@ -18,9 +18,9 @@ from ..engine.caches import PromptCache
 from ..engine.model import LoadedModel
 from ..engine.reading import Pooling
 from ..engine.state import State
-from ..errors import InputError, LlamaloomWarning
+from ..errors import InputError, LlamaloomWarning, UnsupportedError
 from ..hub import fetch_model, find_projector, local_model
-from .arguments import named, passed_on, refuse_pending
+from .arguments import named, passed_on
 from .callbacks import SomeCallbacks, make_callbacks
 from .companions import with_companions
 from .context import Context
@@ -51,6 +51,7 @@ class TokenModel:
         n_threads_batch: int | None = None,
         rope_scaling_type: int | None = -1,
         pooling_type: int = -1,
+        attention_type: int = -1,
         rope_freq_base: float = 0.0,
         rope_freq_scale: float = 0.0,
         yarn_ext_factor: float = -1.0,
@@ -84,11 +85,11 @@ class TokenModel:
 
         Every model can embed without `embedding`.
         """
-        refuse_pending(
-            swa_full=swa_full,
-            attention_type=kwargs.pop("attention_type", -1),
-            f16_kv=kwargs.pop("f16_kv", True),
-        )
+        if not kwargs.pop("f16_kv", True):
+            raise UnsupportedError(
+                "f16_kv=False asks for keys and values in F32, and F16 is their widest type. "
+                "Leave it out. type_k and type_v choose narrower ones."
+            )
         if lora_base:
             message = "lora_base has no effect: an adapter is never merged into the weights."
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
@@ -125,6 +126,8 @@ class TokenModel:
             "yarn_beta_slow": -1 if yarn_beta_slow == 1 else yarn_beta_slow,
             "yarn_orig_ctx": yarn_orig_ctx,
             "flash_attn": flash_attn,
+            "attention": named("attention_type", attention_type),
+            "swa_full": swa_full or False,
             "numa": named("numa", numa),
             "cache_type_k": named("type_k", type_k),
             "cache_type_v": named("type_v", type_v),

@@ -9,7 +9,7 @@ from ..config import command_line
 from ..config.options import LoadOptions
 from ..errors import InputError
 from ..tools.batched_bench import Test, run_test
-from . import flags
+from . import flags, llama_flags
 
 _COLUMNS = {
     "PP": "pp",
@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output-format", choices=["md", "jsonl"], default="md", help="(default: md)")
     command_line.add_options(parser, "loading", [LoadOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
+    llama_flags.refuse(parser, {"Requests always generate together. Use -npl 1": "-tgs"})
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..convert.output import within
 from ..errors import InputError
 from ..tools.steering import USUAL_OUTPUT, control_vector
-from . import flags, reports, tool_flags
+from . import flags, llama_flags, reports, tool_flags
 from .tokenize import unescape
 
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_json_flag(parser)
     command_line.add_options(parser, "loading", [LoadOptions], skip=SERVING_OPTIONS)
     flags.add_hub_flags(parser)
-    flags.tolerate(parser, "--no-warmup")
-    flags.tolerate(parser, "--pca-iter= --pca-batch=", "the principal axis is computed directly")
+    llama_flags.tolerate(parser, "--pca-iter= --pca-batch=", "the axis is computed directly")
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

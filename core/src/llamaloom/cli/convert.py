@@ -8,9 +8,15 @@ from .. import nn
 from ..errors import InputError
 from ..plugins import installed_plugins
 from ..tools.converting import convert
-from . import convert_adapter, flags, reports, tool_flags
+from . import convert_adapter, flags, llama_flags, reports, tool_flags
 
-_REFUSED = """--bigendian --mtp --mistral-format --fuse-gate-up-exps --fuse-qkv --fp8-as-q8"""
+_REFUSED = {
+    "Only little-endian files are read and written": "--bigendian",
+    "Layers that predict further tokens are never run here. Draft with -md or --lookup": "--mtp",
+    "Convert the repository's files for transformers": "--mistral-format",
+    "Tensors are written in the form that every loader reads": "--fuse-gate-up-exps --fuse-qkv",
+    "Use --outtype Q8_0": "--fp8-as-q8",
+}
 # Lists of objects in llama.cpp's metadata file, and the keys that GGUF has for them.
 _RECORDS = {"general.base_models": "general.base_model", "general.datasets": "general.dataset"}
 
@@ -32,11 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_json_flag(parser)
     tool_flags.add_shard_flags(parser, "no limit")
     flags.add_hub_flags(parser, files=False)
-    flags.tolerate(parser, "--remote --sentence-transformers-dense-modules")
-    flags.tolerate(parser, "--use-temp-file --no-lazy", "tensors are always written one by one")
-    flags.tolerate(parser, "--verbose", "--dry-run lists the tensors")
+    llama_flags.tolerate(parser, "--remote --sentence-transformers-dense-modules")
+    llama_flags.tolerate(
+        parser, "--use-temp-file --no-lazy", "tensors are always written one by one"
+    )
+    llama_flags.tolerate(parser, "--verbose", "--dry-run lists the tensors")
     convert_adapter.add_arguments(parser)
-    flags.refuse(parser, _REFUSED)
+    llama_flags.refuse(parser, _REFUSED)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import contextlib
 
 from ..errors import DownloadError, InputError
 from ..tools.adapting import convert_adapter, is_adapter
-from . import flags, reports, tool_flags
+from . import llama_flags, reports, tool_flags
 
 _FOR_MODELS = """imatrix metadata vocab_only split_max_tensors split_max_size no_tensor_first_split
     mmproj print_supported_models"""
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="the folder or repository with the base's config.json (default: the one it names)",
     )
-    flags.tolerate(parser, "--trust-remote-code", "no repository's code is run")
+    llama_flags.tolerate(parser, "--trust-remote-code", "no repository's code is run")
 
 
 def handles(arguments: argparse.Namespace) -> bool:

@@ -12,7 +12,7 @@ from ..config.options import LoadOptions
 from ..config.text import read_text_or_pipe
 from ..engine.reading import POOLINGS
 from ..errors import InputError
-from . import flags, prompts
+from . import flags, llama_flags, prompts
 
 _NORMS = {-1: None, 1: 1, 2: 2}
 
@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     command_line.add_options(parser, "loading", [LoadOptions], skip=("max_queue",))
     flags.add_hub_flags(parser)
+    advice = "Give the query with --query, and the documents as the texts"
+    llama_flags.refuse(parser, {advice: "--cls-separator="})
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

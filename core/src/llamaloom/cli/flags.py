@@ -1,14 +1,13 @@
-"""The flags that several commands share: for naming a model, and llama.cpp's that we lack."""
+"""The flags that several commands share, for naming a model and downloading it."""
 
 import argparse
 import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..errors import InputError
 from ..hub import fetch_model, local_model
 
 if TYPE_CHECKING:
@@ -33,36 +32,6 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
     return source
 
 
-def refuse(parser: argparse.ArgumentParser, flags: str) -> None:
-    """llama.cpp's flags that we lack. One that ends in = takes a value."""
-    _add_hidden(parser, flags, _Refused)
-
-
-def _add_hidden(
-    parser: argparse.ArgumentParser, flags: str, action: type[argparse.Action], const: Any = None
-) -> None:
-    for flag in flags.split():
-        hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-        name, values = flag.rstrip("="), None if flag.endswith("=") else 0
-        parser.add_argument(name, action=action, nargs=values, const=const, **hidden)
-
-
-def tolerate(parser: argparse.ArgumentParser, flags: str, reason: str | None = None) -> None:
-    """Flags that change no result. With no reason to warn of, they ask for what is always so."""
-    _add_hidden(parser, flags, _Idle, reason)
-
-
-class _Idle(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        if self.const:
-            warnings.warn(f"{flag} has no effect: {self.const}.", LlamaloomWarning, stacklevel=1)
-
-
-class _Refused(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        raise UnsupportedError(f"{flag} is not supported. Leave it out.")
-
-
 def add_hub_flags(parser: argparse.ArgumentParser, *, files: bool = True) -> None:
     group = parser.add_argument_group("downloading")
     if files:
@@ -80,15 +49,6 @@ def hub_access(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `with_companions`."""
     given = {"token": arguments.hf_token, "offline": arguments.offline, "progress": True}
     return given | {"revision": arguments.revision}
-
-
-def tolerate_draft_flags(parser: argparse.ArgumentParser) -> None:
-    reason = "the length of a draft follows its measured cost and success"
-    tolerate(parser, "--draft-min= --draft-n-min= --spec-draft-n-min= --draft-p-min=", reason)
-    tolerate(parser, "--spec-draft-p-min=", reason)
-    tolerate(parser, "--spec-type=", "-md, --lookup and -lcs choose the drafters")
-    tolerate(parser, "-td= --threads-draft=", "a draft model runs on the model's threads")
-    refuse(parser, "-lcd= --lookup-cache-dynamic= -mmu= --mmproj-url= --audio=")
 
 
 def find_model(arguments: argparse.Namespace, *, path: str | None, repo: str | None) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..convert.importance import ImportanceMatrix, read_importance
 from ..errors import InputError
 from ..tools.collecting import imatrix
-from . import flags, reports, say, tool_flags
+from . import flags, llama_flags, reports, say, tool_flags
 from .perplexity import print_perplexity
 
 
@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_json_flag(parser)
     tool_flags.add_text_flags(parser, chunks="all", file="--training-data")
     flags.add_hub_flags(parser)
-    flags.refuse(parser, "--nextn -md= --model-draft=")
+    advice = "Layers that predict further tokens are never run here. Use llama-imatrix for them"
+    llama_flags.refuse(parser, {advice: "--nextn -md= --model-draft="})
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

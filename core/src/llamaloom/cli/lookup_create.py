@@ -3,7 +3,7 @@
 import argparse
 
 from ..tools.counting import lookup_create
-from . import flags, reports, tool_flags
+from . import flags, llama_flags, reports, tool_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(*output, dest="output", metavar="PATH", help="the file to write (default: lookup.bin)")
     reports.add_json_flag(parser)
     flags.add_hub_flags(parser)
-    flags.tolerate(parser, "--no-escape --no-warmup")
-    flags.tolerate(parser, "-c= --ctx-size= -t= --threads= -ngl=", "only the vocabulary is loaded")
+    llama_flags.tolerate(parser, "--no-escape --no-warmup")
+    llama_flags.tolerate(
+        parser, "-c= --ctx-size= -t= --threads= -ngl=", "only the vocabulary is loaded"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -5,10 +5,14 @@ import argparse
 from ..errors import InputError
 from ..tools.scores import Perplexity
 from ..tools.scoring import perplexity
-from . import flags, reports, tool_flags
+from . import flags, llama_flags, reports, tool_flags
 
-_REFUSED = """--hellaswag --hellaswag-tasks= --winogrande --winogrande-tasks= --multiple-choice
-    --multiple-choice-tasks= --ppl-stride= --ppl-output-type= -bf= --binary-file="""
+_REFUSED = {
+    "For tasks, point lm-evaluation-harness at `llamaloom serve`": """--hellaswag --winogrande
+        --multiple-choice --hellaswag-tasks= --winogrande-tasks= --multiple-choice-tasks=""",
+    "Windows never overlap, so that figures compare. -c sets their size": "--ppl-stride=",
+    "Use --json": "--ppl-output-type=",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_json_flag(parser)
     tool_flags.add_text_flags(parser, chunks="all")
     flags.add_hub_flags(parser)
-    flags.refuse(parser, _REFUSED)
+    llama_flags.refuse(parser, _REFUSED)
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

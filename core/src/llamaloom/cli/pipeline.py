@@ -29,7 +29,7 @@ from ..errors import InputError
 from ..hub import model_at_hand
 from ..pipeline.checking import check_models
 from ..pipeline.cluster import Cluster
-from ..pipeline.definition import SAMPLING_NEEDS, Pipeline, Recipe
+from ..pipeline.definition import SAMPLING_NEEDS, Definition, Pipeline
 from ..pipeline.job import Job, failures_of, output_file
 from ..pipeline.records.reading import Source
 from ..pipeline.records.writing import format_of
@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
     file = read_config(arguments.file)
     options = command_line.given_options(arguments, _LOADING)
     sampling = command_line.given_options(arguments, sampling_models())
-    pipeline = Pipeline(Recipe(file, *with_environment(options, sampling)))
+    pipeline = Pipeline(Definition(file, *with_environment(options, sampling)))
     if options and not pipeline.offers:
         say(f"warning: {', '.join(options)}: no effect, because no step has a model.")
     if sampling and not any(stage.step.needs in SAMPLING_NEEDS for stage in pipeline.stages):
@@ -130,7 +130,7 @@ def _check(pipeline: Pipeline, options: InputOptions | None) -> int:
                 _tell(f"{source.name}, {source.unit} {row.line}: {row.fault}")
                 faults += 1
             say(f"{source.name} has {_records(source.count or 0)}")
-    print(f"{pipeline.recipe.file.name} is valid.")
+    print(f"{pipeline.file.name} is valid.")
     return _SOME_FAILED if faults else 0
 
 

@@ -21,7 +21,7 @@ def execute(arguments: argparse.Namespace) -> int:
     plugins = installed_plugins()
     print(f"llamaloom {__version__}, ggml {VERSION} (source {BUILD.ggml[:12]})")
     usable = [
-        _show(plugins.backends, lambda name: _devices(plugins, name)),
+        show_backends(),
         _show(
             plugins.architectures, lambda name: list(plugins.architectures.load(name).hf_classes)
         ),
@@ -35,6 +35,11 @@ def execute(arguments: argparse.Namespace) -> int:
         for failure in plugins.failures:
             print(f"  {failure}")
     return 0 if all(usable) and not plugins.failures else 1
+
+
+def show_backends() -> bool:
+    plugins = installed_plugins()
+    return _show(plugins.backends, lambda name: _devices(plugins, name))
 
 
 def _devices(plugins: Plugins, name: str) -> list[str]:

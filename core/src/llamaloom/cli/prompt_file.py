@@ -16,7 +16,7 @@ class PromptFile:
     path: Path
     with_answers: bool
     read_only: bool
-    _tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
 
     @classmethod
     def from_flags(cls, arguments: argparse.Namespace) -> "PromptFile | None":
@@ -35,14 +35,14 @@ class PromptFile:
     def load(self, model: LoadedModel) -> None:
         """A file that is not this model's state is an error, and so is never overwritten."""
         if self.path.is_dir() or (self.path.exists() and self.path.stat().st_size):
-            self._tokens = load_state(model, State.load(self.path)).tokens
-            say(f"loaded {len(self._tokens)} tokens from {self.path}")
+            self.tokens = load_state(model, State.load(self.path)).tokens
+            say(f"loaded {len(self.tokens)} tokens from {self.path}")
         elif self.read_only:
             say(f"{self.path} holds no state, and --prompt-cache-ro makes none")
 
     def update(self, model: LoadedModel, prompt: list[int], whole: list[int]) -> None:
         shifted = whole[: len(prompt)] != prompt
         tokens = whole if self.with_answers or shifted else prompt
-        if not self.read_only and tokens != self._tokens:
+        if not self.read_only and tokens != self.tokens:
             save_state(model, tokens).save(self.path)
-            self._tokens = tokens
+            self.tokens = tokens

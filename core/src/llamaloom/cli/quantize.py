@@ -6,7 +6,7 @@ from ..config import command_line
 from ..convert.quants import QUANTS, is_quant
 from ..errors import InputError
 from ..tools.converting import quantize
-from . import flags, reports, tool_flags
+from . import flags, llama_flags, reports, tool_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     reports.add_json_flag(parser)
-    flags.tolerate(parser, "--max-buffer-size=", "only a few megabytes are held at a time")
-    flags.refuse(parser, "--prune-layers=")
+    llama_flags.tolerate(parser, "--max-buffer-size=", "only a few megabytes are held at a time")
+    advice = "quantize keeps every layer. Prune the checkpoint, and convert that"
+    llama_flags.refuse(parser, {advice: "--prune-layers="})
 
 
 def execute(arguments: argparse.Namespace) -> int:

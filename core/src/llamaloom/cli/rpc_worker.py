@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..remote.protocol import DEFAULT_PORT, Address
 from ..remote.worker import Worker
 from ..tools import device_server
-from . import flags, say
+from . import flags, llama_flags, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--mem", type=flags.count, metavar="MIB", help="most to lend of each device's memory")
     add("-d", "--device", default="", metavar="NAME,...", help="devices to lend")
     add("-t", "--threads", type=flags.count, metavar="N", help="default: one per physical core")
+    llama_flags.tolerate(parser, "-c --cache", "a worker writes no file, and is sent each weight")
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..api import requests
@@ -21,17 +22,18 @@ from ..config.chat import ChatOptions, TemplateOptions
 from ..config.engine import EngineOptions
 from ..config.file import read_config
 from ..config.options import GenerationOptions
-from ..config.text import read_text_or_pipe
+from ..config.text import read_text, read_text_or_pipe
 from ..config.validation import validate
 from ..engine.generation import Prompt, Recipe, generations
 from ..engine.model import LoadedModel
 from ..engine.results import describe_speed
 from ..engine.sampling import sampler_types
-from ..errors import ChatTemplateError, InputError
+from ..errors import ChatTemplateError, InputError, ModelFileError
 from ..modelfile.images import read_image
 from ..plugins import installed_plugins
-from . import flags, prompts, say
+from . import flags, llama_flags, prompts, say
 from .prompt_file import PromptFile
+from .tokenize import unescape
 
 _INTERRUPTED = 130
 _CHAT_HELP = (
@@ -53,11 +55,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH|URL",
         help="an image for the prompt (may be repeated)",
     )
-    add("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    system = parser.add_mutually_exclusive_group().add_argument
+    system("-sys", "--system-prompt", metavar="TEXT", help="the system message")
+    system("-sysf", "--system-prompt-file", metavar="PATH", help="the same from a file")
+    switch = argparse.BooleanOptionalAction
+    add("-e", "--escape", action=switch, help=r"read \n, \t and \x41 in -p, -f and -sys")
+    add("--display-prompt", action=switch, help="print the prompt before the answer")
+    add("--show-timings", "--perf", action=switch, default=True, help="after each answer")
+    add("--log-disable", action="store_true", help="print no loading time and no timings")
+    add("--vocab-only", action="store_true", help="check the file and its vocabulary, and end")
     own = parser.add_mutually_exclusive_group().add_argument
     own("--chat-template", metavar="NAME", help="a format's name or Jinja, in place of the model's")
     own("--chat-template-file", metavar="PATH", help="the same from a file")
-    add("--jinja", action="store_true", help="templates are always Jinja")
     add(
         *("-no-cnv", "--no-conversation"),
         action="store_true",
@@ -72,20 +81,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="go on chatting after the prompt, one message for each line of input",
     )
+    add("-mli", "--multiline-input", action="store_true", help="a message ends with a backslash")
     turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
     command_line.add_options(parser, "generating", [GenerationOptions])
     command_line.add_options(parser, "chatting", [TemplateOptions])
     command_line.add_options(parser, "sampling", sampler_types(installed_plugins()))
     command_line.add_options(parser, "loading", [EngineOptions], skip=("n_parallel", "max_queue"))
     flags.add_hub_flags(parser)
-    flags.tolerate_draft_flags(parser)
+    llama_flags.tolerate(parser, "-np= --parallel=", "one request runs at a time")
+    advice = {
+        "Give the opening text with -sys, and chat with -i": "-if --interactive-first",
+        "Frame the turns with --chat-template": "--in-prefix= --in-suffix= --in-prefix-bos",
+    }
+    llama_flags.refuse(parser, advice)
+    llama_flags.add_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     offer = _offer(arguments)
     chatting = validate(ChatOptions, offer.chatting)
     saved = PromptFile.from_flags(arguments)
+    if arguments.system_prompt_file is not None:
+        arguments.system_prompt = read_text(arguments.system_prompt_file)
     given = [arguments.prompt, arguments.file and read_text_or_pipe(arguments.file)]
+    if arguments.escape:
+        *given, arguments.system_prompt = map(_unescaped, (*given, arguments.system_prompt))
     no_prompt = given == [None, None]
     chat = arguments.interactive or (no_prompt and prompts.at_terminal())
 
@@ -95,13 +115,16 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("--prompt-cache cannot keep a prompt with images. Leave it out.")
 
     path, load = offer.fetch()
+    if arguments.vocab_only:
+        return _check(path, load)
     started = time.perf_counter()
     with contextlib.closing(LoadedModel(path, load)) as model:
         plan = model.runner.plan
-        say(
-            f"loaded {path.name} in {time.perf_counter() - started:.2f} s: {plan.architecture} on "
-            f"{plan.where()}, {plan.threads} threads, context {plan.context}"
-        )
+        if not arguments.log_disable:
+            say(
+                f"loaded {path.name} in {time.perf_counter() - started:.2f} s: {plan.architecture} "
+                f"on {plan.where()}, {plan.threads} threads, context {plan.context}"
+            )
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         model.require("logits")
@@ -111,16 +134,21 @@ def execute(arguments: argparse.Namespace) -> int:
         recipe = requests.make_recipe(model, offer.sampling, None, stream=True)
         dialogue = _Dialogue(model, template, chatting, arguments.system_prompt, recipe, saved)
         dialogue.images += images
+        dialogue.timed = arguments.show_timings and not arguments.log_disable
         if not chat and arguments.file != "-":
             given.append(read_text_or_pipe("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
         if not prompt and not chat:
+            if saved and saved.tokens:
+                return 0 if dialogue.resume(saved.tokens) else _INTERRUPTED
             raise InputError(
                 "The prompt is empty. Give one with -p, -f or a pipe, or chat with -i."
             )
+        if prompt and arguments.display_prompt:
+            print(prompt, end="\n" if template else "", flush=True)
         finished = dialogue.answer(prompt) if prompt else True
         if chat:
-            _chat(dialogue, once=arguments.single_turn)
+            _chat(dialogue, once=arguments.single_turn, multiline=arguments.multiline_input)
     return 0 if finished or chat else _INTERRUPTED
 
 
@@ -132,12 +160,33 @@ def _offer(arguments: argparse.Namespace) -> Offer:
         given | {"n_parallel": 1}, command_line.given_options(arguments, sampling_models())
     )
     if arguments.config is None:
+        if not (arguments.model or arguments.hf_repo):
+            for name in "model", "hf_repo", "hf_file":
+                value = getattr(arguments, name) or os.environ.get(f"LLAMA_ARG_{name.upper()}")
+                setattr(arguments, name, value or None)
         return flags.lone_offer(arguments, options, sampling)
     flags.refuse_hub_flags(arguments)
     if arguments.hf_repo:
         raise InputError("-hf and --config both name a model. With --config, choose one with -m.")
     file = read_config(arguments.config)
     return offer_of(file, arguments.model, options, sampling, progress=True)
+
+
+def _check(path: Path, load: EngineOptions) -> int:
+    count = LoadedModel(path, load, vocab_only=True).vocab_size
+    if load.check_tensors:
+        from ..tools.describing import inspect
+
+        if damage := inspect(path, check_tensors=True, progress=True).damage:
+            raise ModelFileError(
+                f"{path} is damaged in {len(damage)} tensors, as in {min(damage)}."
+            )
+    say(f"{path.name} has {count:,} tokens" + ", and every tensor is sound" * load.check_tensors)
+    return 0
+
+
+def _unescaped(text: str | None) -> str | None:
+    return text and unescape(text.encode(errors="surrogateescape")).decode(errors="surrogateescape")
 
 
 def _split(text: str) -> list[str]:
@@ -190,6 +239,7 @@ class _Dialogue:
         self._recipe, self._saved = recipe, saved
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages: list[Any] = self._opening
+        self.timed = True
         self.images: list[bytes] = []
         """They go with the next message."""
 
@@ -214,6 +264,13 @@ class _Dialogue:
             prompt = requests.pictured_prompt(model, text, images)
         else:
             prompt = Prompt(model.encode(text, special=True))
+        return self._generate(prompt, messages)
+
+    def resume(self, tokens: list[int]) -> bool:
+        return self._generate(Prompt(list(tokens)), self._messages)
+
+    def _generate(self, prompt: Prompt, messages: list[Any]) -> bool:
+        model = self._model
         [job] = generations(model, [prompt], self._recipe)
         call = model.submit([job])
         with _on_interrupt(call.cancel):
@@ -233,7 +290,8 @@ class _Dialogue:
             self._messages = [*messages, answer.message]
         if answer.finish_reason == "length" and len(job.tokens) + 1 >= context:
             say(f"the answer was cut off: the context of {context} is full (see -c)")
-        say(describe_speed(answer))
+        if self.timed:
+            say(describe_speed(answer))
         if self._saved and (answer.tokens or finished):
             self._saved.update(model, prompt.tokens, job.tokens)
         return finished
@@ -255,7 +313,17 @@ def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _chat(dialogue: _Dialogue, *, once: bool) -> None:
+def _read_message(cue: str, multiline: bool) -> str:
+    lines = [input(cue)]
+    if multiline and lines[0].split()[:1] not in (["/exit"], ["/clear"], ["/image"]):
+        with contextlib.suppress(EOFError):
+            while not lines[-1].endswith("\\"):
+                lines.append(input())
+        lines[-1] = lines[-1].removesuffix("\\")
+    return "\n".join(lines).strip()
+
+
+def _chat(dialogue: _Dialogue, *, once: bool, multiline: bool) -> None:
     terminal = prompts.at_terminal()
     if terminal:
         with contextlib.suppress(ImportError):
@@ -263,7 +331,7 @@ def _chat(dialogue: _Dialogue, *, once: bool) -> None:
         say(_CHAT_HELP)
     while True:
         try:
-            line = input("\n> " if terminal and sys.stdout.isatty() else "").strip()
+            line = _read_message("\n> " if terminal and sys.stdout.isatty() else "", multiline)
             if line == "/exit":
                 return
             if line == "/clear":

@@ -15,30 +15,27 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..api.offers import Offer, offers_of, sampling_models
+from ..api.offers import Offer, offers_of, overlaid, sampling_models
 from ..config import command_line
 from ..config.chat import TemplateOptions
 from ..config.cluster import ClusterOptions
 from ..config.engine import EngineOptions
 from ..config.environment import flags_in
-from ..config.file import read_config
+from ..config.file import ConfigFile, read_config
 from ..config.server import ServerOptions, ServingOptions
 from ..config.validation import validate
 from ..errors import InputError, LlamaloomError, LlamaloomWarning
 from ..server import notes
 from ..server.failures import log
 from ..server.shelf import Shelf, memory_budget
-from . import flags, llama_server
+from . import flags, llama_flags
+from .models_folder import read_models_folder
 
 if TYPE_CHECKING:
     from ..server.listening import Listener
 
-_RIVALS = [
-    ("model", "hf_repo", "config"),
-    ("chat_template", "chat_template_file"),
-    ("rope_scale", "rope_freq_scale"),
-]
-"""A flag for one of a group overrides the variables of all."""
+_SOURCES = {"model", "hf_repo", "config", "models_dir"}
+_HANGUP: int | None = getattr(signal, "SIGHUP", None)
 _UNLIMITED_MIB = 1 << 30
 _DEFAULTS = {"max_queue": 256}
 
@@ -46,6 +43,7 @@ _DEFAULTS = {"max_queue": 256}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = flags.add_model_flags(parser, required=False)
     source.add_argument("--config", metavar="PATH", help="a TOML file of models and settings")
+    source.add_argument("--models-dir", metavar="PATH", help="a folder of GGUF models")
     command_line.add_options(parser, "serving", [ServerOptions, ServingOptions])
     add = parser.add_argument
     add(
@@ -57,7 +55,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=argparse.SUPPRESS,
         help="--pooling rank",
     )
-    add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
     add("--log-file", metavar="PATH", help="log there too")
     add("--log-disable", action="store_true", help="log errors only")
     add("-v", "--verbose", "--log-verbose", action="store_true", help="log GET requests too")
@@ -65,28 +62,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     command_line.add_options(parser, "loading", [EngineOptions])
     command_line.add_options(parser, "replicas", [ClusterOptions])
     flags.add_hub_flags(parser)
-    llama_server.add_flags(parser)
+    llama_flags.add_flags(parser, server=True)
     parser.set_defaults(parser=parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     arguments = _with_environment(arguments)
     given = command_line.given_options(arguments, [ServerOptions])
-    options, sampling = (
-        _model_options(arguments),
-        command_line.given_options(arguments, sampling_models()),
-    )
-    reread: Callable[[], Sequence[Offer]] | None = None
-    if (config := arguments.config) is not None:
-        flags.refuse_hub_flags(arguments)
-        server = validate(ServerOptions, read_config(config).server | given)
-        reread = lambda: offers_of(read_config(config), options, sampling, defaults=_DEFAULTS)  # noqa: E731
-        offers = reread()
-    else:
-        server = validate(ServerOptions, given)
+    options = _model_options(arguments)
+    sampling = command_line.given_options(arguments, sampling_models())
+
+    def listed_offers(file: ConfigFile | None = None) -> Sequence[Offer]:
+        return offers_of(file or _read_models(arguments), options, sampling, defaults=_DEFAULTS)
+
+    if arguments.config is None and arguments.models_dir is None:
+        server, reread = validate(ServerOptions, given), None
         if server.models_memory or server.models_max:
-            raise InputError("--models-memory and --models-max have no effect without --config.")
-        offers = [flags.lone_offer(arguments, _DEFAULTS | options, sampling)]
+            raise InputError("--models-memory and --models-max need --config or --models-dir.")
+        offers: Sequence[Offer] = [flags.lone_offer(arguments, _DEFAULTS | options, sampling)]
+    else:
+        flags.refuse_hub_flags(arguments)
+        file, reread = _read_models(arguments), listed_offers
+        server, offers = validate(ServerOptions, file.server | given), listed_offers(file)
     _start_log(arguments)
     cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
     if cluster.ray:
@@ -105,14 +102,21 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
     parser = arguments.parser
-    merged = vars(parser.parse_args(flags_in(os.environ, parser)))
-    given = {name: value for name, value in vars(arguments).items() if name not in merged}
-    given |= {n: v for n, v in vars(arguments).items() if v != parser.get_default(n)}
-    for name in (name for group in _RIVALS if given.keys() & group for name in group):
-        merged.pop(name, None)
-        if parser.get_default(name) != argparse.SUPPRESS:
-            merged[name] = None
-    return argparse.Namespace(**merged | given)
+    defaults = vars(parser.parse_args([]))
+
+    def said(parsed: argparse.Namespace) -> dict[str, Any]:
+        return {k: v for k, v in vars(parsed).items() if k not in defaults or v != defaults[k]}
+
+    given, variables = said(arguments), said(parser.parse_args(flags_in(os.environ, parser)))
+    if given.keys() & _SOURCES:
+        variables = {name: value for name, value in variables.items() if name not in _SOURCES}
+    return argparse.Namespace(**defaults | overlaid(variables, given))
+
+
+def _read_models(arguments: argparse.Namespace) -> ConfigFile:
+    if arguments.config is None:
+        return read_models_folder(arguments.models_dir)
+    return read_config(arguments.config)
 
 
 def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -123,10 +127,6 @@ def _model_options(arguments: argparse.Namespace) -> dict[str, Any]:
         del options["n_parallel"]
     if options.get("cache_ram") == "-1":
         options["cache_ram"] = _UNLIMITED_MIB
-    if (scale := arguments.rope_scale) is not None:
-        if not scale > 0:
-            raise InputError(f"--rope-scale is {scale}. Give a number above 0.")
-        options["rope_freq_scale"] = 1 / scale
     return options
 
 
@@ -165,8 +165,8 @@ async def _serve(
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(listener.stop))
-    if reread and hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, lambda *_: loop.call_soon_threadsafe(reload))
+    if reread and _HANGUP:
+        signal.signal(_HANGUP, lambda *_: loop.call_soon_threadsafe(reload))
     try:
         await listener.run()
     finally:
@@ -184,10 +184,10 @@ def _serve_on_ray(
 
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     with replicas(cluster, server, offers, lone=reread is None) as deploy:
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if signal.getsignal(number) != signal.SIG_IGN or (reread and number == signal.SIGHUP):
+        for number in filter(None, (signal.SIGINT, signal.SIGTERM, _HANGUP)):
+            if signal.getsignal(number) != signal.SIG_IGN or (reread and number == _HANGUP):
                 signal.signal(number, lambda number, _: signals.put(number))
-        while signals.get() == signal.SIGHUP and reread:
+        while signals.get() == _HANGUP and reread:
             try:
                 deploy(reread())
                 log.info("read the models again")

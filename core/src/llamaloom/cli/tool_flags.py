@@ -10,7 +10,7 @@ from ..config import command_line
 from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..config.text import read_text
 from ..convert.output import refuse_input
-from . import flags
+from . import flags, llama_flags
 
 
 def keywords(arguments: argparse.Namespace, tool: Callable[..., Any]) -> dict[str, Any]:
@@ -50,6 +50,5 @@ def add_text_flags(parser: argparse.ArgumentParser, *, chunks: str, file: str = 
         help="tokens in a window (default: 512)",
     )
     add("--chunks", type=int, metavar="N", help=f"most windows; -1 is all (default: {chunks})")
-    flags.tolerate(parser, "--no-warmup --no-escape -kvu --kv-unified")
-    flags.tolerate(parser, "-s= --seed=", "nothing here is random")
+    llama_flags.tolerate(parser, "-s= --seed=", "nothing here is random")
     command_line.add_options(parser, "loading", [LoadOptions], skip=("n_ctx", *SERVING_OPTIONS))

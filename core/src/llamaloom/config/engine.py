@@ -13,7 +13,8 @@ from .options import MAX_CONTEXT, LoadOptions
 class DraftOptions(Options):
     draft_model: str | Callable[..., Any] | None = option(
         None,
-        "-md --model-draft --draft-model --spec-draft-model -hfd -hfrd --hf-repo-draft",
+        "-md --model-draft --draft-model --spec-draft-model -hfd -hfrd --hf-repo-draft "
+        "--spec-draft-hf",
         "a small model of the same vocabulary, which guesses the next tokens",
         metavar="PATH|REPO",
     )

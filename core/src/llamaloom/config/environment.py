@@ -61,7 +61,7 @@ def flags_in(
         opposite, truth = "--no-" + flag[2:], _TRUTHS.get(value.strip().lower())
         if flag not in actions and opposite not in actions:
             if whole:
-                message = f"{name} has no effect: it is not supported."
+                message = f"{name} has no effect: there is no flag {flag}."
                 warnings.warn(message, LlamaloomWarning, stacklevel=1)
         elif not value and flag != "--api-key":  # An empty key must not open the server.
             continue

@@ -149,6 +149,12 @@ class LoadOptions(AdapterOptions, DeviceOptions):
         "attend in one fused kernel; auto takes the faster attention",
         off="--no-flash-attn",
     )
+    attention: Literal["causal", "non-causal"] | None = option(
+        None, "--attention", "whether tokens see only earlier ones, in place of the model's way"
+    )
+    swa_full: bool = option(
+        False, "--swa-full", "keep all tokens in layers with a window, so any prefix can be reused"
+    )
     kernels: bool = option(
         True, "--kernels", "use the backend's own kernels: faster than ggml's, and batch-invariant"
     )
@@ -198,8 +204,10 @@ class LoadOptions(AdapterOptions, DeviceOptions):
             "rope.scaling.yarn_beta_fast": self.yarn_beta_fast,
             "rope.scaling.yarn_beta_slow": self.yarn_beta_slow,
         }
-        method = {"rope.scaling.type": self.rope_scaling} if self.rope_scaling else {}
-        return method | {key: value for key, value in numbers.items() if value >= 0}
+        keys: dict[str, Any] = {"rope.scaling.type": self.rope_scaling} if self.rope_scaling else {}
+        if self.attention:
+            keys["attention.causal"] = self.attention == "causal"
+        return keys | {key: value for key, value in numbers.items() if value >= 0}
 
 
 class GenerationOptions(Options):

@@ -36,7 +36,10 @@ class ServerOptions(Options):
         [], "--allowed-host", "domain names that this server goes by, or *", metavar="NAME,..."
     )
     allowed_origin: list[str] = option(
-        [], "--allowed-origin", "web sites whose pages may call it, or *", metavar="URL,..."
+        [],
+        "--allowed-origin --cors-origins",
+        "web sites whose pages may call it, or *",
+        metavar="URL,...",
     )
     max_body: int = option(16, "--max-body", "MiB in a request", gt=0)
     max_answers: int = option(128, "--max-answers", "prompts times n in a request", gt=0, le=4096)
@@ -68,14 +71,15 @@ class ServerOptions(Options):
     metrics: bool = option(True, "--metrics", "serve /metrics")
     ui: bool = option(True, "--ui --webui", "serve the chat page")
     mcp_config: str | None = option(
-        None, "--mcp-config", "a JSON file of MCP servers for the page", metavar="PATH"
+        None,
+        "--mcp-config --mcp-servers-config",
+        "a JSON file of MCP servers for the page",
+        metavar="PATH",
     )
     models_memory: int = option(
-        0, "--models-memory", "with --config: MiB for all loaded models; 0 is what is free", ge=0
+        0, "--models-memory", "MiB for all loaded models, of several; 0 is what is free", ge=0
     )
-    models_max: int = option(
-        0, "--models-max", "with --config: most models loaded at once; 0 is no limit", ge=0
-    )
+    models_max: int = option(0, "--models-max", "most models loaded at once; 0 is no limit", ge=0)
 
     @field_validator("api_key", "allowed_host", "allowed_origin", "media_host", mode="before")
     @classmethod

@@ -27,7 +27,9 @@ from ..engine.reading import POOLINGS, own_pooling
 from ..engine.state import State
 from ..errors import InputError, LlamaloomWarning, UnsupportedError, did_you_mean
 from ..memory import common_length
+from ._state import LlamaState
 from .llama_cache import LlamaCache, LlamaDiskCache, LlamaRAMCache
+from .llama_cpp import LLAMA_DEFAULT_SEED
 from .llama_grammar import LlamaGrammar
 from .llama_tokenizer import LlamaTokenizer
 
@@ -45,7 +47,6 @@ __all__ = [
     "StoppingCriteriaList",
 ]
 
-LlamaState = State
 # The original has dropped these too, but clients still pass them.
 _STALE = {"n_parts", "f16_kv", "low_vram", "mul_mat_q"}
 _DEFAULTS = {
@@ -77,7 +78,7 @@ class MinTokensLogitsProcessor(callbacks.MinTokensLogitsProcessor):
 class Llama(TextModel):
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         """It takes the arguments of `llamaloom.Llama`, and warns of unknown ones."""
-        known = {*_DEFAULTS, *EngineOptions.model_fields, "attention_type"}
+        known = {*_DEFAULTS, *EngineOptions.model_fields}
         given = {name: value for name, value in kwargs.items() if value is not None}
         for name in given.keys() - known - _STALE:
             _warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")
@@ -93,6 +94,8 @@ class Llama(TextModel):
         )
         self.draft_model, self.lora_path = settings["draft_model"], settings["lora_path"]
         self.lora_base, self.lora_scale = settings["lora_base"], settings["lora_scale"]
+        self.tensor_split, self.kv_overrides = settings["tensor_split"], settings["kv_overrides"]
+        self.numa = int(settings["numa"])
         self.tokenizer_ = settings["tokenizer"] or LlamaTokenizer(self)
         for name, default in ("rope_freq_base", 10000), ("rope_freq_scale", 1):
             if settings[name] == default and (own := self._own_rope(name)) != default:
@@ -105,6 +108,10 @@ class Llama(TextModel):
         TextModel.sample, "mirostat_tau", "penalize_nl", "logits_processor", "grammar", "idx"
     )
     generate = _with_tail(TextModel.generate, "logits_processor", "stopping_criteria", "grammar")
+
+    @functools.wraps(TextModel.create_completion)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # A subclass may have replaced it.
+        return self.create_completion(*args, **kwargs)
 
     @functools.cached_property
     def metadata(self) -> dict[str, str]:
@@ -193,6 +200,18 @@ class Llama(TextModel):
             # As in the original, only a text that starts with BOS loses its leading space.
             prev_tokens = None if tokens[:1] == [self.token_bos()] else ()
         return self._bytes(tokens, prev_tokens, special=special)
+
+    def save_state(self) -> LlamaState:
+        with self._context.locked():
+            state = LlamaState(bytes(super().save_state()))
+            rows = [self._context.logits(position) for position in self._context.scored()]
+        state.scores = np.array(rows, np.float32).reshape(-1, self.n_vocab())
+        return state
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        if isinstance(state, LlamaState) and state.seed != LLAMA_DEFAULT_SEED:
+            self.set_seed(state.seed)
 
     def embed(
         self,

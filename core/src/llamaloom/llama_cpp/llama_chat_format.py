@@ -13,8 +13,9 @@ from ..chat.formats import named_template
 from ..chat.template import Renderer
 from ..config.chat import ChatOptions
 from ..engine.generation import Prompt
-from ..errors import ModelNotFoundError, UnsupportedError
+from ..errors import InputError, ModelNotFoundError, UnsupportedError
 from ..hub import fetch_model
+from .llama_tokenizer import LlamaHFTokenizer
 
 _TOOLS = ("functions", "function_call", "tools", "tool_choice")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -88,6 +89,38 @@ def chat_formatter_to_chat_completion_handler(
         return llama._respond(prompt, given | {"messages": messages})
 
     return handle
+
+
+def hf_tokenizer_config_to_chat_formatter(
+    tokenizer_config: Mapping[str, Any], add_generation_prompt: bool = True
+) -> Jinja2ChatFormatter:
+    """From the contents of a tokenizer_config.json."""
+    if not isinstance(template := tokenizer_config.get("chat_template"), str):
+        raise InputError("The tokenizer has no chat_template. Name a chat_format in its place.")
+    marks = (tokenizer_config.get(name) or "" for name in ("eos_token", "bos_token"))
+    eos, bos = (mark["content"] if isinstance(mark, Mapping) else mark for mark in marks)
+    return Jinja2ChatFormatter(template, eos, bos, add_generation_prompt)
+
+
+def hf_tokenizer_config_to_chat_completion_handler(
+    tokenizer_config: Mapping[str, Any], add_generation_prompt: bool = True
+) -> LlamaChatCompletionHandler:
+    formatter = hf_tokenizer_config_to_chat_formatter(tokenizer_config, add_generation_prompt)
+    return formatter.to_chat_handler()
+
+
+def hf_autotokenizer_to_chat_formatter(
+    pretrained_model_name_or_path: str | os.PathLike[str],
+) -> Jinja2ChatFormatter:
+    own = LlamaHFTokenizer.from_pretrained(os.fspath(pretrained_model_name_or_path)).hf_tokenizer
+    names = "chat_template", "eos_token", "bos_token"
+    return hf_tokenizer_config_to_chat_formatter({name: getattr(own, name) for name in names})
+
+
+def hf_autotokenizer_to_chat_completion_handler(
+    pretrained_model_name_or_path: str | os.PathLike[str],
+) -> LlamaChatCompletionHandler:
+    return hf_autotokenizer_to_chat_formatter(pretrained_model_name_or_path).to_chat_handler()
 
 
 def register_chat_completion_handler(name: str) -> Callable[[_F], _F]:
@@ -185,4 +218,7 @@ class MTMDChatHandler(Llava15ChatHandler):
 
 class Llava16ChatHandler(Llava15ChatHandler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError("LLaVA 1.6's tiling is not supported. Use LLaVA 1.5.")
+        raise UnsupportedError(
+            "llamaloom does not cut images into LLaVA 1.6's tiles. Use Llava15ChatHandler with a "
+            "LLaVA 1.5 model, or MTMDChatHandler with another family."
+        )

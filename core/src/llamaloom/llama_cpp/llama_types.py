@@ -27,10 +27,15 @@ from ..api.shapes import Embedding as Embedding
 from ..api.shapes import EmbeddingUsage as EmbeddingUsage
 
 
+class ChatCompletionRequestMessageContentPartImageImageUrl(TypedDict):
+    url: str
+    detail: NotRequired[Literal["auto", "low", "high"]]
+
+
 class ChatCompletionRequestMessageContentPart(TypedDict):
     type: Literal["text", "image_url"]
     text: NotRequired[str]
-    image_url: NotRequired[Any]
+    image_url: NotRequired[str | ChatCompletionRequestMessageContentPartImageImageUrl]
 
 
 class ChatCompletionRequestMessage(TypedDict):
@@ -79,6 +84,14 @@ ChatCompletionRequestFunctionCall = Literal["none", "auto"] | ChatCompletionName
 ChatCompletionMessageToolCalls = list[ChatCompletionMessageToolCall]
 ChatCompletionResponseFunctionCall = ChatCompletionMessageToolCallFunction
 ChatCompletionStreamResponseDeltaEmpty = ChatCompletionStreamResponseDelta
+ChatCompletionFunctions = ChatCompletionToolFunction
+ChatCompletionFunctionParameters = dict[str, Any]
+ChatCompletionFunctionCallOption = ChatCompletionNamedToolChoiceFunction
+ChatCompletionRequestFunctionCallOption = ChatCompletionNamedToolChoiceFunction
+ChatCompletionRequestAssistantMessageFunctionCall = ChatCompletionMessageToolCallFunction
+ChatCompletionMessageToolCallChunkFunction = ChatCompletionMessageToolCallFunction
+ChatCompletionStreamResponseDeltaFunctionCall = ChatCompletionMessageToolCallFunction
+JsonType = int | float | str | bool | list[Any] | dict[str, Any] | None
 
 Completion = CreateCompletionResponse
 CompletionChunk = CreateCompletionResponse
@@ -90,4 +103,7 @@ ChatCompletionChunk = CreateChatCompletionStreamResponse
 ChatCompletionStreamResponse = CreateChatCompletionStreamResponse
 ChatCompletionChunkChoice = ChatCompletionStreamResponseChoice
 ChatCompletionChunkDelta = ChatCompletionStreamResponseDelta
+ChatCompletionChunkDeltaEmpty = ChatCompletionStreamResponseDelta
+ChatCompletionResponseFunction = ChatCompletionMessageToolCallFunction
+ChatCompletionFunctionCall = ChatCompletionMessageToolCallFunction
 EmbeddingData = Embedding

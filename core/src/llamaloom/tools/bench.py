@@ -20,7 +20,7 @@ _START, _TIMED = 0, 1  # Sequences.
 
 @dataclass(frozen=True)
 class Test:
-    """A prompt, or tokens run one at a time, after `depth` tokens that are not timed."""
+    """A prompt and then tokens one at a time, after `depth` tokens that are not timed."""
 
     prompt: int
     generate: int
@@ -28,7 +28,8 @@ class Test:
 
     @property
     def name(self) -> str:
-        kind = f"pp{self.prompt}" if self.prompt else f"tg{self.generate}"
+        sizes = ("pp", self.prompt), ("tg", self.generate)
+        kind = "+".join(f"{name}{size}" for name, size in sizes if size)
         return f"{kind} @ d{self.depth}" if self.depth else kind
 
     @property
@@ -41,26 +42,30 @@ class Test:
         return self.context + PAGE_SIZE
 
 
-def run_test(model: LoadedModel, test: Test, *, repetitions: int) -> dict[str, Any]:
+def run_test(
+    model: LoadedModel, test: Test, *, repetitions: int, warm_up: bool = True
+) -> dict[str, Any]:
     """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
     model.require("logits")
     if model.runner.plan.encodes:
-        raise UnsupportedError("bench does not support an encoder-decoder. Use batched-bench.")
+        raise UnsupportedError(
+            "bench times one stack of layers, and this model has two. Use batched-bench."
+        )
     pages = model.runner.pages
     pages.truncate(_START, 0)
     _extend(model.runner, _START, tokens[: test.depth])
     samples = []
-    for repetition in range(-1, repetitions):
+    for repetition in range(-warm_up, repetitions):
         pages.adopt(_TIMED, pages.prefix(_START))
         rest = tokens[test.depth :]
-        parts = [rest] if test.prompt else [[token] for token in rest]
+        parts = [rest[: test.prompt], *([token] for token in rest[test.prompt :])]
         started = time.perf_counter_ns()
-        for part in parts[: 1 if repetition < 0 else None]:
+        for part in parts[: 2 if repetition < 0 else None]:
             _extend(model.runner, _TIMED, part)
         samples.append(time.perf_counter_ns() - started)
     pages.truncate(_TIMED, 0)
-    del samples[0]  # The warm-up.
+    samples = samples[-repetitions:]
     rates = [1e9 * (test.prompt + test.generate) / sample for sample in samples]
 
     plan, tensors = model.runner.plan, model.file.tensors.values()

@@ -53,7 +53,9 @@ def load(
     if plan.encodes or most < window:
         loaded.close()
         if plan.encodes:
-            raise UnsupportedError("An encoder-decoder cannot be run over windows of a text.")
+            raise UnsupportedError(
+                "An encoder-decoder cannot be run over windows of a text. Use Engine.score."
+            )
         raise InputError(f"{model} takes {most} tokens at once. Lower the window (-c) to that.")
     return contextlib.closing(loaded)
 
