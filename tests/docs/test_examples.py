@@ -1,0 +1,121 @@
+"""Runs each page's examples in a folder that has the files they name: commands, and then Python."""
+
+import contextlib
+import os
+import pydoc_data.topics
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from llamaloom import tools
+from llamaloom.hub import fetch_model
+from tests.adapters import make_peft_adapter
+from tests.docs import PAGES, ROOT, arguments, blocks, commands
+from tests.server import serving
+
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+MANUAL = "\n".join(pydoc_data.topics.topics.values())
+SLOW = {"adapters", "devices", "drafting", "pipelines", "tokenizers", "tools", "usage", "vision"}
+"""These download larger models, or work for minutes."""
+ELSEWHERE = re.compile(r"--ray|--rpc|rpc-worker|--mcp-config|--mmproj|check-family")
+"""These need other machines or programs. Their features' tests set those up."""
+PRELUDE = "import pydantic\nfrom llamaloom import Engine\n"
+
+
+def block_of(name, number=0):
+    return blocks(ROOT / "docs" / f"{name}.md", "toml")[number]
+
+
+def adapter(path, base, seed=0):
+    from huggingface_hub import snapshot_download
+
+    folder = Path(snapshot_download(base, allow_patterns=["*.json", "model.safetensors"]))
+    make_peft_adapter(folder, checkpoint := path.with_suffix(""), seed=seed, strength=0.02)
+    if path.suffix:
+        tools.convert_adapter(checkpoint, path, base=folder)
+
+
+def model(name):
+    return lambda path: path.symlink_to(fetch_model(name))
+
+
+def text(content):
+    return lambda path: path.write_text(content)
+
+
+FILES = {
+    "model.gguf": model(SMALL),
+    "book.txt": text(MANUAL[:2000]),
+    "calibration.txt": text(MANUAL[:5000]),
+    "documents.txt": text("Berlin is in Germany.\nCats purr.\n"),
+    "glad.txt": text("I am glad.\nWhat a fine day.\n"),
+    "models.toml": lambda path: path.write_text(block_of("server")),
+    "photo.jpg": lambda path: Image.new("RGB", (64, 48), "red").save(path),
+    "report.txt": text("Sales rose in May, and fell in June."),
+    "reviews.csv": lambda path: shutil.copy(ROOT / "examples/pipelines/reviews.csv", path),
+    "reviews.toml": lambda path: path.write_text(block_of("pipelines")),
+    "sad.txt": text("I am sad.\nWhat a dreary day.\n"),
+    "sentences.txt": text("A dog barks.\nIt is raining.\n"),
+    "test.txt": text(MANUAL[-5000:]),
+    "llama-2.gguf": model(SMALL),
+    "my-adapter": lambda path: adapter(path, MEDIUM),
+    "formal.gguf": lambda path: adapter(path, SMALL, 1),
+    "french.gguf": lambda path: adapter(path, SMALL, 2),
+}
+ON_ONE_PAGE = {
+    "adapters": {
+        "base.gguf": model(SMALL),
+        "glad.gguf": lambda path: tools.control_vector(
+            SMALL, path, positive=["I am glad."], negative=["I am sad."]
+        ),
+    },
+    "usage": {"minilm.gguf": model("sentence-transformers/all-MiniLM-L6-v2:F16")},
+}
+
+
+def cases():
+    for page in PAGES:
+        runnable = [command for command in commands(page) if not ELSEWHERE.search(command)]
+        if runnable or blocks(page, "python"):
+            marks = [pytest.mark.docs] if page.stem in SLOW else []
+            yield pytest.param(page, runnable, id=page.stem, marks=marks)
+
+
+def run(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # A model that is given no end may write until its context is full.
+    env = os.environ | {"PATH": path, "LLAMA_ARG_N_PREDICT": "16"}
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env
+    )
+    assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
+
+
+@pytest.mark.parametrize(("page", "lines"), list(cases()))
+def test_a_pages_examples_run(page, lines, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "\n".join(blocks(page, "python"))
+    named = set(re.findall(r"[\w.-]+", " ".join([*lines, script])))
+    files = {name: make for name, make in FILES.items() if name in named}
+    for name, make in (files | ON_ONE_PAGE.get(page.stem, {})).items():
+        make(tmp_path / name)
+    with contextlib.ExitStack() as stack:
+        for line in lines:
+            if (words := arguments(line))[0] == "serve":
+                server = stack.enter_context(serving(*words[1:]))
+                script = script.replace("http://127.0.0.1:8080", server.url)
+            else:
+                run("bash", "-o", "pipefail", "-c", line)
+        if script:
+            # A page that opens no engine goes on from the README's.
+            opens = re.search(r"\bengine\.", script) and "Engine(" not in script
+            run(
+                sys.executable,
+                "-c",
+                PRELUDE + f"engine = Engine({SMALL!r})\n" * bool(opens) + script,
+            )

@@ -1,0 +1,60 @@
+"""Files that releases wrote, in a folder for each. They never change: a new format gets a new one.
+
+Binary files are kept in hexadecimal. Their model is made from a formula.
+"""
+
+import zlib
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+TEXT = "a fox and a dog and a fox"
+_WIDTH, _HIDDEN, _TOKENS = 64, 32, 259
+_KEYS = {
+    "context_length": 128,
+    "block_count": 1,
+    "embedding_length": _WIDTH,
+    "feed_forward_length": _HIDDEN,
+    "attention.head_count": 2,
+    "attention.head_count_kv": 1,
+}
+_SHAPES = {
+    "token_embd": (_TOKENS, _WIDTH),
+    "output_norm": (_WIDTH,),
+    "blk.0.attn_norm": (_WIDTH,),
+    "blk.0.attn_q": (_WIDTH, _WIDTH),
+    "blk.0.attn_k": (_WIDTH // 2, _WIDTH),
+    "blk.0.attn_v": (_WIDTH // 2, _WIDTH),
+    "blk.0.attn_output": (_WIDTH, _WIDTH),
+    "blk.0.ffn_norm": (_WIDTH,),
+    "blk.0.ffn_gate": (_HIDDEN, _WIDTH),
+    "blk.0.ffn_up": (_HIDDEN, _WIDTH),
+    "blk.0.ffn_down": (_WIDTH, _HIDDEN),
+}
+
+
+def write_model(path):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in _KEYS.items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_token_types([2, 3, 3] + [6] * 256)
+    writer.add_token_scores([0.0] * _TOKENS)
+    for name, shape in _SHAPES.items():
+        places = np.arange(np.prod(shape), dtype=np.int64) + zlib.crc32(name.encode()) % 9973
+        values = (places**3 % 8191 - 4095) / 8192 + (len(shape) == 1)
+        writer.add_tensor(f"{name}.weight", values.astype(np.float32).reshape(shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def unpack(release, folder):
+    for file in Path(__file__).with_name(release).iterdir():
+        content = bytes.fromhex(file.read_text()) if file.suffix == ".hex" else file.read_bytes()
+        (folder / file.name.removesuffix(".hex")).write_bytes(content)
+    write_model(folder / "model.gguf")

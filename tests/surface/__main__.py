@@ -1,0 +1,3 @@
+from tests.surface import current, record, recorded
+
+record(current() | recorded())
