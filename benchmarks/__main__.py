@@ -26,7 +26,7 @@ from . import (
 )
 from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
-_PARTS: tuple[str, ...] = (
+_PARTS = (
     "speed",
     "engine",
     "serving",
@@ -35,8 +35,6 @@ _PARTS: tuple[str, ...] = (
     "tokenizing",
     "footprint",
     "quality",
-)
-_PARTS += (
     "drafting",
     "adapters",
     "vision",

@@ -281,12 +281,33 @@ DOUBLING = (
         "{{ [1] | tojson(indent=10 ** 12) }}",
         "{{ [1] | slice(10 ** 12) | list }}",
         "{{ lipsum(10 ** 12) }}",
+        "{{ ('%999999s' * 99999) % (('a',) * 99999) }}",
+        "{{ '%*s' % (10 ** 12, 'a') }}",
+        "{{ '{:{}}'.format(1, 10 ** 12) }}",
+        "{{ ('a ' * 999999) | wordwrap(1) }}",
+        "{% macro f(n) %}{% set a = 'a' * (9999999 + n) %}{{ f(n + 1) }}{% endmacro %}{{ f(0) }}",
     ],
     ids=lambda source: source[-50:],
 )
 def test_a_template_that_loops_or_grows_without_end_is_stopped(source, monkeypatch):
     monkeypatch.setattr("llamaloom.chat.limits._MOST_SECONDS", 0.3)
-    with pytest.raises(ChatTemplateError, match=r"runs for over|makes a \w+ of over|lipsum"):
+    with pytest.raises(ChatTemplateError, match=r"runs for over|(a \w+ of|holds) over|lipsum"):
+        template(source).render(chat("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("a" * 250_001, "over 250,000 characters"),
+        ("{% include 'other' %}", "may not include"),
+        ("{{ '%999999999999s' is odd }}", "is no number"),
+        ("{{ 'a'.encode('punycode') }}", "encode"),
+        ("{{ 1 | pprint }}", "pprint"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_cannot_be_metered_is_refused(source, message):
+    with pytest.raises(ChatTemplateError, match=message):
         template(source).render(chat("Hi"))
 
 

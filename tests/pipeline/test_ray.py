@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import openai
@@ -19,6 +20,7 @@ from tests.cli import COMMAND, llamaloom
 from tests.pipeline import SAMPLED, numbered, run, write_jsonl, write_pipeline
 from tests.server import eventually, serving
 
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray has no build for this Python")
 ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 ENV |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 

@@ -103,6 +103,18 @@ def test_a_change_is_not_mixed_in(job, unfinished, changed, old, new, said):
     assert run(*job, said=(told := [])).written == 28 and "is made again" in told[0]
 
 
+@pytest.mark.parametrize(
+    "outcome",
+    ['{"other": 1}, null', "7, null", "null, []", '{"said": %s}, null' % ("[" * 99 + "]" * 99)],
+)
+def test_an_entry_of_another_shape_is_done_again(job, unfinished, outcome):
+    lines, expected = unfinished.read_text().splitlines(True), job[2].read_bytes()
+    lines[5] = f"[{json.loads(lines[5])[0]}, {outcome}]\n"
+    unfinished.write_text("".join(lines))
+    job[2].unlink()
+    assert run(*job).failed == 2 and job[2].read_bytes() == expected
+
+
 def test_other_weights_or_metadata_are_a_change(job, small_file, tiny_file, unfinished, tmp_path):
     edited = rewritten(tiny_file, tmp_path / "edited.gguf", keys={"llama.rope.freq_base": 7.0})
     for model in small_file, edited:

@@ -217,6 +217,12 @@ def test_forced_tokens_spell_exactly_the_forced_text(corpus, vocabulary):
             "never end",
         ),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}, "Use anyOf"),
+        ({"grammar": 'root ::= "a"{' + "9" * 5000 + "}"}, "up to 100,000"),
+        ({"grammar": 'start: "a"~999999999999'}, "over 100,000"),
+        ({"grammar": 'start: a\na[stop="."]: /.*/'}, "stop cannot be enforced"),
+        ({"grammar": "start: a\na[temperature=0.5]: /b/"}, "temperature cannot be enforced"),
+        ({"json_schema": {"const": 2**53 + 1}}, "too many digits"),
+        ({"json_schema": {"const": json.loads("[" * 200 + "]" * 200)}}, "nested more than 50"),
     ],
     ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
 )
@@ -245,6 +251,32 @@ def test_long_chains_of_rules_do_not_overflow_the_stack():
         ({"grammar": f'start: T0\n{terminals}T20000: "a"'}, "a"),
     ):
         assert Walk(TOKENIZER, **options).accepts(text)
+
+
+@pytest.mark.parametrize(
+    ("options", "good", "bad"),
+    [
+        ({"json_schema": {"type": "integer", "minimum": 1, "maximum": 2**64}}, "12", "0"),
+        ({"json_schema": {"type": "object", "propertyNames": {"type": "string"}}}, "{}", "[]"),
+        (
+            {
+                "json_schema": {
+                    "$schema": "http://json-schema.org/draft-04/schema#",
+                    "type": "integer",
+                    "const": 3,
+                }
+            },
+            "3",
+            "4",
+        ),
+        ({"grammar": '# A comment.\nstart: "a" <|x|>'}, "a<|x|>", "a"),
+        ({"grammar": 'root ::= "a"{002}'}, "aa", "a"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_llguidance_would_refuse_or_misread(options, good, bad):
+    walk = Walk(TOKENIZER, **options)
+    assert (walk.accepts(good), walk.accepts(bad)) == (True, False)
 
 
 def test_a_number_ends_but_a_string_may_have_many_digits():

@@ -9,7 +9,7 @@ import secrets
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ class Header(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     model: str
-    tokens: list[Annotated[int, Field(ge=0, lt=1 << 31)]] = Field(fail_fast=True)
+    tokens: list[NonNegativeInt] = Field(fail_fast=True)
     length: NonNegativeInt
     """How many of the tokens the memory is of."""
     recurrent: bool
@@ -89,7 +89,8 @@ class State:
 
     @property
     def input_ids(self) -> NDArray[np.intc]:
-        return np.array(header_of(self).tokens, np.intc)
+        """A part of an image, which only a prompt cache's state can have, is -1."""
+        return np.array([t if t < 1 << 31 else -1 for t in header_of(self).tokens], np.intc)
 
     @property
     def n_tokens(self) -> int:

@@ -14,6 +14,9 @@ from .types import TYPES, TYPES_BY_NAME, TensorType
 Shape = tuple[int, ...]
 _TENSOR_BYTES = lib.ggml_tensor_overhead()
 _MOST_SOURCES = 9
+# These differ among versions of ggml. See declarations.h.
+_set_precision = getattr(lib, "ggml_prec_set_acc", None) or lib.ggml_flash_attn_ext_set_prec
+_ONE_SNAPSHOT = (1,) * (ffi.typeof(lib.ggml_ssm_scan).args[-1].kind == "primitive")
 _EVERY_THREAD = -1
 
 
@@ -155,9 +158,13 @@ class Arena:
         alibi: float = 0,
     ) -> Handle:
         result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, alibi, soft_cap)
-        lib.ggml_flash_attn_ext_set_prec(result, lib.GGML_PREC_F32)
+        _set_precision(result, lib.GGML_PREC_F32)
         lib.ggml_flash_attn_ext_add_sinks(result, sinks or ffi.NULL)
         return result
+
+    def scan(self, *operands: Handle) -> Handle:
+        """Mamba's: the outputs, and then the last states."""
+        return lib.ggml_ssm_scan(self.context, *operands, *_ONE_SNAPSHOT)
 
     def graph(self, roots: Iterable[Handle], outputs: Iterable[Handle], *, size: int) -> Handle:
         """All that the roots and outputs depend on: at most `size` tensors, from any arena."""

@@ -17,7 +17,10 @@ from .library import Handle, ffi, lib, text
 
 Data = Union[NDArray[Any], "array[int]", bytes]
 ALIGNMENT = 64
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_ANONYMOUS: dict[str, Any] = {}
+if sys.platform != "win32":
+    _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+    _ANONYMOUS["flags"] = mmap.MAP_PRIVATE | _NO_RESERVE
 
 
 def aligned(size: int) -> int:
@@ -43,9 +46,8 @@ class HostBuffer:
     @classmethod
     def anonymous(cls, size: int, *, purpose: str) -> "HostBuffer":
         """Zeros, which take up memory only where they are written."""
-        flags = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE}
         try:
-            return cls(mmap.mmap(-1, max(size, 1), **flags))
+            return cls(mmap.mmap(-1, max(size, 1), **_ANONYMOUS))
         except (OSError, OverflowError) as error:
             raise out_of_memory(f"{size >> 20:,} MiB for {purpose}") from error
 
@@ -61,7 +63,7 @@ class HostBuffer:
         start = offset - offset % mmap.PAGESIZE
         end = len(self._mapping) if size is None else offset + size
         try:
-            if option is not None:
+            if sys.platform != "win32" and option is not None:
                 self._mapping.madvise(option, start, end - start)
         except OSError:
             return  # The kernel was built without it.

@@ -9,12 +9,12 @@ import hashlib
 import json
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.locks import lock
 from ..errors import LlamaloomWarning
 
 VERSION = 1
@@ -78,13 +78,9 @@ class Record:
     def locked(self) -> Iterator[None]:
         """Wait for others who are making these files. Where that fails, work is only repeated."""
         with contextlib.ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                with contextlib.suppress(OSError):
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    lock = stack.enter_context(self.path.with_suffix(".lock").open("ab"))
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                lock(stack.enter_context(self.path.with_suffix(".lock").open("ab")))
             yield
 
     def _content(self, files: Sequence[Path], source: object) -> dict[str, Any]:

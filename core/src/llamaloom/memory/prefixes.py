@@ -116,15 +116,6 @@ class PrefixCache:
         while path and not path[-1].children:
             self._remove(path.pop())
 
-    def evict_page(self, *, shared: bool = False) -> bool:
-        """Forget the least recent page that no sequence holds. With `shared`, any will do."""
-        holders = self._table.slots.holders
-        for node in self._nodes:
-            if not node.children and (shared or holders(node.page) == 1):
-                self._remove(node)
-                return True
-        return False
-
     def evict_until(self, enough: Callable[[], bool], *, shared: bool = False) -> bool:
         """Forget the least recent pages that no sequence holds. With `shared`, any will do."""
         holders, nodes, passed = self._table.slots.holders, self._nodes, list[_Node]()

@@ -5,7 +5,6 @@ Each further one is [a checksum of the record, its columns, its error], in the i
 the output is whole, one object that describes it replaces those.
 """
 
-import fcntl
 import json
 import os
 import time
@@ -14,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.locks import lock
 from ..errors import InputError
 from .flow import Outcome
 from .records.values import Row, shallow
@@ -30,7 +30,7 @@ class Journal:
         self._output, self.path = output, output.with_name(f".{output.name}.journal")
         self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(self._file, wait=False)
         except BlockingIOError:
             self._file.close()
             raise InputError(f"Another run is writing {output}. Wait for it, or stop it.") from None

@@ -80,7 +80,7 @@ def _scan(
     order = np.arange(sequences, dtype=np.int32)
     numbers = g.step_input(f"{sequences} in order", I32, (sequences,), lambda _: order)
     states = g.reshape(states, (sequences, layer.heads, layer.head_size, layer.size))
-    both = g.op("ssm_scan", states, x, step, g.stored(layer.rates), b, c, numbers)
+    both = g.scan(states, x, step, g.stored(layer.rates), b, c, numbers)
     count = sequences * tokens * layer.heads * layer.head_size
     return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
 

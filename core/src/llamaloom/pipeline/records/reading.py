@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from ...config.records import Format, InputOptions
 from ...errors import InputError
@@ -105,7 +105,8 @@ class Source:
         if not live:  # Closing a pipe would wait for the thread that reads it.
             self._stack.enter_context(file)
         if piped and not live:
-            self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._file = cast(BinaryIO, copy)  # On Windows it is a wrapper.
             shutil.copyfileobj(file, self._file)
             self._file.seek(0)
         self._recognize(named, file.peek() if live else self._file.read(_START))
