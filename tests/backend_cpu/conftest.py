@@ -45,7 +45,7 @@ def build(request, library, library_path, ggml_headers, tmp_path_factory):
     if request.param in BUILDS and platform.machine() != "x86_64":
         pytest.skip("the emulated builds are made on x86-64")
     for program in compiler[:1] + emulator[:1]:
-        assert shutil.which(program), f"{program} is missing: see docs/installing.md"
+        assert shutil.which(program), f"{program} is missing: see CONTRIBUTING.md"
 
     def compile_(*arguments):
         flags = ["-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-I", ggml_headers]

@@ -6,12 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import LlamaloomError
-from ..ggml.types import F32, TensorType, dequantize, quantize
+from ..ggml.types import F32, TensorType, dequantize, quantize, tame
 from ..hookspecs.kernels import Bytes, Recoder
 from ..plugins import installed_plugins
 from ..plugins.backends import find_cpu
-
-_UNGUIDED = ("F16", "Q8_0")
 
 
 @functools.cache
@@ -28,12 +26,11 @@ def recoder() -> Recoder:
 def encode_rows(
     values: NDArray[np.float32], kind: TensorType, importance: NDArray[np.float32] | None
 ) -> Bytes:
-    data = None
-    if importance is None or kind.name in _UNGUIDED:
-        data = recoder()(np.ascontiguousarray(values, np.float32).ravel().view(np.uint8), F32, kind)
+    flat = np.ascontiguousarray(values, np.float32).ravel().view(np.uint8)
+    data = recoder()(flat, F32, kind, None if importance is None else tame(importance))
     return quantize(values, kind, importance).ravel() if data is None else data
 
 
 def decode(data: Bytes, kind: TensorType) -> NDArray[np.float32]:
-    values = recoder()(data, kind, F32)
+    values = recoder()(data, kind, F32, None)
     return dequantize(data, kind) if values is None else values.view(np.float32)

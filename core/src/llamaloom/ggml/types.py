@@ -69,12 +69,12 @@ def quantize(
     data = np.empty((*values.shape[:-1], kind.nbytes((width,))), np.uint8)
     rows, weights = values.size // width, ffi.NULL
     if importance is not None:
-        weights = ffi.from_buffer("float[]", _tame(importance.reshape(width)))
+        weights = ffi.from_buffer("float[]", tame(importance.reshape(width)))
     lib.ggml_quantize_chunk(kind.id, source, ffi.from_buffer(data), 0, rows, width, weights)
     return data
 
 
-def _tame(importance: NDArray[np.float32]) -> NDArray[np.float32]:
+def tame(importance: NDArray[np.float32]) -> NDArray[np.float32]:
     """ggml's searches abort if their weighted sums overflow or vanish. Only the ratios matter."""
     exponent = math.frexp(float(importance.max()))[1]
     return np.maximum(np.ldexp(importance, _IMPORTANCE_BITS - exponent), _LEAST_IMPORTANCE)

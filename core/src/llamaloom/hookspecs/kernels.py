@@ -34,8 +34,9 @@ __all__ = [
 Bytes = NDArray[np.uint8]
 Node = Any
 """A tensor of the graph. It is opaque in Python, and a `ggml_tensor` to a kernel."""
-Recoder = Callable[[Bytes, TensorType, TensorType], Bytes | None]
-"""From flat bytes, their type and another, to the bytes that ggml would give, or None to decline.
+Recoder = Callable[[Bytes, TensorType, TensorType, NDArray[np.float32] | None], Bytes | None]
+"""From flat bytes, their type, another type and the importance of each column, if that is known,
+to the bytes that ggml would give, or None to decline.
 
 Threads call it together. Values that are to be quantized are finite.
 """
