@@ -46,9 +46,10 @@ class CharacterMap:
         self._bases = bases.astype(np.uint32)
         self._labels = np.append(labels, np.full(256, -1)).astype(np.int16)
 
-    def apply(self, text: str) -> str:
+    def apply(self, text: str, *, squeeze: bool = False) -> str:
+        """With `squeeze`, no space is left at the start or after another."""
         arrays = (array.ctypes.data for array in (self._bases, self._labels, self._values))
-        rules, data = (*arrays, self._replacements, _LONGEST_RULE), to_bytes(text)
+        rules, data = (*arrays, self._replacements, _LONGEST_RULE, squeeze), to_bytes(text)
         room, size = -1, 2 * len(data)
         while size > room:
             room, result = size, np.empty(size, np.uint8)

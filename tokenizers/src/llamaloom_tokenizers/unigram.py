@@ -49,11 +49,13 @@ class UnigramTokenizer(WordTokenizer):
         if self._composes:
             text = unicodedata.normalize("NFC", text)
         if self._map:
-            text = self._map.apply(text)
+            text = self._map.apply(text, squeeze=self._merges_spaces)
+        elif self._merges_spaces:
+            text = _SPACES.sub(" ", text)
         if not self._has_bytes and not text.isascii():
             text = _STRAY_BYTE.sub("\ufffd", text)
         if self._merges_spaces:
-            text = _SPACES.sub(" ", text).strip(" ")
+            text = text.strip(" ")
         prefix = SPACE if self.adds_space and text else ""
         return prefix + text.replace(" ", SPACE)
 
