@@ -7,7 +7,7 @@ import cffi
 
 from .support import BuildError
 
-_HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h")
+_HEADERS = ("stddef.h", "ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h", "ggml-rpc.h")
 _IN_BACKENDS = {"ggml_backend_score"}
 """Backends export it, and no public header has it."""
 
@@ -21,7 +21,7 @@ def fitted(declarations: str, include: Path) -> str:
     headers = "".join((include / name).read_text(encoding="utf-8") for name in _HEADERS[1:])
 
     def number(match: re.Match[str]) -> str:
-        found = re.search(rf"\b{match[1]}\s*=\s*(\d+)", headers)
+        found = re.search(rf"\b{match[1]}[ =]+(\d+)", headers)
         if found is None:
             raise BuildError(f"ggml's headers give no number for {match[1]} of declarations.h.")
         return f"{match[1]} = {found[1]}"

@@ -110,7 +110,7 @@ int measure(struct pair *, enum kind);
 )
 def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new):
     (tmp_path / "ggml.h").write_text(DECLARATIONS.replace(old, new))
-    for other in ("alloc", "backend", "cpu"):
+    for other in ("alloc", "backend", "cpu", "rpc"):
         (tmp_path / f"ggml-{other}.h").touch()
     (tmp_path / "check.c").write_text(bindings.header_check(DECLARATIONS))
     command = [
@@ -126,7 +126,7 @@ def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new
     ("header", "fields"), [("COUNT = 4,", []), ("COUNT= 4, mapped", ["mapped;"])]
 )
 def test_declarations_take_their_form_from_the_headers(tmp_path, header, fields):
-    for name in ("", "-alloc", "-backend", "-cpu"):
+    for name in ("", "-alloc", "-backend", "-cpu", "-rpc"):
         (tmp_path / f"ggml{name}.h").write_text("" if name else header)
     fitted = bindings.fitted("COUNT = ...;\nmapped; // if map+ed\nlast;\n", tmp_path)
     assert re.sub("//.*", "", fitted).split() == ["COUNT", "=", "4;", *fields, "last;"]

@@ -16,7 +16,7 @@ import pytest
 
 from llamaloom import Engine, Llama
 from llamaloom.config.options import LoadOptions
-from llamaloom.errors import ComputeError, InputError
+from llamaloom.errors import ComputeError, InputError, PluginError
 from llamaloom.plugins import installed_plugins
 from llamaloom.remote import protocol
 from llamaloom.runtime.machine import open_machine
@@ -26,6 +26,12 @@ from tests.models import loaded, logits_of, random_tokens
 from tests.workers import worker
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+
+
+def test_a_ggml_whose_protocol_the_relays_lack_is_refused(tiny_file, workers, monkeypatch):
+    monkeypatch.setattr("llamaloom.plugins.backends.PROTOCOL", (99, 0, 0))
+    with pytest.raises(PluginError, match=r"speaks RPC 99\.0\.0"):
+        Engine(tiny_file, rpc=workers)
 
 
 @contextlib.contextmanager

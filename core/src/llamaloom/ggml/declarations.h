@@ -11,6 +11,7 @@ enum ggml_backend_dev_type { GGML_BACKEND_DEVICE_TYPE_CPU = 0, GGML_BACKEND_DEVI
 enum ggml_backend_meta_split_axis { GGML_BACKEND_SPLIT_AXIS_0 = 0, GGML_BACKEND_SPLIT_AXIS_1 = 1, GGML_BACKEND_SPLIT_AXIS_2 = 2, GGML_BACKEND_SPLIT_AXIS_MIRRORED = 10 };
 enum ggml_numa_strategy { GGML_NUMA_STRATEGY_DISTRIBUTE = 1, GGML_NUMA_STRATEGY_ISOLATE = 2, GGML_NUMA_STRATEGY_NUMACTL = 3 };
 enum ggml_backend_buffer_usage { GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1 };
+enum rpc_protocol { RPC_PROTO_MAJOR_VERSION = ..., RPC_PROTO_MINOR_VERSION = ..., RPC_PROTO_PATCH_VERSION = ... };
 
 typedef struct ggml_backend * ggml_backend_t;
 typedef struct ggml_backend_buffer * ggml_backend_buffer_t;
@@ -215,11 +216,9 @@ void ggml_backend_synchronize(ggml_backend_t);
 void ggml_backend_free(ggml_backend_t);
 
 // Buffers
-const char * ggml_backend_buft_name(ggml_backend_buffer_type_t);
 ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t, size_t);
 ggml_backend_buffer_t ggml_backend_cpu_buffer_from_ptr(void *, size_t);
 ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_context *, ggml_backend_buffer_type_t);
-void * ggml_backend_buffer_get_base(ggml_backend_buffer_t);
 size_t ggml_backend_buffer_get_size(ggml_backend_buffer_t);
 void ggml_backend_buffer_set_usage(ggml_backend_buffer_t, enum ggml_backend_buffer_usage);
 void ggml_backend_buffer_clear(ggml_backend_buffer_t, uint8_t);

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .devices import Device, find_function, list_devices, load_library
-from .library import ffi
+from .library import ffi, lib
+
+PROTOCOL = lib.RPC_PROTO_MAJOR_VERSION, lib.RPC_PROTO_MINOR_VERSION, lib.RPC_PROTO_PATCH_VERSION
 
 
 def is_remote(folder: Path) -> bool:
