@@ -61,7 +61,7 @@ def test_a_count_that_fits_a_large_file_is_not_believed(tmp_path, message):
         ({"keys": {"llama.block_count": 1 << 30}}, "block_count"),
         ({"keys": {"llama.rope.freq_base": float("nan")}}, "freq_base"),
         ({"keys": {"llama.feed_forward_length": [1] * 70_000}}, "70,000 values"),
-        ({"keys": {"llama.feed_forward_length": 0}, "refit": "F32"}, "feed_forward|no values"),
+        ({"keys": {"llama.feed_forward_length": 0}}, "feed_forward_length is 0"),
         ({"vocabulary": ("gpt2", 1000)}, "token_embd.weight has the shape"),
         ({"tensors": {"blk.0.attn_q.weight": "I32"}}, "not for weights"),
     ],

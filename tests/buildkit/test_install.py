@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from tests.server import serving
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = [".", "core", "backends/cpu", "architectures", "tokenizers", "samplers", "backends/rpc"]
 
 
 def call(*command, cwd=None, env=None):
@@ -84,16 +84,6 @@ def test_wheels_install_with_no_clone_and_carry_the_notices(clone, scripts, answ
         assert b"The ggml authors" in zipfile.ZipFile(wheel).read(f"{package}/native/LICENSE.ggml")
 
 
-def test_sdists_install_with_no_clone(clone, scripts, answers, tmp_path):
-    for folder in FOLDERS:
-        call(
-            sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path / "dist", clone / folder
-        )
-    shutil.rmtree(clone)
-    call(scripts / "pip", "install", "--no-cache-dir", *(tmp_path / "dist").iterdir())
-    assert "llamaloom-backend-rpc" in answers()
-
-
 def test_a_compiler_is_all_that_the_system_needs(clone, scripts, answers, tmp_path):
     """With an empty cache too, so this is also the download of ggml, by the newest pip."""
     call(scripts / "pip", "install", "--upgrade", "pip")
@@ -114,17 +104,38 @@ def test_without_a_compiler_pip_says_so(clone, scripts):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
-@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-def test_a_release_build_has_every_variant_and_each_cpu_gets_its_own(clone, scripts, answers):
-    env = os.environ | {"LLAMALOOM_CPU_VARIANTS": "all"}
-    call(scripts / "pip", "install", ".", cwd=clone, env=env)
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    call("git", "clone", "--quiet", ROOT, folder / "clone")
+    call(sys.executable, "buildkit/release.py", folder / "dist", cwd=folder / "clone")
+    shutil.rmtree(folder / "clone")
+    return folder / "dist"
+
+
+def test_a_releases_sdists_install(release, scripts, answers):
+    assert len(list(release.glob("*.tar.gz"))) == 10
+    gpu = re.compile("cuda|metal|vulkan")
+    sdists = [path for path in release.glob("*.tar.gz") if not gpu.search(path.name)]
+    call(scripts / "pip", "install", "--no-cache-dir", *sdists)
+    assert "llamaloom-backend-rpc" in answers()
+
+
+def test_a_releases_wheels_need_no_compiler_and_fit_any_cpu(release, scripts, answers):
+    wheels = list(release.glob("*.whl"))
+    assert all(re.search(r"-py3-none-(any|manylinux|macosx)", path.name) for path in wheels)
+    env = os.environ | {"PATH": str(scripts)}
+    call(scripts / "pip", "install", "--only-binary", ":all:", *wheels, env=env)
+    answers()
+    if platform.machine() != "x86_64":
+        return
     listed = (find_source().tree / "src" / "CMakeLists.txt").read_text()
     x86 = listed.partition("if (GGML_CPU_ALL_VARIANTS)")[2].partition('"ARM"')[0]
     built = list(scripts.parent.rglob("libggml-cpu-*.so"))
     assert len(built) == x86.count("ggml_add_cpu_backend_variant(")
-    assert len(list(scripts.parent.rglob("libllamaloom-kernels-*.so"))) == 3
-    for cpu in ("Nehalem", "IvyBridge", "Haswell"):
+    assert len(list(scripts.parent.rglob("libllamaloom-kernels-*.so"))) == 5
+    assert len(list(scripts.parent.rglob("*ggml-base*"))) == 1
+    for cpu in ("Nehalem", "IvyBridge", "Haswell") if shutil.which("qemu-x86_64") else ():
         listing = answers("qemu-x86_64", "-cpu", cpu)
         assert f"libggml-cpu-{'sse42' if cpu == 'Nehalem' else cpu.lower()}.so" in listing
         assert ("avx2 products" in listing) == (cpu == "Haswell")

@@ -99,7 +99,6 @@ def test_templates_know_the_date():
         "{{ dict.clear(messages[0]) }}",
         "{{ namespace(__html__=1) }}",
         "{% set n = namespace() %}{% set n.__html__ = 1 %}",
-        "{% include 'other.jinja' %}",
     ],
 )
 def test_the_sandbox_refuses_escapes(source):

@@ -7,6 +7,8 @@ import jsonschema
 import pytest
 import tomli
 
+from benchmarks import chart
+from llamaloom.cli import _INTERMIXED
 from llamaloom.pipeline.schema import file_schema
 from llamaloom.server.mcp import read_config
 from tests.docs import PAGES, ROOT, arguments, blocks, commands, prose
@@ -32,12 +34,19 @@ def test_the_readme_lists_every_page():
     assert {page.relative_to(ROOT).as_posix() for page in PAGES} - listed == {"README.md"}
 
 
+def test_the_chart_shows_the_table():
+    assert chart.CHART.read_text() == chart.draw(chart.PAGE.read_text())
+
+
 def test_every_command_parses():
     every = [arguments(command) for page in PAGES for command in commands(page)]
     assert len(every) > 40
     for name, *flags in every:
         parser = command_parser(name)
-        assert parser.parse_known_intermixed_args(flags)[1] == [], (name, flags)
+        parse = (
+            parser.parse_known_intermixed_args if name in _INTERMIXED else parser.parse_known_args
+        )
+        assert parse(flags)[1] == [], (name, flags)
 
 
 def test_files_of_settings_are_valid(tmp_path, monkeypatch):

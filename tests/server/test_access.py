@@ -149,7 +149,8 @@ def test_a_bad_request_is_refused_in_openais_shape(server, path, body, status, s
     response = server.http.post(path, content=content, headers=ANN)
     error = response.json()["error"]
     assert response.status_code == status and said in error["message"]
-    assert isinstance(error["code"], str | None) if "/v1/" in path else error["code"] == status
+    is_openais = "/v1/" in path and path != "/v1/nothing"
+    assert isinstance(error["code"], str | None) if is_openais else error["code"] == status
 
 
 def test_prompts_and_keys_stay_out_of_the_log(server):

@@ -163,6 +163,6 @@ def test_a_folder_of_models_is_served_by_their_names(tiny_file, small_file, tmp_
     env = {"LLAMA_ARG_MODEL": "absent.gguf", "LLAMA_ARG_GRAMMAR": 'root ::= "b"'}
     with serving("--models-dir", tmp_path, "--regex", "a", "--rope-scale", 2, env=env) as server:
         assert [one["id"] for one in server.get("/models").json()["data"]] == ["own", "tiny"]
-        assert server.get("/props?model=own").json()["model_ftype"] == "F16"
+        assert server.get("/props?model=own").json()["model_path"].endswith("weights-f16.gguf")
         answer = server.ok("/completion", model="tiny", prompt="a")
         assert (answer["model"], answer["content"]) == ("tiny", "a")
