@@ -17,6 +17,7 @@ from . import (
     quality,
     quantizations,
     sampling,
+    scale,
     serving,
     soak,
     speed,
@@ -34,6 +35,7 @@ _PARTS = (
     "sampling",
     "tokenizing",
     "footprint",
+    "scale",
     "quality",
     "drafting",
     "adapters",
@@ -97,6 +99,8 @@ def main() -> None:
         tokenizing.report(list(map(str, map(model_path, models or ()))), rounds=arguments.rounds)
     if "footprint" in parts:
         footprint.report(models or [SMALL, LARGE], threads=threads, rounds=arguments.rounds)
+    if "scale" in parts:
+        scale.report(models or [SMALL], threads=threads, rounds=arguments.rounds)
     if "quality" in parts:
         usual = dict.fromkeys(
             [SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model not in (RANDOM, *FAMILIES))]

@@ -29,7 +29,7 @@ GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
 
 def test_a_ggml_whose_protocol_the_relays_lack_is_refused(tiny_file, workers, monkeypatch):
-    monkeypatch.setattr("llamaloom.plugins.backends.PROTOCOL", (99, 0, 0))
+    monkeypatch.setattr("llamaloom.remote.protocol.PROTOCOL", (99, 0, 0))
     with pytest.raises(PluginError, match=r"speaks RPC 99\.0\.0"):
         Engine(tiny_file, rpc=workers)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..errors import LlamaloomError, LlamaloomWarning, PluginError
 from ..ggml.devices import Device, load_devices
-from ..ggml.rpc import PROTOCOL, is_remote
+from ..ggml.rpc import is_remote
 from ..hookspecs import Backend
 from . import Plugins
 
@@ -74,14 +74,6 @@ def start_backends(
 
 
 def remote_backend(started: list[Started]) -> Started:
-    from ..remote.protocol import VERSION
-
-    if PROTOCOL != VERSION:
-        theirs, ours = (".".join(map(str, version)) for version in (PROTOCOL, VERSION))
-        raise PluginError(
-            f"This build's ggml speaks RPC {theirs}, and llamaloom's relays speak {ours}. "
-            "Install it again with the pinned ggml."
-        )
     for one in started:
         if is_remote(one.backend.native):
             return one

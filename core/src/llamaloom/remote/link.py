@@ -116,6 +116,7 @@ class Link(threading.Thread):
 
 
 def _connect(address: Address) -> Connection:
+    protocol.check_ggml()
     try:
         worker = Connection(socket.create_connection(address, _CONNECT_SECONDS))
     except (OSError, ValueError) as error:
@@ -127,7 +128,7 @@ def _connect(address: Address) -> Connection:
         worker.socket.settimeout(_GREETING_SECONDS)
         version = tuple(worker.ask(protocol.HELLO, protocol.NO_CAPABILITIES)[:3])
         if version != protocol.VERSION:
-            theirs, ours = (".".join(map(str, v)) for v in (version, protocol.VERSION))
+            theirs, ours = map(protocol.spelled, (version, protocol.VERSION))
             raise OSError(f"it speaks version {theirs} of the protocol, and this is {ours}")
     except OSError as error:
         worker.close()

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from ..errors import InputError
+from ..errors import InputError, PluginError
+from ..ggml.rpc import PROTOCOL
 
 VERSION = (4, 0, 1)
 """The last number changes with the numbering of ggml's operations, so all three must agree."""
@@ -96,6 +97,19 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def check_ggml() -> None:
+    """One that speaks another version would abort at the greeting."""
+    if PROTOCOL != VERSION:
+        raise PluginError(
+            f"This build's ggml speaks RPC {spelled(PROTOCOL)}, and llamaloom's relays speak "
+            f"{spelled(VERSION)}. Install it again with the pinned ggml."
+        )
+
+
+def spelled(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 def header(command: int, size: int) -> bytes:

@@ -14,11 +14,13 @@ from ..ggml import rpc
 from ..ggml.devices import Device
 from ..plugins import installed_plugins
 from ..plugins.backends import Started, remote_backend, start_backends
+from ..remote.protocol import check_ggml
 from ..runtime.machine import choose_devices
 
 
 def devices_to_lend(names: Sequence[str]) -> tuple[Started, list[Device], list[str]]:
     """The RPC backend, the devices (by default every GPU, or else the CPU), and any problems."""
+    check_ggml()
     on_cpu = {name.lower() for name in names} in ({"cpu"}, {"none"})
     started, failures = start_backends(installed_plugins(), gpus=True)
     problems = [] if on_cpu else list(map(str, failures))
