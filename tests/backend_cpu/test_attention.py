@@ -141,7 +141,7 @@ def test_a_nan_reaches_exactly_the_tokens_that_see_it(g, library, kind, where):
 def test_scores_far_apart_overflow_nothing(g, library):
     layer = nn.Attention(2, 1, 16, scale=1.0)
     q, k, v = (np.round(x) for x in inputs(layer, 300))
-    q, k, v = 2**20 * q, 2**12 * k, 2**12 * v
+    q, k, v = 2.0**20 * q, 2.0**12 * k, 2.0**12 * v
     assert_close(Layer(g, library, layer).step([0] * 300, q, k, v), attention(layer, q, k, v))
 
 

@@ -72,7 +72,7 @@ _JAIS2_SPACES = "|".join(
     [r"\s*[\r\n]+", *(rf"\s{{{2**power}}}(?!\S)" for power in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s"]
 )
 _EXAONE_MOE = _gpt4(
-    _DIGIT, letter=r"\p{L}(?:[\p{L}\p{M}]| (?=\p{L}))*", symbols=_SYMBOLS + r"[\r\n/]?"
+    _DIGIT, letter=r"(?:\p{L}(?:[\p{L}\p{M}]| (?=\p{L}))*)", symbols=_SYMBOLS + r"[\r\n/]?"
 )
 _CHAMELEON = (
     "<sentinel:[0-9]+>",

@@ -15,8 +15,12 @@ def progress_bar(
         return
     from tqdm import tqdm
 
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __del__(self) -> None:
+            """Before tqdm 4.70, this fails if Ctrl-C came while the bar was being made."""
+
     interval = 0.1 if sys.stderr.isatty() else 5
-    with tqdm(
+    with Bar(
         desc=label,
         total=total,
         initial=done,

@@ -37,6 +37,7 @@ class Bridge:
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Connects in the background. Leaving ends the connections and the child processes."""
+        asyncio.get_running_loop().set_exception_handler(_unless_a_child_left)
         for link in self._links.values():
             link.listing()
         try:
@@ -83,6 +84,12 @@ class Bridge:
             # Not the reason: a server's message may quote the arguments.
             logger.warning("MCP call failed: server %r, name %.140r", server, name)
             return {"content": f"The MCP server {server!r} failed: {error}", "is_error": True}
+
+
+def _unless_a_child_left(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Python 3.10 would log a traceback for a child that ends before it has read its input."""
+    if not isinstance(context.get("exception"), BrokenPipeError):
+        loop.default_exception_handler(context)
 
 
 def _public_name(prefix: str, tool: str) -> str:
