@@ -93,7 +93,7 @@ def _bind(path: Path, source: Source, cmake: CMake, output: Path) -> list[str]:
 
 
 def _notices(recipe: Recipe, source: Source) -> str:
-    notices = [(source.tree / "LICENSE").read_text(encoding="utf-8")]
+    notices = [source.licence()]
     for name in recipe.notices:
         opening = (source.tree / name).read_text(encoding="utf-8").partition("\n\n")[0]
         notices.append(f"{name}:\n\n{opening}\n")

@@ -21,6 +21,13 @@ class Source:
     digest: str
     """Of the tree's code. Libraries with different digests must not share a process."""
 
+    def licence(self) -> str:
+        """Within llama.cpp, the tree has its parent's."""
+        for folder in self.tree, self.tree.parent:
+            if (folder / "LICENSE").is_file():
+                return (folder / "LICENSE").read_text(encoding="utf-8")
+        raise BuildError(f"{self.tree} has no LICENSE, which a wheel must carry. Put it back.")
+
 
 def download_requires() -> tuple[str, ...]:
     at_hand = os.environ.get(VARIABLE) or _pinned_tree().is_dir()
@@ -83,12 +90,16 @@ def _unpack(archive: Path, tree: Path) -> None:
         return
     with tempfile.TemporaryDirectory(dir=tree.parent) as staging, tarfile.open(archive) as tar:
         unpacked = Path(staging, "tree")
+        parents_licence = PurePosixPath(pin.TREE).with_name("LICENSE")
         for member in tar:
             inner = PurePosixPath(*PurePosixPath(member.name).parts[1:])
             if inner.is_relative_to(pin.TREE) and (content := tar.extractfile(member)):
                 target = unpacked / inner.relative_to(pin.TREE)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(content.read())
+            elif inner == parents_licence and (content := tar.extractfile(member)):
+                Path(staging, "LICENSE").write_bytes(content.read())
+        (unpacked / "LICENSE").write_text(Source(unpacked, "").licence(), encoding="utf-8")
         try:
             unpacked.rename(tree)
         except OSError:

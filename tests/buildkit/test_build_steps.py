@@ -1,5 +1,6 @@
 """The steps of a build that need no compiling of ggml. test_install.py has the whole."""
 
+import hashlib
 import re
 import shutil
 import subprocess
@@ -132,3 +133,17 @@ def test_declarations_take_their_form_from_the_headers(tmp_path, header, fields)
     assert re.sub("//.*", "", fitted).split() == ["COUNT", "=", "4;", *fields, "last;"]
     with pytest.raises(BuildError, match="no number for SIZE"):
         bindings.fitted("SIZE = ...", tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["vendor/ggml", "vendor"])
+def test_the_source_has_its_own_licence_or_its_parents(tmp_path, monkeypatch, folder):
+    (tmp_path / "sdist/vendor/ggml/include").mkdir(parents=True)
+    (tmp_path / "sdist/vendor/ggml/include/ggml.h").touch()
+    (tmp_path / "sdist" / folder / "LICENSE").write_text("Terms")
+    archive = Path(shutil.make_archive(tmp_path / "sdist", "gztar", tmp_path, "sdist"))
+    monkeypatch.setattr(source.pin, "TREE", "vendor/ggml")
+    monkeypatch.setattr(source.pin, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
+    monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path / "cache"))
+    for named in archive, tmp_path / "sdist/vendor/ggml":
+        monkeypatch.setenv(source.VARIABLE, str(named))
+        assert source.find_source().licence() == "Terms"
