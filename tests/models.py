@@ -8,7 +8,7 @@ import numpy as np
 from llamaloom.config.options import LoadOptions
 from llamaloom.convert.checkpoint import convert_checkpoint
 from llamaloom.engine.model import LoadedModel
-from llamaloom.ggml.types import TYPES_BY_NAME, quantize
+from llamaloom.ggml.types import TYPES, TYPES_BY_NAME, quantize
 from llamaloom.memory import Batch
 
 PATHS = {
@@ -19,6 +19,8 @@ PATHS = {
     "ggml plain": {"kernels": False, "flash_attn": False},
 }
 """The options that select each way to run a model."""
+TYPES_OF_GGUF = [kind for kind in TYPES.values() if kind.id in list(gguf.GGMLQuantizationType)]
+"""A new ggml may have types that the gguf package has yet to learn."""
 
 
 def converted(folder, output, quant="F32"):

@@ -1,3 +1,4 @@
+import base64
 import inspect
 import json
 import pickle
@@ -24,6 +25,7 @@ def test_its_accessors_are_methods_and_its_text_is_bytes(model):
     assert model.context_params.n_ctx == 64
     assert model.metadata["llama.block_count"] == "2"
     assert model.detokenize(model.tokenize(b"The fox")) == b"The fox"
+    assert model.detokenize(model.tokenize(b"The fox"), decode=True) == "The fox"
     assert pickle.loads(pickle.dumps(model)).n_ctx() == 64
 
 
@@ -90,6 +92,8 @@ def test_embed_takes_lists_does_not_normalize_and_warns_of_a_cut(minilm):
     with llama_cpp.Llama(minilm, embedding=True, n_ctx=16, verbose=False) as model:
         vectors, count = model.embed(["Hi", "Hello"], return_count=True)
         assert (np.shape(vectors), count, np.linalg.norm(vectors[0]) > 2) == ((2, 384), 6, True)
+        [packed] = model.create_embedding("Hi", encoding_format="base64")["data"]
+        assert np.allclose(np.frombuffer(base64.b64decode(packed["embedding"]), "<f4"), vectors[0])
         with pytest.warns(LlamaloomWarning, match="1 of 1 texts were cut"):
             assert model.create_embedding("a " * 50)["usage"]["total_tokens"] == 16
 

@@ -8,7 +8,7 @@ import pytest
 from llamaloom.errors import InputError, LlamaloomError, ModelFileError
 from llamaloom.ggml.types import TYPES
 from llamaloom.modelfile import ModelFile
-from tests.models import finish, loaded, rewritten, run
+from tests.models import TYPES_OF_GGUF, finish, loaded, rewritten, run
 
 VALUES = {
     "uint8": 200,
@@ -42,7 +42,7 @@ def test_every_tensor_type_reads_as_the_gguf_package_reads_it(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "x")
     noise = np.random.default_rng(0)
     # The gguf package has an outdated size for Q8_1, which no model file holds.
-    kinds = [kind for kind in TYPES.values() if kind.name != "Q8_1"]
+    kinds = [kind for kind in TYPES_OF_GGUF if kind.name != "Q8_1"]
     for kind in kinds:
         data = noise.integers(256, size=(2, 3, kind.nbytes((256,))), dtype=np.uint8)
         writer.add_tensor(kind.name, data, raw_dtype=gguf.GGMLQuantizationType(kind.id))
@@ -85,8 +85,13 @@ DAMAGE = {
     "version 1": lambda data: with_version(data, struct.pack("<I", 1)),
     "big-endian": lambda data: with_version(data, struct.pack(">I", 3)),
     "truncated or damaged": lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:],
-    "Q2_0, which is newer": lambda data: with_tensor_field(data, 0, struct.pack("<I", 42)),
-    "F8_E4M3, which is newer": lambda data: with_tensor_field(data, 0, struct.pack("<I", 43)),
+    **{
+        f"{name}, which is newer": lambda data, n=n: with_tensor_field(
+            data, 0, struct.pack("<I", n)
+        )
+        for n, name in {42: "Q2_0", 43: "F8_E4M3"}.items()
+        if n not in TYPES
+    },
     "Q4_0_8_8, which ggml has retired": lambda data: with_tensor_field(
         data, 0, struct.pack("<I", 33)
     ),

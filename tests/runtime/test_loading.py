@@ -9,9 +9,9 @@ import pytest
 
 from llamaloom.errors import ComputeError, LlamaloomWarning, ModelFileError, PluginError
 from llamaloom.ggml.library import BUILD
-from llamaloom.ggml.types import TYPES, dequantize
+from llamaloom.ggml.types import dequantize
 from tests.checkpoints import relative_error, save_checkpoint
-from tests.models import converted, loaded, logits_of, random_tokens, rewritten
+from tests.models import TYPES_OF_GGUF, converted, loaded, logits_of, random_tokens, rewritten
 
 TOKENS = random_tokens(24)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -38,7 +38,7 @@ def encoded(values, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [k for k in TYPES.values() if k.holds_weights], ids=lambda k: k.name
+    "kind", [k for k in TYPES_OF_GGUF if k.holds_weights], ids=lambda k: k.name
 )
 def test_every_weight_type_runs_like_its_decoded_values(kind, wide_file, tmp_path):
     matrices = {t.name: t.data for t in gguf.GGUFReader(wide_file).tensors if t.data.ndim == 2}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import InputError, UnsupportedError
+from ..errors import UnsupportedError
 from . import shapes
 from .requests import as_text
 from .texts import TextModel
@@ -57,8 +57,6 @@ class Llama(TextModel):
         """Vectors of unit length, as OpenAI's are. "base64" encodes their little-endian floats."""
         if unknown := kwargs.keys() - {"user"}:  # That only names the caller.
             raise UnsupportedError(f"create_embedding does not support {', '.join(unknown)}.")
-        if encoding_format not in ("float", "base64"):
-            raise InputError(f"encoding_format is {encoding_format!r:.40}. Use float or base64.")
         inputs, _ = self._embedding_inputs(input)
         vectors, tokens = self._embed(inputs, normalize=True, truncate=False, fallback="mean")
         return self._embedding_response(vectors, tokens, model, encoding_format)

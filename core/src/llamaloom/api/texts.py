@@ -159,6 +159,9 @@ class TextModel(TokenModel):
     def _embedding_response(
         self, vectors: Sequence[Floats], tokens: int, model: str | None, encoding_format: str
     ) -> shapes.CreateEmbeddingResponse:
+        if encoding_format not in ("float", "base64"):
+            raise InputError(f"encoding_format is {encoding_format!r:.40}. Use float or base64.")
+
         def encoded(vector: Floats) -> Any:
             if encoding_format == "float":
                 return vector.tolist()

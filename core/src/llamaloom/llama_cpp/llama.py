@@ -193,13 +193,20 @@ class Llama(TextModel):
         return deque(self._context.logits(position).tolist() for position in self._context.scored())
 
     def detokenize(
-        self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False
-    ) -> bytes:
+        self,
+        tokens: Sequence[int],
+        prev_tokens: Sequence[int] | None = None,
+        special: bool = False,
+        *,
+        decode: bool = False,
+    ) -> Any:
+        """Bytes, or with `decode` their text."""
         if self._own_tokenizer is None:
             tokens = self._model.checked(tokens)
             # As in the original, only a text that starts with BOS loses its leading space.
             prev_tokens = None if tokens[:1] == [self.token_bos()] else ()
-        return self._bytes(tokens, prev_tokens, special=special)
+        data = self._bytes(tokens, prev_tokens, special=special)
+        return data.decode(errors="replace") if decode else data
 
     def save_state(self) -> LlamaState:
         with self._context.locked():
@@ -226,10 +233,10 @@ class Llama(TextModel):
         return (result, count) if return_count else result
 
     def create_embedding(
-        self, input: str | Sequence[str], model: str | None = None
+        self, input: str | Sequence[str], model: str | None = None, encoding_format: str = "float"
     ) -> shapes.CreateEmbeddingResponse:
         vectors, count, _ = self._vectors(input, normalize=False, truncate=True)
-        return self._embedding_response(vectors, count, model, "float")
+        return self._embedding_response(vectors, count, model, encoding_format)
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
         """`create_chat_completion`, with the `openai` package's objects in place of dicts."""
