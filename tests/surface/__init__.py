@@ -104,7 +104,8 @@ def _members(owner, kind, public):
     for base in filter(_is_ours, set(kind.__mro__) - inherited):
         for name in {*vars(base), *inspect.get_annotations(base)}:
             if name in _SPECIAL or not (name[0] == "_" or hasattr(pydantic.BaseModel, name)):
-                if inspect.isroutine(value := getattr(kind, name, None)):
+                value = getattr(kind, name, None)
+                if inspect.isroutine(value) and callable(value):
                     if not _is_ours(value):
                         continue
                     yield from _signature(f"{owner}.{name}", value)
