@@ -17,6 +17,7 @@ from llamaloom.engine.state import header_of
 from llamaloom.errors import InputError, LlamaloomError, ModelFileError, PluginError, StateError
 from llamaloom.ggml.types import F32
 from llamaloom.modelfile import ModelFile
+from tests.architectures.families import prepared
 from tests.pipeline import KEEP, run, write_pipeline
 
 STRING, ARRAY = 8, 9
@@ -71,6 +72,13 @@ def test_a_model_that_parses_but_cannot_run_says_why(tiny_file, tmp_path, change
     _mutations.write(tiny_file, _mutations.Mutation(**change), tmp_path / "m.gguf")
     with pytest.raises(ModelFileError, match=message):
         Engine(tmp_path / "m.gguf")
+
+
+def test_a_rotation_of_an_odd_size_is_refused(tmp_path):
+    change = _mutations.Mutation(keys={"gemma4.rope.dimension_count_swa": 3})
+    _mutations.write(prepared("gemma4", tmp_path)[1], change, tmp_path / "odd.gguf")
+    with pytest.raises(ModelFileError, match="a rotation of 3 values"):
+        Engine(tmp_path / "odd.gguf")
 
 
 def test_a_mutated_model_is_refused_or_runs(any_file, tmp_path):

@@ -18,9 +18,9 @@ from tests.adapters import make_peft_adapter
 from tests.docs import PAGES, ROOT, arguments, blocks, commands
 from tests.server import serving
 
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MANUAL = "\n".join(pydoc_data.topics.topics.values())
-SLOW = {"adapters", "devices", "drafting", "pipelines", "tokenizers", "tools", "usage", "vision"}
+SLOW = {"adapters", "devices", "drafting", "pipelines", "tokenizers", "usage", "vision"}
 """These download larger models, or work for minutes."""
 ELSEWHERE = re.compile(r"--ray|--rpc|rpc-worker|--mcp-config|--mmproj|check-family")
 """These need other machines or programs. Their features' tests set those up."""
@@ -51,28 +51,21 @@ def text(content):
 FILES = {
     "model.gguf": model(SMALL),
     "book.txt": text(MANUAL[:2000]),
-    "calibration.txt": text(MANUAL[:5000]),
     "documents.txt": text("Berlin is in Germany.\nCats purr.\n"),
-    "glad.txt": text("I am glad.\nWhat a fine day.\n"),
     "models.toml": lambda path: path.write_text(block_of("server")),
     "photo.jpg": lambda path: Image.new("RGB", (64, 48), "red").save(path),
     "report.txt": text("Sales rose in May, and fell in June."),
     "reviews.csv": lambda path: shutil.copy(ROOT / "examples/pipelines/reviews.csv", path),
     "reviews.toml": lambda path: path.write_text(block_of("pipelines")),
-    "sad.txt": text("I am sad.\nWhat a dreary day.\n"),
     "sentences.txt": text("A dog barks.\nIt is raining.\n"),
-    "test.txt": text(MANUAL[-5000:]),
     "llama-2.gguf": model(SMALL),
-    "my-adapter": lambda path: adapter(path, MEDIUM),
     "formal.gguf": lambda path: adapter(path, SMALL, 1),
     "french.gguf": lambda path: adapter(path, SMALL, 2),
 }
 ON_ONE_PAGE = {
     "adapters": {
         "base.gguf": model(SMALL),
-        "glad.gguf": lambda path: tools.control_vector(
-            SMALL, path, positive=["I am glad."], negative=["I am sad."]
-        ),
+        "glad.gguf": lambda path: tools.control_vector(SMALL, ["I am glad."], ["I am sad."], path),
     },
     "usage": {"minilm.gguf": model("sentence-transformers/all-MiniLM-L6-v2:F16")},
 }
@@ -81,7 +74,8 @@ ON_ONE_PAGE = {
 def cases():
     for page in PAGES:
         runnable = [command for command in commands(page) if not ELSEWHERE.search(command)]
-        if runnable or blocks(page, "python"):
+        # tests/tools runs that page, on a tiny model.
+        if page.stem != "tools" and (runnable or blocks(page, "python")):
             marks = [pytest.mark.docs] if page.stem in SLOW else []
             yield pytest.param(page, runnable, id=page.stem, marks=marks)
 
@@ -90,9 +84,8 @@ def run(*command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     # A model that is given no end may write until its context is full.
     env = os.environ | {"PATH": path, "LLAMA_ARG_N_PREDICT": "16"}
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env
-    )
+    # A command that would chat on a terminal gets its prompt from here.
+    done = subprocess.run(command, input="Hello", capture_output=True, text=True, env=env)
     assert done.returncode == 0, f"{command[-1]}\n{done.stderr}"
 
 

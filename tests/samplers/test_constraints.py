@@ -279,6 +279,13 @@ def test_what_llguidance_would_refuse_or_misread(options, good, bad):
     assert (walk.accepts(good), walk.accepts(bad)) == (True, False)
 
 
+def test_a_long_forced_text_is_tokenized_once(monkeypatch):
+    walk, asked = Walk(TOKENIZER, regex="c{3000}"), []
+    encode = TOKENIZER.encode_exactly
+    monkeypatch.setattr(TOKENIZER, "encode_exactly", lambda t: asked.append(len(t)) or encode(t))
+    assert walk.accepts("c" * 3000) and 0 < sum(asked) < 20_000
+
+
 def test_a_number_ends_but_a_string_may_have_many_digits():
     many = "0" * 30
     for kind, text, allowed in ("number", f"1.{many}", False), ("string", f'"{many}"', True):

@@ -10,6 +10,7 @@ from llamaloom import tools
 from llamaloom.config.host import cache_folder
 from tests.adapters import make_peft_adapter
 from tests.cli import COMMAND, llamaloom
+from tests.docs import blocks
 from tests.tools import OTHER_TEXT, TEXT
 
 MANUAL = Path(__file__).parents[2] / "docs" / "tools.md"
@@ -25,11 +26,12 @@ def test_the_manuals_commands_run(tiny_folder, tmp_path, monkeypatch):
     Path("sad.txt").write_text("I am sad")
     make_peft_adapter(folder, "my-adapter")
     tools.convert(folder, "model.gguf")
-    script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL))
+    script = "".join(blocks(MANUAL, "sh"))
     script = re.sub(r"HuggingFaceTB/\S+", "tiny", script).replace("of-00003", "of-00001")
     for line in script.splitlines():
         done = llamaloom(*shlex.split(line, comments=True)[1:])
         assert done.returncode == 0, (line, done.stderr)
+    exec("".join(blocks(MANUAL, "python")), {})
     assert {"compare.svg", "small.gguf", "new.gguf"} < {path.name for path in tmp_path.iterdir()}
 
 

@@ -122,7 +122,9 @@ class Matcher(Guide):
         if not self._ask(self._consume, tokens):
             return False
         self._taken += tokens
-        self._forced = None
+        # Working the rest of a long forced text out again for each token would be quadratic.
+        ahead = self._forced or []
+        self._forced = (ahead[len(tokens) :] or None) if ahead[: len(tokens)] == tokens else None
         for piece in map(self._tokenizer.piece, tokens if self._json else ()):
             digits = len(piece) - len(piece.rstrip(b"0123456789"))
             self._digits = digits + self._digits * (digits == len(piece))

@@ -61,8 +61,8 @@ class Rope(Module):
             positions.op == "positions"
             and len(x.shape) == 3
             and x.shape[0] == positions.shape[0]
-            and x.shape[2] >= self.size
-            and x.shape[2] % 2 == 0
+            and x.shape[2] >= self.size > 0
+            and x.shape[2] % 2 == self.size % 2 == 0
         )
         require(fits, f"a rotation of {self.size} values of each head", x, positions)
         return Tensor("rope", (x, positions), x.shape, self)
