@@ -81,6 +81,13 @@ def test_a_rotation_of_an_odd_size_is_refused(tmp_path):
         Engine(tmp_path / "odd.gguf")
 
 
+def test_a_causal_model_with_no_logits_has_a_state(tmp_path):
+    change = _mutations.Mutation(keys={"modern-bert.attention.causal": True})
+    _mutations.write(prepared("modern-bert", tmp_path)[1], change, tmp_path / "causal.gguf")
+    with Engine(tmp_path / "causal.gguf") as engine:
+        assert engine.load_state(engine.save_state([3, 4, 5])) == [3, 4, 5]
+
+
 def test_a_mutated_model_is_refused_or_runs(any_file, tmp_path):
     chance, outcomes = random.Random(0), []
     with ModelFile(any_file) as file:

@@ -34,6 +34,7 @@ class Transfer(Job):
         length = memory.length if memory else max(len(tokens) - 1, 0)
         super().__init__(tokens[:length], range(length, length))
         self.memory, self.scales = memory, scales or model.runner.scales
+        self.names = (model.runner.plan.survey.result,)
 
     def recall(self, known: int) -> tuple[Memory, int] | None:
         memory = self.memory
