@@ -21,6 +21,18 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL = Sizes(layers=4, width=256, hidden=512, heads=4, kv_heads=2, vocabulary=512, gain=1.2)
 """Its heads have 64 values, which every GPU's flash attention takes."""
+SLOW = (
+    *("cli/test_run.py", "conformance/test_memory.py", "pipeline/test_ray.py"),
+    *("pipeline/test_resuming.py", "pipeline/test_steps.py", "remote/test_rpc.py"),
+    *(
+        "server/test_mcp.py",
+        "server/test_openapi.py",
+        "server/test_page",
+        "server/test_starting.py",
+    ),
+    *("test_example_plugin.py", "test_plugins.py", "tools/test_commands.py"),
+)
+"""Starts of paths. These spend their time in other processes, and are two fifths of the whole."""
 
 
 def pytest_configure():
@@ -32,6 +44,13 @@ def pytest_configure():
 def pytest_addoption(parser):
     parser.addoption("--device", help="devices for tests/conformance, in place of two RPC workers")
     parser.addoption("--if-present", action="store_true", help="skip if they are not there")
+    parser.addoption("--part", choices=("quick", "slow"), help="leave out SLOW, or all else")
+
+
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        slow = tuple(f"tests/{start}" for start in SLOW)
+        items[:] = [item for item in items if item.nodeid.startswith(slow) == (part == "slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
