@@ -58,8 +58,11 @@ class Llama(TextModel):
         if unknown := kwargs.keys() - {"user"}:  # That only names the caller.
             raise UnsupportedError(f"create_embedding does not support {', '.join(unknown)}.")
         inputs, _ = self._embedding_inputs(input)
-        vectors, tokens = self._embed(inputs, normalize=True, truncate=False, fallback="mean")
-        return self._embedding_response(vectors, tokens, model, encoding_format)
+        return self._embedding_response(
+            lambda: self._embed(inputs, normalize=True, truncate=False, fallback="mean"),
+            model,
+            encoding_format,
+        )
 
     def embed(self, input: str | Sequence[str], normalize: bool = True) -> list[Any]:
         """A text's vector, or a list of them for a list of texts."""

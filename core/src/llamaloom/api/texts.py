@@ -157,10 +157,14 @@ class TextModel(TokenModel):
         return responder.whole(self._answers(jobs))
 
     def _embedding_response(
-        self, vectors: Sequence[Floats], tokens: int, model: str | None, encoding_format: str
+        self,
+        embed: Callable[[], tuple[Sequence[Floats], int]],
+        model: str | None,
+        encoding_format: str,
     ) -> shapes.CreateEmbeddingResponse:
         if encoding_format not in ("float", "base64"):
             raise InputError(f"encoding_format is {encoding_format!r:.40}. Use float or base64.")
+        vectors, tokens = embed()
 
         def encoded(vector: Floats) -> Any:
             if encoding_format == "float":

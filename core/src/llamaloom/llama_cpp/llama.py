@@ -235,8 +235,9 @@ class Llama(TextModel):
     def create_embedding(
         self, input: str | Sequence[str], model: str | None = None, encoding_format: str = "float"
     ) -> shapes.CreateEmbeddingResponse:
-        vectors, count, _ = self._vectors(input, normalize=False, truncate=True)
-        return self._embedding_response(vectors, count, model, encoding_format)
+        return self._embedding_response(
+            lambda: self._vectors(input, normalize=False, truncate=True)[:2], model, encoding_format
+        )
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
         """`create_chat_completion`, with the `openai` package's objects in place of dicts."""
