@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import re
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -37,7 +38,8 @@ class Bridge:
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Connects in the background. Leaving ends the connections and the child processes."""
-        asyncio.get_running_loop().set_exception_handler(_unless_a_child_left)
+        if sys.version_info < (3, 11):
+            asyncio.get_running_loop().set_exception_handler(_unless_a_child_left)
         for link in self._links.values():
             link.listing()
         try:
