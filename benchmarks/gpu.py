@@ -3,21 +3,29 @@
 import argparse
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from llamaloom.config.options import DeviceOptions
 from llamaloom.errors import LlamaloomError
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.machine import open_machine
 
-from .models import RANDOM, label, model_path
-from .speed import PEERS, PROMPT, Case, alternate, compared
+from .models import FAMILIES, RANDOM, label, model_path
+from .speed import PROMPT, Case, alternate, compared
 from .workers import Worker
 
 _STEPS, _CONTEXT = 128, 16384
-_GOAL, _PYTHON_GOAL = 0.95, 0.03
+_SHORT, _LONG, _SEQUENCES = 64, 2048, 8
+_SETTLE_SECONDS = 0.02  # No threads spin.
+_PEERS: dict[str, dict[str, Any]] = {
+    "on": {"flash_attn": True},
+    "on, streams": {"flash_attn": True, "environment": {"GGML_CUDA_GRAPH_OPT": "1"}},
+    "off": {"flash_attn": False},
+}
 
 
 def main() -> None:
@@ -25,7 +33,7 @@ def main() -> None:
     add = parser.add_argument
     add("--peer", required=True, help="a Python with llama-cpp-python, built for the same GPU")
     add("--device", default="CUDA0")
-    add("-m", "--model", default=RANDOM, help="default: random weights in the shape of Llama 3 8B")
+    add("-m", "--model", action="append", help="default: random weights in four published shapes")
     add("-c", "--context", type=int, default=_CONTEXT, help="tokens that the prefix cache fills")
     add("-r", "--rounds", type=int, default=7)
     add("--no-suite", action="store_true")
@@ -44,39 +52,51 @@ def main() -> None:
         arguments.device,
     ]
     failed = not arguments.no_suite and subprocess.call(suite, cwd=Path(__file__).parent.parent)
-    print(f"\n{', '.join(gpu.description for gpu in gpus)}, {label(arguments.model)}")
-    _report(arguments)
+    print(f"\n{', '.join(gpu.description for gpu in gpus)}\n")
+    print("| Model | Test | llamaloom | llama.cpp | Ratio (lowest to highest) |")
+    print("|---|---|---|---|---|")
+    for model in arguments.model or (RANDOM, *FAMILIES):
+        _report(model, arguments)
     if failed:
         raise SystemExit("The conformance suite failed; see above.")
 
 
-def _report(arguments: argparse.Namespace) -> None:
-    case = Case(arguments.model)
-    common = {"path": str(model_path(case.model)), "threads": 2, "sequences": 1}
-    own = {"device": arguments.device, "n_gpu_layers": "all", "cache_ram": 1 << 20}
-    with ExitStack() as stack:
-        ours = Worker(
-            sys.executable, "run_on_gpu.py", context=arguments.context, options=own, **common
-        )
-        workers = {"ours": stack.enter_context(closing(ours))}
-        for flash in PEERS:
-            options = {"flash_attn": flash == "on", "gpu": True}
-            peer = Worker(
-                arguments.peer, "run_llama_cpp.py", context=1024, options=options, **common
-            )
-            workers[flash] = stack.enter_context(closing(peer))
-        print(f"| Test | llamaloom | llama.cpp | Ratio (lowest to highest), goal {_GOAL} |")
-        print("|---|---|---|---|")
-        for note in "", ", prefix cache full":
-            if note:
-                ours.ask(task="fill")
-            for steps in 0, _STEPS:
-                rates = alternate(workers, case, steps=steps, rounds=arguments.rounds)
-                test = f"generate {steps}" if steps else f"prompt {PROMPT}"
-                row = f"{test}{note} | {median(rates['ours']):.1f} | {compared(rates, 'ours')}"
-                print(f"| {row} |", flush=True)
+def _report(model: str, arguments: argparse.Namespace) -> None:
+    common = {"path": str(model_path(model)), "threads": 2, "settle": _SETTLE_SECONDS}
+    options = {"device": arguments.device, "n_gpu_layers": "all", "cache_ram": 1 << 20}
+    ours = Worker(
+        sys.executable, "run_on_gpu.py", context=arguments.context, options=options, **common
+    )
+
+    @contextmanager
+    def beside_peers(sequences: int) -> Iterator[dict[str, Worker]]:
+        with ExitStack() as stack:
+            workers = {"ours": ours}
+            for name, own in _PEERS.items():
+                settings = common | {"context": _LONG + PROMPT, "options": own | {"gpu": True}}
+                peer = Worker(arguments.peer, "run_llama_cpp.py", sequences=sequences, **settings)
+                workers[name] = stack.enter_context(closing(peer))
+            yield workers
+
+    def row(test: str, workers: dict[str, Worker], steps: int = 0, **sizes: Any) -> None:
+        rates = alternate(workers, Case(model, **sizes), steps=steps, rounds=arguments.rounds)
+        cells = f"{test} | {median(rates['ours']):.1f} | {compared(rates, 'ours')}"
+        print(f"| {label(model)} | {cells} |", flush=True)
+
+    with closing(ours):
+        with beside_peers(_SEQUENCES) as workers:
+            row(f"{_SEQUENCES} requests", workers, _STEPS, sequences=_SEQUENCES)
+        with beside_peers(1) as workers:
+            row(f"prompt of {PROMPT}", workers)
+            row(f"prompt of {_LONG:,}", workers, prompt=_LONG)
+            for length in PROMPT, _SHORT:
+                row(f"prompt of a new length near {length}", workers, prompt=length, shrinks=True)
+            row("generation", workers, _STEPS)
+            ours.ask(task="fill")
+            row(f"prompt of {PROMPT}, prefix cache full", workers)
+            row("generation, prefix cache full", workers, _STEPS)
         share = ours.ask(task="share", steps=_STEPS)
-    print(f"\nPython's share of a streamed step: {share:.1%} (goal {_PYTHON_GOAL:.0%})")
+    print(f"| {label(model)} | Python's share of a streamed step | {share:.1%} | | |", flush=True)
 
 
 if __name__ == "__main__":

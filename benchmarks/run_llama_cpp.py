@@ -1,6 +1,7 @@
 """Times llama.cpp through its C API, with its own samplers. See `workers.Worker`."""
 
 import json
+import os
 import sys
 import time
 from ctypes import byref, pointer
@@ -15,6 +16,7 @@ class Peer:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._quiet = c.llama_log_callback(lambda *_: None)
         c.llama_log_set(self._quiet, None)
+        os.environ.update(settings["options"].get("environment", {}))
         c.llama_backend_init()
         loading = c.llama_model_default_params()
         if settings["options"].get("gpu"):

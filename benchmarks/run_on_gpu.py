@@ -8,6 +8,7 @@ from typing import Any
 
 from llamaloom import Engine
 
+from .run_llamaloom import together
 from .share import python_share
 
 _PROMPT = 500
@@ -34,6 +35,7 @@ def main() -> None:
         settings["path"],
         n_ctx=settings["context"],
         n_threads=settings["threads"],
+        lookup=False,  # Text from random tokens repeats itself, which would flatter us.
         **settings["options"],
     )
     print(time.perf_counter() - started, flush=True)
@@ -42,6 +44,8 @@ def main() -> None:
             result = fill_cache(engine, settings["context"])
         elif test.get("task") == "share":
             result = streamed_share(engine, test["steps"])
+        elif test["steps"] and len(test["tokens"]) > 1:
+            result = together(engine, test["tokens"], test["steps"])
         else:
             tokens = [100 + number, *test["tokens"][1:]]  # So that none of it is ever cached.
             started = time.perf_counter()

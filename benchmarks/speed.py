@@ -1,5 +1,6 @@
 """Tokens a second for a prompt and for generation, as a ratio to llama.cpp."""
 
+import itertools
 import math
 import random
 import sys
@@ -21,6 +22,7 @@ _OURS = {
     "ggml, flash off": {"kernels": False, "flash_attn": False},
 }
 PEERS = ("on", "off")
+"""Of flash attention. The name of each setting of the peer starts with one."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Case:
     model: str
     depth: int = 0
     sequences: int = 1
+    prompt: int = PROMPT
+    shrinks: bool = False
+    """The prompt is a token shorter in each round, so that no graph serves twice."""
 
 
 CASES = [
@@ -76,7 +81,7 @@ def alternate(
 ) -> dict[str, list[float]]:
     """Each worker's rate in each round, after a short warm-up. The order reverses every round.
 
-    A setting of the peer that is over a tenth behind the other in every round so far drops out.
+    A setting of the peer that is over a tenth behind another in every round so far drops out.
     """
     numbers = random.Random(0)
     before = numbers.choices(range(100, 30000), k=case.depth)
@@ -84,11 +89,12 @@ def alternate(
         worker.ask(before=before, tokens=[99] * case.sequences, steps=2)
     rates: dict[str, list[float]] = {name: [] for name in workers}
     for number in range(rounds):
-        tokens = numbers.choices(range(100, 30000), k=case.sequences if steps else PROMPT)
+        length = case.prompt - case.shrinks * (number + 1)
+        tokens = numbers.choices(range(100, 30000), k=case.sequences if steps else length)
         for name in reversed(rates) if number % 2 else rates:
             seconds = workers[name].ask(before=before, tokens=tokens, steps=steps)
-            rates[name].append((steps * case.sequences or PROMPT) / seconds)
-        for slow, fast in (PEERS, PEERS[::-1]):
+            rates[name].append((steps * case.sequences or length) / seconds)
+        for slow, fast in itertools.permutations(_peers(rates), 2):
             if {slow, fast} <= rates.keys() and 1.1 * max(rates[slow]) < min(rates[fast]):
                 del rates[slow]
     return rates
@@ -96,12 +102,16 @@ def alternate(
 
 def compared(rates: dict[str, list[float]], name: str) -> str:
     """Two cells: the peer's rate at its better setting, and the ratio to it."""
-    best = max(rates.keys() & PEERS, key=lambda flash: median(rates[flash]))
+    best = max(_peers(rates), key=lambda flash: median(rates[flash]))
     ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[best], strict=True)]
     return (
         f"{median(rates[best]):.1f} (flash {best}) "
         f"| **{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
     )
+
+
+def _peers(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.startswith(PEERS)]
 
 
 def _print_row(

@@ -30,8 +30,10 @@ def peer_python() -> Path:
 class Worker:
     """Talks in lines of JSON to a script: its settings first, then one test at a time."""
 
-    def __init__(self, python: Path | str, script: str, **settings: Any) -> None:
-        self._script = script
+    def __init__(
+        self, python: Path | str, script: str, *, settle: float = _SETTLE_SECONDS, **settings: Any
+    ) -> None:
+        self._script, self._settle = script, settle
         self._process = subprocess.Popen(
             [python, "-m", f"{__package__}.{Path(script).stem}"],
             cwd=Path(__file__).parent.parent,
@@ -44,7 +46,7 @@ class Worker:
     def ask(self, **request: Any) -> float:
         """The seconds that the worker measured."""
         assert self._process.stdin and self._process.stdout
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(self._settle)
         print(json.dumps(request), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
