@@ -263,9 +263,9 @@ CASES = {
 }
 
 
-def prepared(name, folder):
+def prepared(name, folder, **sizes):
     """transformers' model, which is saved in folder/checkpoint, and its file."""
     case = CASES[name]
-    config = tiny_config(case.model_type, **case.settings)
+    config = tiny_config(case.model_type, **case.settings | sizes)
     model = save_random_model(config, folder / "checkpoint", case.model_class)
     return model, converted(folder / "checkpoint", folder / "model.gguf")

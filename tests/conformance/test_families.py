@@ -9,6 +9,20 @@ from tests.models import random_tokens
 
 SPARSE = ["deepseek v3", "gpt-oss with yarn", "gemma4 with experts", "qwen3next"]
 DENSE = ["gemma4", "mistral3", "phi3", "bloom", "mamba", "mamba2", "modern-bert", "t5"]
+SIZES = {
+    "published heads": ("gemma4", {"head_dim": 256, "global_head_dim": 512}),
+    "published sinks": ("gpt-oss with yarn", {"head_dim": 64}),
+    "published latents": (
+        "deepseek v3",
+        {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
+        | {"num_attention_heads": 16, "num_key_value_heads": 16},
+    ),
+    "published states": ("mamba2", {"state_size": 128}),
+    "published deltas": ("qwen3next", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    "odd deltas": ("qwen3next", {"linear_key_head_dim": 48, "linear_value_head_dim": 48}),
+    "odd convolutions": ("mamba", {"conv_kernel": 2}),
+}
+"""GPUs have kernels for the sizes of published models, which a tiny one would not reach."""
 
 
 def results(path, **options):
@@ -27,11 +41,12 @@ def results(path, **options):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("name", DENSE + SPARSE)
+@pytest.mark.parametrize("name", [*DENSE, *SPARSE, *SIZES])
 def test_a_family_gives_the_cpus_numbers(name, target, tmp_path):
+    name, sizes = SIZES.get(name, (name, {}))
     if name in SPARSE and target.description.startswith("llvmpipe (LLVM 15"):
         pytest.skip("Mesa 22's llvmpipe crashes on ggml's products by experts")
-    _, path = prepared(name, tmp_path)
+    _, path = prepared(name, tmp_path, **sizes)
     found, expected = results(path, **target.options), results(path, device="none")
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     # Rounding may swap the experts of a token or two.

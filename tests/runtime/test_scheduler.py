@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from llamaloom import nn
 from llamaloom.config.options import LoadOptions
 from llamaloom.config.validation import validate
 from llamaloom.errors import ComputeError, InputError, UnsupportedError
@@ -204,6 +205,14 @@ def test_a_context_stays_where_it_can_be_attended_to(small_file, traits):
 def test_a_type_that_a_backend_only_claims_stays_on_the_cpu(small_file, monkeypatch):
     monkeypatch.setattr(Backend, "missing_types", ("F16",))
     assert places(planned(small_file, [90]), "ffn_up") == "CPU CPU CPU CPU"
+
+
+def test_a_recurrent_layer_that_a_backend_only_claims_stays_on_the_cpu(hybrid_file, monkeypatch):
+    monkeypatch.setattr(Backend, "lacks", lambda _, layer: isinstance(layer, nn.DeltaRule))
+    plan = planned(hybrid_file, [900])
+    homes = {(type(layer).__name__, device.name) for layer, device in plan.memories.items()}
+    assert homes == {("DeltaRule", "CPU"), ("Convolution", "GPU0"), ("Attention", "GPU0")}
+    assert "recurrent state" in plan.warnings[0]
 
 
 def test_each_weight_on_the_cpu_gets_our_kernels_or_the_gpus_help(experts_file, own_products):

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar
 
+from .. import nn
 from .kernels import PagedAttention, Products, Recoder
 
 
@@ -30,6 +31,10 @@ class Backend:
 
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
+
+    def lacks(self, layer: nn.Recurrent) -> bool:
+        """Whether its library claims to run this layer, but has no kernel for its sizes."""
+        return False
 
     def products(self, features: Collection[str]) -> Products | None:
         """Its own matrix products for one model, given the device's features as ggml names them."""

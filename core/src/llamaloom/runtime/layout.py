@@ -109,6 +109,8 @@ class Layout:
                 elif home and options.offload_kqv:
                     refusal = (
                         f"{home.name} cannot hold KV memory of this size and type, or attend to it"
+                        if isinstance(memory, nn.Attention)
+                        else f"{home.name} cannot use a recurrent state of this size"
                     )
                     placed.refusals[f"{refusal}, so it stays on the CPU."] = None
         attentions = {

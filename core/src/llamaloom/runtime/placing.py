@@ -12,6 +12,7 @@ from ..ggml import probes
 from ..ggml.arena import Shape
 from ..ggml.devices import Device
 from ..ggml.types import F16, F32, TYPES_BY_NAME, TensorType
+from ..hookspecs import Backend
 from ..modelfile import ModelFile
 from .attention import Attention
 from .fitting import Choice
@@ -138,7 +139,10 @@ class Placer:
         return placement if self._multiplies(device, placement.type, shape) else None
 
     def _knows(self, device: Device, kind: TensorType) -> bool:
-        return kind.name not in self._machine.backends[members(device)[0]].backend.missing_types
+        return kind.name not in self._backend(device).missing_types
+
+    def _backend(self, device: Device) -> Backend:
+        return self._machine.backends[members(device)[0]].backend
 
     def _on_host(self, weight: nn.Weight, *, multiplied: bool) -> Placement:
         tensor, shape, options = self._file.tensors[weight.name], weight.shape, self._options
@@ -154,7 +158,7 @@ class Placer:
 
     def _attention(self, device: Device, windowed: bool) -> Attention:
         options, types, layers = self._options, self.types, self._attending
-        backend = self._machine.backends[members(device)[0]].backend
+        backend = self._backend(device)
         if options.flash_attn is False or any(layer.bias for layer in layers):
             return PlainAttention(*types, windowed=windowed)
         own = backend.attention(device.features) if options.kernels and device.is_cpu else None
@@ -182,6 +186,8 @@ class Placer:
                 return False
             layout = attention.pools(layer, slots)
         elif isinstance(layer, nn.Recurrent):
+            if self._backend(device).lacks(layer):
+                return False
             layout = [(F32, (1 + states, layer.state_size))]
         return all(self.stores_rows(device, *tensor) for tensor in layout)
 
