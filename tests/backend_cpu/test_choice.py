@@ -79,7 +79,7 @@ def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
 
 
 def test_our_products_and_ggmls_take_turns_on_one_thread(own_products, tmp_path):
-    """On a CPU with AMX, each shapes the thread's registers in its own way."""
+    """On a CPU with AMX, ggml's own use of it would end the process."""
     save_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
     exact = converted(tmp_path, tmp_path / "f32.gguf")
     path, tokens = requantized(exact, tmp_path / "q4.gguf", lambda _: "Q4_K"), random_tokens(50)

@@ -216,6 +216,7 @@ void ggml_backend_synchronize(ggml_backend_t);
 void ggml_backend_free(ggml_backend_t);
 
 // Buffers
+const char * ggml_backend_buft_name(ggml_backend_buffer_type_t);
 ggml_backend_buffer_t ggml_backend_buft_alloc_buffer(ggml_backend_buffer_type_t, size_t);
 ggml_backend_buffer_t ggml_backend_cpu_buffer_from_ptr(void *, size_t);
 ggml_backend_buffer_t ggml_backend_alloc_ctx_tensors_from_buft(struct ggml_context *, ggml_backend_buffer_type_t);

@@ -83,7 +83,10 @@ class Device:
         if not extra:
             return []
         types = extra(self.handle)
-        return list(itertools.takewhile(bool, (types[i] for i in itertools.count())))
+        listed = itertools.takewhile(bool, (types[i] for i in itertools.count()))
+        # ggml shapes AMX's registers once for each thread, and GCC 12 drops the shapes. A product
+        # with none, also after another library has released them, is an illegal instruction.
+        return [kind for kind in listed if text(lib.ggml_backend_buft_name(kind)) != "AMX"]
 
     def row_buffer_type(self, shares: Mapping["Device", float]) -> Handle | None:
         """One that deals a matrix's rows out to these devices, if their backend has it."""
