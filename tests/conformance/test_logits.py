@@ -118,6 +118,13 @@ def test_several_sequences_in_one_batch(file, target):
             assert start or all(counts[name]["MUL_MAT"] for name in target.names)
 
 
+def test_graphs_that_take_turns(small_file, target):
+    with loaded(small_file, **CPU) as cpu, loaded(small_file, **target.options, **SIZES) as model:
+        for seed, length in enumerate([2, 2, 2, 5, 40, 1] * 4):
+            tokens = random_tokens(length, seed=seed)
+            assert relative_error(run(model, tokens), run(cpu, tokens)) < LIMIT
+
+
 def test_an_encoder(encoder_file, target):
     texts = [TEXT, "A short one."]
     with Engine(encoder_file, **CPU) as cpu, Engine(encoder_file, **target.options) as engine:

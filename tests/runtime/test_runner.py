@@ -7,6 +7,7 @@ import pytest
 
 from llamaloom.errors import ContextOverflowError, InputError, LlamaloomWarning
 from llamaloom.memory import Batch
+from llamaloom.runtime.compiling import Compiler
 from llamaloom.runtime.runner import Cancelled
 from tests.checkpoints import relative_error
 from tests.models import PATHS, loaded, logits_of, random_tokens, run
@@ -43,16 +44,17 @@ def test_a_batch_with_no_outputs_still_fills_memory(tiny_file):
     assert relative_error(rest, logits_of(tiny_file, tokens)[30:]) < 0.005
 
 
-def test_a_reused_graph_gives_the_logits_of_a_new_one(tiny_file):
-    tokens = random_tokens(20)
-    with loaded(tiny_file) as model:
-        fresh = []
-        for token in tokens:
-            fresh.append(run(model, [token]))
-            # Another shape, so the next step builds its graph anew.
-            model.runner.run(Batch([1], [0], [1], []))
-            model.runner.pages.truncate(1, 0)
-    assert np.array_equal(np.concatenate(fresh), logits_of(tiny_file, tokens, chunk=1))
+@pytest.mark.parametrize("path", PATHS)
+def test_a_shape_that_comes_again_is_not_built_again(any_file, path, monkeypatch):
+    built, build = [], Compiler.step
+    with loaded(any_file, **PATHS[path]) as model:
+        monkeypatch.setattr(Compiler, "step", lambda *given: built.append(1) or build(*given))
+        first = {}
+        for length in [3, 1, 40, 7] * 3:
+            logits = run(model, random_tokens(length))
+            assert np.array_equal(logits, first.setdefault(length, logits))
+            model.runner.pages.truncate(0, 0)
+    assert len(built) == 4
 
 
 @pytest.mark.parametrize(

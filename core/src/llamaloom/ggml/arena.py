@@ -1,11 +1,11 @@
 """Makes ggml tensors and graphs. Shapes are in numpy's order here, the reverse of ggml's."""
 
-import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ComputeError, PluginError
 from .library import Handle, ffi, lib, text
@@ -40,6 +40,7 @@ class Arena:
             raise ComputeError("Not enough memory to describe a graph. Free some.") from None
         address = ffi.from_buffer(self._memory)
         self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
+        self._finished: NDArray[np.uint8] | None = None
         self._parameters: list[Handle] = []
         self.customs: list[Handle] = []
         """Nodes that call a function of this process, and so can run only on its CPU."""
@@ -57,14 +58,12 @@ class Arena:
             if tensor.op != lib.GGML_OP_NONE and not tensor.view_src:
                 yield tensor
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Undoes what is done meanwhile to the tensors and the graph."""
-        before = self._memory[: lib.ggml_used_mem(self.context)].copy()
-        try:
-            yield
-        finally:
-            self._memory[: len(before)] = before
+    def rewind(self) -> None:
+        """Undoes what was done to the tensors and the graph since the first call."""
+        if self._finished is None:
+            self._finished = self._memory[: lib.ggml_used_mem(self.context)].copy()
+        else:
+            self._memory[: len(self._finished)] = self._finished
 
     def op(self, name: str, *arguments: Any) -> Handle:
         """Call `ggml_<name>`. None is a null pointer."""

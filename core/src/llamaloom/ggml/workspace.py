@@ -38,7 +38,7 @@ class Workspace:
         self._knows_reset_flag = False
 
     def allocate(self, work: Work) -> None:
-        """The graph before it becomes unusable."""
+        """The graph before it is unusable until it is allocated again."""
         # Allocating would grow the memory by itself, but would not survive a failure to do so.
         self.reserve(work)
         self._pin(work)
@@ -82,14 +82,21 @@ class Workspace:
 
     @contextlib.contextmanager
     def _trial(self, work: Work) -> Iterator[None]:
-        """Splitting a graph points its nodes at copies, which last only until the next split."""
+        """Splitting a graph points its nodes at copies, which last only until the next split.
+
+        Allocating it points them at memory, which the next graph gets.
+        """
+        work.arena.rewind()
         if work.size > self._capacity:
             self._start(work.size + work.size // 4)
         lib.ggml_backend_sched_reset(self.scheduler)
         self._knows_reset_flag = self._reset_flag()[0] == 1
         self._pin(work)
-        with work.arena.restored() if len(self._backends) > 1 else contextlib.nullcontext():
+        try:
             yield
+        finally:
+            if len(self._backends) > 1:
+                work.arena.rewind()
 
     def _start(self, capacity: int) -> None:
         self.close()

@@ -4,8 +4,8 @@ import functools
 import os
 import threading
 import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -23,16 +23,16 @@ from ..memory import PAGE_SIZE, Batch, Frames, PageTable, Step, Windows
 from ..modelfile import ModelFile
 from ..remote.link import Link
 from .attention import BLOCK_PAGES
-from .compiling import MOVES, Compiled, Compiler, Moves, Shape
+from .compiling import MOVES, Compiled, Compiler, Moves
 from .machine import Machine
 from .masked import MaskedAttention
 from .plan import Plan, Usage
 from .pool import Pool
+from .reusing import Graphs
 from .tallying import Tally
 from .weights import Weights
 
 _INTEGERS = (int, np.integer)
-_BRIEF_TOKENS, _BRIEF_GRAPHS = 32, 20
 _inherited: list[ExitStack] = []
 
 
@@ -61,11 +61,8 @@ class Runner:
         self._masked = any(
             isinstance(a, MaskedAttention) and not a.windowed for a in plan.attentions.values()
         )
-        # A team remembers only its latest graph, and must get to run each that it was given.
         self._team = any(isinstance(device, Team) for device in plan.devices)
         self._process = os.getpid() if plan.uses_gpus else None
-        self._compiled: dict[Workspace, tuple[Shape | None, Compiled]] = {}
-        self._brief: OrderedDict[Shape, Workspace] | None = None
         if plan.numa:
             spread_over_numa_nodes(plan.device, plan.numa)
         with ExitStack() as resources:
@@ -106,15 +103,10 @@ class Runner:
         result = np.empty((len(batch.outputs), *self.plan.survey.shapes[name]), np.float32)
         return result, self._step(batch, (name,), [result], top=False, tally=True)
 
-    def expect_drafts(self) -> None:
-        """Keep the graphs of several small steps. A GPU has room only for what the plan counted."""
-        if not self.plan.uses_gpus:
-            self._brief = OrderedDict()
-
     def allocated(self) -> dict[Device, Usage]:
         """What the devices have handed out, to hold against the plan's `usage`."""
         working: Counter[Device] = Counter()
-        for workspace in self._single, self._batched, self._moving:
+        for workspace in self._graphs.single, self._graphs.batched, self._graphs.moving:
             for device, size in workspace.sizes().items():
                 working[device if device.has_memory else self.plan.device] += size
         weights = sum((one.sizes for one in self._weights), Counter[Device | None]())
@@ -126,8 +118,8 @@ class Runner:
 
     def operations(self, *, single: bool) -> dict[Device, Counter[str]]:
         """Where the nodes of the last graph for one token, or for several, ran."""
-        workspace = self._single if single else self._batched
-        return workspace.operations(self._compiled[workspace][1].work)
+        workspace = self._graphs.single if single else self._graphs.batched
+        return workspace.operations(self._graphs.held[workspace].work)
 
     def close(self) -> None:
         self._release()
@@ -151,19 +143,8 @@ class Runner:
         self.pool = Pool(plan, self._frames, self.pages.windows, resources, settle=self._settle)
         resources.callback(executor.wait)
         tensors = {weight: t for one in self._weights for weight, t in one.tensors.items()}
-        self._compiler = compiler = Compiler(plan, self.pool.tensors | tensors)
-        # A step of one token has a graph of its own, which outlasts the next prompt's.
-        self._single, self._batched, self._moving = (
-            executor.workspace(offload=bool(plan.offloaded)) for _ in range(3)
-        )
-        self._moves_on_gpus = False
-        if plan.uses_gpus:  # Whatever else takes their memory later, the model will run.
-            single, batched = compiler.largest_shapes()
-            self._batched.reserve(compiler.step(batched).work)
-            self._single.reserve(compiler.step(single).work)
-            if moves := compiler.moves():
-                self._moving.reserve(moves.work)
-                self._moves_on_gpus = True
+        self._compiler = Compiler(plan, self.pool.tensors | tensors)
+        self._graphs = Graphs(plan, self._compiler, executor)
 
     def _step(
         self,
@@ -190,8 +171,7 @@ class Runner:
             shape = self._compiler.shape_of(
                 step, names, top=top and bool(batch.outputs), tally=tally
             )
-            workspace = self._workspace(shape)
-            compiled = self._graph(workspace, shape, lambda: self._compiler.step(shape))
+            compiled, workspace = self._graphs.ready(shape)
             # With nothing to read, the next graph is built while a GPU is still at this one.
             self._compute(compiled, workspace, step, wait=bool(batch.outputs) or tally)
             for tensor, result in zip(compiled.results, results, strict=False):
@@ -223,40 +203,12 @@ class Runner:
         for start in range(0, len(moves), MOVES):
             sources, targets = map(list, zip(*moves[start : start + MOVES], strict=True))
             self.pool.move_on_host(sources, targets, windowed=windowed)
-            if self._moves_on_gpus:
+            if self._graphs.moves_on_gpus:
                 spare = MOVES - len(sources)
                 padded = Moves(
                     sources + sources[:1] * spare, targets + targets[:1] * spare, windowed
                 )
-                compiled = self._graph(self._moving, None, self._compiler.moves)
-                self._compute(compiled, self._moving, padded, wait=False)
-
-    def _workspace(self, shape: Shape) -> Workspace:
-        if shape.tokens == 1:
-            return self._single
-        if (brief := self._brief) is None or shape.tokens > _BRIEF_TOKENS:
-            return self._batched
-        if shape not in brief:
-            # The working memory of ggml's attention grows with the context.
-            full = len(brief) >= _BRIEF_GRAPHS // (4 if self._masked else 1)
-            brief[shape] = brief.popitem(last=False)[1] if full else self._executor.workspace()
-        brief.move_to_end(shape)
-        return brief[shape]
-
-    def _graph(
-        self, workspace: Workspace, shape: Shape | None, build: Callable[[], Any]
-    ) -> Compiled:
-        """The last one is reused for as long as it fits, which also lets CUDA replay it."""
-        if (last := self._compiled.get(workspace)) and last[0] == shape:
-            return last[1]
-        compiled: Compiled = build()
-        self._executor.wait()
-        self._compiled.pop(workspace, None)
-        if self._team:
-            self._compiled.clear()
-        workspace.allocate(compiled.work)
-        self._compiled[workspace] = shape, compiled
-        return compiled
+                self._compute(*self._graphs.ready(None), padded, wait=False)
 
     def _compute(
         self, compiled: Compiled, workspace: Workspace, inputs: object, *, wait: bool

@@ -40,5 +40,4 @@ def make_speculator(
         costly = FunctionDrafter(given, runner.vocab_size)
     if not (free or costly):
         return None
-    runner.expect_drafts()
     return Speculator(plan, free, costly, most=options.draft_max)

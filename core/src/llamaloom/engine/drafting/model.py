@@ -162,7 +162,6 @@ def load_draft_model(
             raise InputError(f"{path} does not continue texts, so it cannot be a draft model.")
         runner = Runner(file, plan, beside=target)
     target.companions.callback(runner.close)
-    runner.expect_drafts()
     return runner
 
 
