@@ -10,10 +10,10 @@ from pathlib import Path
 
 from llamaloom.config.host import cache_folder
 
-from .workers import PEER
+from .workers import PEER, PEER_SETTING
 
 _SETTINGS = ["CMAKE_BUILD_TYPE=Release", "LLAMA_OPENSSL=OFF", "LLAMA_BUILD_TESTS=OFF"]
-_SETTINGS += ["LLAMA_BUILD_UI=OFF", "LLAMA_USE_PREBUILT_UI=OFF"]
+_SETTINGS += ["LLAMA_BUILD_UI=OFF", "LLAMA_USE_PREBUILT_UI=OFF", PEER_SETTING]
 
 
 def _run(*command: object) -> None:

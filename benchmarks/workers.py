@@ -12,6 +12,7 @@ from typing import Any
 from llamaloom.config.host import cache_folder
 
 PEER = "llama-cpp-python==0.3.38"
+PEER_SETTING = f"CMAKE_PROJECT_ggml_INCLUDE={Path(__file__).with_name('peer.cmake').as_posix()}"
 # Both engines' threads spin for a while after their last graph.
 _SETTLE_SECONDS = 0.4
 
@@ -23,7 +24,8 @@ def peer_python() -> Path:
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=sys.platform != "win32")
-    subprocess.run([python, "-m", "pip", "install", "--quiet", PEER], stdout=sys.stderr, check=True)
+    install = ["-m", "pip", "install", "--quiet", PEER, "-C", f"cmake.define.{PEER_SETTING}"]
+    subprocess.run([python, *install], stdout=sys.stderr, check=True)
     return python
 
 
