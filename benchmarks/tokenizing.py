@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any
 
 import gguf
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from llamaloom.convert.files import read_json
 from llamaloom.convert.tokenizer import tokenizer_metadata
@@ -22,6 +22,7 @@ from llamaloom.modelfile import TokenKind
 from .workers import Worker, peer_python
 
 _MEGABYTE = 1_000_000
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _REPOSITORIES = {
     "BPE, gpt2": "openai-community/gpt2",
     "BPE, SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -84,7 +85,7 @@ def _texts() -> dict[str, bytes]:
 def _vocabularies(folder: Path) -> Iterator[tuple[str, Path]]:
     converted = {}
     for label, repository in _REPOSITORIES.items():
-        files = Path(snapshot_download(repository, allow_patterns=["tokenizer*", "config.json"]))
+        [files] = {Path(hf_hub_download(repository, name)).parent for name in _FILES}
         config = read_json(files / "config.json")
         converted[label] = keys = tokenizer_metadata(files, config, config["vocab_size"])
         yield label, write_vocabulary(folder / "vocabulary.gguf", keys)
