@@ -13,12 +13,15 @@ namespace loom {
 
 constexpr int CHUNK = 256, BLOCK = 32, BLOCKS = CHUNK / BLOCK;
 // Up to MOST_DIRECT rows, unpacking the weights anew for each tile costs less than storing them.
-#if defined(LOOM_AVX512VNNI)
-constexpr int MOST_DIRECT = 6, DIRECT_TILE = 2;
+// Q8_0, which has nothing to unpack, has a limit of its own.
+#if defined(LOOM_AMX)
+constexpr int MOST_DIRECT = 4, MOST_DIRECT_Q8 = 8, DIRECT_TILE = 4;
+#elif defined(LOOM_AVX512VNNI)
+constexpr int MOST_DIRECT = 6, MOST_DIRECT_Q8 = MOST_DIRECT, DIRECT_TILE = 2;
 #elif defined(LOOM_AVX2)
-constexpr int MOST_DIRECT = 4, DIRECT_TILE = 4;
+constexpr int MOST_DIRECT = 4, MOST_DIRECT_Q8 = MOST_DIRECT, DIRECT_TILE = 4;
 #else
-constexpr int MOST_DIRECT = 4, DIRECT_TILE = 2;
+constexpr int MOST_DIRECT = 4, MOST_DIRECT_Q8 = MOST_DIRECT, DIRECT_TILE = 2;
 #endif
 
 enum class Form : int32_t {

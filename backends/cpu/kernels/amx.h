@@ -142,7 +142,7 @@ private:
 template <class K>
 class ByChunk {
 public:
-    static constexpr int STEP = 2 * BLOCK, FEWEST_TOKENS = SLAB;
+    static constexpr int STEP = 2 * BLOCK, FEWEST_TOKENS = 2 * SLAB;
 
     template <class Format>
     INLINE void fill(Format w, int b, int part) {

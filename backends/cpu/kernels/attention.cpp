@@ -16,10 +16,10 @@ namespace loom {
 namespace {
 
 constexpr int SEGMENT = 8 * PAGE;
-constexpr int ROW_TILE = 6;  // The rows whose sums the registers hold.
+constexpr int ROW_TILE = LANES == 16 ? 12 : 6;  // The rows whose sums the registers hold.
 // Runs of 16 values in a tile. Each broadcast must meet two vectors, or the loads set the pace.
 constexpr int RUNS = PAGE_PARTS == 1 ? 2 : 1;
-constexpr int MOST_ROWS = 6 * ROW_TILE, MOST_VALUES = 12 * LARGEST_HEAD;
+constexpr int MOST_ROWS = 36, MOST_VALUES = 12 * LARGEST_HEAD;
 constexpr float UNSEEN = -__builtin_inff();
 enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS };
 
@@ -68,16 +68,16 @@ void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks,
 template <int SIZE = ROW_TILE, class Tile>
 INLINE void each_tile(int first, int rows, Tile tile) {
     for (; first + SIZE <= rows; first += SIZE) tile(first, std::integral_constant<int, SIZE>{});
-    if constexpr (SIZE > 1) each_tile<SIZE - 1>(first, rows, tile);
+    if constexpr (SIZE > 1) each_tile<std::min(SIZE - 1, 6)>(first, rows, tile);
 }
 
 // As they go through a tile, both loops ask for the same part of a `later` tile.
 
-// Scores N pages.
+// Scores N pages. The queries are transposed: | dimension 0 of `rows` rows | dimension 1 | ...
 template <int R, int N>
 INLINE void score(
-    const Half* const* keys, const uint8_t* const* later, const float* queries, int size,
-    float* scores
+    const Half* const* keys, const uint8_t* const* later, const float* queries, int rows,
+    int size, float* scores
 ) {
     constexpr int PARTS = N * PAGE_PARTS;
     Floats sums[R][PARTS] = {};
@@ -91,7 +91,7 @@ INLINE void score(
                 key[p] = load_halves(keys[p / PAGE_PARTS] + d * PAGE + p % PAGE_PARTS * LANES);
             }
             UNROLL for (int r = 0; r < R; r++) {
-                Floats query = splat(queries[r * size + d]);
+                Floats query = splat(queries[d * rows + r]);
                 UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] = fma(query, key[p], sums[r][p]);
             }
         }
@@ -151,6 +151,7 @@ Softmax weigh(const Attention& a, float* scores, Range computed, Range seen) {
         Floats weights = exp(load<Floats>(scores + i) - peak);
         store(scores + i, weights);
         totals += weights;
+        pin(totals);
     }
     return {peak, sum_of(totals)};
 }
@@ -166,8 +167,9 @@ public:
             int token = (rows.first + r) / group;
             outputs[r] = token * a.heads + kv_head * group + (rows.first + r) % group;
             const float* query = source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
-            rotate(a, source<float>(node, ROTATIONS), token, query, queries + r * a.head_size);
-            spread(queries + r * a.head_size, a.key_type, a.head_size);
+            rotate(a, source<float>(node, ROTATIONS), token, query, mixed);  // Not in use yet.
+            spread(mixed, a.key_type, a.head_size);
+            for (int d = 0; d < a.head_size; d++) queries[d * count + r] = mixed[d];
             seen[r] = visible(a, pool.token(token));
             span = {std::min(span.first, seen[r].first), std::max(span.end, seen[r].end)};
         }
@@ -191,7 +193,7 @@ public:
             }
             each_tile(0, count, [&](int r, auto rows) INLINED {
                 float* to = scores[r] + page * PAGE - start;
-                score<rows, N>(keys, later, queries + r * size, size, to);
+                score<rows, N>(keys, later, queries + r, count, size, to);
             });
         });
         Softmax softmaxes[MOST_ROWS];

@@ -9,8 +9,23 @@
 
 namespace loom {
 
-// How far ahead of their use the weights are asked for.
-constexpr int LOOKAHEAD = 4096;
+// As a range of weights is used, asks for as many that come later.
+//
+// A core with AMX reads a third faster from several pages at once than from one. So each line
+// stands for one in the next window of pages, and the lines of a window go to its pages in turn.
+INLINE void ask_for_weights(const void* start, ptrdiff_t offset, int bytes) {
+    constexpr uintptr_t PAGE_BYTES = 4096;
+#ifdef LOOM_AMX
+    constexpr uintptr_t PAGES = 8, WINDOW = PAGES * PAGE_BYTES;
+    UNROLL for (int line = 0; line < bytes; line += LINE) {
+        uintptr_t at = uintptr_t(start) + offset + line, n = at % WINDOW / LINE;
+        const void* window = reinterpret_cast<const void*>(at - at % WINDOW + WINDOW);
+        prefetch_far(window, n % PAGES * PAGE_BYTES + n / PAGES * LINE);
+    }
+#else
+    prefetch(start, offset + PAGE_BYTES, bytes);
+#endif
+}
 
 // Within a block of 256 the shifts differ from block to block, and unrolling makes them constants.
 template <bool UNROLLED, class Body>
@@ -46,13 +61,13 @@ struct Unpacked {
     INLINE Ints factor(int b, int half, int part) const { return factors[b][half][part]; }
 };
 
-// Before word j of block b, asks for that word's share of the lines that lie LOOKAHEAD further on.
+// Before word j of block b, asks for that word's share of the later lines.
 template <class Format>
 INLINE void look_ahead(const Format& w, int b, int j) {
     constexpr int SHARE = PANEL * Format::SIZE * BLOCK / Format::COLUMNS;
     constexpr int LINES = (SHARE + LINE - 1) / LINE;
     int first = j * LINES / WORDS, end = (j + 1) * LINES / WORDS;
-    prefetch(w.chunk, LOOKAHEAD + b * SHARE + first * LINE, (end - first) * LINE);
+    ask_for_weights(w.chunk, b * SHARE + first * LINE, (end - first) * LINE);
 }
 template <class K>
 INLINE void look_ahead(const Unpacked<K>&, int, int) {}
@@ -97,7 +112,10 @@ INLINE void add_block(
         }
         UNROLL for (int p = 0; p < PARTS; p++) {
             Ints factor = factor_of<K>(w, b, half, p);
-            UNROLL for (int t = 0; t < T; t++) totals[t][p] += widen(sums[t][p], factor);
+            UNROLL for (int t = 0; t < T; t++) {
+                totals[t][p] = K::SHORT ? add_short(totals[t][p], sums[t][p], factor)
+                                        : totals[t][p] + widen(sums[t][p], factor);
+            }
         }
     }
 }

@@ -40,6 +40,8 @@ struct Kind {
     // A narrow Sum holds 16 products of up to 16 * 127, or 8 of up to 32 * 127. So 6-bit weights
     // are summed in halves of a block, and 8-bit ones have ways of their own.
     static constexpr int HALVES = OFFSET == 32 ? 2 : 1;
+    // A block of weights from -8 to 7 has a sum that fits in 16 bits.
+    static constexpr bool SHORT = OFFSET == 8 && SUPER;
     static constexpr bool WIDE = OFFSET == FULL_BYTE && NARROW_SUMS;
 };
 
@@ -172,8 +174,9 @@ struct IQ4_XS : Blocks<256, 136> {
 };
 
 // What Q4_K and Q5_K start with: two halves, then 6-bit factors and minimums in three words.
-template <int SIZE>
+template <int SIZE, int OFFSET>
 struct SixBitHead : Blocks<256, SIZE> {
+    using K = Kind<OFFSET, true, true>;
     static constexpr Field FIELDS[] = {{2, 2}, {4, SIZE / 4 - 1}};
     INLINE Ints six_bits(int b, int of_mins, int part) const {
         Words bytes = this->word_at(0, 4 + 4 * of_mins, part);
@@ -185,8 +188,10 @@ struct SixBitHead : Blocks<256, SIZE> {
     }
     INLINE Floats scale(int, int part) const { return this->half_at(0, 0, part); }
     INLINE Ints factor(int b, int, int part) const { return as_factor(six_bits(b, 0, part)); }
-    INLINE Floats stored_min(int b, int part) const {
-        return -this->half_at(0, 2, part) * to_floats(six_bits(b, 1, part));
+    INLINE Floats min(int b, int part) const {
+        Floats stored = -this->half_at(0, 2, part) * to_floats(six_bits(b, 1, part));
+        if (!OFFSET) return stored;
+        return fma(scale(b, part) * float(OFFSET), to_floats(six_bits(b, 0, part)), stored);
     }
     // Two blocks share 32 bytes, as their low and their high nibbles.
     INLINE Words low_bits(int b, int j, int part) const {
@@ -196,17 +201,11 @@ struct SixBitHead : Blocks<256, SIZE> {
     }
 };
 
-struct Q4_K : SixBitHead<144> {
-    using K = Kind<0, true, true>;
-    INLINE Floats min(int b, int part) const { return stored_min(b, part); }
+struct Q4_K : SixBitHead<144, SHORT_SUMS ? 8 : 0> {
     INLINE Words word(int b, int j, int part) const { return low_bits(b, j, part); }
 };
 
-struct Q5_K : SixBitHead<176> {
-    using K = Kind<16, true, true>;
-    INLINE Floats min(int b, int part) const {
-        return fma(scale(b, part) * 16.0f, to_floats(six_bits(b, 0, part)), stored_min(b, part));
-    }
+struct Q5_K : SixBitHead<176, 16> {
     INLINE Words word(int b, int j, int part) const {
         return low_bits(b, j, part) | move_bits(word_at(0, 16 + 4 * j, part), b, 4);
     }

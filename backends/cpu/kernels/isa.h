@@ -203,4 +203,16 @@ INLINE Ints widen(Sum sum, Ints factor) { return as<Ints>(sum) * factor; }
 
 #endif
 
+// For a sum that fits in 16 bits, and a factor that is not negative. SHORT_SUMS says that this is
+// quicker than `widen`.
+#ifdef LOOM_AVX512VNNI
+constexpr bool SHORT_SUMS = true;
+INLINE Ints add_short(Ints total, Sum sum, Ints factor) {
+    return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(total), as<__m512i>(sum), as<__m512i>(factor)));
+}
+#else
+constexpr bool SHORT_SUMS = false;
+INLINE Ints add_short(Ints total, Sum sum, Ints factor) { return total + widen(sum, factor); }
+#endif
+
 }  // namespace loom

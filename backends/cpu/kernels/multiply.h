@@ -115,7 +115,7 @@ INLINE void each_chunk(const uint8_t* panel, int columns, Body body) {
 
 template <class Format, class K = typename Format::K>
 void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
-    if (rows.count <= MOST_DIRECT) {
+    if (rows.count <= (std::is_same_v<Format, Q8_0> ? MOST_DIRECT_Q8 : MOST_DIRECT)) {
         return each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
             each_tile<DIRECT_TILE>(rows.count, [&](int first, auto size) INLINED {
                 multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums + first, [] {});
@@ -137,7 +137,7 @@ template <int T, class Format>
 INLINE void multiply_float_tile(Format w, int count, const FloatChunk* const* x, PanelSums* sums) {
     Floats tile[T][PARTS] = {};
     for (int c = 0; c < count; c++) {
-        prefetch(w.chunk, LOOKAHEAD + c * PANEL * Format::SIZE, 1);
+        ask_for_weights(w.chunk, c * PANEL * Format::SIZE, 1);
         Floats weights[PARTS];
         UNROLL for (int part = 0; part < PARTS; part++) weights[part] = w.column(c, part);
         UNROLL for (int t = 0; t < T; t++) {

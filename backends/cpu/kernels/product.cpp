@@ -77,6 +77,10 @@ public:
                 int column = panel * PANEL + part * LANES;
                 if (column >= width) break;
                 size_t place = size_t(output_rows[t]) * width + column;
+                if (group.count > MOST_DIRECT) {  // The rows are too many for the CPU to follow.
+                    prefetch_far(result + place, sizeof(PanelSums));
+                    if (residual) prefetch_far(residual + place, sizeof(PanelSums));
+                }
                 Floats value = sums[t][part];
                 if (p.ending == Ending::GATED) value = silu(value) * ups[t][part];
                 if (p.ending == Ending::GELU) value = gelu(value);

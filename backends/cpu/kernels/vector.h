@@ -124,4 +124,10 @@ INLINE void prefetch(const void* start, ptrdiff_t offset, int bytes) {
     }
 }
 
+// The same for one line, which then waits in the L2 cache.
+INLINE void prefetch_far(const void* start, ptrdiff_t offset) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(start) + offset), 0, 2);
+    asm volatile("");
+}
+
 }  // namespace loom
