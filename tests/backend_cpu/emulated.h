@@ -8,6 +8,8 @@
 // Debian 12's SIMDe gives this alias the arguments of the masked form.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
 
 template <class To, class From, class Half, class Convert>
 static inline To by_halves(From from, Convert convert) {

@@ -16,7 +16,6 @@ namespace loom {
 namespace {
 
 constexpr int SEGMENT = 8 * PAGE;
-constexpr int ROW_TILE = LANES == 16 ? 12 : 6;  // The rows whose sums the registers hold.
 // Runs of 16 values in a tile. Each broadcast must meet two vectors, or the loads set the pace.
 constexpr int RUNS = PAGE_PARTS == 1 ? 2 : 1;
 constexpr int MOST_ROWS = 36, MOST_VALUES = 12 * LARGEST_HEAD;
@@ -65,7 +64,7 @@ void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks,
     spread(mixed, a.value_type, a.value_size);
 }
 
-template <int SIZE = ROW_TILE, class Tile>
+template <int SIZE = FLOAT_TILE, class Tile>
 INLINE void each_tile(int first, int rows, Tile tile) {
     for (; first + SIZE <= rows; first += SIZE) tile(first, std::integral_constant<int, SIZE>{});
     if constexpr (SIZE > 1) each_tile<std::min(SIZE - 1, 6)>(first, rows, tile);

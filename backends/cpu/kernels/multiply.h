@@ -67,12 +67,15 @@ INLINE void multiply_tile(
     }
 }
 
-// Covers `count` tokens with tiles of SIZE, 3, 2 and 1.
+// Covers `count` tokens with tiles of SIZE, 6, 3, 2 and 1.
 template <int SIZE, class Tile>
 INLINE void each_tile(int count, Tile tile) {
     int t = 0;
     if constexpr (SIZE > 2) {
         for (; t + SIZE <= count; t += SIZE) tile(t, std::integral_constant<int, SIZE>{});
+    }
+    if constexpr (SIZE > 6) {
+        if (t + 6 <= count) tile(t, std::integral_constant<int, 6>{}), t += 6;
     }
     if constexpr (SIZE > 3) {
         if (t + 3 <= count && (count - t) % 2) tile(t, std::integral_constant<int, 3>{}), t += 3;
@@ -134,10 +137,12 @@ void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, Pan
 }
 
 template <int T, class Format>
-INLINE void multiply_float_tile(Format w, int count, const FloatChunk* const* x, PanelSums* sums) {
+INLINE void multiply_float_tile(
+    Format w, int count, const FloatChunk* const* x, PanelSums* sums, bool first
+) {
     Floats tile[T][PARTS] = {};
     for (int c = 0; c < count; c++) {
-        ask_for_weights(w.chunk, c * PANEL * Format::SIZE, 1);
+        if (first) ask_for_weights(w.chunk, c * PANEL * Format::SIZE, 1);
         Floats weights[PARTS];
         UNROLL for (int part = 0; part < PARTS; part++) weights[part] = w.column(c, part);
         UNROLL for (int t = 0; t < T; t++) {
@@ -155,10 +160,10 @@ INLINE void multiply_float_tile(Format w, int count, const FloatChunk* const* x,
 template <class Format>
 void multiply_floats(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
     each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
-        each_tile<std::max(TILE, 6)>(rows.count, [&](int first, auto size) INLINED {
+        each_tile<FLOAT_TILE>(rows.count, [&](int first, auto size) INLINED {
             const FloatChunk* x[size];
             for (int t = 0; t < size; t++) x[t] = rows.at<FloatChunk>(chunk, first + t);
-            multiply_float_tile<size>(w, count, x, sums + first);
+            multiply_float_tile<size>(w, count, x, sums + first, first == 0);
         });
     });
 }

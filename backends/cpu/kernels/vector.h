@@ -12,6 +12,9 @@ namespace loom {
 
 constexpr int LINE = 64;  // The bytes of a cache line.
 
+// The rows of floats, two vectors wide, whose sums the registers hold.
+constexpr int FLOAT_TILE = LANES == 16 ? 12 : 6;
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Words splat(uint32_t value) { return value + Words{}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
