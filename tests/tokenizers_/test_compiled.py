@@ -128,7 +128,7 @@ def test_threads_share_a_tokenizer_from_its_first_text(corpus, monkeypatch):
 
 
 def test_tokens_that_do_not_fit_are_not_written():
-    encoder = Encoder(Algorithm.RWKV, Table(["a"], [7], prefixes=True))
+    encoder = Encoder(Algorithm.RWKV, Table(pack(["a"]), [7], prefixes=True))
     tokens, edges = np.zeros(4, np.int32), np.zeros(3, np.int64)
     arguments = map(ctypes.byref, (encoder, library.Texts(pack(["aa", "aa"]))))
     assert not library.library().loom_encode(*arguments, tokens.ctypes.data, 3, edges.ctypes.data)

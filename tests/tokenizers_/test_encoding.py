@@ -8,6 +8,7 @@ from llamaloom.modelfile import TokenKind
 from llamaloom_tokenizers import base, splitting
 from llamaloom_tokenizers.cutting import Cutter
 from llamaloom_tokenizers.merging import merge
+from llamaloom_tokenizers.packing import pack
 from llamaloom_tokenizers.pretokenizers import PRETOKENIZERS
 from tests.tokenizers_.helpers import (
     awkward_texts,
@@ -68,11 +69,11 @@ def test_cuts_fall_only_where_no_token_could_lie():
     for _ in range(50):
         spellings = ["".join(generator.choices("ab▁\0\udcff🦙", k=3)) for _ in range(4)]
         texts = ["".join(generator.choices([*spellings, *"abc"], k=k)) for k in (9, 0, 1, 9)]
-        for text, words in zip(texts, Cutter(spellings).cut(texts), strict=True):
+        for text, words in zip(texts, Cutter(pack(spellings)).cut(texts), strict=True):
             assert "".join(words) == text
             for spelling in spellings:
                 assert sum(word.count(spelling) for word in words) == text.count(spelling)
-    assert Cutter(["ab"]).cut(["abba", "b"]) == [["ab", "b", "a"], ["b"]]
+    assert Cutter(pack(["", "ab", "b", ""])).cut(["abba", "b"]) == [["ab", "b", "a"], ["b"]]
 
 
 @pytest.mark.parametrize("name", {rules.patterns: n for n, rules in PRETOKENIZERS.items()}.values())

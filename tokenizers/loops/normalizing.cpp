@@ -4,14 +4,24 @@
 
 // Applies a character map that charsmap.py has unpacked and checked. Returns the size of the
 // result, of which only `room` bytes are written, or -1 if a rule runs on beyond `longest` bytes.
-// With `squeeze`, a space at the start or after another is left out.
+// With `squeeze`, a space at the start or after another is left out. `plain` marks the bytes at
+// which no rule matches if ASCII follows.
 EXPORT int64_t loom_map(
-    const uint32_t* bases, const int16_t* labels, const int32_t* values, const char* replacements,
-    int64_t longest, int64_t squeeze, const uint8_t* text, int64_t size, char* result, int64_t room
+    const uint32_t* bases, const int16_t* labels, const int32_t* values, const bool* plain,
+    const char* replacements, int64_t longest, int64_t squeeze, const uint8_t* text, int64_t size,
+    char* result, int64_t room
 ) noexcept {
     int64_t written = 0;
     char last = ' ';
+    auto write = [&](char byte) {
+        if (written < room) result[written] = byte;
+        written += !(squeeze & (byte == ' ') & (last == ' '));
+        last = byte;
+    };
     for (int64_t start = 0; start < size;) {
+        while (start + 1 < size && plain[text[start]] && text[start + 1] < 0x80) {
+            write(char(text[start++]));
+        }
         int64_t end = start + 1, value = -1;
         for (int64_t at = start, node = 0; at < size; at++) {
             node = bases[node] ^ text[at];
@@ -19,11 +29,6 @@ EXPORT int64_t loom_map(
             if (at - start == longest) return -1;
             if (values[node] >= 0) end = at + 1, value = values[node];
         }
-        auto write = [&](char byte) {
-            if (written < room) result[written] = byte;
-            written += !(squeeze & (byte == ' ') & (last == ' '));
-            last = byte;
-        };
         if (value < 0) write(char(text[start]));
         while (value >= 0 && replacements[value]) write(replacements[value++]);
         start = end;

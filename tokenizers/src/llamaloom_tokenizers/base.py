@@ -1,6 +1,7 @@
 """What every algorithm does alike: special tokens, the word cache, and decoding by token kind."""
 
 import abc
+import functools
 import itertools
 import re
 import threading
@@ -185,12 +186,15 @@ class WordTokenizer(Tokenizer):
     def _compile(self) -> Encoder:
         """What gives the same tokens as `_encode_word`, for many words at once."""
 
+    @functools.cached_property
+    def _spellings(self) -> Packed:
+        return pack(self.vocabulary.tokens)
+
     def _table(self, values: NDArray[np.int64] | None = None, *, prefixes: bool = False) -> Table:
         """The same as `_ids`, or with a value in place of each id."""
-        spellings = self.vocabulary.tokens
-        values = np.arange(len(spellings)) if values is None else values.copy()
+        values = np.arange(len(self.vocabulary.tokens)) if values is None else values.copy()
         values[[*self.control_tokens, *self._byte_values]] = NONE
-        return Table(spellings, values, prefixes=prefixes)
+        return Table(self._spellings, values, prefixes=prefixes)
 
     def _decode(self, spelling: str) -> bytes:
         """The bytes that a normal token's spelling stands for."""

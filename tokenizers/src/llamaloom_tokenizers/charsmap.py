@@ -11,6 +11,7 @@ A node's base is its index XOR its offset. If a rule ends at the node, the value
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamaloom.hookspecs import Vocabulary
 
@@ -45,10 +46,20 @@ class CharacterMap:
             raise vocabulary.error(_KEY, f"has a replacement of over {_LONGEST_RULE} bytes")
         self._bases = bases.astype(np.uint32)
         self._labels = np.append(labels, np.full(256, -1)).astype(np.int16)
+        self._plain = self._plain_bytes()
+
+    def _plain_bytes(self) -> NDArray[np.bool_]:
+        """For each byte, whether no rule is that byte alone or goes on with ASCII after it."""
+        plain, ascii = np.ones(256, np.bool_), np.arange(128)
+        [firsts] = (self._labels[self._bases[0] ^ np.arange(256)] == np.arange(256)).nonzero()
+        nodes = self._bases[0] ^ firsts
+        goes_on = (self._labels[self._bases[nodes, None] ^ ascii] == ascii).any(axis=1)
+        plain[firsts] = ~goes_on & (self._values[nodes] < 0)
+        return plain
 
     def apply(self, text: str, *, squeeze: bool = False) -> str:
         """With `squeeze`, no space is left at the start or after another."""
-        arrays = (array.ctypes.data for array in (self._bases, self._labels, self._values))
+        arrays = (one.ctypes.data for one in (self._bases, self._labels, self._values, self._plain))
         rules, data = (*arrays, self._replacements, _LONGEST_RULE, squeeze), to_bytes(text)
         room, size = -1, 2 * len(data)
         while size > room:

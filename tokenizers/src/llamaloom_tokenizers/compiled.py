@@ -2,7 +2,7 @@
 
 import ctypes
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from ctypes import POINTER, byref, c_double, c_int32, c_int64, c_void_p
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from llamaloom.errors import InputError
 
 from .library import Texts, library
-from .packing import Packed, pack
+from .packing import Packed
 
 NONE = -1
 
@@ -33,17 +33,16 @@ class Table(ctypes.Structure):
         ("longest", c_int64),
     )
 
-    def __init__(self, keys: Collection[str], values: ArrayLike, *, prefixes: bool = False) -> None:
+    def __init__(self, keys: Packed, values: ArrayLike, *, prefixes: bool = False) -> None:
         """Of equal keys the last counts. Looking for every key at a place needs `prefixes`."""
-        packed = pack(keys)
-        self.keys = self._keys = Texts(packed)
+        self.keys = self._keys = Texts(keys)
         self._values = np.ascontiguousarray(values, np.int32)
         self.values = self._values.ctypes.data
-        self.slot_bits = (len(keys) * 3 // 2 + 1).bit_length()
+        self.slot_bits = (self.keys.count * 3 // 2 + 1).bit_length()
         self._slots = np.zeros(1 << self.slot_bits, np.uint32)
         self.slots = self._slots.ctypes.data
         if prefixes:
-            self.prefix_bits = len(packed.codes).bit_length() + 3
+            self.prefix_bits = len(keys.codes).bit_length() + 3
             self._prefixes = np.zeros(1 << self.prefix_bits - 3, np.uint8)
             self.prefixes = self._prefixes.ctypes.data
         library().loom_fill(byref(self))

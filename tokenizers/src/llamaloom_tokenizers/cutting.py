@@ -1,12 +1,12 @@
 """Makes words for the algorithms that have none, and work on a whole text."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .packing import Packed, code_points, pack
+from .packing import Packed, pack
 
 _TABLE_BITS = 21
 
@@ -17,10 +17,12 @@ class Cutter:
     No token can span such a cut, so the words give the tokens of the whole, and can be cached.
     """
 
-    def __init__(self, spellings: Iterable[str]) -> None:
+    def __init__(self, spellings: Packed) -> None:
         # Two pairs may share a slot. That loses a cut, which costs time but changes no token.
         self._joined = np.zeros(1 << _TABLE_BITS, np.bool_)
-        self._joined[_pairs(code_points("\0".join(spellings)))] = True
+        slots, ends = _pairs(spellings.codes), spellings.edges
+        slots[ends[(ends > 0) & (ends <= len(slots))] - 1] = 0  # These span two tokens.
+        self._joined[slots] = True
 
     def cut(self, texts: Sequence[str]) -> list[list[str]]:
         """The words of each text. A call to numpy is dear, so all the texts share one."""

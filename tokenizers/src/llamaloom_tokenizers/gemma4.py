@@ -54,7 +54,7 @@ class Gemma4Tokenizer(WordTokenizer):
         self._ranks = merge_ranks(vocabulary.strings("merges"))
         if not self._ranks:
             raise vocabulary.error("merges", "is missing")
-        self._cutter = Cutter(self._ids)
+        self._cutter = Cutter(self._spellings)
 
     def _encode_parts(self, parts: list[str | int]) -> list[int]:
         match parts:

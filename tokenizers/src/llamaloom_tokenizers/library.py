@@ -16,7 +16,7 @@ _FOLDER = Path(__file__).with_name("native")
 _SIGNATURES = {
     "loom_fill": (None, [c_void_p]),
     "loom_encode": (c_bool, [*[c_void_p] * 3, c_int64, c_void_p]),
-    "loom_map": (c_int64, [*[c_void_p] * 4, c_int64, c_int64, *[c_void_p, c_int64] * 2]),
+    "loom_map": (c_int64, [*[c_void_p] * 5, c_int64, c_int64, *[c_void_p, c_int64] * 2]),
     "loom_translate": (None, [c_void_p] * 6),
 }
 

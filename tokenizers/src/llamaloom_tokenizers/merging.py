@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from .compiled import Table
+from .packing import pack
 
 _NEVER = 1 << 29
 
@@ -54,4 +55,4 @@ def merge_ranks(merges: list[str]) -> dict[str, int]:
 
 
 def compiled_ranks(merges: list[str]) -> Table:
-    return Table(merges[::-1], np.arange(len(merges))[::-1])
+    return Table(pack(merges[::-1]), np.arange(len(merges))[::-1])

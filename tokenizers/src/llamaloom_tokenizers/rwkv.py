@@ -29,7 +29,8 @@ class RwkvTokenizer(WordTokenizer):
         }
         self._longest = {text[:3]: len(text) for text in sorted(self._ids, key=len)}
         """The length of the longest token that starts with these three bytes."""
-        self._cutter = Cutter(self._ids)
+        self._spellings = pack(self._ids)
+        self._cutter = Cutter(self._spellings)
 
     def _split(self, texts: Sequence[str]) -> list[list[str]]:
         return [[_as_latin1(text)] for text in texts]
@@ -50,7 +51,7 @@ class RwkvTokenizer(WordTokenizer):
         return tokens
 
     def _compile(self) -> Encoder:
-        ids = Table(self._ids, np.fromiter(self._ids.values(), np.int32), prefixes=True)
+        ids = Table(self._spellings, np.fromiter(self._ids.values(), np.int32), prefixes=True)
         return Encoder(Algorithm.RWKV, ids, unknown=self._unknown)
 
     def _pack_words(self, texts: Sequence[str]) -> tuple[Packed, NDArray[np.int64]]:

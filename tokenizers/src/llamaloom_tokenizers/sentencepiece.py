@@ -20,7 +20,7 @@ class SentencePieceTokenizer(WordTokenizer):
         tokens = np.fromiter(self._ids.values(), np.intp, len(self._ids))
         self._ranks: dict[str, int] = dict(zip(self._ids, ranks[tokens].tolist(), strict=True))
         self._unknown = vocabulary.token_id("unknown") or 0
-        self._cutter = Cutter(self._ids)
+        self._cutter = Cutter(self._spellings)
 
     def _split(self, texts: Sequence[str]) -> list[list[str]]:
         prefix = SPACE if self.adds_space else ""

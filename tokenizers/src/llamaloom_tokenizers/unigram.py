@@ -39,8 +39,8 @@ class UnigramTokenizer(WordTokenizer):
         self._unknown_score = float(lowest - np.float32(_UNKNOWN_PENALTY))
         self._score_array = np.where(kinds == int(TokenKind.USER_DEFINED), 0, scores)
         self._scores: list[float] = self._score_array.tolist()
-        self._longest = max(map(len, self._ids), default=1)
-        self._cutter = Cutter(self._ids)
+        self._longest = int(np.diff(self._spellings.edges).max(initial=1))
+        self._cutter = Cutter(self._spellings)
 
     def _split(self, texts: Sequence[str]) -> list[list[str]]:
         return [[self._normalize(text)] for text in texts]
