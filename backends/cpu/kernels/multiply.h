@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "blocks.h"
+#include "types.h"
 #ifdef LOOM_NARROW
 #include "wide.h"
 #endif
@@ -23,47 +24,52 @@ void add_wide_block();
 template <class K>
 using Copy = std::conditional_t<K::WIDE, Widened<K>, Unpacked<K>>;
 
-// It calls `between` before each block.
-template <class K, int T, class Weights, class Between>
+// T tokens times S panels, which take turns block by block. It calls `between` before each block.
+template <class K, int T, int S = 1, class Weights, class Between>
 INLINE void multiply_tile(
-    const Weights& w, int chunk, int blocks, const Rows& rows, int first,
+    const Weights* w, int chunk, int blocks, const Rows& rows, int first,
     PanelSums* __restrict sums, Between between
 ) {
     constexpr bool DIRECT = !std::is_same_v<Weights, Copy<K>>;
     const typename Weights::Chunk* x[T];
     UNROLL for (int t = 0; t < T; t++) x[t] = rows.at<typename Weights::Chunk>(chunk, first + t);
 
-    Ints totals[T][PARTS] = {};
-    auto add_scaled = [&](int b) INLINED {
+    Ints totals[S][T][PARTS] = {};
+    auto add_scaled = [&](int s, int b) INLINED {
         UNROLL for (int p = 0; p < PARTS; p++) {
-            Floats scale = w.scale(b, p);
+            Floats scale = w[s].scale(b, p);
             UNROLL for (int t = 0; t < T; t++) {
-                sums[t][p] = fma(to_floats(totals[t][p]), scale * x[t]->scales[b], sums[t][p]);
-                totals[t][p] = Ints{};
+                Floats& sum = sums[s * T + t][p];
+                sum = fma(to_floats(totals[s][t][p]), scale * x[t]->scales[b], sum);
+                totals[s][t][p] = Ints{};
             }
         }
     };
     each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
         between();
-        if constexpr (K::WIDE) {
-            add_wide_block<K>(w, b, x, totals);
-        } else {
-            add_block<K>(w, b, x, totals);
-        }
-        // Or the compiler would keep what this block loaded for a later one, on the stack.
-        if (K::SUPER) asm volatile("" ::: "memory");
-        if (!K::SUPER) add_scaled(b);
-    });
-    if (K::SUPER) add_scaled(0);
-    if constexpr (K::MINS) {
-        each_block<K::SUPER>(blocks, [&](int b) INLINED {
-            UNROLL for (int p = 0; p < PARTS; p++) {
-                Floats min = w.min(b, p);
-                UNROLL for (int t = 0; t < T; t++) {
-                    sums[t][p] = fma(min, splat(x[t]->sums[b]), sums[t][p]);
-                }
+        UNROLL for (int s = 0; s < S; s++) {
+            if constexpr (K::WIDE) {
+                add_wide_block<K>(w[s], b, x, totals[s]);
+            } else {
+                add_block<K>(w[s], b, x, totals[s]);
             }
-        });
+            // Or the compiler would keep what this block loaded for a later one, on the stack.
+            if (K::SUPER) asm volatile("" ::: "memory");
+            if (!K::SUPER) add_scaled(s, b);
+        }
+    });
+    UNROLL for (int s = 0; s < S; s++) {
+        if (K::SUPER) add_scaled(s, 0);
+        if constexpr (K::MINS) {
+            each_block<K::SUPER>(blocks, [&](int b) INLINED {
+                UNROLL for (int p = 0; p < PARTS; p++) {
+                    Floats min = w[s].min(b, p);
+                    UNROLL for (int t = 0; t < T; t++) {
+                        sums[s * T + t][p] = fma(min, splat(x[t]->sums[b]), sums[s * T + t][p]);
+                    }
+                }
+            });
+        }
     }
 }
 
@@ -93,7 +99,7 @@ __attribute__((noinline)) void multiply_unpacked(
 ) {
     int share = divide_up(bytes, rows.count * blocks), asked = 0, due = 0;
     each_tile<TILE>(rows.count, [&](int first, auto size) INLINED {
-        multiply_tile<K, size>(w, chunk, blocks, rows, first, sums + first, [&]() INLINED {
+        multiply_tile<K, size>(&w, chunk, blocks, rows, first, sums + first, [&]() INLINED {
             for (due += share * size; asked < due; asked += LINE) {
                 __builtin_prefetch(reinterpret_cast<const void*>(later + asked));
             }
@@ -114,14 +120,14 @@ INLINE void each_chunk(const uint8_t* panel, int columns, Body body) {
     }
 }
 
-// Both add to `sums`.
+// These add to `sums`.
 
 template <class Format, class K = typename Format::K>
 void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
     if (rows.count <= (std::is_same_v<Format, Q8_0> ? MOST_DIRECT_Q8 : MOST_DIRECT)) {
         return each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
             each_tile<DIRECT_TILE>(rows.count, [&](int first, auto size) INLINED {
-                multiply_tile<K, size>(w, chunk, count / BLOCK, rows, first, sums + first, [] {});
+                multiply_tile<K, size>(&w, chunk, count / BLOCK, rows, first, sums + first, [] {});
             });
         });
     }
@@ -136,24 +142,26 @@ void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, Pan
     });
 }
 
-template <int T, class Format>
+template <int T, int S = 1, class Format>
 INLINE void multiply_float_tile(
-    Format w, int count, const FloatChunk* const* x, PanelSums* sums, bool first
+    const Format* w, int count, const FloatChunk* const* x, PanelSums* sums, bool first
 ) {
-    Floats tile[T][PARTS] = {};
+    Floats tile[S * T][PARTS] = {};
     for (int c = 0; c < count; c++) {
-        if (first) ask_for_weights(w.chunk, c * PANEL * Format::SIZE, 1);
-        Floats weights[PARTS];
-        UNROLL for (int part = 0; part < PARTS; part++) weights[part] = w.column(c, part);
-        UNROLL for (int t = 0; t < T; t++) {
-            Floats value = splat(x[t]->values[c]);
-            UNROLL for (int part = 0; part < PARTS; part++) {
-                tile[t][part] = fma(weights[part], value, tile[t][part]);
+        UNROLL for (int s = 0; s < S; s++) {
+            if (first) ask_for_weights(w[s].chunk, c * PANEL * Format::SIZE, 1);
+            Floats weights[PARTS];
+            UNROLL for (int p = 0; p < PARTS; p++) weights[p] = w[s].column(c, p);
+            UNROLL for (int t = 0; t < T; t++) {
+                Floats value = splat(x[t]->values[c]);
+                UNROLL for (int p = 0; p < PARTS; p++) {
+                    tile[s * T + t][p] = fma(weights[p], value, tile[s * T + t][p]);
+                }
             }
         }
     }
-    UNROLL for (int t = 0; t < T; t++) {
-        UNROLL for (int part = 0; part < PARTS; part++) sums[t][part] += tile[t][part];
+    UNROLL for (int t = 0; t < S * T; t++) {
+        UNROLL for (int p = 0; p < PARTS; p++) sums[t][p] += tile[t][p];
     }
 }
 
@@ -163,8 +171,26 @@ void multiply_floats(const uint8_t* panel, int columns, const Rows& rows, PanelS
         each_tile<FLOAT_TILE>(rows.count, [&](int first, auto size) INLINED {
             const FloatChunk* x[size];
             for (int t = 0; t < size; t++) x[t] = rows.at<FloatChunk>(chunk, first + t);
-            multiply_float_tile<size>(w, count, x, sums + first, first == 0);
+            multiply_float_tile<size>(&w, count, x, sums + first, first == 0);
         });
+    });
+}
+
+// One row times STREAMS panels, which are `stride` bytes apart.
+template <class Format>
+void multiply_streams(
+    const uint8_t* panel, size_t stride, int columns, const Rows& row, PanelSums* sums
+) {
+    each_chunk<Format>(panel, columns, [&](Format first, int chunk, int count) INLINED {
+        Format w[STREAMS];
+        UNROLL for (int s = 0; s < STREAMS; s++) w[s].chunk = first.chunk + s * stride;
+        if constexpr (Format::COLUMNS == 1) {
+            const FloatChunk* x = row.at<FloatChunk>(chunk, 0);
+            multiply_float_tile<1, STREAMS>(w, count, &x, sums, true);
+        } else {
+            using K = typename Format::K;
+            multiply_tile<K, 1, STREAMS>(w, chunk, count / BLOCK, row, 0, sums, [] {});
+        }
     });
 }
 

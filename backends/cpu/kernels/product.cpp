@@ -1,7 +1,8 @@
 // The nodes of a matrix product: preparing the input, sorting it by expert, and multiplying.
 //
-// An item of work is one panel of weights times a group of rows. A thread takes all of a panel's
-// columns, so each result is summed in one order, whatever the batch and the count of threads.
+// An item of work is one panel of weights times a group of rows, or STREAMS panels times a lone
+// row. A thread takes all of a panel's columns, so each result is summed in one order, whatever the
+// batch and the count of threads.
 #include <numeric>
 
 #include "node.h"
@@ -47,29 +48,44 @@ struct Group {
 
 class Multiplier {
 public:
-    Multiplier(const ggml_tensor* node, const Product& p, void* chunks)
+    Multiplier(const ggml_tensor* node, const Product& p, void* chunks, int threads)
         : node(node),
           p(p),
           chunks(chunks),
-          routes(p.routed ? source<int32_t>(node, EXTRA) : nullptr) {}
-
-    int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
-    int panels() const {
-        return panels(0) + (p.ending == Ending::GATED ? 0 : panels(1) + panels(2));
+          routes(p.routed ? source<int32_t>(node, EXTRA) : nullptr) {
+        // Items that are too few would leave threads idle at the end.
+        if (groups() < p.outputs || groups() * items() < 4 * threads) streams = 1;
     }
 
-    void run(int group_number, int panel) {
+    int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
+    int items() const { return items(0) + (p.ending == Ending::GATED ? 0 : items(1) + items(2)); }
+
+    void run(int group_number, int item) {
         if (group_number != selected) select(group_number);
         int matrix = 0;
         float* result = static_cast<float*>(node->data);
-        for (; panel >= panels(matrix); matrix++) {
-            panel -= panels(matrix);
+        for (; item >= items(matrix); matrix++) {
+            item -= items(matrix);
             result += size_t(p.outputs) * p.widths[matrix];
         }
+        Panels some = {item, items(matrix), divide_up(panels(matrix) - item, items(matrix))};
         PanelSums sums[GROUP], ups[GROUP];
-        multiply(matrix, panel, sums);
-        if (p.ending == Ending::GATED) multiply(1, panel, ups);
+        multiply(matrix, some, sums);
+        if (p.ending == Ending::GATED) multiply(1, some, ups);
+        for (int s = 0; s < some.count; s++) finish(matrix, some[s], sums + s, ups + s, result);
+    }
 
+private:
+    // Those of an item. There are several only for a group of one row.
+    struct Panels {
+        int first, step, count;
+        int operator[](int s) const { return first + s * step; }
+    };
+
+    int panels(int matrix) const { return divide_up(p.widths[matrix], PANEL); }
+    int items(int matrix) const { return divide_up(panels(matrix), streams); }
+
+    void finish(int matrix, int panel, const PanelSums* sums, const PanelSums* ups, float* result) {
         const float* residual = routes ? nullptr : source<float>(node, EXTRA);
         int width = p.widths[matrix];
         for (int t = 0; t < group.count; t++) {
@@ -93,9 +109,6 @@ public:
         }
     }
 
-private:
-    int panels(int matrix) const { return divide_up(p.widths[matrix], PANEL); }
-
     void select(int number) {
         selected = number;
         if (routes) {
@@ -110,10 +123,22 @@ private:
         for (int t = 0; t < group.count; t++) input_rows[t] = output_rows[t] / outputs_per_input;
     }
 
-    void multiply(int matrix, int panel, PanelSums* sums) const {
+    void multiply(int matrix, Panels some, PanelSums* sums) const {
         const WeightType& type = *weight_type(p.types[matrix]);
-        size_t row = (size_t(group.expert) * panels(matrix) + panel) * PANEL;
-        const uint8_t* weights = source<uint8_t>(node, MATRICES + 2 * matrix);
+        size_t bytes = PANEL * type.row_bytes(p.columns), stride = some.step * bytes;
+        const uint8_t* panel = source<uint8_t>(node, MATRICES + 2 * matrix) +
+                               (size_t(group.expert) * panels(matrix) + some.first) * bytes;
+        Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
+        for (int s = 0; s < some.count; s++) start_at_bias(matrix, some[s], sums + s);
+        if (STREAMS > 1 && some.count == STREAMS) {
+            return type.multiply_streams(panel, stride, p.columns, rows, sums);
+        }
+        for (int s = 0; s < some.count; s++) {
+            type.multiply(panel + s * stride, p.columns, rows, sums + s);
+        }
+    }
+
+    void start_at_bias(int matrix, int panel, PanelSums* sums) const {
         const float* bias = source<float>(node, MATRICES + 2 * matrix + 1);
         UNROLL for (int part = 0; part < PARTS; part++) {
             int column = panel * PANEL + part * LANES, left = p.widths[matrix] - column;
@@ -124,15 +149,13 @@ private:
                 sums[t][part] = load_up_to(bias + place, left);
             }
         }
-        Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
-        type.multiply(weights + row * type.row_bytes(p.columns), p.columns, rows, sums);
     }
 
     const ggml_tensor* node;
     const Product& p;
     void* chunks;
     const int32_t* routes;
-    int selected = -1;
+    int streams = STREAMS, selected = -1;
     Group group = {};
     int input_rows[GROUP], output_rows[GROUP];
 };
@@ -186,10 +209,10 @@ NODE(loom_multiply) {
     const Product& p = *static_cast<Product*>(data);
     alignas(LINE) char own_input[OWN_INPUT_BYTES];
     if (!p.prepared) prepare(node, p, 0, own_input);
-    Multiplier multiplier(node, p, p.prepared ? source<char>(node, INPUT) : own_input);
-    int panels = multiplier.panels();
-    p.team->share(multiplier.groups() * panels, thread, threads, [&](int item) {
-        multiplier.run(item / panels, item % panels);
+    Multiplier multiplier(node, p, p.prepared ? source<char>(node, INPUT) : own_input, threads);
+    int items = multiplier.items();
+    p.team->share(multiplier.groups() * items, thread, threads, [&](int item) {
+        multiplier.run(item / items, item % items);
     });
 }
 

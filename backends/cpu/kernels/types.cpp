@@ -13,7 +13,8 @@ namespace {
 template <class Format>
 constexpr WeightType describe() {
     WeightType type = {Format::COLUMNS,    Format::SIZE,        Form::FLOATS, false,
-                       pack_panel<Format>, extract_row<Format>, nullptr};
+                       pack_panel<Format>, extract_row<Format>, nullptr,      nullptr};
+    if constexpr (STREAMS > 1) type.multiply_streams = multiply_streams<Format>;
     if constexpr (Format::COLUMNS == 1) {
         type.multiply = multiply_floats<Format>;
     } else {

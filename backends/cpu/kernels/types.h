@@ -6,6 +6,14 @@
 
 namespace loom {
 
+// The panels, far apart, that a lone row meets at once. The CPU's prefetcher follows each of them,
+// and so keeps more reads under way.
+#ifdef LOOM_AVX2
+constexpr int STREAMS = 4;
+#else
+constexpr int STREAMS = 1;
+#endif
+
 struct WeightType {
     int block_columns, block_bytes;
     Form form;
@@ -13,6 +21,7 @@ struct WeightType {
     void (*pack_panel)(const uint8_t* rows, int count, int columns, uint8_t* panel);
     void (*extract_row)(const uint8_t* panel, int row, int columns, uint8_t* to);
     void (*multiply)(const uint8_t* panel, int columns, const Rows&, PanelSums* sums);
+    void (*multiply_streams)(const uint8_t*, size_t stride, int columns, const Rows&, PanelSums*);
 
     size_t row_bytes(int columns) const { return size_t(columns / block_columns) * block_bytes; }
 };
