@@ -122,6 +122,35 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(g, products, ran
 
 
 @every_kind
+@pytest.mark.parametrize("rows", [1024, 1061])
+def test_a_lone_token_that_reads_several_panels_at_once_gets_the_same_bits(
+    g, products, random, kind, rows
+):
+    experts = g.pack(kind, weights(random, kind, 3, rows, width(kind))[0])
+    matrices = [
+        dataclasses.replace(
+            g.pack(kind, weights(random, kind, rows, width(kind))[0]),
+            bias=Node.of(random.standard_normal(rows, np.float32)),
+        )
+        for _ in range(2)
+    ]
+    x, residual = random.standard_normal((2, width(kind))), random.random((2, rows), np.float32)
+
+    def first_rows(tokens):
+        inputs = given(x[:tokens])
+        choices = Choices(node=Node.of(np.array([[2, 0]] * tokens, np.int32)), count=2 * tokens)
+        nodes = [
+            *products.project(g, inputs, matrices),
+            *products.project(g, inputs, matrices[:1], residual=Node.of(residual[:tokens])),
+            products.gate(g, inputs, *matrices),
+            *products.project(g, inputs, [experts], choices=choices),
+        ]
+        return np.concatenate([node.values[: len(node.values) // tokens] for node in nodes])
+
+    assert np.array_equal(first_rows(1), first_rows(2))
+
+
+@every_kind
 @pytest.mark.parametrize("magnitude", [1e-20, 1, 1e25])
 def test_any_input_is_rounded_to_eight_bits_at_worst(g, products, random, kind, magnitude):
     data, w = weights(random, kind, 64, width(kind))

@@ -13,17 +13,17 @@ namespace loom {
 //
 // A core with AMX reads a third faster from several pages at once than from one. So each line
 // stands for one in the next window of pages, and the lines of a window go to its pages in turn.
-INLINE void ask_for_weights(const void* start, ptrdiff_t offset, int bytes) {
-    constexpr uintptr_t PAGE_BYTES = 4096;
+template <class Format>
+INLINE void ask_for_weights(const Format& w, ptrdiff_t offset, int bytes) {
 #ifdef LOOM_AMX
-    constexpr uintptr_t PAGES = 8, WINDOW = PAGES * PAGE_BYTES;
+    constexpr uintptr_t PAGE_BYTES = 4096, PAGES = 8, WINDOW = PAGES * PAGE_BYTES;
     UNROLL for (int line = 0; line < bytes; line += LINE) {
-        uintptr_t at = uintptr_t(start) + offset + line, n = at % WINDOW / LINE;
+        uintptr_t at = uintptr_t(w.chunk) + offset + line, n = at % WINDOW / LINE;
         const void* window = reinterpret_cast<const void*>(at - at % WINDOW + WINDOW);
         prefetch_far(window, n % PAGES * PAGE_BYTES + n / PAGES * LINE);
     }
 #else
-    prefetch(start, offset + PAGE_BYTES, bytes);
+    prefetch(w.chunk, offset + w.ahead, bytes);
 #endif
 }
 
@@ -67,7 +67,7 @@ INLINE void look_ahead(const Format& w, int b, int j) {
     constexpr int SHARE = PANEL * Format::SIZE * BLOCK / Format::COLUMNS;
     constexpr int LINES = (SHARE + LINE - 1) / LINE;
     int first = j * LINES / WORDS, end = (j + 1) * LINES / WORDS;
-    ask_for_weights(w.chunk, b * SHARE + first * LINE, (end - first) * LINE);
+    ask_for_weights(w, b * SHARE + first * LINE, (end - first) * LINE);
 }
 template <class K>
 INLINE void look_ahead(const Unpacked<K>&, int, int) {}

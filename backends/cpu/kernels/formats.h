@@ -57,6 +57,7 @@ struct Blocks {
     static constexpr int FIFTH_BITS = 0;  // The offset of a word that `pack` transposes, if any.
     using Chunk = ByteChunk;
     const uint8_t* chunk;
+    int ahead = 4096;  // How many bytes before their use the weights are asked for.
 
     INLINE const uint8_t* at(int b, int offset, int size, int part) const {
         int block = COLUMNS == BLOCK ? b : 0;

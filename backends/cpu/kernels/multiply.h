@@ -24,6 +24,16 @@ void add_wide_block();
 template <class K>
 using Copy = std::conditional_t<K::WIDE, Widened<K>, Unpacked<K>>;
 
+// Unrolled, IQ4_XS's long blocks would outgrow the CPU's cache of decoded instructions.
+template <class K, int S, class Body>
+INLINE void each_stream(Body body) {
+    if constexpr (K::SUPER && K::WIDE && S > 1) {
+        ROLLED for (int s = 0; s < S; s++) body(s);
+    } else {
+        UNROLL for (int s = 0; s < S; s++) body(s);
+    }
+}
+
 // T tokens times S panels, which take turns block by block. It calls `between` before each block.
 template <class K, int T, int S = 1, class Weights, class Between>
 INLINE void multiply_tile(
@@ -47,7 +57,7 @@ INLINE void multiply_tile(
     };
     each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
         between();
-        UNROLL for (int s = 0; s < S; s++) {
+        each_stream<K, S>([&](int s) INLINED {
             if constexpr (K::WIDE) {
                 add_wide_block<K>(w[s], b, x, totals[s]);
             } else {
@@ -56,9 +66,9 @@ INLINE void multiply_tile(
             // Or the compiler would keep what this block loaded for a later one, on the stack.
             if (K::SUPER) asm volatile("" ::: "memory");
             if (!K::SUPER) add_scaled(s, b);
-        }
+        });
     });
-    UNROLL for (int s = 0; s < S; s++) {
+    each_stream<K, S>([&](int s) INLINED {
         if (K::SUPER) add_scaled(s, 0);
         if constexpr (K::MINS) {
             each_block<K::SUPER>(blocks, [&](int b) INLINED {
@@ -70,7 +80,7 @@ INLINE void multiply_tile(
                 }
             });
         }
-    }
+    });
 }
 
 // Covers `count` tokens with tiles of SIZE, 6, 3, 2 and 1.
@@ -149,7 +159,7 @@ INLINE void multiply_float_tile(
     Floats tile[S * T][PARTS] = {};
     for (int c = 0; c < count; c++) {
         UNROLL for (int s = 0; s < S; s++) {
-            if (first) ask_for_weights(w[s].chunk, c * PANEL * Format::SIZE, 1);
+            if (first) ask_for_weights(w[s], c * PANEL * Format::SIZE, 1);
             Floats weights[PARTS];
             UNROLL for (int p = 0; p < PARTS; p++) weights[p] = w[s].column(c, p);
             UNROLL for (int t = 0; t < T; t++) {
@@ -183,7 +193,10 @@ void multiply_streams(
 ) {
     each_chunk<Format>(panel, columns, [&](Format first, int chunk, int count) INLINED {
         Format w[STREAMS];
-        UNROLL for (int s = 0; s < STREAMS; s++) w[s].chunk = first.chunk + s * stride;
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            w[s].chunk = first.chunk + s * stride;
+            if (Format::COLUMNS < CHUNK) w[s].ahead = 512;  // Larger blocks are not read in order.
+        }
         if constexpr (Format::COLUMNS == 1) {
             const FloatChunk* x = row.at<FloatChunk>(chunk, 0);
             multiply_float_tile<1, STREAMS>(w, count, &x, sums, true);

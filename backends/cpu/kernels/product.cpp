@@ -54,7 +54,7 @@ public:
           chunks(chunks),
           routes(p.routed ? source<int32_t>(node, EXTRA) : nullptr) {
         // Items that are too few would leave threads idle at the end.
-        if (groups() < p.outputs || groups() * items() < 4 * threads) streams = 1;
+        in_streams = groups() == p.outputs && groups() * items() >= 4 * threads;
     }
 
     int groups() const { return routes ? routes[0] : divide_up(p.outputs, GROUP); }
@@ -68,7 +68,8 @@ public:
             item -= items(matrix);
             result += size_t(p.outputs) * p.widths[matrix];
         }
-        Panels some = {item, items(matrix), divide_up(panels(matrix) - item, items(matrix))};
+        Panels some = {item, items(matrix), 1};
+        while (some[some.count] < panels(matrix)) some.count++;
         PanelSums sums[GROUP], ups[GROUP];
         multiply(matrix, some, sums);
         if (p.ending == Ending::GATED) multiply(1, some, ups);
@@ -83,7 +84,9 @@ private:
     };
 
     int panels(int matrix) const { return divide_up(p.widths[matrix], PANEL); }
-    int items(int matrix) const { return divide_up(panels(matrix), streams); }
+    int items(int matrix) const {
+        return in_streams ? divide_up(panels(matrix), STREAMS) : panels(matrix);
+    }
 
     void finish(int matrix, int panel, const PanelSums* sums, const PanelSums* ups, float* result) {
         const float* residual = routes ? nullptr : source<float>(node, EXTRA);
@@ -155,7 +158,8 @@ private:
     const Product& p;
     void* chunks;
     const int32_t* routes;
-    int streams = STREAMS, selected = -1;
+    bool in_streams = true;
+    int selected = -1;
     Group group = {};
     int input_rows[GROUP], output_rows[GROUP];
 };
