@@ -225,7 +225,8 @@ public:
 private:
     const Half* tile(const uint8_t* stored, int type, bool transposed, int run = 0) {
         if (type == GGML_TYPE_F16) return reinterpret_cast<const Half*>(stored);
-        expand_tile(stored, type, transposed ? a.head_size : a.value_size, transposed, expanded[run]);
+        int size = transposed ? a.head_size : a.value_size;
+        expand_tile(stored, type, size, transposed, expanded[run]);
         return expanded[run];
     }
 
