@@ -62,19 +62,19 @@ def main() -> None:
 
 
 def _report(model: str, arguments: argparse.Namespace) -> None:
-    common = {"path": str(model_path(model)), "threads": 2, "settle": _SETTLE_SECONDS}
+    common = {"path": str(model_path(model)), "threads": 2}
     options = {"device": arguments.device, "n_gpu_layers": "all", "cache_ram": 1 << 20}
-    ours = Worker(
-        sys.executable, "run_on_gpu.py", context=arguments.context, options=options, **common
-    )
+    own = common | {"context": arguments.context, "options": options}
+    ours = Worker(sys.executable, "run_on_gpu.py", _SETTLE_SECONDS, **own)
 
     @contextmanager
     def beside_peers(sequences: int) -> Iterator[dict[str, Worker]]:
         with ExitStack() as stack:
             workers = {"ours": ours}
-            for name, own in _PEERS.items():
-                settings = common | {"context": _LONG + PROMPT, "options": own | {"gpu": True}}
-                peer = Worker(arguments.peer, "run_llama_cpp.py", sequences=sequences, **settings)
+            for name, chosen in _PEERS.items():
+                settings = common | {"context": _LONG + PROMPT, "sequences": sequences}
+                settings["options"] = chosen | {"gpu": True}
+                peer = Worker(arguments.peer, "run_llama_cpp.py", _SETTLE_SECONDS, **settings)
                 workers[name] = stack.enter_context(closing(peer))
             yield workers
 

@@ -33,7 +33,7 @@ class Worker:
     """Talks in lines of JSON to a script: its settings first, then one test at a time."""
 
     def __init__(
-        self, python: Path | str, script: str, *, settle: float = _SETTLE_SECONDS, **settings: Any
+        self, python: Path | str, script: str, settle: float = _SETTLE_SECONDS, /, **settings: Any
     ) -> None:
         self._script, self._settle = script, settle
         self._process = subprocess.Popen(
