@@ -43,7 +43,7 @@ __all__ = [
     "hookimpl",
 ]
 
-CONTRACT = 1
+CONTRACT = 2
 """The contract's version, which rises with each addition. Older plugins go on working."""
 
 hookimpl = pluggy.HookimplMarker("llamaloom")
