@@ -12,7 +12,7 @@ from statistics import median
 
 import gguf
 
-from llamaloom import Llama, nn
+from llamaloom import Llama
 from llamaloom.config.options import LoadOptions
 from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
@@ -118,6 +118,6 @@ def _extra_memory(path: Path, threads: int) -> int:
     command = [sys.executable, "-c", _PEAK_SCRIPT, str(path), str(threads)]
     peak = 1024 * int(subprocess.check_output(command))
     with ModelFile(path) as file:
-        plan = make_plan(file, installed_plugins(), LoadOptions())
-    per_token = sum(map(plan.attention.bytes_per_token, plan.model.layers_of(nn.Attention)))
+        cache = make_plan(file, installed_plugins(), LoadOptions()).plan.kv_cache
+    per_token = sum(map(cache.attention.bytes_per_token, cache.attentions))
     return peak - path.stat().st_size - _TOKENS * per_token

@@ -126,7 +126,7 @@ def any_file(request):
 def own_products(library_path, tiny_file):
     """For a test of bits that only our kernels promise."""
     with loaded(tiny_file) as model:
-        if not model.runner.plan.products:
+        if not model.runner.plan.weights.products:
             pytest.skip("ggml's products serve on this CPU")
 
 

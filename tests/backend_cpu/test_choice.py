@@ -56,9 +56,9 @@ def test_a_damaged_library_says_how_to_go_on(release):
 
 def test_the_setting_turns_them_off(library_path, tiny_file):
     with loaded(tiny_file) as on, loaded(tiny_file, kernels=False) as off:
-        assert isinstance(on.runner.plan.attention, PagedAttentionBackend)
-        assert isinstance(off.runner.plan.attention, FlashAttention)
-        assert not any(p.panel for p in off.runner.plan.placements.values())
+        assert isinstance(on.runner.plan.kv_cache.attention, PagedAttentionBackend)
+        assert isinstance(off.runner.plan.kv_cache.attention, FlashAttention)
+        assert not any(p.panel for p in off.runner.plan.weights.placements.values())
 
 
 def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
@@ -72,8 +72,10 @@ def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
     )
     tokens = random_tokens(30)
     with loaded(path) as mixed, loaded(path, kernels=False) as plain:
-        assert isinstance(mixed.runner.plan.attention, FlashAttention)
-        unpacked = {p.tensor.name for p in mixed.runner.plan.placements.values() if not p.panel}
+        assert isinstance(mixed.runner.plan.kv_cache.attention, FlashAttention)
+        unpacked = {
+            p.tensor.name for p in mixed.runner.plan.weights.placements.values() if not p.panel
+        }
         assert unpacked >= set(unusual)
         assert relative_error(run(mixed, tokens), run(plain, tokens)) < 0.01
 

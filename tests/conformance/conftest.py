@@ -23,7 +23,7 @@ class Target:
 
     def check_ran(self, runner, *, layers=None, prompt=True):
         """That the devices multiplied and attended for the last `layers` blocks, and no others."""
-        blocks = len(runner.plan.layer_devices) - 1
+        blocks = len(runner.plan.weights.layer_devices) - 1
         layers = blocks if layers is None else layers
         for single in [False] * prompt + [True] * self.has_memory:
             counts = {d.name: ops for d, ops in runner.operations(single=single).items()}

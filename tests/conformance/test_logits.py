@@ -97,7 +97,7 @@ def test_large_batches_for_weights_on_the_host(small_file, target):
     options.pop("tensor_split", None)
     with loaded(small_file, **CPU) as cpu, loaded(small_file, **options) as model:
         assert relative_error(prompt_then_steps(model), prompt_then_steps(cpu)) < LIMIT
-        helper = model.runner.plan.offload_device
+        helper = model.runner.plan.weights.offload_device
         assert model.runner.operations(single=False)[helper]["MUL_MAT"] >= 21
         assert not model.runner.operations(single=True)[helper]["MUL_MAT"]
 
@@ -145,5 +145,5 @@ def test_devices_that_share_each_layer(small_file, gpus, mode):
         assert max(sizes) < 1.2 * min(sizes)
         rows = [run(model, tokens[:250], chunk=60), run(model, tokens[250:260], chunk=1)]
         rows += [run(model, tokens[260:299]), run(model, tokens[299:])]
-        assert not model.runner.operations(single=True)[model.runner.plan.device]["MUL_MAT"]
+        assert not model.runner.operations(single=True)[model.runner.plan.cpu]["MUL_MAT"]
     assert relative_error(np.concatenate(rows), expected) < LIMIT

@@ -12,7 +12,7 @@ from llamaloom.engine.batch_scheduler import BatchScheduler
 from llamaloom.engine.requests.base import Request, RequestGroup
 from llamaloom.engine.step_executor import StepExecutor
 from llamaloom.memory import PAGE_SIZE, PageTable, PreparedBatch
-from llamaloom.runtime.planning.plan import CacheUnits
+from llamaloom.runtime.planning.plan import CacheUnits, KVCachePlan, ModelTraits
 from llamaloom.runtime.runner import Cancelled
 
 
@@ -25,10 +25,9 @@ class FakeRunner:
 
     def __init__(self, pages, *, parallel=4, batch=24, recurrent=False, kept=1000, faults=None):
         self.pages = PageTable(pages, states=2 * parallel + 3 if recurrent else 0)
-        self.plan = SimpleNamespace(
-            causal=True, encodes=False, parallel=parallel, batch=batch, cache_bytes=kept
-        )
-        self.plan.cache_units = CacheUnits(page=1, window_page=0, state=1)
+        cache = KVCachePlan(None, prefix_cache_bytes=kept, units=CacheUnits(page=1, state=1))
+        model = ModelTraits("digest", None, causal=True)
+        self.plan = SimpleNamespace(model=model, kv_cache=cache, parallel=parallel, batch=batch)
         self.plan.uses_gpus, self.spreads_nan, self.scales = False, False, None
         self.abort_flag = SimpleNamespace(set=lambda _: None)
         self.cells, self.states = np.full((pages, PAGE_SIZE), -1), {0: 0}

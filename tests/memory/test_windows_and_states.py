@@ -15,7 +15,7 @@ def test_layers_with_a_window_hold_only_that(tmp_path):
     sizes = []
     for context in 2048, 65536:
         with loaded(path, n_ctx=context, n_parallel=1, n_ubatch=64) as model:
-            sizes.append(model.runner.plan.window_cells)
+            sizes.append(model.runner.plan.kv_cache.window_cells)
     assert sizes[0] == sizes[1] > 0
 
 
@@ -60,11 +60,11 @@ def test_crowded_windows_give_the_answers_of_a_quiet_engine(seed, tmp_path):
 def test_a_window_that_is_no_shorter_than_the_context_is_none(tmp_path):
     _, path = prepared("phi3 with a window", tmp_path, sliding_window=262144)
     with loaded(path) as model:
-        assert (model.runner.plan.window, model.runner.pages.windows) == (0, None)
+        assert (model.runner.plan.kv_cache.window, model.runner.pages.windows) == (0, None)
     _, path = prepared("mistral with a window", tmp_path, sliding_window=512)
     for context, window in (512, 0), (513, 512):
         with loaded(path, n_ctx=context) as model:
-            assert model.runner.plan.window == window
+            assert model.runner.plan.kv_cache.window == window
 
 
 @pytest.mark.parametrize(

@@ -106,9 +106,11 @@ def test_mem_is_what_clients_plan_with_and_the_plan_is_what_they_take(small_file
         assert free_bytes(address) == 40 << 20
         with loaded(small_file, rpc=address, n_ubatch=64) as model:
             plan = model.runner.plan
-            assert 4096 < plan.cells < 32768
+            assert 4096 < plan.kv_cache.cells < 32768
             taken = (40 << 20) - free_bytes(address)
-            assert plan.usage()[plan.layer_devices[0]].total == pytest.approx(taken, rel=0.1)
+            assert plan.usage()[plan.weights.layer_devices[0]].total == pytest.approx(
+                taken, rel=0.1
+            )
             with pytest.raises(ComputeError, match=f"{address}.* needs .* MiB free"):
                 Engine(small_file, rpc=address, n_gpu_layers="all")
         assert free_bytes(address) == 40 << 20

@@ -60,7 +60,7 @@ def test_eight_bit_memory_stays_close_and_is_smaller(tiny_file, path):
     assert 0.002 < error < 0.05
     with loaded(tiny_file, **options) as model:
         plan = model.runner.plan
-    assert plan.attention.bytes_per_token(plan.model.blk[0].mixer.attention) == 68 + (
+    assert plan.kv_cache.attention.bytes_per_token(next(iter(plan.kv_cache.attentions))) == 68 + (
         128 if plain else 68
     )
 

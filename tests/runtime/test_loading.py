@@ -58,11 +58,11 @@ def test_every_weight_type_runs_like_its_decoded_values(kind, wide_file, tmp_pat
 
 def test_without_our_kernels_ggml_repacks_the_weights(wide_file, tmp_path):
     with loaded(converted(wide_file.parent, tmp_path / "q4.gguf", "Q4_0"), kernels=False) as model:
-        plan = model.runner.plan
-    if not {"AVX2", "DOTPROD"} & set(plan.device.features):
+        plan, network = model.runner.plan, model.runner.definition.model
+    if not {"AVX2", "DOTPROD"} & set(plan.cpu.features):
         pytest.skip("ggml repacks nothing on this CPU")
-    assert plan.placements[plan.model.blk[0].mlp.ffn_up.weight].buffer_type
-    assert plan.placements[plan.model.token_embd.weight].mapped
+    assert plan.weights.placements[network.blk[0].mlp.ffn_up.weight].buffer_type
+    assert plan.weights.placements[network.token_embd.weight].mapped
 
 
 def test_reading_gives_the_same_logits_as_mapping(tiny_file):

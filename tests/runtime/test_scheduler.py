@@ -19,6 +19,7 @@ from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
 from llamaloom.plugins.backends import Started
 from llamaloom.runtime.attention.masked import FlashAttention, PlainAttention
+from llamaloom.runtime.definition import ModelDefinition
 from llamaloom.runtime.loading.model_loader import bind_model
 from llamaloom.runtime.planning.devices import choose_devices, open_machine
 from llamaloom.runtime.planning.memory_estimate import Measurement
@@ -28,7 +29,7 @@ from tests.architectures.families import prepared
 MIB = 1 << 20
 BLOCK = 2 * 256 * (2 * 256 + 2 * 128 + 3 * 512) + 2 * 4 * 256
 OUTPUT, EXPERTS, PER_TOKEN = 2 * 256 * 512 + 4 * 256, 8 * 3 * 2 * 256 * 512, 2 * 2 * 128
-WORKING = MIB // 2
+BUFFERS = MIB // 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ class Invented(Device):
 CPU = open_machine(installed_plugins(), LoadOptions(device="none")).cpu
 
 
-def planned(path, free, *, traits=None, host=None, fallbacks=(), **options):
+def invented_machine(free, traits=None, host=None):
     """`free` is each GPU's MiB."""
     machine = open_machine(installed_plugins(), LoadOptions(device="none"))
     gpus = {
@@ -66,23 +67,32 @@ def planned(path, free, *, traits=None, host=None, fallbacks=(), **options):
     }
     backends = dict.fromkeys(gpus, Started("invented", Backend(), ())) | machine.backends
     facts = {"free": 1 << 34, "swap": 0, "cores": 8, "cpus": 64} | (host or {})
-    machine = dataclasses.replace(machine, gpus=gpus, backends=backends, **facts)
+    return dataclasses.replace(machine, gpus=gpus, backends=backends, **facts)
+
+
+def planned(path, free, *, traits=None, host=None, fallbacks=(), must_fit=False, **options):
+    machine = invented_machine(free, traits, host)
 
     def measure(plan):
         lacking = [(plan.devices[0], name) for name in fallbacks]
-        return Measurement(dict.fromkeys(plan.devices, WORKING), lacking)
+        return Measurement(dict.fromkeys(plan.devices, BUFFERS), lacking)
 
     with ModelFile(path) as file:
-        model = bind_model(file, installed_plugins(), {})
-        return schedule(model, file, machine, validate(LoadOptions, options), measure)
+        definition = ModelDefinition(bind_model(file, installed_plugins(), {}))
+        plan = schedule(definition, file, machine, validate(LoadOptions, options), measure)
+    if must_fit:
+        check_fit(plan, machine)
+    return plan
 
 
 def homes(plan):
-    return " ".join(home.name for home in plan.layer_devices)
+    return " ".join(home.name for home in plan.weights.layer_devices)
 
 
 def places(plan, part):
-    chosen = [plan.placements[weight] for path, weight in plan.model.weights() if part in path]
+    parts = plan.weights.parts
+    weights = [*parts.tables, *(weight for layer in parts.layers for weight in layer.weights)]
+    chosen = [plan.weights.placements[weight] for weight in weights if part in weight.name]
     return " ".join(p.device.name if p.device else "CPU" for p in chosen)
 
 
@@ -90,9 +100,9 @@ def test_a_model_that_fits_goes_to_the_gpu_whole_but_for_its_embeddings(small_fi
     plan = planned(small_file, [1000])
     assert homes(plan) == "GPU0 GPU0 GPU0 GPU0 GPU0"
     assert places(plan, "token_embd") == "CPU"
-    assert (plan.context, plan.cells, plan.warnings) == (8192, 32768, [])
-    gpu = plan.usage()[plan.layer_devices[0]]
-    assert gpu == (4 * BLOCK + OUTPUT, 4 * PER_TOKEN * 32768, WORKING)
+    assert (plan.context, plan.kv_cache.cells, plan.notes.warnings) == (8192, 32768, [])
+    gpu = plan.usage()[plan.weights.layer_devices[0]]
+    assert gpu == (4 * BLOCK + OUTPUT, 4 * PER_TOKEN * 32768, BUFFERS)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +120,10 @@ def test_layers_are_counted_from_the_output_as_in_llama_cpp(small_file, layers, 
 
 def test_auto_gives_up_context_before_layers(small_file):
     plan = planned(small_file, [20], fit_target=2)
-    spare = 18 * MIB - WORKING - 4 * BLOCK - OUTPUT
+    spare = 18 * MIB - BUFFERS - 4 * BLOCK - OUTPUT
     assert "CPU" not in homes(plan)
-    assert plan.cells == plan.context == spare // (4 * PER_TOKEN) // 256 * 256
-    assert any("context was cut" in reason for reason in plan.reasons)
+    assert plan.kv_cache.cells == plan.context == spare // (4 * PER_TOKEN) // 256 * 256
+    assert any("context was cut" in reason for reason in plan.notes.reasons)
 
 
 def test_auto_keeps_a_context_that_was_asked_for(small_file):
@@ -136,12 +146,13 @@ def test_auto_always_fits_and_leaves_no_room_for_another_layer(small_file, seed)
     free = [choose.uniform(0.2, 9) for _ in range(choose.randint(1, 3))]
     context = choose.choice([256, 1024, 3072])
     plan = planned(small_file, free, n_ctx=context)
-    for gpu, room in plan.machine.gpus.items():
-        assert sum(plan.usage().get(gpu, ())) <= room.free - room.total // 10
-    names = [home.name for home in plan.layer_devices]
+    used = {device.name: sizes.total for device, sizes in plan.usage().items()}
+    for gpu, room in invented_machine(free).gpus.items():
+        assert used.get(gpu.name, 0) <= room.free - room.total // 10
+    names = [home.name for home in plan.weights.layer_devices]
     assert names == sorted(names)  # The CPU's first, and then runs in the devices' order.
     if len(free) == 1:
-        room = 0.9 * free[0] * MIB - WORKING - OUTPUT
+        room = 0.9 * free[0] * MIB - BUFFERS - OUTPUT
         fitting = min(5, 1 + room // (BLOCK + context * PER_TOKEN)) if room >= 0 else 0
         assert names.count("GPU0") == fitting
 
@@ -167,42 +178,44 @@ def test_overrides_and_cpu_moe_move_single_weights(experts_file):
 def test_without_kv_offload_the_context_takes_no_gpu_memory(small_file):
     plan = planned(small_file, [6], offload_kqv=False)
     assert "CPU" not in homes(plan)
-    assert {device.name for device in plan.cache_devices.values()} == {"CPU"}
+    assert {device.name for device in plan.kv_cache.devices.values()} == {"CPU"}
 
 
 def test_rows_are_shared_out_and_the_main_gpu_has_the_rest(small_file):
     options = {"split_mode": "row", "tensor_split": [1, 3], "main_gpu": 1, "n_ctx": 256}
     plan = planned(small_file, [90, 90], traits={"has_rows": True}, **options)
-    first, second = (plan.usage()[gpu] for gpu in plan.machine.gpus)
+    first, second = (plan.usage()[gpu] for gpu in plan.weights.row_shares)
     assert second.weights == pytest.approx(3 * first.weights, rel=0.01)
     assert (first.kv_cache, second.kv_cache) == (0, 4 * 256 * PER_TOKEN)
 
 
 def test_what_a_device_lacks_is_planned_around(small_file):
-    assert isinstance(planned(small_file, [90]).attention, FlashAttention)
+    assert isinstance(planned(small_file, [90]).kv_cache.attention, FlashAttention)
     plan = planned(small_file, [90], traits={"lacks": ("FLASH_ATTN_EXT", "TOP_K")})
-    assert isinstance(plan.attention, PlainAttention)
-    assert (plan.top, plan.warnings) == (0, [])
-    assert planned(small_file, [900], traits={"largest": 2 * MIB}).cells == 8192
+    assert isinstance(plan.kv_cache.attention, PlainAttention)
+    assert (plan.top, plan.notes.warnings) == (0, [])
+    assert planned(small_file, [900], traits={"largest": 2 * MIB}).kv_cache.cells == 8192
 
     plan = planned(small_file, [90], traits={"lacks": ("SET_ROWS",)}, fallbacks=["ROPE"])
-    assert {device.name for device in plan.cache_devices.values()} == {"CPU"}
-    assert [("hold a KV cache" in w, "lacks the operation ROPE" in w) for w in plan.warnings] == [
+    assert {device.name for device in plan.kv_cache.devices.values()} == {"CPU"}
+    assert [
+        ("hold a KV cache" in w, "lacks the operation ROPE" in w) for w in plan.notes.warnings
+    ] == [
         (True, False),
         (False, True),
     ]
     plan = planned(small_file, [90], traits={"lacks": ("MUL_MAT",)})
     assert places(plan, "ffn_up") == "CPU CPU CPU CPU"
-    assert "cannot use F16 weights" in plan.warnings[0]
+    assert "cannot use F16 weights" in plan.notes.warnings[0]
 
 
 @pytest.mark.parametrize("traits", [{"lacks": ("FLASH_ATTN_EXT",)}, {"remote": True}])
 def test_a_context_stays_where_it_can_be_attended_to(small_file, traits):
     plan = planned(small_file, [90], traits=traits, cache_type_v="q8_0")
-    assert {device.name for device in plan.cache_devices.values()} == {"CPU"}
+    assert {device.name for device in plan.kv_cache.devices.values()} == {"CPU"}
     plan = planned(small_file, [90], traits=traits, cache_type_k="q8_0")
-    assert {device.name for device in plan.cache_devices.values()} == {"GPU0"}
-    assert isinstance(plan.attention, PlainAttention)
+    assert {device.name for device in plan.kv_cache.devices.values()} == {"GPU0"}
+    assert isinstance(plan.kv_cache.attention, PlainAttention)
 
 
 def test_a_type_that_a_backend_only_claims_stays_on_the_cpu(small_file, monkeypatch):
@@ -213,19 +226,19 @@ def test_a_type_that_a_backend_only_claims_stays_on_the_cpu(small_file, monkeypa
 def test_a_recurrent_layer_that_a_backend_only_claims_stays_on_the_cpu(hybrid_file, monkeypatch):
     monkeypatch.setattr(Backend, "lacks", lambda _, layer: isinstance(layer, nn.DeltaRule))
     plan = planned(hybrid_file, [900])
-    homes = {(type(layer).__name__, device.name) for layer, device in plan.cache_devices.items()}
+    homes = {(type(layer).__name__, device.name) for layer, device in plan.kv_cache.devices.items()}
     assert homes == {("DeltaRule", "CPU"), ("Convolution", "GPU0"), ("Attention", "GPU0")}
-    assert "recurrent state" in plan.warnings[0]
+    assert "recurrent state" in plan.notes.warnings[0]
 
 
 def test_each_weight_on_the_cpu_gets_our_kernels_or_the_gpus_help(experts_file, own_products):
     def offloaded(cores, **options):
         traits, host = {"fetches": True}, {"cores": cores}
         plan = planned(experts_file, [900], traits=traits, host=host, n_gpu_layers=2, **options)
-        for weight, p in plan.placements.items():
-            if weight in plan.parts.products and not p.device and not weight.exact:
-                assert bool(p.panel) != (weight in plan.offloaded)
-        return Counter("exps" in weight.name for weight in plan.offloaded)
+        for weight, p in plan.weights.placements.items():
+            if weight in plan.weights.parts.products and not p.device and not weight.exact:
+                assert bool(p.panel) != (weight in plan.weights.offloaded)
+        return Counter("exps" in weight.name for weight in plan.weights.offloaded)
 
     assert offloaded(4)[True] == 9
     assert offloaded(32)[False] and not offloaded(32)[True]
@@ -235,13 +248,12 @@ def test_each_weight_on_the_cpu_gets_our_kernels_or_the_gpus_help(experts_file, 
 
 
 def test_what_cannot_fit_is_refused_with_the_figures(small_file):
-    plan = planned(small_file, [20], n_gpu_layers="all", n_ctx=16384)
     figures = r"GPU0 \(invented\) needs 37 MiB \(weights 4.8, KV cache 32, .* has 20 MiB free.*-ngl"
     with pytest.raises(ComputeError, match=figures):
-        check_fit(plan)
+        planned(small_file, [20], n_gpu_layers="all", n_ctx=16384, must_fit=True)
     with pytest.raises(ComputeError, match=r"need 5.0 MiB of the host's memory, and 1.0"):
-        check_fit(planned(small_file, [], host={"free": MIB}, use_mmap=False))
-    check_fit(planned(small_file, [], host={"free": MIB}, repack=False))
+        planned(small_file, [], host={"free": MIB}, use_mmap=False, must_fit=True)
+    planned(small_file, [], host={"free": MIB}, repack=False, must_fit=True)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +272,7 @@ def test_what_cannot_fit_is_refused_with_the_figures(small_file):
     ],
 )
 def test_no_option_is_silently_ignored(small_file, free, options, message):
-    [warning] = planned(small_file, free, **options).warnings
+    [warning] = planned(small_file, free, **options).notes.warnings
     assert re.search(message, warning)
 
 
@@ -317,7 +329,7 @@ def test_windows_and_states_count_against_the_hosts_free_memory(name, sizes, tmp
     ample = planned(path, [])
     for free in 24 * MIB, 32 * MIB:
         plan = planned(path, [], host={"free": free})
-        assert plan.usage()[plan.device].total <= free < ample.usage()[ample.device].total
+        assert plan.usage()[plan.cpu].total <= free < ample.usage()[ample.cpu].total
         assert plan.context > 8192
     scarce = {"host": {"free": 16 * MIB}}
     assert planned(path, [], **scarce).parallel < ample.parallel == 16

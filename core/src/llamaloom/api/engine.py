@@ -112,7 +112,8 @@ class Engine:
         """Each LoRA adapter's path, and its scale for requests that give no `lora`."""
         runner = self._model.runner
         return [
-            (str(one.path), n) for one, n in zip(runner.plan.adapters, runner.scales, strict=True)
+            (str(one.path), n)
+            for one, n in zip(runner.definition.adapters, runner.scales, strict=True)
         ]
 
     def set_lora(self, lora: Any) -> None:

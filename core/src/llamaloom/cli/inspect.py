@@ -130,9 +130,9 @@ def _abridged(value: Any) -> str:
 
 
 def _show_plan(file: ModelFile, options: LoadOptions) -> None:
-    plan = measured_plan(file, options)
-    reports.print_table(plan_report.plugin_rows(plan, file, options), title="Plugins")
+    _, machine, plan = measured_plan(file, options)
+    reports.print_table(plan_report.plugin_rows(plan, machine, file, options), title="Plugins")
     reports.print_table(plan_report.placement_rows(plan), title="Placement")
-    reports.print_table(plan_report.memory_rows(plan), title="Memory", figures_from=2)
-    print("\nWhy", *plan_report.reasons(plan), sep="\n  ", flush=True)
-    check_fit(plan)
+    reports.print_table(plan_report.memory_rows(plan, machine), title="Memory", figures_from=2)
+    print("\nWhy", *plan_report.reasons(plan, machine), sep="\n  ", flush=True)
+    check_fit(plan, machine)

@@ -123,8 +123,9 @@ def execute(arguments: argparse.Namespace) -> int:
         plan = model.runner.plan
         if not arguments.log_disable:
             say(
-                f"loaded {path.name} in {time.perf_counter() - started:.2f} s: {plan.architecture} "
-                f"on {plan.where()}, {plan.threads} threads, context {plan.context}"
+                f"loaded {path.name} in {time.perf_counter() - started:.2f} s: "
+                f"{plan.model.architecture} on {plan.where()}, {plan.threads.decode} threads, "
+                f"context {plan.context}"
             )
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")

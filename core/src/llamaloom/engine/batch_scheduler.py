@@ -63,7 +63,7 @@ class BatchScheduler:
         plan, running = self._runner.plan, self.sequences
         small = 2 * len(group.requests[0].tokens) <= plan.batch and len(running) < plan.parallel
         long = any(one.left > 1 and len(one.request.tokens) > plan.batch for one in running)
-        if small and long and plan.causal and not plan.encodes and self.chunk_size.contend():
+        if small and long and plan.model.decoder_only and self.chunk_size.contend():
             self._runner.abort_flag.set(True)
 
     def admit(self) -> None:

@@ -55,7 +55,7 @@ class KVCacheManager:
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._table = runner, runner.pages
-        self._reuse = runner.plan.causal and not runner.plan.encodes
+        self._reuse = runner.plan.model.decoder_only
         self.prefix_cache = PrefixCache(runner.pages)
 
     def find_prefix(self, request: Request) -> tuple[Prefix, int]:
@@ -148,7 +148,8 @@ class KVCacheManager:
         The latest request's entries are kept. The kind that uses most memory is evicted first.
         """
         table, cache, windows = self._table, self.prefix_cache, self._table.windows
-        budget, unit = self._runner.plan.cache_bytes, self._runner.plan.cache_units
+        plan = self._runner.plan.kv_cache
+        budget, unit = plan.prefix_cache_bytes, plan.units
 
         def sizes(held: int) -> tuple[int, int, int]:
             frames = windows.kept if windows else 0

@@ -78,7 +78,7 @@ class EngineLoop:
         if self._process != os.getpid():
             self._open.clear()  # They are the parent's.
             self._survive_fork()
-        with self._runner.plan.machine.impatient():
+        with self._runner.machine.impatient():
             self._stop()
 
     def _queue_is_full(self, salt: Hashable) -> bool:
@@ -143,6 +143,6 @@ def _stop_all() -> None:
     Metal also aborts the process at exit if any of its memory is still in use.
     """
     for loop in list(_loops):
-        local_gpus = any(not gpu.remote for gpu in loop._runner.plan.machine.gpus)
+        local_gpus = any(not gpu.remote for gpu in loop._runner.machine.gpus)
         if (loop._thread or local_gpus) and loop._process == os.getpid():
             loop.close()

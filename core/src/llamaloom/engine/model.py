@@ -21,7 +21,7 @@ from ..modelfile import ModelFile
 from ..modelfile.damage import refuse_damage
 from ..modelfile.digest import WeightsDigest
 from ..plugins import Plugins, installed_plugins
-from ..runtime.planning.plan import Plan
+from ..runtime.planning.plan import ModelTraits
 from ..runtime.planning.scheduler import make_plan, make_tokenizer
 from ..runtime.runner import ModelRunner, check_tokens, closed
 from .decoding.sampling_defaults import SamplingDefaults, read_sampling_defaults
@@ -47,8 +47,8 @@ def require_result(file: ModelFile, known: Collection[str], name: str) -> None:
         raise InputError(f"{file.path} {_ABSENT.get(str(name), hint)}")
 
 
-def _check_attention(file: ModelFile, plan: Plan, asked: str) -> None:
-    if plan.encodes or plan.causal != (asked == "causal"):
+def _check_attention(file: ModelFile, model: ModelTraits, asked: str) -> None:
+    if model.encodes or model.causal != (asked == "causal"):
         raise UnsupportedError(
             f"The attention of {file.path} cannot be made {asked}. Leave that option out."
         )
@@ -72,18 +72,18 @@ class LoadedModel:
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             if options.check_tensors:
                 refuse_damage(self.file)
-            plan = None if vocab_only else make_plan(self.file, self.plugins, options)
+            planned = None if vocab_only else make_plan(self.file, self.plugins, options)
             try:
-                if plan and options.attention:
-                    _check_attention(self.file, plan, options.attention)
+                if planned and options.attention:
+                    _check_attention(self.file, planned.plan.model, options.attention)
                 self.tokenizer = make_tokenizer(self.file, self.plugins, options.tokenizer)
-                self._identity = identify(self.file, plan, options) if plan else ""
-                self._weights = WeightsDigest(self.file) if plan else None
+                self._identity = identify(self.file, planned, options) if planned else ""
+                self._weights = WeightsDigest(self.file) if planned else None
             except BaseException:
-                if plan:
-                    plan.machine.close()
+                if planned:
+                    planned.machine.close()
                 raise
-            self._runner = ModelRunner(self.file, plan) if plan else None
+            self._runner = ModelRunner(self.file, planned) if planned else None
         self.vocab_only, self._closed = vocab_only, False
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)
         self._options, self._attaching = options, threading.Lock()
@@ -116,13 +116,17 @@ class LoadedModel:
         runner = self.runner
         encoder = self.vision_encoder.weights_digest.hexdigest if self.vision_encoder else None
         assert self._weights
-        limit = runner.plan.short_rope_limit
+        limit = runner.plan.model.short_rope_limit
         own = StateIdentity(self._identity, self._weights.hexdigest(), encoder, limit)
-        return identity_with(own, runner.plan.adapters, scales or runner.scales)
+        return identity_with(own, runner.definition.adapters, scales or runner.scales)
 
     def scales(self, chosen: Selection | None) -> Scales:
         """The LoRA scales of a selection, or with None those that the model was loaded with."""
-        return self.runner.scales if chosen is None else select(self.runner.plan.adapters, chosen)
+        return (
+            self.runner.scales
+            if chosen is None
+            else select(self.runner.definition.adapters, chosen)
+        )
 
     def load_vision_encoder(self, path: str | os.PathLike[str], *, offload: bool = True) -> None:
         """Load a vision encoder, unless that one is loaded."""
@@ -149,7 +153,7 @@ class LoadedModel:
     def submit(self, requests: Sequence[Request]) -> RequestGroup:
         for request in requests:
             request.scales = request.scales or self.runner.scales
-            request.short_rope_limit = self.runner.plan.short_rope_limit
+            request.short_rope_limit = self.runner.plan.model.short_rope_limit
             request.choose_rope()
         return self.loop.submit(requests)
 
@@ -218,7 +222,7 @@ class LoadedModel:
         self._closed = True
         self.tokenizer.release()
         if self._weights and self._runner:
-            for digest in self._weights, *(one.weights for one in self._runner.plan.adapters):
+            for digest in self._weights, *(one.weights for one in self._runner.definition.adapters):
                 digest.close()
 
     def _load_companions(self) -> Speculator | None:

@@ -110,7 +110,9 @@ class StepExecutor:
         if batch.outputs or not plan.uses_gpus:
             self._scheduler.chunk_size.measure(tokens, seconds)
         # Without its logits a token costs less, but a recurrent model has no other steps to go by.
-        if speculator and tokens - len(batch.outputs) <= (FEW_TOKENS if plan.states else 0):
+        if speculator and tokens - len(batch.outputs) <= (
+            FEW_TOKENS if plan.kv_cache.states else 0
+        ):
             speculator.costs.note(tokens, seconds)
 
     def _attempt(

@@ -100,7 +100,7 @@ class Llama(TextModel):
         self.n_batch = min(settings["n_batch"], self.n_ctx() or settings["n_batch"])
         plan = None if settings["vocab_only"] else self._model.runner.plan
         self.n_threads, self.n_threads_batch = (
-            (plan.threads, plan.batch_threads) if plan else (0, 0)
+            (plan.threads.decode, plan.threads.prefill) if plan else (0, 0)
         )
         self.draft_model, self.lora_path = settings["draft_model"], settings["lora_path"]
         self.lora_base, self.lora_scale = settings["lora_base"], settings["lora_scale"]

@@ -46,15 +46,17 @@ class Flow:
                 for s in pipeline.stages
             ]
             self._stack = stack.pop_all()
-        plans = {name: model.runner.plan for name, model in models.items()}
+        runners = {name: model.runner for name, model in models.items()}
         for stage in pipeline.stages:
-            if stage.sampling.get("seed") is not None and not plans[stage.model or ""].invariant:
+            seeded = stage.sampling.get("seed") is not None
+            if seeded and not runners[stage.model or ""].batch_invariant:
                 message = (
                     f"models.{stage.model} does not run on batch-invariant kernels. Despite the "
                     "seed, rounding may make an answer depend on the records beside it."
                 )
                 warnings.warn(message, LlamaloomWarning, stacklevel=2)
-        sizes = (4 * plan.parallel if plan.causal else plan.batch // 4 for plan in plans.values())
+        plans = (runner.plan for runner in runners.values())
+        sizes = (4 * plan.parallel if plan.model.causal else plan.batch // 4 for plan in plans)
         self._window = max([_MIN_WINDOW, *sizes])
 
     def outcomes(

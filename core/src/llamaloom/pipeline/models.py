@@ -64,7 +64,7 @@ class BoundModel:
                 prompt += tokenizer.encode_exactly(turn.syntax.reasoning[1] + "\n\n", special=True)
         else:
             prompt = model.encode("\n\n".join(message["content"] for message in messages))
-        if model.runner.plan.encodes:
+        if model.runner.plan.model.encodes:
             spelled = [tokenizer.encode(choice) for choice in choices]
         else:
             parted = model.pieces(prompt[-1:], special=True)[-1:].isspace()

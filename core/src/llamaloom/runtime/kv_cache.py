@@ -19,7 +19,7 @@ from ..ggml.library import Handle
 from ..ggml.types import TensorType, dequantize, quantize
 from ..memory import PAGE_SIZE, Frames, PageTable, Prefix, SlidingWindowPool
 from .attention.base import BLOCK, BLOCK_PAGES, Bytes, hadamard, whole_blocks
-from .planning.plan import Plan, Store
+from .planning.plan import KVCachePlan, TensorSpec
 
 _SCRUBBED_PAGES = 256  # At a time.
 
@@ -71,7 +71,7 @@ class KVCache:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: KVCachePlan,
         frames: Frames,
         windows: SlidingWindowPool | None,
         resources: ExitStack,
@@ -80,10 +80,10 @@ class KVCache:
     ) -> None:
         self._plan, self._frames, self._windows, self._settle = plan, frames, windows, settle
         self._arenas: list[Arena] = []
-        self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.stores}
+        self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.tensors}
         self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
         self.sizes: Counter[Device] = Counter()
-        for device in dict.fromkeys(plan.cache_devices.values()):
+        for device in dict.fromkeys(plan.devices.values()):
             self._allocate(device, resources)
         resources.callback(self._tensors.clear)
         resources.callback(self._views.clear)
@@ -94,7 +94,7 @@ class KVCache:
         for layer, attention in plan.attentions.items():
             if data := [t.data for t in self._tensors[layer] if t.data is not None]:
                 self._views[layer] = attention.by_page(layer, data)
-        self._recurrent = [layer for layer in plan.stores if layer not in plan.attentions]
+        self._recurrent = [layer for layer in plan.tensors if layer not in plan.attentions]
 
     def move_on_host(
         self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool
@@ -205,15 +205,15 @@ class KVCache:
 
     def _allocate(self, device: Device, resources: ExitStack) -> None:
         plan = self._plan
-        stores: list[tuple[nn.Module, Store]] = [
-            (layer, store)
-            for layer, own in plan.stores.items()
-            if plan.cache_devices[layer] is device
-            for store in own
+        specs: list[tuple[nn.Module, TensorSpec]] = [
+            (layer, spec)
+            for layer, own in plan.tensors.items()
+            if plan.devices[layer] is device
+            for spec in own
         ]
-        self._arenas.append(arena := Arena(len(stores)))
-        handles = [arena.tensor(s.type, s.shape, name=s.name) for _, s in stores]
-        sizes = [store.type.nbytes(store.shape) for _, store in stores]
+        self._arenas.append(arena := Arena(len(specs)))
+        handles = [arena.tensor(s.type, s.shape, name=s.name) for _, s in specs]
+        sizes = [spec.type.nbytes(spec.shape) for _, spec in specs]
         purpose = f"a KV cache of {plan.cells:,} tokens on {device.name}"
         if device.is_cpu:
             self.sizes[device] = sum(map(buffers.aligned, sizes))
@@ -224,7 +224,7 @@ class KVCache:
             own = buffers.DeviceBuffer(arena, device.buffer_type(), weights=False, purpose=purpose)
             self.sizes[device] = resources.enter_context(closing(own)).size
         offset = 0
-        for (layer, _), handle, size in zip(stores, handles, sizes, strict=True):
+        for (layer, _), handle, size in zip(specs, handles, sizes, strict=True):
             pieces, data = 1 + plan.states, None
             if isinstance(layer, nn.Attention):
                 pieces = plan.cells_of(plan.attentions[layer]) // BLOCK

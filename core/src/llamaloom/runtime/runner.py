@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import nn
 from ..errors import ComputeError, InputError, LlamaloomError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.devices import Device
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
-from ..ggml.tensor_parallel import TensorParallelGroup
 from ..ggml.workspace import Workspace
 from ..memory import PAGE_SIZE, Batch, Frames, PageTable, PreparedBatch, SlidingWindowPool
 from ..modelfile import ModelFile
@@ -25,13 +25,15 @@ from ..modelfile.write_guard import WriteGuard
 from ..remote.link import Link
 from .attention.base import BLOCK_PAGES
 from .attention.masked import MaskedAttention
+from .attention.paged import PagedAttentionBackend
 from .graph.cache import GraphCache
 from .graph.compiler import MOVES, CompiledGraph, GraphCompiler, PageMoves
 from .kv_cache import KVCache
 from .loading.weights import Weights, reading
 from .ops.imatrix import ActivationSums
 from .planning.devices import Machine
-from .planning.plan import MemoryUsage, Plan
+from .planning.plan import MemoryUsage
+from .planning.scheduler import PlannedModel
 
 _INTEGERS = (int, np.integer)
 _inherited: list[ExitStack] = []
@@ -47,39 +49,54 @@ class ModelRunner:
     One thread may use it at a time. A runner `beside` another uses that one's threads.
     """
 
-    def __init__(self, file: ModelFile, plan: Plan, *, beside: "ModelRunner | None" = None) -> None:
-        self.plan = plan
-        self.scales = tuple(adapter.scale for adapter in plan.adapters)
+    def __init__(
+        self, file: ModelFile, planned: PlannedModel, *, beside: "ModelRunner | None" = None
+    ) -> None:
+        self.definition, self.machine, self.plan = planned
+        plan, cache = self.plan, self.plan.kv_cache
+        self.scales = tuple(adapter.scale for adapter in self.definition.adapters)
         """The LoRA scales for a batch that gives none."""
         self.companions = ExitStack()
         """What is closed just before the runner. None of it may refer to the runner."""
         self.companion_guards: list[WriteGuard] = []
         """The guards of the files that the vision encoder and the draft model have mapped."""
         self.vocab_size: int = plan.model.config.vocab_size
-        self.pages = PageTable(plan.cells // PAGE_SIZE, states=plan.states)
-        if plan.window:
+        self.pages = PageTable(cache.cells // PAGE_SIZE, states=cache.states)
+        if cache.window:
             self.pages.windows = SlidingWindowPool(
-                self.pages, plan.window, plan.window_cells // PAGE_SIZE
+                self.pages, cache.window, cache.window_cells // PAGE_SIZE
             )
         self.abort_flag = AbortFlag()
         self._frames = Frames(self.pages, block=BLOCK_PAGES)
         self._masked = any(
-            isinstance(a, MaskedAttention) and not a.windowed for a in plan.attentions.values()
+            isinstance(a, MaskedAttention) and not a.windowed for a in cache.attentions.values()
         )
-        self.spreads_nan = any(isinstance(a, MaskedAttention) for a in plan.attentions.values())
+        self.spreads_nan = any(isinstance(a, MaskedAttention) for a in cache.attentions.values())
         """Whether a NaN in one sequence's pages reaches the others. See `KVCache.scrub`."""
-        self._tensor_parallel = any(isinstance(d, TensorParallelGroup) for d in plan.devices)
         self._process = os.getpid() if plan.uses_gpus else None
-        if plan.numa:
-            spread_over_numa_nodes(plan.device, plan.numa)
+        if plan.threads.numa:
+            spread_over_numa_nodes(plan.cpu, plan.threads.numa)
         with ExitStack() as resources:
-            resources.callback(plan.machine.close)
+            resources.callback(self.machine.close)
             self._load(file, resources, beside._executor if beside else None)
             resources.push(self.companions)
-            plan.machine.check()
+            self.machine.check()
             self._release = weakref.finalize(self, free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
         self._release.atexit = False
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether results do not depend on the batch, as when all runs on our own kernels."""
+        weights, attentions = self.plan.weights, self.plan.kv_cache.attentions.values()
+        matrices = weights.parts.products
+        adapted = {weight for adapter in self.definition.adapters for weight in adapter.terms}
+        return (
+            all(isinstance(attention, PagedAttentionBackend) for attention in attentions)
+            and all(weights.placements[weight].panel for weight in matrices)
+            and all(weight in matrices and len(weight.shape) == 2 for weight in adapted)
+            and not self.definition.model.layers_of(nn.HeadLinear)
+        )
 
     def run(self, batch: Batch) -> NDArray[np.float32]:
         """A row of logits for each output. See `forward`."""
@@ -104,7 +121,7 @@ class ModelRunner:
 
     def collect_imatrix(self, batch: Batch) -> tuple[NDArray[np.float32], list[ActivationSums]]:
         """The model's main result, and the imatrix statistics of each of its matrices."""
-        if self._tensor_parallel:
+        if self.plan.tensor_parallel:
             raise UnsupportedError("An imatrix cannot be collected with -sm tensor. Use layer.")
         name = self.plan.signature.result
         result = np.empty((len(batch.outputs), *self.plan.signature.shapes[name]), np.float32)
@@ -112,15 +129,15 @@ class ModelRunner:
 
     def allocated(self) -> dict[Device, MemoryUsage]:
         """The memory that the devices have allocated, to compare with the plan's `usage`."""
-        working: Counter[Device] = Counter()
+        compute_buffers: Counter[Device] = Counter()
         for workspace in self._graphs.single, self._graphs.batched, self._graphs.moving:
             for device, size in workspace.sizes().items():
-                working[device if device.has_memory else self.plan.device] += size
+                compute_buffers[device if device.has_memory else self.plan.cpu] += size
         weights = sum((one.sizes for one in self._weights), Counter[Device | None]())
         cached = self.kv_cache.sizes
         return {
             device: MemoryUsage(weights[None if device.is_cpu else device], cached[device], size)
-            for device, size in working.items()
+            for device, size in compute_buffers.items()
         }
 
     def operations(self, *, single: bool) -> dict[Device, Counter[str]]:
@@ -130,7 +147,7 @@ class ModelRunner:
 
     def check_usable(self) -> None:
         """Raise if only loading the model again will help. Any thread may ask."""
-        self.plan.machine.check(probe=True)
+        self.machine.check(probe=True)
         for guard in (*self.guards, *self.companion_guards):
             guard.check()
 
@@ -140,27 +157,29 @@ class ModelRunner:
 
     def _load(self, file: ModelFile, resources: ExitStack, beside: Executor | None) -> None:
         plan = self.plan
-        threads = max(plan.threads, plan.batch_threads)
-        abort_flag = AbortFlag() if self._tensor_parallel else self.abort_flag
+        threads = max(plan.threads.decode, plan.threads.prefill)
+        abort_flag = AbortFlag() if self.plan.tensor_parallel else self.abort_flag
         executor = Executor(plan.devices, abort_flag, threads=threads, beside=beside)
         self._executor: Executor = resources.enter_context(closing(executor))
-        self._settle = functools.partial(_settle, executor, plan.machine)
+        self._settle = functools.partial(_settle, executor, self.machine)
         load = functools.partial(
-            Weights, products=plan.products, threads=threads, check=plan.machine.check
+            Weights, products=plan.weights.products, threads=threads, check=self.machine.check
         )
-        self._weights = [load(file, plan.placements, resources)]
-        for adapter in plan.adapters:
+        self._weights = [load(file, plan.weights.placements, resources)]
+        for adapter, placements in zip(
+            self.definition.adapters, plan.weights.adapters, strict=True
+        ):
             with ModelFile(adapter.path) as own:
-                self._weights.append(load(own, plan.placements_of(adapter), resources))
-        for weights in self._weights if plan.lock else ():
+                self._weights.append(load(own, placements, resources))
+        for weights in self._weights if plan.weights.lock else ():
             weights.lock()
         self.guards = [guard for weights in self._weights for guard in weights.guards]
         self.kv_cache = KVCache(
-            plan, self._frames, self.pages.windows, resources, settle=self._settle
+            plan.kv_cache, self._frames, self.pages.windows, resources, settle=self._settle
         )
         resources.callback(executor.wait)
         tensors = {weight: t for one in self._weights for weight, t in one.tensors.items()}
-        self._compiler = GraphCompiler(plan, self.kv_cache.tensors | tensors)
+        self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | tensors)
         self._graphs = GraphCache(plan, self._compiler, executor)
 
     def _step(
@@ -173,7 +192,7 @@ class ModelRunner:
         collect_imatrix: bool = False,
     ) -> list[ActivationSums]:
         self._check(batch)
-        if self.plan.encodes and _is_source(batch):
+        if self.plan.model.encodes and _is_source(batch):
             names = ()
         if self.scales and batch.scales is None:
             batch = replace(batch, scales=[self.scales] * len(batch.tokens))
@@ -196,7 +215,7 @@ class ModelRunner:
             for tensor, result in zip(compiled.results, results, strict=False):
                 buffers.read(tensor, result)
             activation_sums = [nodes.read() for nodes in compiled.activation_sums]
-            self.plan.machine.check()
+            self.machine.check()
         except BaseException:
             step.undo(self.pages)
             raise

@@ -40,7 +40,6 @@ MAX_ASPECT = 200
 """The largest aspect ratio of an image."""
 MAX_TOKENS = 1 << 16
 _MAX_PATCHES = 1 << 18
-_MAX_THREADS = 512
 _TENSORS_PER_OPERATION = 24
 
 
@@ -160,23 +159,21 @@ class VisionRunner:
             raise InputError(f"--main-gpu is {options.main_gpu}, but there are {len(gpus)} GPUs.")
         gpu = gpus[options.main_gpu] if gpus else None
         self.device = gpu or machine.cpu
-        asked = next(
-            n for n in (options.n_threads_batch, options.n_threads, machine.cores) if n > 0
-        )
-        self._threads = threads = min(asked, machine.cpus, _MAX_THREADS)
+        placer = Placer(file, parts, machine, options, row_shares={})
+        self._threads = threads = placer.threads.prefill
         devices = list(dict.fromkeys([self.device, machine.cpu]))
         self._executor = resources.enter_context(
             closing(Executor(devices, abort_flag, threads=threads))
         )
         self._workspace = self._executor.workspace()
-        placer = Placer(file, parts, machine, options, row_shares={})
         choice = OffloadChoice((gpu,) * len(parts.layers), 0, 0)
-        placements = placer.place(choice, None, {}, batch=1, threads=(threads, threads)).placements
+        weights, _ = placer.place(choice, None, {})
+        placements = weights.placements
         self._weights = Weights(
             file,
             placements,
             resources,
-            products=placer.products,
+            products=weights.products,
             threads=threads,
             check=machine.check,
         )
@@ -191,8 +188,8 @@ class VisionRunner:
         self._rules["attend_to_all"] = vision.attention_rule(
             backend, self.device, kernels=options.kernels, flash=options.flash_attn
         )
-        if placer.products:
-            self._rules |= FusedMatmul(placer.products, placements).rules
+        if weights.products:
+            self._rules |= FusedMatmul(weights.products, placements).rules
 
     def _compile(
         self, pixels: tuple[int, ...], expected: tuple[int, ...]

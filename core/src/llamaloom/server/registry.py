@@ -251,8 +251,13 @@ class ModelRegistry:
         self.on_load(served)
         log.info(
             "loaded %s in %.2f s: %s on %s, %d threads, context %d, %d slots",
-            *(entry.spec.name, time.perf_counter() - started, served.plan.architecture),
-            *(served.plan.where(), served.plan.threads, served.context, served.plan.parallel),
+            *(entry.spec.name, time.perf_counter() - started, served.plan.model.architecture),
+            *(
+                served.plan.where(),
+                served.plan.threads.decode,
+                served.context,
+                served.plan.parallel,
+            ),
         )
 
     def _start_unloading(self, entry: ModelEntry) -> None:

@@ -33,13 +33,11 @@ def fit(path: Path, load: EngineOptions, budget: float) -> tuple[EngineOptions, 
         os.path.getsize(one) for one in files if isinstance(one, str) and os.path.isfile(one)
     )
     with ModelFile(path, overrides=load.kv_overrides) as file:
-        options = load
+        options, plugins = load, installed_plugins().pinned(load.plugins)
         while True:
-            plan = make_plan(
-                file, installed_plugins().pinned(load.plugins), options, must_fit=False
-            )
-            with contextlib.closing(plan.machine):
-                size = extra + sum(used.total for used in plan.usage().values())
+            _, machine, plan = make_plan(file, plugins, options, must_fit=False)
+            machine.close()
+            size = extra + sum(used.total for used in plan.usage().values())
             if not options.n_ctx:
                 n_ctx = plan.context
             elif size > budget and not load.n_ctx and options.n_ctx >= 2 * _MIN_CONTEXT:
@@ -59,7 +57,7 @@ class ServedModel(Engine):
         self.plan, self.batch_scheduler = self.model.runner.plan, self.model.loop.batch_scheduler
         self.executor = self.model.loop.executor
         self.slots = Slots(self.plan.parallel)
-        self._crowded = self.plan.threads >= len(usable_cpus()) and not self.plan.uses_gpus
+        self._crowded = self.plan.threads.decode >= len(usable_cpus()) and not self.plan.uses_gpus
         if spec.template is not None:
             try:
                 self.chatting  # noqa: B018  (A template that does not compile fails the load.)

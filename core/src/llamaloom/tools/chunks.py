@@ -49,10 +49,10 @@ def load(
     checked = validate(LoadOptions, {**options, "n_ctx": chunk_size, "n_parallel": 1})
     loaded = LoadedModel(find_model(model, progress=progress), checked)
     plan = loaded.runner.plan
-    most = plan.context if plan.causal else min(plan.context, plan.batch)
-    if plan.encodes or most < chunk_size:
+    most = plan.context if plan.model.causal else min(plan.context, plan.batch)
+    if plan.model.encodes or most < chunk_size:
         loaded.close()
-        if plan.encodes:
+        if plan.model.encodes:
             raise UnsupportedError(
                 "An encoder-decoder cannot be run over chunks of a text. Use Engine.score."
             )

@@ -13,17 +13,18 @@ from ..runtime.attention.base import AttentionBackend
 from ..runtime.attention.masked import FlashAttention
 from ..runtime.attention.paged import PagedAttentionBackend
 from ..runtime.loading.weights import Placement
+from ..runtime.planning.devices import Machine
 from ..runtime.planning.partition import Layer
 from ..runtime.planning.plan import Plan, members
 
 Table = list[tuple[str, ...]]
 
 
-def plugin_rows(plan: Plan, file: ModelFile, options: LoadOptions) -> Table:
+def plugin_rows(plan: Plan, machine: Machine, file: ModelFile, options: LoadOptions) -> Table:
     plugins = installed_plugins().pinned(options.plugins)
     tokenizer = options.tokenizer or str(file.metadata.get("tokenizer.ggml.model", ""))
-    started = (plan.machine.backends[m] for device in plan.devices for m in members(device))
-    chosen: list[tuple[Catalog[Any], str]] = [(plugins.architectures, plan.architecture)]
+    started = (machine.backends[m] for device in plan.devices for m in members(device))
+    chosen: list[tuple[Catalog[Any], str]] = [(plugins.architectures, plan.model.architecture)]
     chosen.append((plugins.tokenizers, tokenizer))
     chosen += [(plugins.backends, name) for name in dict.fromkeys(one.name for one in started)]
     return [
@@ -35,8 +36,10 @@ def plugin_rows(plan: Plan, file: ModelFile, options: LoadOptions) -> Table:
 
 def placement_rows(plan: Plan) -> Table:
     """Neighbours that are placed alike share a row."""
-    tables = Layer("embeddings", plan.parts.tables)
-    described = [(layer.name, _describe(plan, layer)) for layer in (tables, *plan.parts.layers)]
+    tables = Layer("embeddings", plan.weights.parts.tables)
+    described = [
+        (layer.name, _describe(plan, layer)) for layer in (tables, *plan.weights.parts.layers)
+    ]
     rows: Table = [("part", "weights", "context")]
     for description, run in itertools.groupby(described, key=lambda pair: pair[1]):
         first, *rest = [name for name, _ in run]
@@ -45,51 +48,52 @@ def placement_rows(plan: Plan) -> Table:
     return rows
 
 
-def memory_rows(plan: Plan) -> Table:
+def memory_rows(plan: Plan, machine: Machine) -> Table:
     usage = plan.usage()
     rows: Table = [("MiB on", "", "weights", "context", "working", "total", "free")]
-    for device in *plan.machine.gpus, plan.device:
+    for device in *machine.gpus, plan.cpu:
         used = usage.get(device)
-        free = plan.machine.free if device.is_cpu else plan.machine.gpus[device].free
+        free = machine.free if device.is_cpu else machine.gpus[device].free
         sizes = (*used, used.total, free) if used else (0, 0, 0, 0, free)
         figures = ("?" if size is None else f"{size / 2**20:,.1f}" for size in sizes)
         rows.append((device.name, device.description, *figures))
     return rows
 
 
-def reasons(plan: Plan) -> Iterator[str]:
+def reasons(plan: Plan, machine: Machine) -> Iterator[str]:
+    cache, weights = plan.kv_cache, plan.weights
     yield (
-        f"The context holds {plan.cells:,} tokens, and one sequence up to {plan.context:,}. "
+        f"The context holds {cache.cells:,} tokens, and one sequence up to {plan.context:,}. "
         f"A step has up to {plan.batch:,}."
     )
-    if plan.window:
-        yield f"Sliding window layers see {plan.window:,} tokens, and hold {plan.window_cells:,}."
-    yield from (*plan.reasons, *plan.machine.problems, *plan.warnings)
-    if plan.offloaded and plan.offload_device:
+    if cache.window:
+        yield f"Sliding window layers see {cache.window:,} tokens, and hold {cache.window_cells:,}."
+    yield from (*plan.notes.reasons, *machine.problems, *plan.notes.warnings)
+    if weights.offloaded and weights.offload_device:
         yield (
-            f"{len(plan.offloaded)} weights on the CPU keep the file's layout, so that "
-            f"{plan.offload_device.name} can take large batches. "
+            f"{len(weights.offloaded)} weights on the CPU keep the file's layout, so that "
+            f"{weights.offload_device.name} can take large batches. "
             "--no-op-offload would favour generation."
         )
-    elif plan.uses_gpus and any(p.panel for p in plan.placements.values()):
+    elif plan.uses_gpus and any(p.panel for p in plan.weights.placements.values()):
         yield "The matrices on the CPU use its own kernels, for large batches too."
-    if any(device.is_cpu for device in plan.cache_devices.values()):
+    if any(device.is_cpu for device in plan.kv_cache.devices.values()):
         yield "On the CPU, the context takes memory only as it fills."
 
 
 def _describe(plan: Plan, layer: Layer) -> tuple[str, str]:
     places: dict[str, Counter[bool]] = {}  # How many are experts, and how many are not.
     for weight in layer.weights:
-        placement = plan.placements[weight]
-        if weight in plan.parts.products or layer.weights is plan.parts.tables:
-            where = _where(plan, placement, offloaded=weight in plan.offloaded)
-            places.setdefault(where, Counter())[weight in plan.parts.experts] += 1
+        placement = plan.weights.placements[weight]
+        if weight in plan.weights.parts.products or layer.weights is plan.weights.parts.tables:
+            where = _where(plan, placement, offloaded=weight in plan.weights.offloaded)
+            places.setdefault(where, Counter())[weight in plan.weights.parts.experts] += 1
     weights = [
         where if len(places) == 1 else f"{_counted(kinds)} on {where}"
         for where, kinds in places.items()
     ]
     memories = [
-        _memory(plan.cache_devices[memory], plan.attentions.get(memory))  # type: ignore[arg-type]
+        _memory(plan.kv_cache.devices[memory], plan.kv_cache.attentions.get(memory))  # type: ignore[arg-type]
         for memory in layer.stateful
     ]
     return "; ".join(weights), "; ".join(dict.fromkeys(memories))
@@ -103,13 +107,13 @@ def _counted(kinds: Counter[bool]) -> str:
 
 def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
     if placement.by_rows:
-        return f"{'+'.join(gpu.name for gpu in plan.row_shares)}, by rows"
+        return f"{'+'.join(gpu.name for gpu in plan.weights.row_shares)}, by rows"
     if placement.device:
         return placement.device.name
-    if offloaded and plan.offload_device:
-        return f"CPU, large batches on {plan.offload_device.name}"
-    if placement.panel and plan.products:
-        return f"CPU, {plan.products.name} kernels"
+    if offloaded and plan.weights.offload_device:
+        return f"CPU, large batches on {plan.weights.offload_device.name}"
+    if placement.panel and plan.weights.products:
+        return f"CPU, {plan.weights.products.name} kernels"
     return "CPU, repacked by ggml" if placement.buffer_type else "CPU"
 
 

@@ -61,7 +61,7 @@ class VisionEncoder:
             min_tokens=options.image_min_tokens,
             max_tokens=options.image_max_tokens,
             offload=options.mmproj_offload,
-            machine=runner.plan.machine,
+            machine=runner.machine,
         )
         self.weights_digest = vision_runner.weights_digest
         try:
@@ -133,15 +133,15 @@ class VisionEncoder:
 
 
 def _check_fit(path: str, vision_runner: VisionRunner, runner: ModelRunner, model: str) -> None:
-    plan = runner.plan
-    if not plan.causal or plan.encodes or "logits" not in plan.signature.shapes:
+    plan, network = runner.plan, runner.definition.model
+    if not plan.continues_text:
         raise UnsupportedError(f"{model} does not continue texts, so it takes no images.")
-    spatial = any(rope.axes is not None for rope in plan.model.layers_of(nn.Rope))
+    spatial = any(rope.axes is not None for rope in network.layers_of(nn.Rope))
     if vision_runner.width != (width := plan.model.config.width):
         reason = f"its embeddings have {vision_runner.width} values, and the model's have {width}"
     elif vision_runner.spatial and not spatial:
-        reason = f"it needs positions with rows and columns, which {plan.architecture} lacks"
-    elif vision_runner.depth > len(blocks_of(plan.model, "images")):
+        reason = f"it needs positions with rows and columns, which {plan.model.architecture} lacks"
+    elif vision_runner.depth > len(blocks_of(network, "images")):
         reason = f"it has embeddings for {vision_runner.depth} layers"
     elif vision_runner.bidirectional and vision_runner.most_tokens > plan.batch:
         raise InputError(

@@ -49,7 +49,7 @@ class InputEncoder:
         self._limit = length if truncate else None
         self._side = chosen.side or settings.truncation_side
         # A language model's control tokens mark turns, which a text to embed has no use for.
-        self._reads_special = not plan.causal or plan.model.config.pooling is not None
+        self._reads_special = not plan.model.causal or plan.model.config.pooling is not None
         self._opening = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
         self._closing = [tokenizer.eos] if tokenizer.adds_eos and tokenizer.eos is not None else []
 
@@ -74,7 +74,7 @@ class InputEncoder:
                 for document in documents
             ]
         end = [] if self._tokenizer.eos is None else [self._tokenizer.eos]
-        separator = end * self._model.runner.plan.model.pair_separators
+        separator = end * self._model.runner.definition.model.pair_separators
         asked, inputs = self._encode(self._settings.default_prompt + query), []
         for document in documents:
             first, second = asked, self._encode(document)

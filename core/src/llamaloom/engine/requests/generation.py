@@ -76,7 +76,7 @@ def generations(
     """Make `n` requests for each prompt, seeded as they would be without the other prompts."""
     options, made = params.options, list[GenerationRequest]()
     model.require("logits")
-    encodes = model.runner.plan.encodes
+    encodes = model.runner.plan.model.encodes
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     spare = (0 if options.max_tokens == 0 else 1) + (1 if encodes else 0)

@@ -82,7 +82,7 @@ def pairs(
 def relevance(model: LoadedModel, scores: Floats, *, raw: bool) -> float:
     """The probability of a pair's first label, or with `raw` its logit."""
     values = scores.astype(np.float64)
-    if model.runner.plan.model.gives_probabilities:
+    if model.runner.definition.model.gives_probabilities:
         first, others = np.maximum([values[0], values[1:].sum()], _SMALLEST_PROBABILITY)
         return float(np.log(first / others) if raw else values[0])
     total = np.logaddexp.reduce(values if len(values) > 1 else [values[0], 0])
@@ -118,7 +118,7 @@ def _pooling_requests(
             raise
         wanted = range(0 if pooling == "none" else min(given.unpooled, count - 1), count)
         if pooling not in ("none", "mean"):
-            last = pooling == "last" or (pooling == "rank" and plan.causal)
+            last = pooling == "last" or (pooling == "rank" and plan.model.causal)
             wanted = wanted[-1:] if last else wanted[:1]
         requests.append(request := PoolingRequest(given.tokens, wanted, (name,), reduce))
         if given.second is not None and plan.signature.limits.get("segments", 0) > 1:

@@ -27,7 +27,7 @@ class StateTransfer(Request):
     ) -> None:
         if has_image_tokens(tokens):
             raise UnsupportedError("The state of a prompt with images cannot be saved or loaded.")
-        if not model.runner.plan.causal or model.runner.plan.encodes:
+        if not model.runner.plan.model.decoder_only:
             raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
         if tokens:
             model.check_length(tokens, what="The state")

@@ -74,13 +74,13 @@ class Admission:
         return group in self._deferred or group in self._blocked
 
     def _has_free_slot(self, running: Sequence[RunningSequence]) -> bool:
-        if self._plan.causal:
+        if self._plan.model.causal:
             return len(running) < self._plan.parallel
         return sum(one.left for one in running) < self._plan.batch
 
     def _preemptible(self, request: Request) -> Iterator[RunningSequence]:
         """An encoder's sequences all end in their first step, so none is worth preempting."""
-        return preemptible(request, self._running if self._plan.causal else ())
+        return preemptible(request, self._running if self._plan.model.causal else ())
 
     def _victims(self, request: Request, prefix: Prefix) -> list[RunningSequence] | None:
         """The sequences to preempt for the request to start, or None if it cannot start yet."""
@@ -109,7 +109,7 @@ class Admission:
 
     def _worth_awaiting(self, request: Request, known: int) -> tuple[RunningSequence, int] | None:
         """A running prefill that shares a page or more, and how far. Its chunk will end there."""
-        if not self._plan.causal or self._plan.encodes or not request.uses_prefix_cache:
+        if not self._plan.model.decoder_only or not request.uses_prefix_cache:
             return None
         for other in self._running:
             most = min(request.output_positions.start, other.request.output_positions.start)

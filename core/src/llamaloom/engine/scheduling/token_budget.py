@@ -37,7 +37,7 @@ class TokenBudget:
             )
             fitting = zip(alike, totals, strict=False)
             return {r: r.request.num_encoder_tokens for r, before in fitting if before < budget}
-        if not self._plan.causal:
+        if not self._plan.model.causal:
             return {running: running.left for running in alike}
         decodes = sorted((r for r in alike if r.left == 1), key=lambda r: r.last_step)
         if not (prefills := [running for running in alike if running.left > 1]):

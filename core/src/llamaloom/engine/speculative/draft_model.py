@@ -148,7 +148,7 @@ def load_draft_model(
     path: str, target: ModelRunner, vocabulary: Vocabulary, plugins: Plugins, options: EngineOptions
 ) -> ModelRunner:
     """Load a draft model, which is closed with the target model."""
-    layers, remote = options.draft_gpu_layers, any(d.remote for d in target.plan.machine.gpus)
+    layers, remote = options.draft_gpu_layers, any(d.remote for d in target.machine.gpus)
     default_layers = 0 if options.n_gpu_layers == 0 else "auto"
     own = {name: getattr(options, name) for name in options.model_fields_set & {*_SHARED}} | {
         "n_ctx": options.draft_ctx or options.n_ctx,
@@ -161,11 +161,11 @@ def load_draft_model(
     }
     with ModelFile(path) as file:
         _check_vocabulary(Vocabulary(file.metadata, source=path), vocabulary)
-        plan = make_plan(file, plugins, validate(LoadOptions, own))
-        if plan.encodes or not plan.causal or "logits" not in plan.signature.shapes:
-            plan.machine.close()
+        planned = make_plan(file, plugins, validate(LoadOptions, own))
+        if not planned.plan.continues_text:
+            planned.machine.close()
             raise InputError(f"{path} does not continue texts, so it cannot be a draft model.")
-        runner = ModelRunner(file, plan, beside=target)
+        runner = ModelRunner(file, planned, beside=target)
     target.companions.callback(runner.close)
     target.companion_guards += runner.guards
     return runner

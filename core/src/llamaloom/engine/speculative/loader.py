@@ -19,16 +19,18 @@ def make_speculator(
 ) -> Speculator | None:
     plan, given, corpus = runner.plan, options.draft_model, options.lookup_cache_static
     asked = given is not None or corpus is not None or options.lookup
-    if not plan.causal or "logits" not in plan.signature.shapes:
+    if not plan.model.causal or "logits" not in plan.signature.shapes:
         if asked:
             raise InputError(f"{vocabulary.source} does not generate, so it has no use for drafts.")
         return None
-    if plan.encodes and isinstance(given, str):
+    if plan.model.encodes and isinstance(given, str):
         raise UnsupportedError("An encoder-decoder cannot have a draft model. Use --lookup.")
     if not options.draft_max:
         return None
     free: list[Drafter] = []
-    if options.lookup or (options.lookup is None and plan.invariant and not plan.states):
+    if options.lookup or (
+        options.lookup is None and runner.batch_invariant and not plan.kv_cache.states
+    ):
         free.append(ContextLookup())
     if corpus is not None:
         free.append(CorpusLookup(read_ngrams(corpus, vocab_size=runner.vocab_size)))

@@ -26,7 +26,7 @@ class Speculator:
         self._free, self._costly, self._max_tokens = free, costly, max_tokens
         self._batch, self._vocab_size = plan.batch, plan.model.config.vocab_size
         # After a rejected draft token, a recurrent model runs the accepted ones again.
-        self._weight = 2 if plan.states else 1
+        self._weight = 2 if plan.kv_cache.states else 1
         self.costs, self._acceptance = StepCostModel(), AcceptanceRate()
         self._entries: dict[RunningSequence, DraftRequest] = {}
         self._gain, self._rest, self._resting = 0.2, _FIRST_REST, 0

@@ -22,7 +22,7 @@ from ...ggml.types import TYPES_BY_NAME
 from ...memory import common_length
 from ...modelfile import ModelFile
 from ...runtime.kv_cache import KVSnapshot
-from ...runtime.planning.plan import Plan
+from ...runtime.planning.scheduler import PlannedModel
 from ...system.files import copy_permissions
 from ..multimodal.image_spans import has_image_tokens
 
@@ -75,7 +75,7 @@ class StateIdentity:
     encoder: Callable[[], str] | None = None
     """Of every weight of its vision encoder, which only a state with images needs."""
     short_rope_limit: int = 0
-    """See `Plan.short_rope_limit`."""
+    """See `ModelTraits.short_rope_limit`."""
 
     def takes_short_rope(self, length: int) -> bool:
         return 0 < length <= self.short_rope_limit
@@ -203,19 +203,20 @@ def read_header(file: BinaryIO) -> Header:
     return _parse(file.read(size), file.name)
 
 
-def identify(file: ModelFile, plan: Plan, options: LoadOptions) -> str:
+def identify(file: ModelFile, planned: PlannedModel, options: LoadOptions) -> str:
     """A digest of what shapes a model's KV cache. Changing it would orphan every saved state."""
+    plan, directions = planned.plan, planned.definition.directions
     settings = {
         key: value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in file.metadata.items()
-        if key.startswith(plan.architecture + ".")
+        if key.startswith(plan.model.architecture + ".")
     }
-    overrides = {f"{plan.architecture}.{k}": v for k, v in options.config_overrides().items()}
+    overrides = {f"{plan.model.architecture}.{k}": v for k, v in options.config_overrides().items()}
     digest = hashlib.sha256(json.dumps(settings | overrides, sort_keys=True, default=str).encode())
     digest.update(file.sample())
-    if plan.directions is not None:
-        digest.update(plan.directions.tobytes())
-    if options.swa_full and any(layer.window for layer in plan.attentions):
+    if directions is not None:
+        digest.update(directions.tobytes())
+    if options.swa_full and any(layer.window for layer in plan.kv_cache.attentions):
         digest.update(b"swa_full")
     return digest.hexdigest()
 

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 
 from ...ggml.executor import Executor
-from ...ggml.tensor_parallel import TensorParallelGroup
 from ...ggml.workspace import Workspace
 from ..planning.plan import Plan
 from .compiler import CompiledGraph, GraphCompiler, GraphKey
@@ -17,13 +16,12 @@ class GraphCache:
     def __init__(self, plan: Plan, compiler: GraphCompiler, executor: Executor) -> None:
         self._compiler, self._executor = compiler, executor
         # A tensor-parallel group remembers only its latest graph, and must run each it is given.
-        is_split = any(isinstance(device, TensorParallelGroup) for device in plan.devices)
-        self._capacity = 1 if is_split else _MAX_GRAPHS
+        self._capacity = 1 if plan.tensor_parallel else _MAX_GRAPHS
         self._graphs: OrderedDict[GraphKey | None, CompiledGraph] = OrderedDict()
         self.held: dict[Workspace, CompiledGraph] = {}
         # Decoding one token has its own workspace, so that its graph outlasts a prefill's.
         self.single, self.batched, self.moving = (
-            executor.workspace(offload=bool(plan.offloaded)) for _ in range(3)
+            executor.workspace(offload=bool(plan.weights.offloaded)) for _ in range(3)
         )
         self.moves_on_gpus = False
         if plan.uses_gpus:  # Reserve now, so that later allocations cannot starve the model.

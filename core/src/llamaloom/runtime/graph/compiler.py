@@ -13,10 +13,11 @@ from ...ggml.types import I32
 from ...ggml.workspace import Work
 from ...memory import PreparedBatch
 from ..attention.base import Rows
+from ..definition import ModelDefinition
 from ..ops import imatrix, recurrent, residual
 from ..ops.fused_matmul import FusedMatmul
 from ..planning.partition import subjects
-from ..planning.plan import Plan, members
+from ..planning.plan import Plan
 from .builder import GraphBuilder, Term
 from .lowering import RULES, Rule, apply, lower, settle, takes_deferred
 from .tracing import trace
@@ -76,24 +77,20 @@ class CompiledGraph:
 class GraphCompiler:
     """Traces and lowers a plan's graphs. `stored` has the weights' and the KV cache's tensors."""
 
-    def __init__(self, plan: Plan, stored: Mapping[object, Handle]) -> None:
+    def __init__(
+        self, definition: ModelDefinition, plan: Plan, stored: Mapping[object, Handle]
+    ) -> None:
+        self._model, self._adapters, self._directions = definition
         self._plan, self._stored, self._width = plan, stored, plan.model.config.width
-        self._attentions = list(dict.fromkeys(plan.attentions.values()))
-        self._exact_sums = {
-            weight
-            for weight, p in plan.placements.items()
-            if (device := plan.offload_device if weight in plan.offloaded else p.device)
-            and plan.machine.backends[members(device)[0]].backend.rough_sums
-            and p.type.block == 1
-        }
-        self._rules = RULES | recurrent.RULES | residual.rules(plan.directions)
+        self._attentions = list(dict.fromkeys(plan.kv_cache.attentions.values()))
+        self._rules = RULES | recurrent.RULES | residual.rules(self._directions)
         self._rules["sum_activations"] = imatrix.rule
         for attention in self._attentions:
             self._rules |= attention.rules
         if len(self._attentions) > 1:
             self._rules |= {op: self._by_layer(op) for op in ("remember", "attend")}
-        if plan.products:
-            self._rules |= FusedMatmul(plan.products, plan.all_placements).rules
+        if plan.weights.products:
+            self._rules |= FusedMatmul(plan.weights.products, plan.weights.all_placements).rules
 
     def shape_of(
         self, step: PreparedBatch, names: tuple[str, ...], *, top: bool, collect_imatrix: bool
@@ -119,34 +116,41 @@ class GraphCompiler:
     def largest_shapes(self) -> tuple[GraphKey, GraphKey]:
         """The worst-case keys of a one-token step and of a full batch."""
         plan = self._plan
-        tokens = min(plan.batch if plan.causal else plan.batch - 1 + plan.context, plan.cells)
-        names, extents = (plan.signature.result,), tuple(map(plan.cells_of, self._attentions))
+        tokens = min(
+            plan.batch if plan.model.causal else plan.batch - 1 + plan.context, plan.kv_cache.cells
+        )
+        names, extents = (
+            (plan.signature.result,),
+            tuple(map(plan.kv_cache.cells_of, self._attentions)),
+        )
         answers = min(plan.parallel, tokens) - 1
         rectangles = (((answers, 1),) if answers else ()) + ((1, tokens - answers),)
-        single = GraphKey(1, 1, names, extents, ((1, 1),) if plan.states else (), bool(plan.top))
-        many = GraphKey(tokens, tokens, names, extents, rectangles if plan.states else ())
-        adapters = tuple(range(len(plan.adapters)))
+        single = GraphKey(
+            1, 1, names, extents, ((1, 1),) if plan.kv_cache.states else (), bool(plan.top)
+        )
+        many = GraphKey(tokens, tokens, names, extents, rectangles if plan.kv_cache.states else ())
+        adapters = tuple(range(len(self._adapters)))
         return single._replace(adapters=adapters), many._replace(adapters=adapters)
 
     def step(self, shape: GraphKey) -> CompiledGraph:
         plan, several = self._plan, len(self._plan.devices) > 1
-        with residual.edited(plan.model, plan.directions, shape.depth):
+        with residual.edited(self._model, self._directions, shape.depth):
             counts = {"tokens": shape.tokens, "outputs": shape.outputs}
-            traced = trace(plan.model, shape.names, **counts, imatrix=shape.collect_imatrix)
+            traced = trace(self._model, shape.names, **counts, imatrix=shape.collect_imatrix)
         terms: dict[nn.Weight, list[Term]] = {}
         for index in shape.adapters:
-            for weight, term in plan.adapters[index].terms.items():
+            for weight, term in self._adapters[index].terms.items():
                 terms.setdefault(weight, []).append(term)
         parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
         graph = GraphBuilder(
             _MAX_TENSORS_PER_OPERATION * (parts + len(self._stored)),
             stored=self._stored,
             extents=dict(zip(self._attentions, shape.extents, strict=True)),
-            threads=plan.threads if shape.tokens == 1 else plan.batch_threads,
-            context_length=plan.short_rope_limit if shape.short_rope else plan.context,
+            threads=plan.threads.decode if shape.tokens == 1 else plan.threads.prefill,
+            context_length=plan.model.short_rope_limit if shape.short_rope else plan.context,
             rectangles=shape.rectangles,
             on_gpus=plan.uses_gpus,
-            exact_sums=self._exact_sums,
+            exact_sums=plan.weights.exact_sums,
             terms=terms,
             spatial=bool(shape.depth),
             looks_ahead=shape.looks_ahead,
@@ -170,13 +174,15 @@ class GraphCompiler:
     def moves(self) -> CompiledGraph | None:
         """The graph that copies KV pages, if any are on a GPU. The trip through F32 is exact."""
         plan = self._plan
-        layers = [layer for layer in plan.attentions if not plan.cache_devices[layer].is_cpu]
+        layers = [
+            layer for layer in plan.kv_cache.attentions if not plan.kv_cache.devices[layer].is_cpu
+        ]
         if not layers:
             return None
         graph = GraphBuilder(_MAX_TENSORS_PER_OPERATION * len(layers), stored=self._stored)
         writes, pins = [], []
         for layer in layers:
-            attention = plan.attentions[layer]
+            attention = plan.kv_cache.attentions[layer]
             for pool, rows in zip(graph.stored(layer), attention.rows(layer), strict=True):
                 sources, targets = (
                     graph.step_input(
@@ -187,9 +193,9 @@ class GraphCompiler:
                     )
                     for side in (0, 1)
                 )
-                table = graph.view(pool, rows.shape(plan.cells_of(attention)))
+                table = graph.view(pool, rows.shape(plan.kv_cache.cells_of(attention)))
                 taken = graph.op("get_rows", table, sources)
-                pins.append((taken, plan.cache_devices[layer]))
+                pins.append((taken, plan.kv_cache.devices[layer]))
                 writes.append(graph.op("set_rows", table, taken, targets))
         size = graph.count + 2 * len(layers)
         return CompiledGraph(
@@ -202,7 +208,7 @@ class GraphCompiler:
         sites: dict[nn.Tensor, Device] = {}
         for node, span in compiled.spans.items():
             latest = max(node.inputs, key=lambda source: source.serial, default=None)
-            site = sites[node] = self._site(node) or (sites[latest] if latest else plan.device)
+            site = sites[node] = self._site(node) or (sites[latest] if latest else plan.cpu)
             for tensor in compiled.graph.computed(span) if site.has_memory else ():
                 if not site.runs(tensor) and tensor not in compiled.graph.customs:
                     lacking[site, operation_name(tensor)] = None
@@ -211,26 +217,29 @@ class GraphCompiler:
     def _site(self, node: nn.Tensor) -> Device | None:
         plan = self._plan
         for subject in subjects(node):
-            if isinstance(subject, nn.Module) and subject in plan.cache_devices:
-                return plan.cache_devices[subject]
+            if isinstance(subject, nn.Module) and subject in plan.kv_cache.devices:
+                return plan.kv_cache.devices[subject]
             weight = subject if isinstance(subject, nn.Weight) else getattr(subject, "weight", None)
             if weight and not isinstance(subject, nn.Rope):
-                return plan.placements[weight].device or plan.device
+                return plan.weights.placements[weight].device or plan.cpu
         return None
 
     def _pins(
         self, graph: GraphBuilder, spans: Mapping[nn.Tensor, range]
     ) -> list[tuple[Handle, Device]]:
         """Pin nodes to their KV cache's device, or ggml might copy the whole cache elsewhere."""
-        cpu, pins = self._plan.device, dict[Handle, Device]()
+        cpu, pins = self._plan.cpu, dict[Handle, Device]()
         for node, span in spans.items():
             if node.op == "attend" or node.op in recurrent.STEPS:
-                device = self._plan.cache_devices[subjects(node)[0]]  # type: ignore[index]
+                device = self._plan.kv_cache.devices[subjects(node)[0]]  # type: ignore[index]
                 pins |= {t: device if device.runs(t) else cpu for t in graph.computed(span)}
         return list((pins | dict.fromkeys(graph.customs, cpu)).items())
 
     def _by_layer(self, op: str) -> Rule:
-        rules = {layer: attention.rules[op] for layer, attention in self._plan.attentions.items()}
+        rules = {
+            layer: attention.rules[op]
+            for layer, attention in self._plan.kv_cache.attentions.items()
+        }
 
         def rule(g: GraphBuilder, node: nn.Tensor, *inputs: Any) -> Any:
             return apply(

@@ -51,7 +51,7 @@ def headroom(room: DeviceMemory, options: DeviceOptions) -> int:
 class Fitter:
     """Searches for the largest offload that fits the GPUs' free memory.
 
-    `stored` gives each GPU's bytes of weights and KV cache, and `working`, which is slow, those of
+    `stored` gives each GPU's bytes of weights and KV cache, and `buffers`, which is slow, those of
     compute buffers. `shares` has the GPUs that take layers, each with any --tensor-split share.
     """
 
@@ -63,11 +63,11 @@ class Fitter:
         options: DeviceOptions,
         *,
         stored: Needs,
-        working: Needs,
+        buffers: Needs,
     ) -> None:
         self._sizes, self._shares, self._options = sizes, shares, options
         self._budgets = {gpu: room.free - headroom(room, options) for gpu, room in rooms.items()}
-        self._stored, self._working = stored, working
+        self._stored, self._buffers = stored, buffers
         self._arrange = functools.cache(self._arrangement)
 
     def choose(
@@ -116,7 +116,7 @@ class Fitter:
     def _fits(self, count: int, moved: int, cells: int) -> bool:
         choice = self._arrange(count, moved, cells)
         return self._within(self._stored(choice)) and self._within(
-            self._stored(choice), self._working(choice)
+            self._stored(choice), self._buffers(choice)
         )
 
     def _within(self, *needs: Mapping[Device, int]) -> bool:
@@ -140,8 +140,8 @@ class Fitter:
         if not self._within(self._stored(draft)):
             return draft
         # Compute buffers are about the same for few layers as for many, so they come off first.
-        working = self._working(draft)
-        return choice(_by_room(costs, {g: n - working.get(g, 0) for g, n in budgets.items()}))
+        buffers = self._buffers(draft)
+        return choice(_by_room(costs, {g: n - buffers.get(g, 0) for g, n in budgets.items()}))
 
 
 def _last(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:

@@ -11,36 +11,40 @@ from ...ggml.buffers import PretendBuffer
 from ...ggml.devices import Device
 from ...ggml.executor import AbortFlag, Executor
 from ...ggml.library import Handle
+from ..definition import ModelDefinition
 from ..graph.compiler import GraphCompiler
+from .devices import Machine
 from .plan import Plan
 
 
 class Measurement(NamedTuple):
     """The compute buffers of a plan's largest graphs, and their CPU fallbacks."""
 
-    working: Mapping[Device, int]
+    compute_buffers: Mapping[Device, int]
     """Bytes on each device."""
     fallbacks: Sequence[tuple[Device, str]] = ()
     """See `GraphCompiler.fallbacks`."""
 
 
-def measure(plan: Plan) -> Measurement:
-    working: Counter[Device] = Counter()
+def measure(definition: ModelDefinition, machine: Machine, plan: Plan) -> Measurement:
+    compute_buffers: Counter[Device] = Counter()
     fallbacks = []
     with ExitStack() as resources:
-        arena = Arena(len(plan.all_placements) + 2 * len(plan.stores))
-        compiler = GraphCompiler(plan, _pretend(plan, arena, resources))
+        arena = Arena(len(plan.weights.all_placements) + 2 * len(plan.kv_cache.tensors))
+        compiler = GraphCompiler(definition, plan, _pretend(plan, arena, resources))
         executor = resources.enter_context(closing(Executor(plan.devices, AbortFlag(), threads=1)))
         for compiled in filter(
             None, [*map(compiler.step, compiler.largest_shapes()), compiler.moves()]
         ):
             fallbacks += compiler.fallbacks(compiled)
-            with closing(executor.workspace(offload=bool(plan.offloaded))) as workspace:
+            with closing(executor.workspace(offload=bool(plan.weights.offloaded))) as workspace:
                 sizes = workspace.measure(compiled.work)
             # An accelerator shares the CPU's buffer.
-            working.update({d: size for d, size in sizes.items() if d.kind != "accelerator"})
-    plan.machine.check()
-    return Measurement(working, list(dict.fromkeys(fallbacks)))
+            compute_buffers.update(
+                {d: size for d, size in sizes.items() if d.kind != "accelerator"}
+            )
+    machine.check()
+    return Measurement(compute_buffers, list(dict.fromkeys(fallbacks)))
 
 
 def _pretend(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Handle]:
@@ -53,11 +57,11 @@ def _pretend(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Han
         return buffers[buffer_type, weights].place(tensor)
 
     stored: dict[object, Handle] = {}
-    for weight, p in plan.all_placements.items():
-        buffer_type = p.buffer_type or (p.device or plan.device).buffer_type()
+    for weight, p in plan.weights.all_placements.items():
+        buffer_type = p.buffer_type or (p.device or plan.cpu).buffer_type()
         stored[weight] = place(arena.tensor(p.type, p.stored_shape), buffer_type, weights=True)
-    for layer, stores in plan.stores.items():
-        buffer_type = plan.cache_devices[layer].buffer_type()
-        own = [place(arena.tensor(s.type, s.shape), buffer_type, weights=False) for s in stores]
+    for layer, specs in plan.kv_cache.tensors.items():
+        buffer_type = plan.kv_cache.devices[layer].buffer_type()
+        own = [place(arena.tensor(s.type, s.shape), buffer_type, weights=False) for s in specs]
         stored[layer] = own if isinstance(layer, nn.Attention) else own[0]
     return stored

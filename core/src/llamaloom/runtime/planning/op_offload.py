@@ -5,14 +5,16 @@ for single tokens. The rates are round figures for a desktop with a PCIe card. T
 request of one full batch of prompt, and an answer a quarter as long.
 """
 
+from .plan import Threads
+
 _BUS = 12e9  # Bytes a second.
 _BATCH_RATE = 20e9  # Bytes of weights times tokens that a thread multiplies in a second.
 _THREAD_BANDWIDTH, _MAX_BANDWIDTH = 5e9, 50e9
 _PLAIN_LAYOUT_COST = 0.25
 
 
-def worth_offloading(*, share: float, batch: int, threads: int, batch_threads: int) -> bool:
+def worth_offloading(share: float, batch: int, threads: Threads) -> bool:
     """`share` is how much of the weight a token uses. A batch needs nearly all of it."""
-    saved = batch * share / (batch_threads * _BATCH_RATE) - 1 / _BUS
-    bandwidth = min(threads * _THREAD_BANDWIDTH, _MAX_BANDWIDTH)
+    saved = batch * share / (threads.prefill * _BATCH_RATE) - 1 / _BUS
+    bandwidth = min(threads.decode * _THREAD_BANDWIDTH, _MAX_BANDWIDTH)
     return saved > batch / 4 * share / bandwidth * _PLAIN_LAYOUT_COST

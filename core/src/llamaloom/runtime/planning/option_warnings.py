@@ -7,11 +7,15 @@ from ... import nn
 from ...config.options import DeviceOptions, LoadOptions
 from ...errors import did_you_mean
 from ...modelfile import ModelFile
+from .devices import Machine
 from .plan import Plan
 
 
-def idle_options(plan: Plan, file: ModelFile, options: LoadOptions) -> list[str]:
-    return [*_of_model(plan.model, plan.architecture, options), *_of_devices(plan, file, options)]
+def idle_options(
+    plan: Plan, file: ModelFile, machine: Machine, options: LoadOptions
+) -> Iterator[str]:
+    yield from _of_config(plan.model.config, plan.model.architecture, options)
+    yield from _of_devices(plan, file, machine, options)
 
 
 def remedies(plan: Plan, options: LoadOptions) -> Iterator[str]:
@@ -24,22 +28,22 @@ def remedies(plan: Plan, options: LoadOptions) -> Iterator[str]:
         yield "let -ngl auto choose the layers"
     if options.tensor_split:
         yield "change --tensor-split"
-    if plan.parts.experts:
+    if plan.weights.parts.experts:
         yield "move experts with --n-cpu-moe"
     yield "lower the context (-c) or the batch (-ub)"
     if options.split_mode != "tensor" and options.cache_type_k == "f16":
         yield "quantize the KV cache (-ctk q8_0 -ctv q8_0)"
 
 
-def _of_model(model: nn.Model, architecture: str, options: LoadOptions) -> Iterator[str]:
-    prefix, fields = architecture + ".", type(model.config).model_fields.values()
+def _of_config(config: nn.Config, architecture: str, options: LoadOptions) -> Iterator[str]:
+    prefix, fields = architecture + ".", type(config).model_fields.values()
     known = [prefix + str(field.alias) for field in fields]
-    known += [prefix + key for key in model.config.old_keys]
+    known += [prefix + key for key in config.old_keys]
     for key in options.kv_overrides:
         if key.startswith(prefix) and key not in known:
             hint = did_you_mean(key, known)
             yield f"The override of {key} has no effect: nothing reads it.{hint}"
-    scaling = getattr(model.config, "rope_scaling", None)
+    scaling = getattr(config, "rope_scaling", None)
     for key in options.config_overrides():
         if ("yarn" in key or "original_context" in key) and scaling != "yarn":
             yield f"The option for {key} has no effect without YaRN. Add --rope-scaling yarn."
@@ -47,33 +51,35 @@ def _of_model(model: nn.Model, architecture: str, options: LoadOptions) -> Itera
             yield "rope_freq_scale has no effect without scaling. Add --rope-scaling linear."
 
 
-def _of_devices(plan: Plan, file: ModelFile, options: LoadOptions) -> Iterator[str]:
-    machine = plan.machine
+def _of_devices(
+    plan: Plan, file: ModelFile, machine: Machine, options: LoadOptions
+) -> Iterator[str]:
     for pattern in options.override_tensor:
         if not any(map(re.compile(pattern).search, file.tensors)):
             yield f"The pattern {pattern!r} of --override-tensor is in no tensor's name."
-    if (options.cpu_moe or options.n_cpu_moe) and not plan.parts.experts:
+    if (options.cpu_moe or options.n_cpu_moe) and not plan.weights.parts.experts:
         yield "--cpu-moe and --n-cpu-moe have no effect: the model has no experts."
     for asked in {options.n_threads, options.n_threads_batch}:
-        if asked > (most := max(plan.threads, plan.batch_threads)):
+        if asked > (most := max(plan.threads.decode, plan.threads.prefill)):
             # ggml's threads spin at barriers, so one that has no CPU stalls all for a time slice.
             yield f"{asked} threads were asked for, but there are CPUs for {most}: using {most}."
-    used = plan.usage().get(plan.device) if options.n_ctx else None
+    used = plan.usage().get(plan.cpu) if options.n_ctx else None
     if used and machine.free is not None and used.kv_cache > machine.free + machine.swap:
         yield (
             f"A full KV cache would take {used.kv_cache >> 20:,} MiB of the host's memory, and "
             f"{machine.free >> 20:,} MiB are free. It is taken as it fills: lower -c to be safe."
         )
     if plan.uses_gpus:
-        is_partial = plan.device in plan.layer_devices
-        if options.op_offload and not plan.offloaded and plan.device in plan.layer_devices[:-1]:
+        layer_devices = plan.weights.layer_devices
+        is_partial = plan.cpu in layer_devices
+        if options.op_offload and not plan.weights.offloaded and plan.cpu in layer_devices[:-1]:
             yield "--op-offload has no effect: no device here takes batches of this size."
         if options.tensor_split and options.split_mode == "none":
             yield "--tensor-split has no effect with --split-mode none."
         elif options.tensor_split and options.n_gpu_layers == "auto" and is_partial:
             yield "Not all layers fit in the shares of --tensor-split. More may fit without it."
         return
-    asked_for = ", ".join(_asking_for_gpus(options, offloads=bool(plan.offloaded)))
+    asked_for = ", ".join(_asking_for_gpus(options, offloads=bool(plan.weights.offloaded)))
     if machine.gpus and options.n_gpu_layers == "auto":
         free = ", ".join(f"{d.name} {room.free >> 20:,} MiB" for d, room in machine.gpus.items())
         limits = "-c, --fit-target, --tensor-split" if options.tensor_split else "-c, --fit-target"

@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
 from ... import nn
 from ...config.options import LoadOptions
@@ -18,21 +17,14 @@ from ..attention.base import AttentionBackend
 from ..attention.masked import FlashAttention, PlainAttention
 from ..attention.paged import PagedAttentionBackend
 from ..loading.weights import Placement
+from ..lora import Adapter
 from .auto_fit import OffloadChoice
 from .devices import Machine
 from .op_offload import worth_offloading
 from .partition import ModelPartition
-from .plan import members
+from .plan import Threads, WeightPlan, members
 
-
-@dataclass
-class Placed:
-    """The placements of all weights, for one `OffloadChoice`."""
-
-    placements: dict[nn.Weight, Placement] = field(default_factory=dict)
-    offloaded: set[nn.Weight] = field(default_factory=set)
-    refusals: dict[str, None] = field(default_factory=dict)
-    """Warnings of what devices could not take."""
+_MAX_THREADS = 512  # ggml's limit.
 
 
 class Placer:
@@ -46,23 +38,28 @@ class Placer:
         options: LoadOptions,
         *,
         row_shares: Mapping[Device, float],
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self._file, self._parts, self._machine, self._options = file, parts, machine, options
-        self._row_shares = row_shares
+        self._row_shares, self._adapters = row_shares, adapters
+        self.batch = min(options.n_batch, options.n_ubatch)
+        self.threads = _threads(machine, options)
         backend, features = machine.backends[machine.cpu].backend, machine.cpu.features
-        self.products = backend.products(features) if options.kernels and options.repack else None
+        self._products = backend.products(features) if options.kernels and options.repack else None
         self._attending = [m for m in parts.paths if isinstance(m, nn.Attention)]
-        self.types = _cache_types(self._attending, options)
+        self._types = _cache_types(self._attending, options)
         self.attention = functools.cache(self._attention)
         self._flashes = functools.cache(self._ask_for_flash)
         self._repacking = functools.cache(probes.repacking_buffer_type)
         self._holds, self._multiplies = map(functools.cache, (probes.holds, probes.multiplies))
-        self._takes_batches = functools.cache(probes.takes_batches)
-        self.stores_rows = functools.cache(probes.stores_rows)
+        self._takes_batches = functools.cache(
+            lambda device, kind, shape: probes.takes_batches(device, kind, shape, self.batch)
+        )
+        self._stores_rows = functools.cache(probes.stores_rows)
         self._maps = _may_map(file, machine, options)
         self.overrides = _overrides(file, machine, options)
 
-    def offload_device(self, batch: int) -> Device | None:
+    def offload_device(self) -> Device | None:
         """The device for op offload, which would run large batches on the host's weights."""
         gpus, main = list(self._machine.gpus), self._options.main_gpu
         if self._options.op_offload is False:
@@ -70,29 +67,23 @@ class Placer:
         if self._options.split_mode == "none":
             gpus, main = gpus[main : main + 1], 0
         candidates = filter(None, [*gpus[main : main + 1], *gpus, self._machine.accelerator])
-        return next((d for d in candidates if self._takes_batches(d, F16, (256, 256), batch)), None)
+        return next((d for d in candidates if self._takes_batches(d, F16, (256, 256))), None)
 
     def place(
-        self,
-        choice: OffloadChoice,
-        offloader: Device | None,
-        shares: Mapping[nn.Weight, float],
-        *,
-        batch: int,
-        threads: tuple[int, int],
-    ) -> Placed:
-        """Place all weights. `shares` are those of `partition.batch_shares`."""
-        placed, parts = Placed(), self._parts
-        on_host = []
-        for weight, device in self._wishes(choice).items():
+        self, choice: OffloadChoice, offloader: Device | None, shares: Mapping[nn.Weight, float]
+    ) -> tuple[WeightPlan, list[str]]:
+        """Place all weights, and say which a GPU refused. See `batch_shares` for `shares`."""
+        parts, placements = self._parts, dict[nn.Weight, Placement]()
+        on_host, offloaded, refusals = [], set(), []
+        for weight, device in self._wanted_devices(choice).items():
             if device and (placement := self._on_device(weight, device)):
-                placed.placements[weight] = placement
+                placements[weight] = placement
                 continue
             on_host.append(weight)
             if device:
                 kind = self._file.tensors[weight.name].type.name
                 what = f"{kind} weights of the shape {weight.shape}"
-                placed.refusals[f"{device.name} cannot use {what}, so they stay on the CPU."] = None
+                refusals.append(f"{device.name} cannot use {what}, so they stay on the CPU.")
         # A tied embedding is looked up in the backend's own layout, but cannot be in ggml's.
         multiplied = {weight.name for weight in on_host if weight in parts.products}
         for weight in on_host:
@@ -103,33 +94,47 @@ class Placer:
                 and weight in shares
                 and not weight.exact
                 and self._knows(offloader, plain.type)
-                and self._takes_batches(offloader, plain.type, weight.shape, batch)
-                and (quickest == plain or self._prefers(offloader, shares[weight], batch, threads))
+                and self._takes_batches(offloader, plain.type, weight.shape)
+                and (quickest == plain or self._prefers(offloader, shares[weight]))
             ):
-                placed.offloaded.add(weight)
-            placed.placements[weight] = plain if weight in placed.offloaded else quickest
-        return placed
+                offloaded.add(weight)
+            placements[weight] = plain if weight in offloaded else quickest
+        exact_sums = frozenset(
+            weight
+            for weight, p in placements.items()
+            if (device := offloader if weight in offloaded else p.device)
+            and self._backend(device).rough_sums
+            and p.type.block == 1
+        )
+        return WeightPlan(
+            parts=parts,
+            layer_devices=[gpu or self._machine.cpu for gpu in choice.layer_devices],
+            placements=placements,
+            adapters=[a.place(placements, parts.products, self._products) for a in self._adapters],
+            products=self._products,
+            offload_device=offloader if offloaded else None,
+            offloaded=frozenset(offloaded),
+            row_shares=self._row_shares,
+            exact_sums=exact_sums,
+            lock=self._options.use_mlock,
+        ), refusals
 
-    def _prefers(
-        self, offloader: Device, share: float, batch: int, threads: tuple[int, int]
-    ) -> bool:
-        if self._options.op_offload:
-            return True
+    def _prefers(self, offloader: Device, share: float) -> bool:
         # An accelerator has the same cores and memory to work with as the CPU's kernels.
-        return offloader.has_memory and worth_offloading(
-            share=share, batch=batch, threads=threads[0], batch_threads=threads[1]
+        return bool(self._options.op_offload) or (
+            offloader.has_memory and worth_offloading(share, self.batch, self.threads)
         )
 
-    def _wishes(self, choice: OffloadChoice) -> dict[nn.Weight, Device | None]:
+    def _wanted_devices(self, choice: OffloadChoice) -> dict[nn.Weight, Device | None]:
         parts = self._parts
-        wishes: dict[nn.Weight, Device | None] = dict.fromkeys(parts.tables)
-        wishes |= dict.fromkeys(parts.shared, next(filter(None, choice.layer_devices), None))
+        wanted: dict[nn.Weight, Device | None] = dict.fromkeys(parts.tables)
+        wanted |= dict.fromkeys(parts.shared, next(filter(None, choice.layer_devices), None))
         pairs = zip(parts.layers, choice.layer_devices, strict=True)
         for number, (layer, home) in enumerate(pairs):
             for weight in layer.weights:
                 stays = number < choice.cpu_experts and weight in parts.experts
-                wishes[weight] = None if stays else home
-        return {weight: self.overrides.get(weight.name, home) for weight, home in wishes.items()}
+                wanted[weight] = None if stays else home
+        return {weight: self.overrides.get(weight.name, home) for weight, home in wanted.items()}
 
     def _on_device(self, weight: nn.Weight, device: Device) -> Placement | None:
         tensor, shape = self._file.tensors[weight.name], weight.shape
@@ -155,15 +160,15 @@ class Placer:
         if weight.exact:
             # Touching a small tensor in the file would map its repacked neighbours in again.
             return Placement(tensor, shape, exact=True)
-        if self.products and multiplied and self.products.packs(tensor.type):
-            return Placement(tensor, shape, panel=self.products.panel)
+        if self._products and multiplied and self._products.packs(tensor.type):
+            return Placement(tensor, shape, panel=self._products.panel)
         repacks = options.repack and weight in self._parts.products
         if repacks and (layout := self._repacking(self._machine.cpu, tensor.type, shape)):
             return Placement(tensor, shape, buffer_type=layout)
         return Placement(tensor, shape, mapped=self._maps)
 
     def _attention(self, device: Device, windowed: bool) -> AttentionBackend:
-        options, types, layers = self._options, self.types, self._attending
+        options, types, layers = self._options, self._types, self._attending
         backend = self._backend(device)
         if options.flash_attn is False or any(layer.bias for layer in layers):
             return PlainAttention(*types, windowed=windowed)
@@ -177,25 +182,38 @@ class Placer:
 
     def _ask_for_flash(self, device: Device) -> bool:
         # A worker claims every operation, but most GPUs need keys and values of one type.
-        if members(device)[0].remote and self.types[0] is not self.types[1]:
+        if members(device)[0].remote and self._types[0] is not self._types[1]:
             return False
         heads = {(a.heads, a.kv_heads, (a.head_size, a.value_size)) for a in self._attending}
-        return all(probes.flashes(device, *sizes, self.types) for sizes in heads)
+        return all(probes.flashes(device, *sizes, self._types) for sizes in heads)
 
-    def keeps(self, device: Device, layer: nn.Module, *, cells: int, states: int) -> bool:
+    def keeps(
+        self, device: Device, layer: nn.Attention | nn.Recurrent, *, cells: int, states: int
+    ) -> bool:
         """Whether a GPU can hold a layer's KV cache or recurrent state."""
-        layout: list[tuple[TensorType, Shape]] = []
-        if isinstance(layer, nn.Attention):
-            # Attention on the CPU would copy the layer's whole KV cache there in each step.
-            attention = self.attention(device, False)
-            if isinstance(attention, FlashAttention) and not self._flashes(device):
-                return False
-            layout = attention.pools(layer, cells)
-        elif isinstance(layer, nn.Recurrent):
-            if self._backend(device).lacks(layer):
-                return False
-            layout = [(F32, (1 + states, layer.state_size))]
-        return all(self.stores_rows(device, *tensor) for tensor in layout)
+        attention = self.attention(device, False)
+        if isinstance(layer, nn.Recurrent):
+            runs = not self._backend(device).lacks(layer)
+        else:  # Attention on the CPU would copy the layer's whole KV cache there in each step.
+            runs = not isinstance(attention, FlashAttention) or self._flashes(device)
+        layout = cache_layout(layer, attention, cells=cells, states=states)
+        return runs and all(self._stores_rows(device, *tensor) for tensor in layout)
+
+
+def cache_layout(
+    layer: nn.Attention | nn.Recurrent, attention: AttentionBackend, *, cells: int, states: int
+) -> list[tuple[TensorType, Shape]]:
+    """The type and shape of each tensor of a layer's KV cache or recurrent states."""
+    if isinstance(layer, nn.Attention):
+        return attention.pools(layer, cells)
+    return [(F32, (1 + states, layer.state_size))]
+
+
+def _threads(machine: Machine, options: LoadOptions) -> Threads:
+    decode = options.n_threads if options.n_threads > 0 else machine.cores
+    prefill = options.n_threads_batch if options.n_threads_batch > 0 else decode
+    most = min(machine.cpus, _MAX_THREADS)
+    return Threads(min(decode, most), min(prefill, most), options.numa)
 
 
 def _may_map(file: ModelFile, machine: Machine, options: LoadOptions) -> bool:

@@ -1,29 +1,28 @@
-"""The plan that the load-time scheduler makes, and the memory use that follows from it."""
+"""The plan that the load-time scheduler makes, and the memory use that follows from it.
+
+A plan is a value: it holds no open file, connection or memory, and stays valid after they close.
+"""
 
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import nn
 from ...ggml.arena import Shape
 from ...ggml.devices import Device
 from ...ggml.tensor_parallel import TensorParallelGroup
-from ...ggml.types import F32, TensorType
+from ...ggml.types import TensorType
 from ...hookspecs.kernels import Products
 from ..attention.base import AttentionBackend
-from ..attention.paged import PagedAttentionBackend
 from ..graph.tracing import ModelSignature
 from ..loading.weights import Placement
-from ..lora import Adapter
-from ..ops.residual import Directions
-from .devices import Machine
 from .partition import ModelPartition
 
 
-class Store(NamedTuple):
-    """The declaration of one tensor of a layer's KV cache or recurrent state."""
+class TensorSpec(NamedTuple):
+    """The name, type and shape of a tensor that is yet to be allocated."""
 
     name: str
     type: TensorType
@@ -31,12 +30,11 @@ class Store(NamedTuple):
 
 
 class MemoryUsage(NamedTuple):
-    """The bytes on one device: weights, KV cache and compute buffers."""
+    """The bytes on one device. Recurrent states count as KV cache."""
 
     weights: int
     kv_cache: int
-    """The KV cache and recurrent states."""
-    working: int
+    compute_buffers: int
 
     @property
     def total(self) -> int:
@@ -46,157 +44,166 @@ class MemoryUsage(NamedTuple):
 class CacheUnits(NamedTuple):
     """The bytes of one KV page, sliding window page and recurrent state, over all layers."""
 
-    page: int
-    window_page: int
-    state: int
+    page: int = 0
+    window_page: int = 0
+    state: int = 0
+
+
+class ModelTraits(NamedTuple):
+    """The facts about a model that scheduling its requests depends on."""
+
+    architecture: str
+    config: Any
+    causal: bool
+    """If not, a sequence must run in one step, and its prefix cannot be reused."""
+    start_token: int | None = None
+    """The first token of an encoder-decoder's decoder."""
+    short_rope_limit: int = 0
+    """The longest text that takes LongRoPE's short factors, or 0 if the model has none."""
+
+    @property
+    def encodes(self) -> bool:
+        """Whether this is an encoder-decoder, whose encoder reads each prompt in one step."""
+        return self.start_token is not None
+
+    @property
+    def decoder_only(self) -> bool:
+        return self.causal and not self.encodes
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The load-time scheduler's decisions: devices, layouts, the KV cache's size and threads."""
+class WeightPlan:
+    """Each weight's device and layout."""
 
-    architecture: str
-    model: nn.Model
     parts: ModelPartition
-    signature: ModelSignature
-    machine: Machine
     layer_devices: Sequence[Device]
     """The device of each of `parts.layers`."""
     placements: Mapping[nn.Weight, Placement]
-    cache_devices: Mapping[nn.Module, Device]
-    """The device on which each attention or recurrent layer runs, and keeps its cache."""
-    attentions: Mapping[nn.Attention, AttentionBackend]
-    attention: AttentionBackend
-    """The last layer's backend. All have the same KV cache types."""
+    adapters: Sequence[Mapping[nn.Weight, Placement]]
+    """The placements of each LoRA adapter's matrices."""
     products: Products | None
+    """The kernels for the weights that are packed in panels."""
     offload_device: Device | None
     """The device that runs large batches on the `offloaded` weights, which are on the host."""
     offloaded: frozenset[nn.Weight]
     row_shares: Mapping[Device, float]
     """Each device's share of a weight that is placed `by_rows`."""
-    top: int
-    """The size of the top-k that the output's GPU can compute, or 0 if it cannot."""
-    causal: bool
-    """If not, a sequence must run in one step, and its prefix cannot be reused."""
-    context: int
-    """The most tokens in one sequence."""
-    cells: int
-    """The tokens that the KV cache holds, over all sequences."""
-    window: int
-    """The largest sliding window, if such layers have a KV pool of their own, or else 0."""
-    window_cells: int
-    parallel: int
-    """The most sequences that run together."""
-    states: int
-    """The recurrent states that the cache holds, or 0 if the model has none."""
-    cache_bytes: int
-    """The most that the prefix cache may keep, over all pools."""
-    cache_units: CacheUnits
-    batch: int
-    """The most tokens in one step."""
-    threads: int
-    batch_threads: int
+    exact_sums: frozenset[nn.Weight]
+    """The weights whose device would accumulate their products in F16, unless told not to."""
     lock: bool
+
+    @functools.cached_property
+    def all_placements(self) -> dict[nn.Weight, Placement]:
+        return {w: p for each in (self.placements, *self.adapters) for w, p in each.items()}
+
+
+@dataclass(frozen=True)
+class KVCachePlan:
+    """The devices, layout and size of the KV cache and the recurrent states."""
+
+    attention: AttentionBackend
+    """The last layer's backend. All have the same KV cache types."""
+    attentions: Mapping[nn.Attention, AttentionBackend] = field(default_factory=dict)
+    devices: Mapping[nn.Module, Device] = field(default_factory=dict)
+    """The device on which each attention or recurrent layer runs, and keeps its cache."""
+    tensors: Mapping[nn.Module, Sequence[TensorSpec]] = field(default_factory=dict)
+    cells: int = 0
+    """The tokens that it holds, over all sequences."""
+    window: int = 0
+    """The largest sliding window, if such layers have a KV pool of their own, or else 0."""
+    window_cells: int = 0
+    states: int = 0
+    """The recurrent states that it holds, or 0 if the model has none."""
+    prefix_cache_bytes: int = 0
+    """The most that the prefix cache may keep, over all pools."""
+    units: CacheUnits = field(default_factory=CacheUnits)
+
+    def cells_of(self, attention: AttentionBackend) -> int:
+        return self.window_cells if attention.windowed else self.cells
+
+
+class Threads(NamedTuple):
+    """The CPU's threads for a step of one token and for a larger one, and their NUMA strategy."""
+
+    decode: int
+    prefill: int
     numa: str | None
-    adapters: Sequence[Adapter] = ()
-    directions: Directions | None = None
-    working: Mapping[Device, int] = field(default_factory=dict)
-    """The compute buffers' bytes, which are measured only where a GPU is in use."""
+
+
+class Notes(NamedTuple):
+    """What a user is told about a plan."""
+
     reasons: Sequence[str] = ()
     warnings: Sequence[str] = ()
     remedies: Sequence[str] = ()
-    """What a user could change, should it not fit."""
+    """What they could change, should it not fit."""
 
-    @property
-    def device(self) -> Device:
-        return self.machine.cpu
+
+@dataclass(frozen=True)
+class Plan:
+    """The load-time scheduler's decisions, for a language model or a vision encoder."""
+
+    model: ModelTraits
+    signature: ModelSignature
+    weights: WeightPlan
+    kv_cache: KVCachePlan
+    cpu: Device
+    threads: Threads
+    context: int
+    """The most tokens in one sequence."""
+    batch: int
+    """The most tokens in one step."""
+    parallel: int = 1
+    """The most sequences that run together."""
+    top: int = 0
+    """The size of the top-k that the output's GPU can compute, or 0 if it cannot."""
+    compute_buffers: Mapping[Device, int] = field(default_factory=dict)
+    """Their bytes, which are measured only where a GPU is in use."""
+    notes: Notes = field(default_factory=Notes)
 
     @functools.cached_property
     def devices(self) -> list[Device]:
         """The devices in use, by preference. The CPU is always the last."""
-        holders = (p.device for p in self.placements.values())
-        used = [self.offload_device, *holders, *self.cache_devices.values()]
-        return [d for d in dict.fromkeys(used) if d and not d.is_cpu] + [self.device]
+        holders = (p.device for p in self.weights.placements.values())
+        used = [self.weights.offload_device, *holders, *self.kv_cache.devices.values()]
+        return [d for d in dict.fromkeys(used) if d and not d.is_cpu] + [self.cpu]
 
     @property
     def uses_gpus(self) -> bool:
         return any(device.has_memory for device in self.devices)
 
-    @functools.cached_property
-    def short_rope_limit(self) -> int:
-        """The longest text that takes LongRoPE's short factors, or 0 if the model has none."""
-        ropes = self.model.layers_of(nn.LongRope)
-        return max(
-            (rope.trained_context for rope in ropes if rope.rope_factors_long.weight), default=0
-        )
+    @property
+    def tensor_parallel(self) -> bool:
+        return any(isinstance(device, TensorParallelGroup) for device in self.devices)
 
     @property
-    def encodes(self) -> bool:
-        """Whether this is an encoder-decoder, whose encoder reads each prompt in one step."""
-        return self.model.start_token is not None
-
-    @property
-    def invariant(self) -> bool:
-        """Whether results are batch-invariant, which they are if all runs on our own kernels."""
-        weights = self.parts.products
-        own = all(isinstance(one, PagedAttentionBackend) for one in self.attentions.values())
-        plain = any(isinstance(module, nn.HeadLinear) for module in self.parts.paths) or any(
-            len(weight.shape) > 2 or weight not in weights
-            for adapter in self.adapters
-            for weight in adapter.terms
-        )
-        return own and not plain and all(self.placements[weight].panel for weight in weights)
-
-    @functools.cached_property
-    def all_placements(self) -> dict[nn.Weight, Placement]:
-        """The placements of the model's weights and of its LoRA adapters'."""
-        each = (self.placements, *(self.placements_of(adapter) for adapter in self.adapters))
-        return {weight: p for placements in each for weight, p in placements.items()}
-
-    def placements_of(self, adapter: Adapter) -> dict[nn.Weight, Placement]:
-        return adapter.place(self.placements, self.parts.products, self.products)
-
-    def cells_of(self, attention: AttentionBackend) -> int:
-        return self.window_cells if attention.windowed else self.cells
-
-    @functools.cached_property
-    def stores(self) -> dict[nn.Module, list[Store]]:
-        stores = {}
-        for layer in self.cache_devices:
-            if isinstance(layer, nn.Attention):
-                layout = self.attentions[layer].pools(layer, self.cells_of(self.attentions[layer]))
-            elif isinstance(layer, nn.Recurrent):
-                layout = [(F32, (1 + self.states, layer.state_size))]
-            path = self.parts.paths[layer]
-            stores[layer] = [Store(f"{path}{n}", *one) for n, one in enumerate(layout)]
-        return stores
+    def continues_text(self) -> bool:
+        return self.model.decoder_only and "logits" in self.signature.shapes
 
     def usage(self) -> dict[Device, MemoryUsage]:
         """The memory use of each physical device, and so of a tensor-parallel group's members."""
-        weights, kv_cache, working = Counter[Device](), Counter[Device](), Counter[Device]()
-        for p in dict.fromkeys(self.all_placements.values()):
-            store = Store(p.tensor.name, p.type, p.stored_shape)
-            shares = self.row_shares if p.by_rows else _shares(p.device or self.device, store)
-            weights.update(_divided(store, shares))
-        for layer, stores in self.stores.items():
-            for store in stores:
-                kv_cache.update(_divided(store, _shares(self.cache_devices[layer], store)))
-        for device, size in self.working.items():
-            working.update(dict.fromkeys(members(device), size))
-        devices = [*self.machine.gpus, self.device]
-        usage = {d: MemoryUsage(weights[d], kv_cache[d], working[d]) for d in devices}
-        return {device: used for device, used in usage.items() if used.total}
+        weights, kv_cache, buffers = Counter[Device](), Counter[Device](), Counter[Device]()
+        for p in dict.fromkeys(self.weights.all_placements.values()):
+            spec = TensorSpec(p.tensor.name, p.type, p.stored_shape)
+            rows = self.weights.row_shares if p.by_rows else {}
+            weights.update(_bytes_by_device(spec, p.device or self.cpu, rows))
+        for layer, specs in self.kv_cache.tensors.items():
+            for spec in specs:
+                kv_cache.update(_bytes_by_device(spec, self.kv_cache.devices[layer], {}))
+        for device, size in self.compute_buffers.items():
+            buffers.update(dict.fromkeys(members(device), size))
+        devices = sorted(weights + kv_cache + buffers, key=lambda device: device.is_cpu)
+        return {d: MemoryUsage(weights[d], kv_cache[d], buffers[d]) for d in devices}
 
     def where(self) -> str:
         """A short description of the devices, for the log."""
-        if self.devices == [self.device]:
-            return self.device.name
-        counts = Counter(self.layer_devices)
+        if self.devices == [self.cpu]:
+            return self.cpu.name
+        counts, placements = Counter(self.weights.layer_devices), self.weights.placements
         places = [f"{d.name} ({n} layer{'s' * (n > 1)})" for d, n in counts.items()]
-        if self.device not in counts and any(
-            not self.placements[w].device for w in self.parts.products
-        ):
-            places.append(f"{self.device.name} (some weights)")
+        on_host = any(not placements[weight].device for weight in self.weights.parts.products)
+        if on_host and self.cpu not in counts:
+            places.append(f"{self.cpu.name} (some weights)")
         places += [d.name for d in self.devices[:-1] if d not in counts]
         return ", ".join(places)
 
@@ -205,11 +212,10 @@ def members(device: Device) -> tuple[Device, ...]:
     return device.members if isinstance(device, TensorParallelGroup) else (device,)
 
 
-def _shares(device: Device, store: Store) -> Mapping[Device, float]:
-    if isinstance(device, TensorParallelGroup) and (cut := device.cuts.get(store.name)):
-        return {d: size / sum(cut.sizes) for d, size in zip(device.members, cut.sizes, strict=True)}
-    return dict.fromkeys(members(device), 1)
-
-
-def _divided(store: Store, shares: Mapping[Device, float]) -> dict[Device, int]:
-    return {d: round(share * store.type.nbytes(store.shape)) for d, share in shares.items()}
+def _bytes_by_device(
+    spec: TensorSpec, device: Device, row_shares: Mapping[Device, float]
+) -> dict[Device, int]:
+    shares = row_shares or dict.fromkeys(members(device), 1)
+    if isinstance(device, TensorParallelGroup) and (cut := device.cuts.get(spec.name)):
+        shares = {d: n / sum(cut.sizes) for d, n in zip(device.members, cut.sizes, strict=True)}
+    return {d: round(share * spec.type.nbytes(spec.shape)) for d, share in shares.items()}

@@ -12,17 +12,15 @@ from ...ggml.devices import Device
 from ...memory import PAGE_SIZE
 from ...modelfile import ModelFile
 from ..attention.base import BLOCK, whole_blocks
+from ..definition import ModelDefinition
 from ..graph.tracing import trace_signature
 from ..loading.model_loader import architecture_name
-from ..lora import read_adapters
-from ..ops.residual import read_control_vectors
 from .auto_fit import LayerSize, OffloadChoice
 from .devices import Machine
 from .partition import batch_shares, divide
-from .placement import Placed, Placer
-from .plan import CacheUnits, Plan, members
+from .placement import Placer, cache_layout
+from .plan import CacheUnits, KVCachePlan, ModelTraits, Notes, Plan, TensorSpec, WeightPlan, members
 
-_MAX_THREADS = 512  # ggml's limit.
 _MIN_FITTED_CONTEXT = 4096
 # A GPU's KV cache is allocated whole at load, so by default sequences share no more than this.
 _MAX_SHARED_GPU_CELLS = 32768
@@ -31,6 +29,7 @@ _MIN_KEPT_STATES, _MAX_KEPT_STATES = 4, 256
 _KEPT_WINDOWS = 2
 _MIN_PAGE_BYTES = 1 << 14  # A cached page counts as this much, for its bookkeeping.
 _TOP = 128
+_Stateful = nn.Attention | nn.Recurrent
 
 
 class PlanBuilder:
@@ -38,34 +37,37 @@ class PlanBuilder:
 
     def __init__(
         self,
-        model: nn.Model,
+        definition: ModelDefinition,
         file: ModelFile,
         machine: Machine,
         options: LoadOptions,
         *,
         row_shares: Mapping[Device, float],
     ) -> None:
-        self._model, self._file, self._machine, self._options = model, file, machine, options
-        self._row_shares = row_shares
+        model = self._model = definition.model
+        self._file, self._machine, self._options = file, machine, options
         self.parts, self.signature = divide(model), trace_signature(model)
-        self._adapters = read_adapters(model, file, options)
-        self._directions = read_control_vectors(model, options)
-        self._placer = Placer(file, self.parts, machine, options, row_shares=row_shares)
-        self._batch = min(options.n_batch, options.n_ubatch)
-        self._offload_device = self._placer.offload_device(self._batch)
+        self._placer = Placer(
+            file, self.parts, machine, options, row_shares=row_shares, adapters=definition.adapters
+        )
+        self._offload_device = self._placer.offload_device()
         self._shares = batch_shares(model, self.signature.result) if self._offload_device else {}
-        self.most_threads = min(machine.cpus, _MAX_THREADS)
-        self._threads = self._thread_count(options.n_threads, machine.cores)
-        self._batch_threads = self._thread_count(options.n_threads_batch, self._threads)
         attending = model.layers_of(nn.Attention)
-        self._causal = all(layer.causal or layer.sees for layer in attending)
+        ropes = [rope for rope in model.layers_of(nn.LongRope) if rope.rope_factors_long.weight]
+        self._traits = ModelTraits(
+            architecture_name(file),
+            model.config,
+            causal=all(layer.causal or layer.sees for layer in attending),
+            start_token=model.start_token,
+            short_rope_limit=max((rope.trained_context for rope in ropes), default=0),
+        )
         self._own_context = int(model.config.context_length)
-        if model.start_token is not None:  # The decoder's tokens follow the encoder's.
+        if self._traits.encodes:  # The decoder's tokens follow the encoder's.
             self._own_context *= 2
         self._state_bytes = _state_bytes(model.layers_of(nn.Recurrent))
         self._window = max((layer.window for layer in attending), default=0)
         # A recurrent model resumes only from cached states, which sliding windows do not follow.
-        whole = options.swa_full or self._state_bytes or not self._causal
+        whole = options.swa_full or self._state_bytes or not self._traits.causal
         if whole or self._window >= (options.n_ctx or self._own_context):
             self._window = 0
         self._window_bytes = self._bytes_per_token(attending, windowed=True)
@@ -106,82 +108,79 @@ class PlanBuilder:
         return wanted, least
 
     def _plan(self, choice: OffloadChoice) -> Plan:
-        options, cpu, placer = self._options, self._machine.cpu, self._placer
+        options, signature = self._options, self.signature
         offloader = self._offload_device if choice.op_offload else None
-        threads = self._threads, self._batch_threads
-        placed = placer.place(choice, offloader, self._shares, batch=self._batch, threads=threads)
-        cache_devices: dict[nn.Module, Device] = {}
-        for layer, home in zip(self.parts.layers, choice.layer_devices, strict=True):
-            for module in layer.stateful:
-                cache_devices[module] = cpu
-                if home and options.offload_kqv and self._keeps(home, module, choice.cells):
-                    cache_devices[module] = home
-                elif home and options.offload_kqv:
-                    refusal = (
-                        f"{home.name} cannot hold a KV cache of this size and type, or attend to it"
-                        if isinstance(module, nn.Attention)
-                        else f"{home.name} cannot use a recurrent state of this size"
-                    )
-                    placed.refusals[f"{refusal}, so it stays on the CPU."] = None
-        attentions = {
-            layer: placer.attention(device, bool(self._window and layer.window))
-            for layer, device in cache_devices.items()
-            if isinstance(layer, nn.Attention)
-        }
-        on_host = {p.tensor.name: p.tensor for p in placed.placements.values() if not p.device}
-        context, cells = self._context(
-            choice, cache_devices, self._room(t.nbytes for t in on_host.values())
-        )
-        layer_devices = [home or cpu for home in choice.layer_devices]
-        signature = self.signature
-        if len(members(layer_devices[-1])) > 1:  # ggml cannot read a partial sum.
+        weights, refusals = self._placer.place(choice, offloader, self._shares)
+        cache_devices = self._cache_devices(choice, refusals)
+        on_host = {p.tensor.name: p.tensor for p in weights.placements.values() if not p.device}
+        room = self._room(tensor.nbytes for tensor in on_host.values())
+        context, cells = self._context(choice, cache_devices, room)
+        if len(members(weights.layer_devices[-1])) > 1:  # ggml cannot read a partial sum.
             signature = dataclasses.replace(signature, shapes=signature.final_shapes)
         fewer = (
             f"Memory has room for {self._parallel} of {options.n_parallel} requests at a time. "
             "Set their number with -np."
         )
+        reasons = [fewer] if self._parallel < options.n_parallel else []
         return Plan(
-            architecture=architecture_name(self._file),
-            model=self._model,
-            parts=self.parts,
+            model=self._traits,
             signature=signature,
-            machine=self._machine,
-            layer_devices=layer_devices,
-            placements=placed.placements,
-            cache_devices=cache_devices,
-            attentions=attentions,
-            attention=[placer.attention(cpu, False), *attentions.values()][-1],
-            products=placer.products,
-            offload_device=offloader if placed.offloaded else None,
-            offloaded=frozenset(placed.offloaded),
-            row_shares=self._row_shares,
-            top=_TOP if self._finds_top(layer_devices[-1], placed) else 0,
-            causal=self._causal,
+            weights=weights,
+            kv_cache=self._kv_cache(cache_devices, cells),
+            cpu=self._machine.cpu,
+            threads=self._placer.threads,
             context=min(context, signature.limits.get("positions", context)),
-            cells=self._whole(cells),
+            batch=self._placer.batch,
+            parallel=self._parallel,
+            top=_TOP if self._finds_top(weights) else 0,
+            notes=Notes(reasons, warnings=list(dict.fromkeys(refusals))),
+        )
+
+    def _cache_devices(self, choice: OffloadChoice, refusals: list[str]) -> dict[_Stateful, Device]:
+        """A layer's cache goes to the layer's GPU. If that cannot have it, `refusals` says so."""
+        devices = {}
+        for layer, gpu in zip(self.parts.layers, choice.layer_devices, strict=True):
+            for module in layer.stateful:
+                devices[module] = self._machine.cpu
+                if gpu and self._options.offload_kqv and self._keeps(gpu, module, choice.cells):
+                    devices[module] = gpu
+                elif gpu and self._options.offload_kqv:
+                    cause = (
+                        "cannot hold a KV cache of this size and type, or attend to it"
+                        if isinstance(module, nn.Attention)
+                        else "cannot use a recurrent state of this size"
+                    )
+                    refusals.append(f"{gpu.name} {cause}, so it stays on the CPU.")
+        return devices
+
+    def _kv_cache(self, devices: Mapping[_Stateful, Device], cells: int) -> KVCachePlan:
+        attentions, tensors = {}, dict[nn.Module, list[TensorSpec]]()
+        for layer, device in devices.items():
+            attention = self._placer.attention(device, self._is_windowed(layer))
+            if isinstance(layer, nn.Attention):
+                attentions[layer] = attention
+            own = self._layer_cells(layer, cells)
+            layout = enumerate(cache_layout(layer, attention, cells=own, states=self._states))
+            tensors[layer] = [TensorSpec(f"{self.parts.paths[layer]}{n}", *t) for n, t in layout]
+        return KVCachePlan(
+            attention=[self._placer.attention(self._machine.cpu, False), *attentions.values()][-1],
+            attentions=attentions,
+            devices=dict(devices.items()),
+            tensors=tensors,
+            cells=self._main_cells(cells),
             window=self._window,
             window_cells=self._window_cells(cells, self._parallel),
-            parallel=self._parallel,
             states=self._states,
-            cache_bytes=options.cache_ram << 20,
-            cache_units=CacheUnits(
+            prefix_cache_bytes=self._options.cache_ram << 20,
+            units=CacheUnits(
                 page=max(_MIN_PAGE_BYTES, PAGE_SIZE * self._bytes_per_token(attentions)),
                 window_page=PAGE_SIZE * self._window_bytes,
                 state=self._state_bytes,
             ),
-            batch=self._batch,
-            threads=self._threads,
-            batch_threads=self._batch_threads,
-            lock=options.use_mlock,
-            numa=options.numa,
-            adapters=self._adapters,
-            directions=self._directions,
-            reasons=[fewer] if self._parallel < options.n_parallel else [],
-            warnings=list(placed.refusals),
         )
 
     def _context(
-        self, choice: OffloadChoice, cache_devices: Mapping[nn.Module, Device], room: float
+        self, choice: OffloadChoice, cache_devices: Mapping[_Stateful, Device], room: float
     ) -> tuple[int, int]:
         """The context size of one sequence, and the KV cells of all together.
 
@@ -207,7 +206,7 @@ class PlanBuilder:
         free = self._machine.free
         return math.inf if free is None else 0.8 * (free - sum(weights))
 
-    def _cells_within(self, room: float, layers: list[nn.Module]) -> int:
+    def _cells_within(self, room: float, layers: list[_Stateful]) -> int:
         """The most tokens for which these layers' pages, sliding windows and states have room."""
         room -= self._states * _state_bytes(layers)
         whole, windowed = (self._bytes_per_token(layers, windowed=w) for w in (False, True))
@@ -237,19 +236,22 @@ class PlanBuilder:
         kept = min(_MAX_KEPT_STATES, (self._options.cache_ram << 20) / size, fitting)
         return 2 * self._parallel + int(kept)
 
-    def _finds_top(self, output: Device, placed: Placed) -> bool:
-        size = self._model.config.vocab_size
+    def _finds_top(self, weights: WeightPlan) -> bool:
+        size, output = self._model.config.vocab_size, weights.layer_devices[-1]
         if self.signature.result != "logits" or size <= _TOP or output not in self._machine.gpus:
             return False
         if output.remote:  # It claims every operation, and some GPUs lack this one.
             return False
-        moved = any(placed.placements[w].device != output for w in self.parts.layers[-1].weights)
+        moved = any(weights.placements[w].device != output for w in self.parts.layers[-1].weights)
         return not moved and probes.finds_top(output, _TOP, size)
 
-    def _keeps(self, gpu: Device, module: nn.Module, cells: int) -> bool:
-        windowed = self._is_windowed(module)
-        cells = self._window_cells(cells, self._parallel) if windowed else self._whole(cells)
+    def _keeps(self, gpu: Device, module: _Stateful, cells: int) -> bool:
+        cells = self._layer_cells(module, cells)
         return self._placer.keeps(gpu, module, cells=cells, states=self._states)
+
+    def _layer_cells(self, module: nn.Module, cells: int) -> int:
+        windowed = self._is_windowed(module)
+        return self._window_cells(cells, self._parallel) if windowed else self._main_cells(cells)
 
     def _is_windowed(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Attention) and bool(self._window and module.window)
@@ -257,10 +259,10 @@ class PlanBuilder:
     def _window_cells(self, cells: int, parallel: int) -> int:
         """Cells for each running sequence's sliding window, one batch, and the prefix cache."""
         windows = (parallel + _KEPT_WINDOWS) * (self._window + 3 * PAGE_SIZE)
-        return whole_blocks(min(cells, windows + self._batch)) if self._window else 0
+        return whole_blocks(min(cells, windows + self._placer.batch)) if self._window else 0
 
-    def _whole(self, cells: int) -> int:
-        return whole_blocks(cells if self._causal else max(cells, _MIN_ENCODER_CELLS))
+    def _main_cells(self, cells: int) -> int:
+        return whole_blocks(cells if self._traits.causal else max(cells, _MIN_ENCODER_CELLS))
 
     def _bytes_per_token(self, layers: Iterable[nn.Module], *, windowed: bool = False) -> int:
         """A token's KV bytes in the main pool, or else in the sliding window pool."""
@@ -270,9 +272,6 @@ class PlanBuilder:
             for module in layers
             if isinstance(module, nn.Attention) and self._is_windowed(module) == windowed
         )
-
-    def _thread_count(self, asked: int, default: int) -> int:
-        return min(asked if asked > 0 else default, self.most_threads)
 
 
 def _state_bytes(layers: Iterable[nn.Module]) -> int:

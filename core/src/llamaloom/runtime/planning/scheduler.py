@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
-from ... import nn
 from ...config.options import LoadOptions
 from ...errors import (
     ComputeError,
@@ -23,14 +23,25 @@ from ...ggml.tensor_parallel import make_tensor_parallel_group
 from ...hookspecs import Tokenizer
 from ...modelfile import ModelFile, Vocabulary
 from ...plugins import Plugins
+from ..definition import ModelDefinition
 from ..loading.model_loader import bind_model, blaming
+from ..lora import read_adapters
+from ..ops.residual import read_control_vectors
 from .auto_fit import Fitter, OffloadChoice, headroom
 from .devices import Machine, open_machine
 from .memory_estimate import Measurement, measure
 from .option_warnings import idle_options, remedies
-from .plan import Plan, members
+from .plan import Notes, Plan, members
 from .plan_builder import PlanBuilder
 from .tensor_parallel import cut_tensors
+
+
+class PlannedModel(NamedTuple):
+    """All that a runner loads a file with: a plan, and the live objects that it was made for."""
+
+    definition: ModelDefinition
+    machine: Machine
+    plan: Plan
 
 
 def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -> Tokenizer:
@@ -51,25 +62,29 @@ def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -
 
 def make_plan(
     file: ModelFile, plugins: Plugins, options: LoadOptions, *, must_fit: bool = True
-) -> Plan:
-    """Plan for this machine as it is. Close the plan's `machine` after use, as a runner does."""
+) -> PlannedModel:
+    """Plan for this machine as it is. Close the `machine` after use, as a runner does."""
     model = bind_model(file, plugins, options.config_overrides())
+    adapters, directions = read_adapters(model, file, options), read_control_vectors(model, options)
+    definition = ModelDefinition(model, adapters, directions)
     machine = open_machine(plugins, options)
     try:
         with blaming(file):
-            plan = schedule(model, file, machine, options, measure)
-        for message in (*machine.problems, *plan.warnings):
+            plan = schedule(
+                definition, file, machine, options, lambda plan: measure(definition, machine, plan)
+            )
+        for message in (*machine.problems, *plan.notes.warnings):
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
         if must_fit:
-            check_fit(plan)
+            check_fit(plan, machine)
     except BaseException:
         machine.close()
         raise
-    return plan
+    return PlannedModel(definition, machine, plan)
 
 
 def schedule(
-    model: nn.Model,
+    definition: ModelDefinition,
     file: ModelFile,
     machine: Machine,
     options: LoadOptions,
@@ -80,16 +95,16 @@ def schedule(
     mode = options.split_mode if len(shares) > 1 else "layer"
     portions = _portions(shares, machine) if mode in ("row", "tensor") else {}
     builder = PlanBuilder(
-        model, file, machine, options, row_shares=portions if mode == "row" else {}
+        definition, file, machine, options, row_shares=portions if mode == "row" else {}
     )
     if not shares:
         plan = builder.plan(OffloadChoice((None,) * len(builder.parts.layers), 0, 0))
         unwanted = options.n_gpu_layers == 0 or options.device
         reasons = ["No GPU was asked for." if unwanted else "No installed backend has a GPU."]
-        if machine.accelerator and not plan.offloaded:
+        if machine.accelerator and not plan.weights.offloaded:
             reasons.append(f"{machine.accelerator.name} takes batches only with --op-offload on.")
-        said = idle_options(plan, file, options)
-        return dataclasses.replace(plan, reasons=[*reasons, *plan.reasons], warnings=said)
+        said = list(idle_options(plan, file, machine, options))
+        return dataclasses.replace(plan, notes=Notes([*reasons, *plan.notes.reasons], said))
 
     layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
     if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
@@ -99,7 +114,7 @@ def schedule(
     elif mode == "tensor":
         _check_tensor_options(options, whole=(layers or 0) >= len(builder.parts.layers))
         paths, result = builder.parts.paths, builder.signature.result
-        cuts = cut_tensors(model, file, paths, list(portions.values()), result=result)
+        cuts = cut_tensors(definition.model, file, paths, list(portions.values()), result=result)
         shares = {make_tensor_parallel_group(tuple(portions), cuts): 1}
 
     @functools.cache
@@ -113,40 +128,41 @@ def schedule(
         shares,
         options,
         stored=lambda c: {d: used.total for d, used in builder.plan(c).usage().items()},
-        working=lambda c: {m: n for d, n in measured(c).working.items() for m in members(d)},
+        buffers=lambda c: {
+            m: n for d, n in measured(c).compute_buffers.items() for m in members(d)
+        },
     )
     wanted, least = builder.cells_on(list(shares))
     choice, reasons = fitter.choose(wanted=wanted, least=least, layers=layers)
-    plan, (working, fallbacks) = builder.plan(choice), measured(choice)
+    plan, (buffers, fallbacks) = builder.plan(choice), measured(choice)
     lacking = [f"{d.name} lacks the operation {name}, which falls back" for d, name in fallbacks]
-    if mode == "tensor" and (causes := [*lacking, *plan.warnings]):
+    if mode == "tensor" and (causes := [*lacking, *plan.notes.warnings]):
         raise UnsupportedError(f"--split-mode tensor is not supported here. {causes[0]}")
-    said = [*plan.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
+    said = [*plan.notes.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
     if mode != options.split_mode != "none" and options.split_mode != "layer":
         said.append(f"--split-mode {options.split_mode} has no effect with one device.")
-    said += idle_options(plan, file, options)
-    reasons = [*_explain(layers, len(plan.layer_devices), shares, machine, options), *reasons]
-    ways = list(remedies(plan, options))
-    return dataclasses.replace(plan, working=working, reasons=reasons, warnings=said, remedies=ways)
+    said += idle_options(plan, file, machine, options)
+    reasons = [*_explain(layers, len(choice.layer_devices), shares, machine, options), *reasons]
+    notes = Notes(reasons, said, list(remedies(plan, options)))
+    return dataclasses.replace(plan, compute_buffers=buffers, notes=notes)
 
 
-def check_fit(plan: Plan) -> None:
+def check_fit(plan: Plan, machine: Machine) -> None:
     """Refuse a plan that is sure to run out of memory."""
-    machine = plan.machine
     short = [
         f"{gpu.name} ({gpu.description}) needs {_mib(used.total)} MiB (weights "
         f"{_mib(used.weights)}, KV cache {_mib(used.kv_cache)}, compute buffers "
-        f"{_mib(used.working)}) and has {_mib(machine.gpus[gpu].free)} MiB free"
+        f"{_mib(used.compute_buffers)}) and has {_mib(machine.gpus[gpu].free)} MiB free"
         for gpu, used in plan.usage().items()
         if gpu in machine.gpus and used.total > machine.gpus[gpu].free
     ]
     if short:
         raise ComputeError(
-            f"The model does not fit: {'; '.join(short)}. You can {', '.join(plan.remedies)}, or "
-            "use a smaller quantization."
+            f"The model does not fit: {'; '.join(short)}. "
+            f"You can {', '.join(plan.notes.remedies)}, or use a smaller quantization."
         )
     # Mapped weights are read again when evicted, and the KV cache costs only what is used.
-    held = (p for p in set(plan.placements.values()) if not (p.device or p.mapped))
+    held = (p for p in set(plan.weights.placements.values()) if not (p.device or p.mapped))
     needed = sum(p.type.nbytes(p.stored_shape) for p in held)
     if machine.free is not None and needed > machine.free + machine.swap:
         raise ComputeError(

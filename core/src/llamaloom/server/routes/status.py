@@ -161,7 +161,7 @@ def _describe(ctx: RequestContext, entry: ModelEntry) -> dict[str, Any]:
 
 def _as_in_ollama(entry: ModelEntry) -> dict[str, Any]:
     name, served = entry.spec.name, entry.served
-    details = {"format": "gguf", "family": served.plan.architecture if served else ""}
+    details = {"format": "gguf", "family": served.plan.model.architecture if served else ""}
     able = ["embedding" if served and not served.generates else "completion"]
     able += ["multimodal"] if served and served.model.vision_encoder else []
     return {"name": name, "model": name, "type": "model", "capabilities": able, "details": details}

@@ -50,7 +50,7 @@ def run_test(
     """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
     model.require("logits")
-    if model.runner.plan.encodes:
+    if model.runner.plan.model.encodes:
         raise UnsupportedError(
             "bench times one stack of layers, and this model has two. Use batched-bench."
         )
@@ -72,21 +72,21 @@ def run_test(
 
     plan, tensors = model.runner.plan, model.file.tensors.values()
     return {
-        "cpu_info": plan.device.description,
+        "cpu_info": plan.cpu.description,
         "gpu_info": ", ".join(gpu.description for gpu in plan.usage() if not gpu.is_cpu),
         "backends": ",".join(device.name for device in plan.devices[:-1] or plan.devices),
-        "n_gpu_layers": sum(not home.is_cpu for home in plan.layer_devices),
+        "n_gpu_layers": sum(not home.is_cpu for home in plan.weights.layer_devices),
         "model_filename": str(model.file.path),
-        "model_type": f"{plan.architecture} {_file_type(model)}".strip(),
+        "model_type": f"{plan.model.architecture} {_file_type(model)}".strip(),
         "model_size": sum(tensor.nbytes for tensor in tensors),
         "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "n_ubatch": plan.batch,
-        "n_threads": plan.batch_threads if test.prompt > 1 else plan.threads,
-        "flash_attn": not isinstance(plan.attention, PlainAttention),
-        "type_k": plan.attention.key_type.name.lower(),
-        "type_v": plan.attention.value_type.name.lower(),
-        "own_products": any(placement.panel for placement in plan.placements.values()),
-        "own_attention": isinstance(plan.attention, PagedAttentionBackend),
+        "n_threads": plan.threads.prefill if test.prompt > 1 else plan.threads.decode,
+        "flash_attn": not isinstance(plan.kv_cache.attention, PlainAttention),
+        "type_k": plan.kv_cache.attention.key_type.name.lower(),
+        "type_v": plan.kv_cache.attention.value_type.name.lower(),
+        "own_products": any(placement.panel for placement in plan.weights.placements.values()),
+        "own_attention": isinstance(plan.kv_cache.attention, PagedAttentionBackend),
         "test": test.name,
         "n_prompt": test.prompt,
         "n_gen": test.generate,

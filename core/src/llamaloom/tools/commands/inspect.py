@@ -19,7 +19,7 @@ from ...modelfile.damage import find_damage
 from ...plugins import installed_plugins
 from ...runtime.planning.memory_estimate import measure
 from ...runtime.planning.plan import Plan
-from ...runtime.planning.scheduler import make_plan
+from ...runtime.planning.scheduler import PlannedModel, make_plan
 
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -64,7 +64,7 @@ def inspect(
     with ModelFile(find_model(model, progress=progress), overrides=settings.kv_overrides) as file:
         memory = reason = None
         try:
-            memory = _memory(measured_plan(file, settings))
+            memory = _memory(measured_plan(file, settings).plan)
         except LlamaloomError as error:
             reason = str(error)
         tensors = [
@@ -85,16 +85,17 @@ def inspect(
         )
 
 
-def measured_plan(file: ModelFile, options: LoadOptions) -> Plan:
-    """Only to look at: it may not fit, and its machine is closed."""
-    plan = make_plan(file, installed_plugins().pinned(options.plugins), options, must_fit=False)
-    with contextlib.closing(plan.machine):
-        return plan if plan.working else dataclasses.replace(plan, working=measure(plan).working)
+def measured_plan(file: ModelFile, options: LoadOptions) -> PlannedModel:
+    """A plan with its compute buffers measured. It may not fit, and its machine is closed."""
+    planned = make_plan(file, installed_plugins().pinned(options.plugins), options, must_fit=False)
+    with contextlib.closing(planned.machine):
+        sizes = planned.plan.compute_buffers or measure(*planned).compute_buffers
+    return planned._replace(plan=dataclasses.replace(planned.plan, compute_buffers=sizes))
 
 
 def _memory(plan: Plan) -> Memory:
     weights, context, working = map(sum, zip(*plan.usage().values(), strict=True))
-    return Memory(weights, context, working, weights + context + working, plan.cells)
+    return Memory(weights, context, working, weights + context + working, plan.kv_cache.cells)
 
 
 def _plain(value: Any) -> Any:
