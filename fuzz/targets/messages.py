@@ -7,9 +7,9 @@ from typing import Any
 
 import pydantic
 
-from llamaloom.chat.named_templates import FORMATS
 from llamaloom.config.chat import ChatOptions
 from llamaloom.plugins import installed_plugins
+from llamaloom_chat_formats.templates import ChatML, Llama2
 
 from ._chats import MESSAGES, TOOLS, chat
 from ._values import edited
@@ -17,8 +17,8 @@ from ._values import edited
 MAX_BYTES = 32
 _NAMES = installed_plugins().chat_formats.names
 _TEMPLATES = [
-    FORMATS["chatml"][0],
-    FORMATS["llama-2"][0],
+    ChatML.source,
+    Llama2.source,
     "<think>{{ [tools, messages] | tojson }}",
 ]
 _KEYS = """role content type text tool_calls function_call function name arguments id tool_call_id

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from jinja2.filters import FILTERS
 
-from llamaloom.chat.named_templates import FORMATS
 from llamaloom.config.chat import ChatOptions
 from llamaloom.templating import limits
+from llamaloom_chat_formats.templates import ChatML, Llama2
 
 from ._chats import MESSAGES, TOOLS, chat
 
@@ -29,7 +29,7 @@ _SEEDS = [
 
 def seeds(folder: Path) -> Iterator[bytes]:
     limits._MAX_SECONDS = 1  # So that endless loops take less of the run.
-    return (seed.encode() for seed in {*_SEEDS, FORMATS["chatml"][0], FORMATS["llama-2"][0]})
+    return (seed.encode() for seed in {*_SEEDS, ChatML.source, Llama2.source})
 
 
 def run(data: bytes, folder: Path) -> None:

@@ -133,7 +133,7 @@ def _options():
 
 
 def _commands():
-    for name in cli._COMMANDS:
+    for name in cli.COMMANDS:
         for action in command_parser(name)._actions:
             count = "" if action.nargs == 0 else f"={action.nargs or 1}"
             for flag in action.option_strings or [action.dest.upper()]:
@@ -141,8 +141,8 @@ def _commands():
 
 
 def _routes():
-    for module in app._ROUTES:  # With the second names, which the document leaves out.
-        for route in module.router.routes:
+    for router in app.ROUTERS:  # With the second names, which the document leaves out.
+        for route in router.routes:
             yield from ((f"route {route.path}", method) for method in route.methods)
     document = app.Server(ServerOptions(), ModelRegistry([], budget=None)).app.openapi()
     for path, methods in document["paths"].items():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
 
-LLAMALOOM_CONTRACT = 1
+LLAMALOOM_CONTRACT = 2
 
 
 @hookimpl
@@ -16,3 +16,11 @@ def llamaloom_architectures() -> Iterator[Spec]:
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             yield Spec(module.name.replace("_", "-"), f"{__name__}.{module.name}:Model")
+
+
+@hookimpl
+def llamaloom_quant_rules() -> Iterator[Spec]:
+    yield Spec("falcon", f"{__name__}._quant_rules:Falcon")
+    yield Spec("llama", f"{__name__}._quant_rules:Llama")
+    for name in "deci", "olmo", "qwen2":  # A file can be quantized even if no plugin runs it.
+        yield Spec(name, f"{__name__}._quant_rules:EightyLayers")

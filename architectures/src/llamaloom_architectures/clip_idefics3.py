@@ -52,6 +52,7 @@ class Model(_vit.Encoder):
     projector_type = "idefics3"
     placeholders = ("<image>",)
     hf_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+    hf_text_defaults: ClassVar = {"model_type": "llama"}
     hf_names: ClassVar = {**_vit.NAMES, "mm.model.fc": "projector.modality_projection.proj"}
 
     def __init__(self, c: Config) -> None:

@@ -1,10 +1,10 @@
-"""Tokenizers, each named by the `tokenizer.ggml.model` that it reads."""
+"""Tokenizers, each named by the `tokenizer.ggml.model` that it reads, and their conversion."""
 
 from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
 
-LLAMALOOM_CONTRACT = 1
+LLAMALOOM_CONTRACT = 2
 
 
 @hookimpl
@@ -15,3 +15,8 @@ def llamaloom_tokenizers() -> Iterator[Spec]:
     yield Spec("llama", f"{__name__}.sentencepiece:SentencePieceTokenizer")
     yield Spec("rwkv", f"{__name__}.rwkv:RwkvTokenizer")
     yield Spec("t5", f"{__name__}.unigram:UnigramTokenizer")
+
+
+@hookimpl
+def llamaloom_tokenizer_converters() -> Iterator[Spec]:
+    yield Spec("transformers", f"{__name__}.conversion:TransformersConverter")

@@ -22,6 +22,7 @@ def with_companions(
     `access` is a hub's `token`, `offline` and `progress`.
     """
     found: dict[str, Any] = {}
+    access["plugins"] = options.plugins
     if isinstance(options.draft_model, str):
         found["draft_model"] = str(find_model(options.draft_model, **access))
     if options.encoder_path() is None and options.mmproj_auto and source is not None:

@@ -85,11 +85,11 @@ def with_environment(options: Settings, sampling: Settings) -> tuple[Settings, S
 def make_model_spec(
     names: Sequence[str],
     source: str,
-    find: Callable[[], Path],
+    find: Callable[..., Path],
     options: Settings,
     sampling: Settings,
 ) -> ModelSpec:
-    """Everything is checked now, as far as that needs no model."""
+    """Everything is checked now, as far as that needs no model. `find` is given the pins."""
     load = validate(EngineOptions, _among(EngineOptions, options))
     serving = validate(ServingOptions, _among(ServingOptions, options))
     chatting = validate(TemplateOptions, _among(TemplateOptions, options))
@@ -101,7 +101,7 @@ def make_model_spec(
     return ModelSpec(
         names=tuple(dict.fromkeys(filter(None, (*names, *serving.alias)))) or (source,),
         source=source,
-        find=find,
+        find=functools.partial(find, plugins=load.plugins),
         load=load,
         serving=serving,
         template=serving.chat_template if path is None else read_text(path),

@@ -74,7 +74,7 @@ class Chat:
         self._sources = metadata.get(_KEY), metadata.get(f"{_KEY}.tool_use")
         self._origin = path if template is None else origin or "your own"
         if isinstance(template, str) and re.fullmatch(r"[\w.-]+", template):
-            template, self._stop = named_template(template, metadata)
+            template, self._stop = named_template(template, metadata, plugins)
         if template is not None:
             if not (isinstance(template, str) and "messages" in template):
                 raise ChatTemplateError(

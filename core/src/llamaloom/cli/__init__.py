@@ -9,13 +9,14 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from .. import __version__
 from ..errors import LlamaloomError
 from ..system.terminal import escape_controls, escaped_standard_streams
 from .repeats import watch_repeats
 
-_COMMANDS = {
+COMMANDS = {
     "run": "answer a prompt, or chat",
     "serve": "serve models over HTTP, with a chat page",
     "pipeline": "label, extract from, summarise or embed records, as a TOML file says",
@@ -101,11 +102,18 @@ def _dispatch(argv: Sequence[str]) -> int:
     vars(parser)["color"] = False  # Python 3.14's colours would be escaped like any others.
     parser.add_argument("--version", action="version", version=f"llamaloom {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    arguments = None
-    for name, summary in _COMMANDS.items():
+    asked, arguments = argv[0] if argv else None, None
+    summaries = COMMANDS
+    plugin: Any = None
+    if asked not in (*COMMANDS, "--version"):  # A built-in command starts without discovery.
+        from .plugin_commands import PluginCommand, plugin_summaries
+
+        summaries = COMMANDS | plugin_summaries(COMMANDS)
+        plugin = PluginCommand(asked) if asked and asked in summaries else None
+    for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
-        if argv and argv[0] == name:
-            module = importlib.import_module("." + name.replace("-", "_"), __name__)
+        if name == asked:
+            module = plugin or importlib.import_module("." + name.replace("-", "_"), __name__)
             if name in _WRITERS.split():  # So that they remove their unfinished files.
                 _exit_on("SIGTERM", "SIGHUP")
             command.description = module.__doc__

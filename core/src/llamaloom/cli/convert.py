@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     add("--print-supported-models", action="store_true", help="list the classes that convert")
     reports.add_json_flag(parser)
+    tool_flags.add_plugin_flag(parser)
     tool_flags.add_shard_flags(parser, "no limit")
     flags.add_hub_flags(parser, files=False)
     llama_flags.tolerate(parser, "--remote --sentence-transformers-dense-modules")
@@ -51,7 +52,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if convert_adapter.handles(arguments):
         return convert_adapter.execute(arguments)
     if arguments.print_supported_models:
-        catalog = installed_plugins().architectures
+        catalog = installed_plugins().pinned(getattr(arguments, "plugins", ())).architectures
         families = list(map(catalog.load, catalog.names))
         if arguments.mmproj:
             families = [family for family in families if issubclass(family, nn.ImageEncoder)]

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +51,15 @@ def hub_access(arguments: argparse.Namespace) -> dict[str, Any]:
     return given | {"revision": arguments.revision}
 
 
-def find_model(arguments: argparse.Namespace, *, path: str | None, repo: str | None) -> Path:
+def find_model(
+    arguments: argparse.Namespace,
+    *,
+    path: str | None,
+    repo: str | None,
+    plugins: Sequence[str] = (),
+) -> Path:
     """The GGUF file that -m or -hf means, downloaded and converted if need be."""
+    plugins = plugins or getattr(arguments, "plugins", None) or ()
     if repo is not None:
         return fetch_model(
             repo,
@@ -60,11 +67,12 @@ def find_model(arguments: argparse.Namespace, *, path: str | None, repo: str | N
             token=arguments.hf_token,
             revision=arguments.revision,
             offline=arguments.offline,
+            plugins=plugins,
             progress=True,
         )
     if arguments.hf_file or arguments.revision:
         raise InputError("--hf-file and --revision choose within a repository. Name one with -hf.")
-    return local_model(path or "", progress=True)
+    return local_model(path or "", plugins=plugins, progress=True)
 
 
 def lone_offer(

@@ -121,7 +121,10 @@ def _records(count: int) -> str:
 
 
 def _check(pipeline: Pipeline, options: InputOptions | None) -> int:
-    paths = {name: model_at_hand(offer.source) for name, offer in pipeline.specs.items()}
+    paths = {
+        name: model_at_hand(offer.source, offer.load.plugins)
+        for name, offer in pipeline.specs.items()
+    }
     check_models(pipeline, paths)
     for name in (name for name, path in paths.items() if path is None):
         say(f"models.{name} has yet to be downloaded or converted, so it was not looked at")

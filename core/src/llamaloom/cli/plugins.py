@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import __version__
-from ..errors import GgmlMismatchError, LlamaloomError
+from ..errors import GgmlMismatchError, LlamaloomError, PluginError
 from ..ggml.library import BUILD, VERSION
 from ..plugins import Catalog, Plugins, installed_plugins
 from ..plugins.backends import UnusableBackendError, start_backend
+from . import COMMANDS
 
 _STATUS: dict[type, str] = {GgmlMismatchError: "other ggml", UnusableBackendError: "cannot run"}
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     plugins = installed_plugins()
+    converters = plugins.tokenizer_converters
     print(f"llamaloom {__version__}, ggml {VERSION} (source {BUILD.ggml[:12]})")
     usable = [
         show_backends(),
@@ -29,6 +31,12 @@ def execute(arguments: argparse.Namespace) -> int:
         _show(plugins.samplers, lambda name: list(plugins.samplers.load(name).model_fields)),
         _show(plugins.chat_formats, lambda name: list(plugins.chat_formats.load(name).signs)),
         _show(plugins.steps, lambda name: plugins.steps.load(name).table_keys()),
+        _show(plugins.chat_templates, lambda name: [plugins.chat_templates.load(name).__name__]),
+        _show(plugins.drafters, lambda name: [plugins.drafters.load(name).__name__]),
+        _show(converters, lambda name: list(converters.load(name).files)),
+        _show(plugins.quant_rules, lambda name: [plugins.quant_rules.load(name).__name__]),
+        _show(plugins.commands, lambda name: _command(plugins, name)),
+        _show(plugins.routes, lambda name: _route(plugins, name)),
     ]
     if plugins.failures:
         print("\nBroken plugins")
@@ -57,6 +65,19 @@ def _devices(plugins: Plugins, name: str) -> list[str]:
         }
         details += [f"{kernels.name} {kind}" for kind, kernels in provided.items() if kernels]
     return details
+
+
+def _command(plugins: Plugins, name: str) -> list[str]:
+    if name in COMMANDS:
+        raise plugins.commands.broken(name, PluginError("llamaloom has that command already"))
+    return [plugins.commands.load(name).__name__]
+
+
+def _route(plugins: Plugins, path: str) -> list[str]:
+    from ..server.app import ROUTERS
+    from ..server.routes.plugins import load_route
+
+    return [load_route(plugins, path, ROUTERS).method]
 
 
 def _show(catalog: Catalog[Any], details: Callable[[str], list[str]]) -> bool:

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     reports.add_json_flag(parser)
+    tool_flags.add_plugin_flag(parser)
     llama_flags.tolerate(parser, "--max-buffer-size=", "only a few megabytes are held at a time")
     advice = "quantize keeps every layer. Prune the checkpoint, and convert that"
     llama_flags.refuse(parser, {advice: "--prune-layers="})

@@ -29,6 +29,11 @@ def read_input(path: str, *, output: str | None) -> str:
     return read_text(path)
 
 
+def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
+    others = LoadOptions.model_fields.keys() - {"plugins"}
+    command_line.add_options(parser, "plugins", [LoadOptions], skip=others)
+
+
 def add_shard_flags(parser: argparse.ArgumentParser, default: str) -> None:
     add = parser.add_argument_group("shards").add_argument
     add("--split-max-tensors", type=flags.count, metavar="N", help=f"in each (default: {default})")

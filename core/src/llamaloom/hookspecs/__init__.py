@@ -1,11 +1,11 @@
 """The plugin contract.
 
 A plugin is a module that an entry point in the group `llamaloom` names. It implements any of
-the six hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
+the hooks with `@hookimpl`. Hooks run once, at discovery, and return `Spec`s: a name, and
 where to import the class from if a model turns out to need it.
 
 The module states the version of this contract, and of `nn`, that it was written for, as in
-`LLAMALOOM_CONTRACT = 1`. One that does not counts as written for the first.
+`LLAMALOOM_CONTRACT = 2`. One that does not counts as written for the first.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,17 @@ import pluggy
 
 from ..modelfile import TokenKind, Vocabulary
 from .backend import Backend
-from .chat import ChatFormat, Message, Notation, Tagged
+from .chat import ChatFormat, Message, NamedTemplate, Notation, Tagged
+from .command import Command
+from .conversion import (
+    CheckpointFiles,
+    QuantRules,
+    TokenizerConverter,
+    TokenSink,
+    unsupported_tokenizer,
+)
+from .drafter import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
+from .route import Route, RouteContext
 from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage
 from .step import Record, Step, StepModel
 from .tokenizer import Tokenizer
@@ -25,11 +35,23 @@ __all__ = [
     "Backend",
     "Candidates",
     "ChatFormat",
+    "CheckpointFiles",
+    "Command",
+    "Draft",
+    "DraftBudget",
+    "DraftKind",
+    "DraftRequest",
+    "Drafter",
+    "DrafterContext",
     "Frame",
     "Guide",
     "Message",
+    "NamedTemplate",
     "Notation",
+    "QuantRules",
     "Record",
+    "Route",
+    "RouteContext",
     "Sampler",
     "SamplerContext",
     "Spec",
@@ -38,9 +60,12 @@ __all__ = [
     "StepModel",
     "Tagged",
     "TokenKind",
+    "TokenSink",
     "Tokenizer",
+    "TokenizerConverter",
     "Vocabulary",
     "hookimpl",
+    "unsupported_tokenizer",
 ]
 
 CONTRACT = 2
@@ -87,3 +112,33 @@ def llamaloom_chat_formats() -> Iterable[Spec]:  # type: ignore[empty-body]
 @_hookspec
 def llamaloom_steps() -> Iterable[Spec]:  # type: ignore[empty-body]
     """Subclasses of `Step`, each named as a pipeline's `uses` names it."""
+
+
+@_hookspec
+def llamaloom_chat_templates() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `NamedTemplate`, each named as `--chat-template` names it."""
+
+
+@_hookspec
+def llamaloom_tokenizer_converters() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `TokenizerConverter`."""
+
+
+@_hookspec
+def llamaloom_quant_rules() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `QuantRules`, each named by the `general.architecture` that it is for."""
+
+
+@_hookspec
+def llamaloom_drafters() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `Drafter`, each named as `--drafter` names it."""
+
+
+@_hookspec
+def llamaloom_commands() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `Command`, each named by its word on the command line."""
+
+
+@_hookspec
+def llamaloom_routes() -> Iterable[Spec]:  # type: ignore[empty-body]
+    """Subclasses of `Route`, each named by its path, such as `/v1/summaries`."""

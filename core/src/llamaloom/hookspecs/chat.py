@@ -1,9 +1,19 @@
-"""The contract of chat format plugins, which describe tool calls and reasoning."""
+"""The contract of chat plugins: named templates, and the formats of tool calls and reasoning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 Message = dict[str, Any]
+
+
+class NamedTemplate:
+    """A chat template that a user chooses by name, in place of the model's own."""
+
+    source: ClassVar[str]
+    """Jinja, as in a checkpoint's chat_template.jinja."""
+    stop: ClassVar[Sequence[str]] = ()
+    """The texts that end an answer, where the vocabulary has no token for that."""
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,33 @@
 
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ConversionError, LlamaloomError, LlamaloomWarning
 from .records import Record, cache_name, records_of
+
+if TYPE_CHECKING:
+    from ..plugins import Plugins
 
 CONVERTER_VERSION = 2
 """Raise it when a checkpoint's conversion changes in a way that changes results.
 
 The records of version 1 do not state it.
 """
+
+
+def pinned_plugins(pins: Sequence[str]) -> "Plugins":
+    from ..plugins import installed_plugins
+
+    return installed_plugins().pinned(pins)
+
+
+def conversion_pins(pins: Sequence[str]) -> tuple[str, ...]:
+    """Those of a user's pins that can change a converted file, with the installed versions."""
+    return pinned_plugins(pins).conversion_pins() if pins else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +41,16 @@ class Conversion:
     cache: Path
     local_dir: Path | None
     mmproj: bool = False
+    pins: tuple[str, ...] = ()
+    """From `conversion_pins`. Each choice of them has a file of its own in the cache."""
 
     @property
     def output(self) -> Path:
         """A new state replaces the old one's file, so the cache does not grow with each change."""
         if self.local_dir is not None:
             return self.local_dir / f"{self._label}.gguf"
-        return self.cache / "models" / f"{cache_name(self._label, [self.origin, self.quant])}.gguf"
+        key = [self.origin, self.quant, *self.pins]
+        return self.cache / "models" / f"{cache_name(self._label, key)}.gguf"
 
     def outdated_state(self) -> Any:
         """The state from which an older converter made the file, or None if none did."""
@@ -60,6 +77,7 @@ class Conversion:
         cannot be made again, provided that its state is equal, or passes `unchanged`.
         """
         source = {"origin": self.origin, "state": state}
+        source |= {"plugins": list(self.pins)} if self.pins else {}
         current = source | {"converter": CONVERTER_VERSION}
         if self._record.load(current) or (not complete and self._record.load(source)):
             return self.output
@@ -108,6 +126,7 @@ class Conversion:
                 self.output,
                 quant=self.quant,
                 name=self.name,
+                plugins=pinned_plugins(self.pins),
                 mmproj=self.mmproj,
                 progress=progress,
             )

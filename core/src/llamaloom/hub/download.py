@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import ModelNotFoundError
 from ..modelfile import ModelFile
 from . import names
+from .conversions import pinned_plugins
 from .projectors import describes_encoder, if_encoder
 from .repository import RemoteRepository, Repository, from_repository
 from .request import HubRequest
@@ -122,13 +123,13 @@ def _converted(request: HubRequest, repository: Repository, quant: str) -> Path:
 def _download_checkpoint(request: HubRequest, repository: Repository) -> Path:
     """The small files come first, so that what cannot be converted is refused early."""
     from ..convert.hf.checkpoint import check_checkpoint
-    from ..convert.hf.files import is_settings_file, weight_files
+    from ..convert.hf.files import settings_files, weight_files
 
-    folder = repository.get("config.json").parent
-    for file in filter(is_settings_file, repository.files):
+    folder, plugins = repository.get("config.json").parent, pinned_plugins(request.pins)
+    for file in settings_files(repository.files, plugins):
         repository.get(file)
     weights = weight_files(folder, repository.files, source=request.source)
-    check_checkpoint(folder)
+    check_checkpoint(folder, plugins)
     for file in weights:
         repository.get(file)
     return folder

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import names
+from .conversions import conversion_pins
 from .local import convert_folder, list_folder, local_model, split_folder
 from .projectors import if_encoder
 from .request import HubRequest, absolute, own_cache
@@ -24,30 +25,46 @@ def find_model(
     *,
     token: str | None = None,
     offline: bool = False,
+    plugins: Sequence[str] = (),
     progress: bool = False,
 ) -> Path:
-    """The GGUF file for a path, or for a repository's name if no such path exists."""
+    """The GGUF file for a path, or for a repository's name if no such path exists.
+
+    Here and below, `plugins` are pins, which choose the plugins that convert a checkpoint.
+    """
     if isinstance(model, str) and is_repository(model) and not os.path.lexists(model):
-        model = fetch_model(model, token=token, offline=offline, progress=progress)
-    return local_model(model, progress=progress)
+        model = fetch_model(model, token=token, offline=offline, plugins=plugins, progress=progress)
+    return local_model(model, plugins=plugins, progress=progress)
 
 
-def model_at_hand(model: str) -> Path | None:
+def model_at_hand(model: str, plugins: Sequence[str] = ()) -> Path | None:
     """What `find_model` would give, if that takes no download and no conversion."""
     if os.path.lexists(model) or not is_repository(model):
         return Path(model) if os.path.isfile(model) else None
-    return HubRequest.make(*names.split_quant(model)).record.load()
+    return HubRequest.make(*names.split_quant(model), pins=conversion_pins(plugins)).record.load()
 
 
 def fetch_checkpoint(
-    repo: str, *, revision: str | None, token: str | None, offline: bool, progress: bool
+    repo: str,
+    *,
+    revision: str | None,
+    token: str | None,
+    offline: bool,
+    plugins: Sequence[str] = (),
+    progress: bool,
 ) -> Path:
     """The folder of a repository's safetensors, in the download cache."""
     from .download import download_checkpoint
 
     return download_checkpoint(
         HubRequest.make(
-            repo, "safetensors", revision=revision, token=token, offline=offline, progress=progress
+            repo,
+            "safetensors",
+            revision=revision,
+            token=token,
+            offline=offline,
+            pins=conversion_pins(plugins),
+            progress=progress,
         )
     )
 
@@ -62,6 +79,7 @@ def fetch_model(
     local_dir: Path | None = None,
     token: str | None = None,
     offline: bool = False,
+    plugins: Sequence[str] = (),
     progress: bool = False,
 ) -> Path:
     """The GGUF file, or first shard, of `repo[:quant]` or `folder[:quant]`.
@@ -77,7 +95,13 @@ def fetch_model(
         if shards := names.choose(files, quant, filename, source=str(folder)):
             return folder / shards[0]
         return convert_folder(
-            folder, files, quant, cache=own_cache(cache_dir), local_dir=local_dir, progress=progress
+            folder,
+            files,
+            quant,
+            cache=own_cache(cache_dir),
+            local_dir=local_dir,
+            plugins=plugins,
+            progress=progress,
         )
 
     request = HubRequest.make(
@@ -89,6 +113,7 @@ def fetch_model(
         local_dir=local_dir,
         token=token,
         offline=offline,
+        pins=conversion_pins(plugins),
         progress=progress,
     )
     if request.settled and (path := request.record.load()):
@@ -106,6 +131,7 @@ def find_projector(
     token: str | None = None,
     revision: str | None = None,
     offline: bool = False,
+    plugins: Sequence[str] = (),
     progress: bool = False,
 ) -> Path | None:
     """The mmproj file of `repo[:quant]` or `folder[:quant]`, or None without a usable encoder.
@@ -125,6 +151,7 @@ def find_projector(
                 names.projector_type(quant),
                 cache=own_cache(),
                 mmproj=True,
+                plugins=plugins,
                 progress=progress,
             ),
         )
@@ -137,6 +164,7 @@ def find_projector(
         revision=revision,
         token=token,
         offline=offline,
+        pins=conversion_pins(plugins),
         progress=progress,
     )
     if request.settled and ((path := request.record.load()) or request.text_only.exists()):

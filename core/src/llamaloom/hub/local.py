@@ -2,18 +2,21 @@
 
 import json
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelFileError
-from .conversions import Conversion
+from .conversions import Conversion, conversion_pins, pinned_plugins
 from .names import DEFAULT_CONVERSION, gguf_models, has_safetensors, listing, split_quant
 from .request import own_cache
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
 
 
-def local_model(path: str | os.PathLike[str], *, progress: bool = False) -> Path:
+def local_model(
+    path: str | os.PathLike[str], *, plugins: Sequence[str] = (), progress: bool = False
+) -> Path:
     """The GGUF file for a path: itself, or for `folder[:quant]` the converted checkpoint."""
     folder, quant = split_folder(os.fspath(path))
     if folder is None:
@@ -23,7 +26,9 @@ def local_model(path: str | os.PathLike[str], *, progress: bool = False) -> Path
         raise ModelFileError(
             f"{folder} is a folder of GGUF files: {listing(models)}. Pass the path of one of them."
         )
-    return convert_folder(folder, files, quant, cache=own_cache(), progress=progress)
+    return convert_folder(
+        folder, files, quant, cache=own_cache(), plugins=plugins, progress=progress
+    )
 
 
 def split_folder(name: str) -> tuple[Path | None, str | None]:
@@ -52,6 +57,7 @@ def convert_folder(
     cache: Path,
     local_dir: Path | None = None,
     mmproj: bool = False,
+    plugins: Sequence[str],
     progress: bool,
 ) -> Path:
     conversion = Conversion(
@@ -61,8 +67,9 @@ def convert_folder(
         cache=cache,
         local_dir=local_dir,
         mmproj=mmproj,
+        pins=conversion_pins(plugins),
     )
-    state = _folder_state(folder, files)
+    state = _folder_state(folder, files, pinned_plugins(conversion.pins).tokenizer_files())
 
     def unchanged(old: Any) -> bool:
         """Version 1 noted fewer files. The others must be older than the conversion."""
@@ -73,13 +80,16 @@ def convert_folder(
     return conversion.make(state, lambda: folder, progress=progress, unchanged=unchanged)
 
 
-def _folder_state(folder: Path, files: list[str]) -> dict[str, list[int]]:
+def _folder_state(
+    folder: Path, files: list[str], tokenizer_files: Collection[str]
+) -> dict[str, list[int]]:
     """The size and the time of each file that conversion may read."""
     state, read = {}, {"", *_module_folders(folder)}
     for file in files:
         # Other sub-folders hold other checkpoints and logs.
         ours = file.rpartition("/")[0] in read and file.endswith(_CHECKPOINT_SUFFIXES)
-        if ours or file == "README.md" or file.endswith((".jinja", "_Pooling/config.json")):
+        named = file == "README.md" or file in tokenizer_files
+        if ours or named or file.endswith((".jinja", "_Pooling/config.json")):
             status = (folder / file).stat()
             state[file] = [status.st_size, status.st_mtime_ns]
     return state

@@ -21,6 +21,8 @@ class HubRequest:
     filename: str | None = None
     additional_files: tuple[str, ...] = ()
     mmproj: bool = False
+    pins: tuple[str, ...] = ()
+    """The pins of the plugins that convert a checkpoint."""
     revision: str
     settled: bool
     """Whether a record may answer it, with no look at the hub."""
@@ -88,12 +90,14 @@ class HubRequest:
             "local_dir": self.local_dir and str(self.local_dir),
         }
         key |= {"mmproj": "yes"} if self.mmproj else {}
+        key |= {"plugins": list(self.pins)} if self.pins else {}
         return Record(self.cache, self.repo, key, dated=self.local_dir is not None)
 
     @property
     def text_only(self) -> Record:
         """The record that exists if the repository is known to have no mmproj file."""
         key = {"endpoint": self.host, "text_only": self.repo, "revision": self.revision}
+        key |= {"plugins": " ".join(self.pins)} if self.pins else {}
         return Record(self.cache / "text-only", self.repo, key)
 
 

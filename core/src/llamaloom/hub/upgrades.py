@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..errors import LlamaloomError
-from .conversions import Conversion
+from .conversions import Conversion, pinned_plugins
 from .local import list_folder
 from .names import DEFAULT_CONVERSION
 from .records import Record
@@ -25,6 +25,7 @@ def conversion_for(request: HubRequest, quant: str) -> Conversion:
         cache=request.cache,
         local_dir=request.local_dir,
         mmproj=request.mmproj,
+        pins=request.pins,
     )
 
 
@@ -76,14 +77,14 @@ def _download_settings(request: HubRequest, commit: str, failure: Record) -> str
         if 0 <= time.time() - failure.path.stat().st_mtime < _RETRY_SECONDS:
             return "The last attempt to download them failed."
 
-    from ..convert.hf.files import is_settings_file
+    from ..convert.hf.files import settings_files
     from .failures import check_request
     from .repository import RemoteRepository
 
     try:
         check_request(request)
         repository = RemoteRepository(dataclasses.replace(request, revision=commit))
-        for file in filter(is_settings_file, repository.files):
+        for file in settings_files(repository.files, pinned_plugins(request.pins)):
             repository.get(file)
     except LlamaloomError as error:
         failure.save([])

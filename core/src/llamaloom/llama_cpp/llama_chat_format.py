@@ -15,6 +15,7 @@ from ..config.chat import ChatOptions
 from ..engine.requests.generation import Prompt
 from ..errors import InputError, ModelNotFoundError, UnsupportedError
 from ..hub import fetch_model
+from ..plugins import installed_plugins
 from .llama_tokenizer import LlamaHFTokenizer
 
 _TOOLS = ("functions", "function_call", "tools", "tool_choice")
@@ -146,7 +147,9 @@ def register_chat_format(name: str) -> Callable[[_F], _F]:
 
 
 def get_chat_completion_handler(name: str) -> Callable[..., Any]:
-    return TextModel._handlers.get(name) or _handler(*named_template(name, {}), [], {})
+    return TextModel._handlers.get(name) or _handler(
+        *named_template(name, {}, installed_plugins()), [], {}
+    )
 
 
 def _handler(

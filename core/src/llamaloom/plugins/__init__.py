@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +11,7 @@ import pluggy
 
 from .. import hookspecs, nn
 from ..errors import PluginError, did_you_mean
-from ..hookspecs import Backend, ChatFormat, Sampler, Spec, Step, Tokenizer
+from ..hookspecs import Spec
 
 GROUP = "llamaloom"
 TUTORIAL = "A new family is one short module: see docs/new-model.md in llamaloom's repository."
@@ -49,21 +49,24 @@ class Catalog(Generic[_T]):
         self._base = base
         self._usual = usual
         self._failures = failures
+        self.pinned: Collection[str] = ()
+        """The distributions that win a clash."""
 
     @property
     def names(self) -> list[str]:
         return sorted(self.offers)
+
+    @property
+    def suspects(self) -> str:
+        """The broken plugins, for the end of a message that says what is absent."""
+        return "".join(f" {failure}" for failure in self._failures)
 
     def load(self, name: str) -> type[_T]:
         offers = self.offers.get(name)
         if not offers:
             raise self.absent(f"the {self.kind} {name!r}", hint=did_you_mean(name, self.offers))
         if len(offers) > 1:
-            rivals = " and ".join(offer.distribution for offer in offers)
-            raise PluginError(
-                f"The {self.kind} {name!r} is provided more than once, by {rivals}. "
-                "Uninstall all but one, or pin one (--plugin)."
-            )
+            raise self._clash(f"The {self.kind} {name!r}", [one.distribution for one in offers])
         try:
             found = pkgutil.resolve_name(offers[0].spec.target)
             if not (isinstance(found, type) and issubclass(found, self._base)):
@@ -72,20 +75,42 @@ class Catalog(Generic[_T]):
             raise self.broken(name, error) from error
         return found
 
+    def usable(self, problems: list[str]) -> Iterator[tuple[str, type[_T]]]:
+        """Each name that loads, with its class. Why the others do not is added to `problems`."""
+        for name in self.names:
+            try:
+                yield name, self.load(name)
+            except PluginError as error:
+                problems.append(str(error))
+
+    def choose(self, names: Sequence[str], what: str) -> str:
+        """The first of the plugins that claim `what`. Among distributions, a pin must decide."""
+        origins = {name: self.offers[name][0].distribution for name in names}
+        names = [name for name in names if origins[name] in self.pinned] or names
+        if len({origins[name] for name in names}) > 1:
+            raise self._clash(what, [f"{name!r} of {origins[name]}" for name in names])
+        return names[0]
+
     def absent(self, what: str, *, hint: str = "") -> PluginError:
         """The error for something that no plugin provides."""
         if self.offers:
             remedy = f"Installed: {', '.join(self.names)}.{hint} Install a plugin that provides it."
         else:
             remedy = f"No {self.kind} is installed at all. Install {self._usual}."
-        suspects = "".join(f" {failure}" for failure in self._failures)
-        return PluginError(f"No installed plugin provides {what}. {remedy}{suspects}")
+        return PluginError(f"No installed plugin provides {what}. {remedy}{self.suspects}")
 
     def broken(self, name: str, error: BaseException) -> PluginError:
         """The error for a plugin whose own code failed."""
         return PluginError(
             f"The {self.kind} {name!r} of {self.offers[name][0].distribution} is broken: "
             f"{_reason(error)}. Reinstall, upgrade or remove that distribution."
+        )
+
+    def _clash(self, what: str, rivals: Sequence[str]) -> PluginError:
+        pin = "" if self._base is hookspecs.Command else ", or pin one (--plugin)"
+        return PluginError(
+            f"{what} is provided more than once, by {' and '.join(rivals)}. "
+            f"Uninstall all but one{pin}."
         )
 
 
@@ -95,18 +120,40 @@ class Plugins:
     def __init__(self, entry_points: Iterable[importlib_metadata.EntryPoint]) -> None:
         self.failures: list[PluginFailure] = []
         self._catalogs: list[Catalog[Any]] = []
-        self.backends: Catalog[Backend] = self._catalog("backend", Backend, "llamaloom-backend-cpu")
+        self.versions: dict[str, str] = {}
+        """The installed version of each pinned distribution."""
+        self.backends: Catalog[hookspecs.Backend] = self._catalog(
+            "backend", hookspecs.Backend, "llamaloom-backend-cpu"
+        )
         self.architectures: Catalog[nn.Model] = self._catalog(
             "architecture", nn.Model, "llamaloom-architectures"
         )
-        self.tokenizers: Catalog[Tokenizer] = self._catalog(
-            "tokenizer", Tokenizer, "llamaloom-tokenizers"
+        self.tokenizers: Catalog[hookspecs.Tokenizer] = self._catalog(
+            "tokenizer", hookspecs.Tokenizer, "llamaloom-tokenizers"
         )
-        self.samplers: Catalog[Sampler] = self._catalog("sampler", Sampler, "llamaloom-samplers")
-        self.chat_formats: Catalog[ChatFormat] = self._catalog(
-            "chat format", ChatFormat, "llamaloom-architectures"
+        self.tokenizer_converters: Catalog[hookspecs.TokenizerConverter] = self._catalog(
+            "tokenizer converter", hookspecs.TokenizerConverter, "llamaloom-tokenizers"
         )
-        self.steps: Catalog[Step] = self._catalog("step", Step, "llamaloom-core")
+        self.quant_rules: Catalog[hookspecs.QuantRules] = self._catalog(
+            "quant rule", hookspecs.QuantRules
+        )
+        self.samplers: Catalog[hookspecs.Sampler] = self._catalog(
+            "sampler", hookspecs.Sampler, "llamaloom-samplers"
+        )
+        self.drafters: Catalog[hookspecs.Drafter] = self._catalog(
+            "drafter", hookspecs.Drafter, "llamaloom-core"
+        )
+        self.chat_formats: Catalog[hookspecs.ChatFormat] = self._catalog(
+            "chat format", hookspecs.ChatFormat, "llamaloom-architectures"
+        )
+        self.chat_templates: Catalog[hookspecs.NamedTemplate] = self._catalog(
+            "chat template", hookspecs.NamedTemplate
+        )
+        self.steps: Catalog[hookspecs.Step] = self._catalog(
+            "step", hookspecs.Step, "llamaloom-core"
+        )
+        self.commands: Catalog[hookspecs.Command] = self._catalog("command", hookspecs.Command)
+        self.routes: Catalog[hookspecs.Route] = self._catalog("route", hookspecs.Route)
         self._entry_points = list(entry_points)
         for entry_point in self._entry_points:
             try:
@@ -131,12 +178,25 @@ class Plugins:
         )
         if broken := [one for one in narrowed.failures if one.distribution in chosen]:
             raise PluginError(str(broken[0]))
+        narrowed.versions = chosen
         for catalog in narrowed._catalogs:
+            catalog.pinned = chosen
             for offers in catalog.offers.values():
                 offers[:] = [one for one in offers if one.distribution in chosen] or offers
         return narrowed
 
-    def _catalog(self, kind: str, base: type, usual: str) -> Catalog[_T]:
+    def conversion_pins(self) -> tuple[str, ...]:
+        """The pins that can change a converted file, each with its installed version."""
+        catalogs = self.architectures, self.tokenizer_converters, self.quant_rules
+        offers = (one for catalog in catalogs for named in catalog.offers.values() for one in named)
+        names = self.versions.keys() & {offer.distribution for offer in offers}
+        return tuple(f"{name}=={self.versions[name]}" for name in sorted(names))
+
+    def tokenizer_files(self) -> set[str]:
+        """The files of a checkpoint that the tokenizer converters read."""
+        return {file for _, one in self.tokenizer_converters.usable([]) for file in one.files}
+
+    def _catalog(self, kind: str, base: type, usual: str = "a plugin for it") -> Catalog[Any]:
         self._catalogs.append(Catalog(kind, base, usual, self.failures))
         return self._catalogs[-1]
 

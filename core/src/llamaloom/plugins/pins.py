@@ -9,9 +9,10 @@ from packaging.utils import canonicalize_name
 from ..errors import InputError, PluginError, did_you_mean
 
 
-def pinned_distributions(pins: Iterable[str], entry_points: Iterable[EntryPoint]) -> set[str]:
+def pinned_distributions(pins: Iterable[str], entry_points: Iterable[EntryPoint]) -> dict[str, str]:
+    """The installed version of each distribution that `pins` names."""
     installed = {canonicalize_name(one.dist.name): one.dist for one in entry_points if one.dist}
-    chosen = set()
+    chosen = {}
     for pin in pins:
         try:
             wanted = Requirement(pin)
@@ -31,5 +32,5 @@ def pinned_distributions(pins: Iterable[str], entry_points: Iterable[EntryPoint]
                 f"plugins pins {pin}, and {found.version} is installed. Install a version that "
                 "fits, or change the pin."
             )
-        chosen.add(found.name)
+        chosen[found.name] = found.version
     return chosen

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 
 from .. import __version__
 from ..config.server import ServerOptions
+from ..plugins import installed_plugins
 from . import fields
 from .http.errors import HTTPError
 from .http.middleware import RequestMiddleware
@@ -16,6 +17,7 @@ from .routes import embeddings, page, status
 from .routes.anthropic import messages
 from .routes.llama_server import adapters, completion, slots, tokens
 from .routes.openai import completions, responses
+from .routes.plugins import plugin_router
 from .state import ServerState
 
 _ROUTES = (
@@ -30,6 +32,7 @@ _ROUTES = (
     status,
     page,
 )
+ROUTERS = [module.router for module in _ROUTES]
 _ABSENT = {
     "/v1/responses/": "Responses are not stored, so keep the conversation in the client",
     "/v1/audio/": "Models here read text and images, and write text",
@@ -53,8 +56,9 @@ class Server(ServerState):
             redoc_url=None,
             redirect_slashes=False,
         )
-        for module in _ROUTES:
-            self.app.include_router(module.router)
+        pins = [pin for entry in model_registry.entries for pin in entry.spec.load.plugins]
+        for router in *ROUTERS, plugin_router(installed_plugins().pinned(pins), ROUTERS):
+            self.app.include_router(router)
         self.app.add_exception_handler(RequestValidationError, _invalid)
         self.app.add_exception_handler(HTTPException, _unrouted)
         self.app.add_middleware(RequestMiddleware, server=self)

@@ -148,7 +148,7 @@ class TokenModel:
         self.verbose, self.last_n_tokens_size = verbose, last_n_tokens_size
         self.chat_format, self.chat_handler, self.spm_infill = chat_format, chat_handler, spm_infill
         self.cache: PromptCache | None = None
-        self.model_path = str(local_model(model_path, progress=verbose))
+        self.model_path = str(local_model(model_path, plugins=options.plugins, progress=verbose))
         if not vocab_only:
             options = with_companions(
                 options, None if chat_handler else model_path, progress=verbose
@@ -175,6 +175,7 @@ class TokenModel:
         """
         if not isinstance(repo_id, str):
             raise InputError(f"repo_id is {repo_id!r:.40}. Give a name like 'owner/model'.")
+        pins = validate(EngineOptions, {"plugins": kwargs.get("plugins", [])}).plugins
         path = fetch_model(
             repo_id,
             filename=filename,
@@ -182,6 +183,7 @@ class TokenModel:
             revision=revision,
             local_dir=None if local_dir is None else Path(local_dir),
             cache_dir=None if cache_dir is None else Path(cache_dir),
+            plugins=pins,
             progress=kwargs.get("verbose", True),
         )
         chosen = filename or local_dir or cache_dir or kwargs.get("chat_handler")
@@ -189,7 +191,9 @@ class TokenModel:
         chosen = chosen or kwargs.get("optional_mmproj")
         if not chosen and kwargs.get("mmproj_auto", True):
             progress = kwargs.get("verbose", True)
-            kwargs["optional_mmproj"] = own_encoder(repo_id, revision=revision, progress=progress)
+            kwargs["optional_mmproj"] = own_encoder(
+                repo_id, revision=revision, plugins=pins, progress=progress
+            )
         return cls(path, **kwargs)
 
     def tokenize(self, text: str | bytes, add_bos: bool = True, special: bool = False) -> list[int]:

@@ -17,7 +17,7 @@ from ..quantize.quant_plan import QuantPlan, apply_recipe
 from ..quantize.quant_types import QUANTS, Quant, find_quant
 from ..tokenizer import tokenizer_metadata
 from .family import Family, read_family
-from .files import interpreting, is_settings_file, weight_files
+from .files import interpreting, settings_files, weight_files
 from .fp8 import join_fp8
 from .generation_config import generation_metadata
 from .mapping import Match, match_tensors
@@ -53,7 +53,9 @@ def convert_checkpoint(
         Path(folder), find_quant(quant), name=name, plugins=plugins, mmproj=mmproj
     )
     to, keys = Destination(Path(output), model.files, progress=progress), model.metadata
-    keys, tensors = apply_recipe(QuantPlan(model.quant), model.sources, keys, to, stored=keys)
+    keys, tensors = apply_recipe(
+        QuantPlan(model.quant, plugins=plugins), model.sources, keys, to, stored=keys
+    )
     write_gguf(to, make_shards(keys, tensors), label="Converting")
 
 
@@ -77,8 +79,9 @@ def read_checkpoint(
                 f"{folder} is not a folder. Pass the one that holds config.json and the weights."
             )
         available = {path.name for path in folder.iterdir() if path.is_file()}
-    family = read_family(folder, plugins or installed_plugins(), name=name, encoder=mmproj)
-    stored, files = {}, [file for file in available if is_settings_file(file)]
+    plugins = plugins or installed_plugins()
+    family = read_family(folder, plugins, name=name, encoder=mmproj)
+    stored, files = {}, settings_files(available, plugins)
     if weights:
         shards = weight_files(folder, available, source=str(folder))
         stored = match_tensors(family, _stored(folder, shards, family), folder)
@@ -91,7 +94,7 @@ def read_checkpoint(
         "general.type": "model",
         "general.name": (name or folder.resolve().name).encode(errors="replace").decode(),
         **card_metadata(folder),
-        **_own_metadata(family, folder),
+        **_own_metadata(family, folder, plugins),
     }
     with interpreting(folder):
         metadata |= family.model.prepare_conversion(metadata)
@@ -99,12 +102,12 @@ def read_checkpoint(
     return Checkpoint(metadata, sources, [folder / file for file in files], quant)
 
 
-def check_checkpoint(folder: Path, *, plugins: Plugins | None = None) -> None:
+def check_checkpoint(folder: Path, plugins: Plugins) -> None:
     """Raise what converting would for the config and the tokenizer. The weights may be absent."""
-    _own_metadata(read_family(folder, plugins or installed_plugins()), folder)
+    _own_metadata(read_family(folder, plugins), folder, plugins)
 
 
-def _own_metadata(family: Family, folder: Path) -> dict[str, Any]:
+def _own_metadata(family: Family, folder: Path, plugins: Plugins) -> dict[str, Any]:
     model, keys = family.model, family.model.config.to_gguf()
     if isinstance(model, nn.ImageEncoder):
         return {
@@ -121,7 +124,7 @@ def _own_metadata(family: Family, folder: Path) -> dict[str, Any]:
             else f"{family.architecture}.{key}": value
             for key, value in keys.items()
         },
-        **tokenizer_metadata(folder, family.hf_config, model.config.vocab_size),
+        **tokenizer_metadata(folder, family.hf_config, model.config.vocab_size, plugins),
         **generation_metadata(folder, model.config.vocab_size),
         **embedding_metadata(folder, model.config),
     }

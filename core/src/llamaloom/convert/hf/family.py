@@ -1,10 +1,9 @@
 """Finds the architecture plugin that claims a checkpoint's config.json."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +11,14 @@ from pydantic import ValidationError
 
 from ... import nn
 from ...config.validation import describe
-from ...errors import ConversionError, PluginError, UnsupportedError
+from ...errors import ConversionError, UnsupportedError
 from ...plugins import TUTORIAL, Plugins
 from .files import ROTATION_MANIFEST, interpreting, read_json
 from .fp8 import is_fp8
 from .model_card import card_title
 from .pooling import read_pooling
+
+_Families = dict[str, type[nn.Model]]
 
 
 @dataclass(frozen=True)
@@ -106,37 +107,45 @@ def read_family(
     return Family(architecture, model, hf_config, derived)
 
 
-def _families(plugins: Plugins, suspects: list[str]) -> Iterator[tuple[str, type[nn.Model]]]:
-    for name in plugins.architectures.names:
-        try:
-            yield name, plugins.architectures.load(name)
-        except PluginError as error:
-            suspects.append(str(error))
+def _families(plugins: Plugins) -> tuple[_Families, _Families, list[str]]:
+    """The language models, the image encoders, and what is wrong with the plugins that fail."""
+    suspects = [str(failure) for failure in plugins.failures]
+    families = dict(plugins.architectures.usable(suspects))
+    encoders: _Families = {
+        n: one for n, one in families.items() if issubclass(one, nn.ImageEncoder)
+    }
+    return {n: one for n, one in families.items() if n not in encoders}, encoders, suspects
+
+
+def _claimant(families: _Families, classes: list[str], plugins: Plugins) -> str | None:
+    """The one of `families` that converts these classes of transformers."""
+    names = [n for n, one in families.items() if any(c in one.hf_classes for c in classes)]
+    return plugins.architectures.choose(names, f"The conversion of {classes[0]}") if names else None
+
+
+def _hf_classes(families: _Families) -> list[str]:
+    return sorted({one for family in families.values() for one in family.hf_classes})
 
 
 def _claim(
     hf_config: dict[str, Any], plugins: Plugins, path: Path
 ) -> tuple[str, type[nn.Model], dict[str, Any]]:
-    classes, suspects = hf_config["architectures"], [str(failure) for failure in plugins.failures]
-    seen, around = {}, None
-    for name, family in _families(plugins, suspects):
-        seen[name] = family
-        if any(hf_class in family.hf_classes for hf_class in classes):
-            if not issubclass(family, nn.ImageEncoder):
-                return name, family, hf_config
-            around = family
-    if around:  # Such a class takes any language model, and names it by its type.
-        text = {**around.hf_text_defaults, **(hf_config.get("text_config") or {})}
-        kind = str(text.get("model_type", "llama"))
+    classes, (models, encoders, suspects) = hf_config["architectures"], _families(plugins)
+    if name := _claimant(models, classes, plugins):
+        return name, models[name], hf_config
+    if name := _claimant(encoders, classes, plugins):
+        # Such a class takes any language model, and names it by its type.
+        defaults = cast(type[nn.ImageEncoder], encoders[name]).hf_text_defaults
+        text = {**defaults, **(hf_config.get("text_config") or {})}
+        kind = str(text.get("model_type"))
         wanted = f"{kind}ForCausalLM".replace("_", "").lower()
-        for name, family in seen.items():
-            if found := [one for one in family.hf_classes if one.lower() == wanted]:
-                return name, family, text | hf_config | {"architectures": found}
+        found = [one for one in _hf_classes(models) if one.lower() == wanted]
+        if name := _claimant(models, found, plugins):
+            return name, models[name], text | hf_config | {"architectures": found}
         classes = [f"{classes[0]} with a language model of the type {kind}"]
-    known = {one for family in seen.values() for one in family.hf_classes}
     message = (
         f"{path} describes a {' or '.join(classes)}, which no installed plugin converts. "
-        f"Supported: {', '.join(sorted(known)) or 'none'}. "
+        f"Supported: {', '.join(_hf_classes(models | encoders)) or 'none'}. "
         f"Install a plugin for this family, or use another model. {TUTORIAL}"
     )
     raise ConversionError(" ".join([message, *suspects]))
@@ -145,16 +154,12 @@ def _claim(
 def _claim_encoder(
     hf_config: dict[str, Any], plugins: Plugins, path: Path
 ) -> tuple[str, type[nn.Model]]:
-    classes, suspects = hf_config["architectures"], [str(failure) for failure in plugins.failures]
-    known: list[str] = []
-    for name, family in _families(plugins, suspects):
-        if issubclass(family, nn.ImageEncoder):
-            if any(hf_class in family.hf_classes for hf_class in classes):
-                return name, family
-            known += family.hf_classes
+    classes, (_, encoders, suspects) = hf_config["architectures"], _families(plugins)
+    if name := _claimant(encoders, classes, plugins):
+        return name, encoders[name]
     message = (
         f"{path} describes a {' or '.join(classes)}, which has no vision encoder that an installed "
-        f"plugin converts. Supported: {', '.join(sorted(known)) or 'none'}."
+        f"plugin converts. Supported: {', '.join(_hf_classes(encoders)) or 'none'}."
     )
     raise NoEncoderError(" ".join([message, *suspects]))
 

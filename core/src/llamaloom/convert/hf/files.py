@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ConversionError, LlamaloomError, ModelNotFoundError
+from ...plugins import Plugins
 from ...system.text import unicode_encoding
 from .model_card import CARD
 
@@ -38,14 +39,14 @@ _SETTINGS = {
     ROTATION_MANIFEST,
     "special_tokens_map.json",
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
 }
 
 
-def is_settings_file(name: str) -> bool:
-    """Whether conversion reads the file at this path in a checkpoint, the weights aside."""
-    return name in _SETTINGS or bool(_SETTINGS_PATTERN.fullmatch(name))
+def settings_files(available: Collection[str], plugins: Plugins) -> list[str]:
+    """Those of a checkpoint's files that conversion reads, the weights aside."""
+    known = _SETTINGS | plugins.tokenizer_files()
+    return [name for name in available if name in known or _SETTINGS_PATTERN.fullmatch(name)]
 
 
 def weight_files(folder: Path, available: Collection[str], *, source: str) -> list[str]:

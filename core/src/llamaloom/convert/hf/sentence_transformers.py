@@ -11,7 +11,6 @@ from ...config.validation import describe
 from ...errors import ConversionError
 from ...modelfile.embedding import RERANK_TEMPLATE, EmbeddingSettings
 from ..tokenizer.templates import template_keys
-from ..tokenizer.unigram import is_unigram
 from .files import interpreting, read_json
 from .pooling import RANK, includes_prompt
 
@@ -41,7 +40,7 @@ def embedding_metadata(folder: Path, config: Any) -> dict[str, Any]:
             "truncate_dim": model.get("truncate_dim"),
         }
         # sentence-transformers normalizes text as Hugging Face does, and not as SentencePiece.
-        unigram = is_unigram(read_json(folder / "tokenizer.json"))
+        unigram = "unk_id" in read_json(folder / "tokenizer.json").get("model", {})
         keys: dict[str, Any] = {_CLUSTERS: True} if unigram else {}
         if "message" not in module.get("modality_config", ()):
             fields["default_prompt"] = prompt

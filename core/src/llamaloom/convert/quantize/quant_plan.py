@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import InputError, LlamaloomWarning
 from ...ggml.types import TensorType
+from ...plugins import Plugins
 from ..gguf.tensors import OutputTensor, TensorSource, Values
 from ..gguf.writer import Destination, make_shards
 from .imatrix import read_importance
@@ -30,6 +31,7 @@ class QuantPlan:
     overrides: Overrides = field(default_factory=Overrides)
     pure: bool = False
     requantize: bool = False
+    plugins: Plugins | None = None
 
 
 def apply_recipe(
@@ -61,8 +63,16 @@ def apply_recipe(
         ]
 
     if isinstance(quant := recipe.target, Quant):
-        options: dict[str, Any] = {"pure": recipe.pure, "overrides": recipe.overrides}
-        tensors = outputs(choose_types(quant, shapes, settings, guided=bool(importance), **options))
+        types = choose_types(
+            quant,
+            shapes,
+            settings,
+            guided=bool(importance),
+            pure=recipe.pure,
+            overrides=recipe.overrides,
+            plugins=recipe.plugins,
+        )
+        tensors = outputs(types)
     else:
         roles = roles_of(shapes)
         types = {

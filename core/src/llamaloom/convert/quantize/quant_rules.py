@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import PluginError
 from ...ggml.types import TYPES_BY_NAME, TensorType
+from ...hookspecs import QuantRules
+from ...plugins import Plugins, installed_plugins
 from .quant_types import QUANTS, Quant, fit
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -34,16 +37,14 @@ _KEPT = re.compile(
 _TINY, _SMALL = "IQ1_S IQ1_M IQ2_XXS IQ2_XS", "IQ2_S IQ2_M"
 _LOW, _IQ4 = f"{_TINY} {_SMALL}", "IQ4_NL IQ4_XS"
 _OTHERS = " ".join(name for name in QUANTS if name not in _LOW.split())
-_ALL = " ".join(QUANTS)
 # For each role: the quantizations, what must all be true, and the type. The first that applies
-# wins. `_model_facts` and `_place_facts` define the words.
+# wins, and a family's `QuantRules` come first. `_model_facts` and `_place_facts` define the words.
 _RULES: dict[str, list[tuple[str, str, str]]] = {
     "output": [
         ("Q8_0 MXFP4_MOE", "", "Q8_0"),
-        (_ALL, "falcon", "Q8_0"),
-        (_ALL, "uneven", "Q8_0"),
+        ("*", "uneven", "Q8_0"),
         (f"{_LOW} IQ3_XXS", "", "Q5_K"),
-        (_ALL, "", "Q6_K"),
+        ("*", "", "Q6_K"),
     ],
     "embedding": [
         (_TINY, "", "Q2_K"),
@@ -55,7 +56,7 @@ _RULES: dict[str, list[tuple[str, str, str]]] = {
         (_LOW, "experts", "Q4_K"),
         (_SMALL, "", "IQ3_S"),
         (_TINY, "", "Q2_K"),
-        (_ALL, "mixtral", "Q8_0"),
+        ("*", "8-experts", "Q8_0"),
         ("Q4_K_M Q5_K_M", "favoured", "Q6_K"),
         ("Q2_K IQ3_M Q3_K_S Q3_K_M Q4_K_S Q4_K_M", "70B", "Q5_K"),
         ("Q2_K_S IQ3_XXS IQ3_XS IQ3_S", "70B grouped", "Q5_K"),
@@ -69,21 +70,19 @@ _RULES: dict[str, list[tuple[str, str, str]]] = {
         ("Q4_K_S", "first-4", "Q5_K"),
     ],
     "key": [
-        (_LOW, "mixtral", "Q4_K"),
-        (_OTHERS, "mixtral", "Q8_0"),
+        (_LOW, "8-experts", "Q4_K"),
+        (_OTHERS, "8-experts", "Q8_0"),
         ("IQ3_XS", "", "IQ3_XXS"),
         ("IQ3_XXS", "", "IQ2_S"),
     ],
     "query": [("IQ3_XS", "", "IQ3_XXS"), ("IQ3_XXS", "", "IQ2_S")],
     "merge": [
-        (_LOW, "mixtral", "Q5_K"),
+        (_LOW, "8-experts", "Q5_K"),
         ("IQ1_S IQ1_M", "", "IQ2_XXS"),
         (_SMALL, "", "IQ3_S"),
-        ("Q3_K_L", "falcon", "Q4_K"),
-        (_ALL, "falcon", "bulk"),
-        (f"Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M {_IQ4}", "mixtral", "Q5_K"),
-        ("IQ3_XXS IQ3_XS IQ3_S IQ3_M", "mixtral", "Q5_K"),
-        (_ALL, "mixtral", "bulk"),
+        (f"Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M {_IQ4}", "8-experts", "Q5_K"),
+        ("IQ3_XXS IQ3_XS IQ3_S IQ3_M", "8-experts", "Q5_K"),
+        ("*", "8-experts", "bulk"),
         ("Q2_K", "", "Q3_K"),
         ("IQ3_XXS", "", "IQ3_S"),
         ("Q3_K_M IQ3_M", "", "Q4_K"),
@@ -96,19 +95,14 @@ _RULES: dict[str, list[tuple[str, str, str]]] = {
         (_SMALL, "early", "IQ3_S"),
         ("Q2_K", "", "Q3_K"),
         ("Q2_K_S IQ3_M", "early", "Q4_K"),
-        ("IQ3_M", "mixtral favoured", "Q4_K"),
+        ("IQ3_M", "8-experts favoured", "Q4_K"),
         ("IQ3_XXS", "unguided early", "Q4_K"),
         ("IQ3_XXS", "unguided", "Q3_K"),
         ("Q3_K_M", "earliest", "Q5_K"),
-        ("Q3_K_M", "falcon unfavoured", "bulk"),
         ("Q3_K_M", "", "Q4_K"),
-        ("Q3_K_L", "falcon", "Q4_K"),
         ("Q3_K_L", "", "Q5_K"),
-        ("Q4_K_M", "falcon earliest", "Q6_K"),
-        ("Q4_K_M", "falcon favoured", "Q5_K"),
         ("Q4_K_M Q5_K_M", "favoured", "Q6_K"),
         (_IQ4, "unguided early", "Q5_K"),
-        ("Q4_K_S", "falcon", "bulk"),
         ("Q4_K_S", "early", "Q5_K"),
         ("Q4_0", "guided early", "Q4_1"),
         ("Q5_0", "guided early", "Q5_1"),
@@ -173,11 +167,15 @@ def choose_types(
     guided: bool = False,
     pure: bool = False,
     overrides: Overrides | None = None,
+    plugins: Plugins | None = None,
 ) -> dict[str, TensorType]:
     """For those of a model's tensors that are quantized. `guided` is with an importance matrix."""
     roles, layers = roles_of(shapes), setting(metadata, "block_count")
     totals, seen = Counter(roles.values()), Counter[str]()
-    known = _model_facts(metadata) | {"guided" if guided else "unguided"}
+    catalog = (plugins or installed_plugins()).quant_rules
+    architecture = str(metadata.get("general.architecture"))
+    family = catalog.load(architecture) if architecture in catalog.offers else QuantRules
+    known = _model_facts(metadata, family) | {"guided" if guided else "unguided"}
     by_layer = setting(metadata, "expert_count") > 1 and quant.name not in _LOW.split()
     types = {}
     for name in sorted(shapes, key=lambda name: (layer_of(name), name)):
@@ -191,32 +189,34 @@ def choose_types(
             else:
                 facts = _place_facts(layer_of(name) if by_layer else seen[role], layers)
             facts |= known | ({"uneven"} if width % quant.bulk.block else set())
-            kind = _apply_rules(quant, name, role, facts)
+            kind = _apply_rules(quant, name, role, facts, family)
             seen[role] += 1  # As in llama-quantize, a tensor that was overridden does not count.
         types[name] = fit(kind or quant.bulk, width)
     return types
 
 
-def _apply_rules(quant: Quant, name: str, role: str, facts: set[str]) -> TensorType:
+def _apply_rules(
+    quant: Quant, name: str, role: str, facts: set[str], family: type[QuantRules]
+) -> TensorType:
     if quant.name == "MXFP4_MOE":
         return quant.bulk if "exps." in name else TYPES_BY_NAME["Q8_0"]
-    for quants, conditions, kind in _RULES.get(role, ()):
-        if quant.name in quants.split() and facts.issuperset(conditions.split()):
+    for quants, conditions, kind in *family.rules.get(role, ()), *_RULES.get(role, ()):
+        if (quants == "*" or quant.name in quants.split()) and facts.issuperset(conditions.split()):
+            if kind != "bulk" and kind not in TYPES_BY_NAME:
+                raise PluginError(f"A quant rule in {family.__module__} names no type: {kind!r}.")
             return TYPES_BY_NAME.get(kind, quant.bulk)
     return quant.bulk
 
 
-def _model_facts(metadata: Mapping[str, Any]) -> set[str]:
-    family, experts = str(metadata.get("general.architecture")), setting(metadata, "expert_count")
+def _model_facts(metadata: Mapping[str, Any], family: type[QuantRules]) -> set[str]:
+    layers, experts = setting(metadata, "block_count"), setting(metadata, "expert_count")
     heads = setting(metadata, "attention.head_count")
     shared = setting(metadata, "attention.head_count_kv", heads)
-    large = family in ("qwen2", "deci", "olmo") or (family == "llama" and heads != shared)
     facts = {
         "grouped": heads >= 4 * shared > 0,
         "experts": experts >= 4,
-        "mixtral": experts == 8,
-        "falcon": family == "falcon",
-        "70B": large and setting(metadata, "block_count") == 80,
+        "8-experts": experts == 8,
+        "70B": family.is_70b(layers=layers, heads=heads, kv_heads=shared),
     }
     return {fact for fact, holds in facts.items() if holds}
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...hookspecs import unsupported_tokenizer
 from ..hf.files import interpreting, read_json
-from .definition import steps
-from .table import TokenTable, unsupported
+from .table import TokenTable
 
 # transformers' name for each role, and GGUF's, whose misspelling is part of the format.
 _ROLES = {
@@ -60,7 +60,9 @@ def special_keys(
                 # GGUF can append only its EOS. As in llama.cpp, the tokenizer's own ends a turn.
                 displaced, ids[key] = [ids[key]], framing[0]
             if add and framing and framing != [ids[key]]:
-                raise unsupported(path, f"a post-processor that adds {framing} as the {role} token")
+                raise unsupported_tokenizer(
+                    path, f"a post-processor that adds {framing} as the {role} token"
+                )
             keys[f"add_{role}_token"] = add and key in ids
 
     listed = [id for config in configs for id in _ids(config, "eos", table.size)]
@@ -85,10 +87,17 @@ def _ids(config: Mapping[str, Any], role: str, size: int) -> list[int]:
     return [id for id in listed if type(id) is int and 0 <= id < size]
 
 
+def _processors(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
+    """A post-processor, with its sequences flattened."""
+    if stage and stage["type"] == "Sequence":
+        return [step for part in stage.get("processors") or [] for step in _processors(part)]
+    return [stage] if stage else []
+
+
 def _framing(definition: Mapping[str, Any]) -> dict[str, list[int]]:
     """The ids that the post-processor puts before a text, under "bos", and after it."""
     added: dict[str, list[int]] = {}
-    for step in steps(definition.get("post_processor")):
+    for step in _processors(definition.get("post_processor")):
         if step["type"] in ("RobertaProcessing", "BertProcessing"):
             added = {"bos": [int(step["cls"][1])], "eos": [int(step["sep"][1])]}
         elif step["type"] == "TemplateProcessing":

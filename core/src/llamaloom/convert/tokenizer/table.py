@@ -8,19 +8,9 @@ from typing import Any
 from ...errors import ConversionError
 from ...modelfile import TokenKind
 
-SPACE = "▁"
-"""How SentencePiece spells a space."""
-
 # Checkpoints often fail to mark these as special, and llama.cpp does it for them.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 _NO_SCORE = -10000.0
-
-
-def unsupported(path: Path, what: str) -> ConversionError:
-    return ConversionError(
-        f"{path} has {what}, which llamaloom cannot convert: another in its place would split "
-        "text wrongly. Use a GGUF file of this model."
-    )
 
 
 class TokenTable:
@@ -28,7 +18,7 @@ class TokenTable:
 
     def __init__(self, size: int, folder: Path) -> None:
         self.size = size
-        self.has_scores = False
+        self.has_scores = self.raw_spaces = False
         self._folder = folder
         self._texts = [f"[PAD{id}]" for id in range(size)]
         self._kinds = [TokenKind.UNUSED] * size
@@ -65,10 +55,10 @@ class TokenTable:
     def find(self, text: str) -> int | None:
         return self._texts.index(text) if text in self._texts else None
 
-    def to_gguf(self, *, raw_spaces: bool) -> dict[str, Any]:
+    def to_gguf(self) -> dict[str, Any]:
         # User-defined tokens are looked for in the raw text, where a space is still a space.
         texts = [
-            text.replace(SPACE, " ") if raw_spaces and kind is TokenKind.USER_DEFINED else text
+            text.replace("▁", " ") if self.raw_spaces and kind is TokenKind.USER_DEFINED else text
             for text, kind in zip(self._texts, self._kinds, strict=True)
         ]
         text, count = Counter(texts).most_common(1)[0]

@@ -74,7 +74,9 @@ def control_vector(
         raise InputError(f"{idle[0]} has no effect here. Leave it out.")
     settings = validate(LoadOptions, {**options, "n_parallel": 1})
     path = within(output, USUAL_OUTPUT)
-    with contextlib.closing(LoadedModel(find_model(model, progress=progress), settings)) as loaded:
+    with contextlib.closing(
+        LoadedModel(find_model(model, plugins=settings.plugins, progress=progress), settings)
+    ) as loaded:
         check_output(path, loaded.file.files)
         check_gguf_kind(path, CONTROL_VECTOR)
         pairs = [_tokens(loaded, *pair) for pair in enumerate(zip(positive, negative, strict=True))]

@@ -20,6 +20,7 @@ from ...convert.quantize.quant_rules import Overrides
 from ...convert.quantize.quant_types import find_quant, find_type
 from ...errors import InputError, LlamaloomWarning
 from ...hub.fetch import fetch_checkpoint, is_repository
+from ...plugins import installed_plugins
 
 Threads = Annotated[int, Field(ge=0, le=1024)]
 _OUTPUT = "output.weight"
@@ -42,6 +43,7 @@ def convert(
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
+    plugins: Sequence[str] = (),
     dry_run: bool = False,
     threads: Threads = 0,
     progress: bool = False,
@@ -51,7 +53,7 @@ def convert(
     "auto" is BF16 for a checkpoint in BF16 or FP8, and otherwise F16. By default the output is
     NAME-QUANT.gguf, in the checkpoint's folder or for a repository in the current one. `{ftype}`
     in its name stands for the quantization. `mmproj` writes the image encoder, and not the language
-    model, by default as mmproj-NAME-QUANT.gguf.
+    model, by default as mmproj-NAME-QUANT.gguf. `plugins` are pins, as for `Engine`.
     """
     from ...convert.hf.checkpoint import read_checkpoint
 
@@ -65,17 +67,25 @@ def convert(
     if isinstance(checkpoint, str) and is_repository(checkpoint) and not os.path.lexists(folder):
         home, name = Path(), name or stem
         folder = fetch_checkpoint(
-            checkpoint, revision=revision, token=token, offline=offline, progress=progress
+            checkpoint,
+            revision=revision,
+            token=token,
+            offline=offline,
+            plugins=plugins,
+            progress=progress,
         )
     elif revision:
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
-    model = read_checkpoint(folder, target, name=name, weights=not vocab_only, mmproj=mmproj)
+    pinned = installed_plugins().pinned(plugins)
+    model = read_checkpoint(
+        folder, target, name=name, plugins=pinned, weights=not vocab_only, mmproj=mmproj
+    )
     kind = model.quant.name
     named = with_type(output, kind)
     path = within(
         named or home, f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
     )
-    recipe = QuantPlan(model.quant, imatrix=_path(imatrix))
+    recipe = QuantPlan(model.quant, imatrix=_path(imatrix), plugins=pinned)
     to = Destination(
         path, [*model.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
     )
@@ -109,6 +119,7 @@ def quantize(
     allow_requantize: bool = False,
     keep_split: bool = False,
     metadata: Mapping[str, Value] | None = None,
+    plugins: Sequence[str] = (),
     dry_run: bool = False,
     threads: Threads = 0,
     progress: bool = False,
@@ -140,6 +151,7 @@ def quantize(
         overrides=overrides,
         pure=pure,
         requantize=allow_requantize,
+        plugins=installed_plugins().pinned(plugins),
     )
     if label == "COPY" and (imatrix or pure or any(vars(overrides).values())):
         raise InputError("COPY changes no tensor. Leave out the options that choose types.")

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ from ...convert.quantize.quant_types import QUANTS, fit
 from ...errors import ConversionError, DownloadError, InputError, ModelNotFoundError
 from ...hub import is_repository
 from ...modelfile.lora import TYPE_NAMES
-from ...plugins import installed_plugins
+from ...plugins import Plugins, installed_plugins
 from .convert import Threads, with_type
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def convert_adapter(
     *,
     base: PathName | None = None,
     name: str | None = None,
+    plugins: Sequence[str] = (),
     revision: str | None = None,
     token: str | None = None,
     offline: bool = False,
@@ -82,7 +83,7 @@ def convert_adapter(
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     peft = read_peft(folder)
     label, config = _find_base(peft, base, repository)
-    family = _read_base(config, label)
+    family = _read_base(config, label, installed_plugins().pinned(plugins))
     sources = adapter_sources(peft, family, base=label)
     if (kind := quant.upper()) == "AUTO":
         kind = "BF16" if peft.targets[0].a.dtype == "BF16" else "F16"
@@ -136,9 +137,9 @@ def _find_base(
     raise ModelNotFoundError(f"{peft.folder / CONFIG} {cause}. {remedy}")
 
 
-def _read_base(config: Path, label: str) -> Family:
+def _read_base(config: Path, label: str, plugins: Plugins) -> Family:
     """QLoRA names a quantized base, which differs from the original only in its weights."""
-    plugins, name, keys = installed_plugins(), Path(label).name, read_json(config)
+    name, keys = Path(label).name, read_json(config)
     if not keys.pop("quantization_config", None):
         return read_family(config.parent, plugins, name=name)
     with tempfile.TemporaryDirectory() as scratch:

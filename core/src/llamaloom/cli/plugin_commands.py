@@ -1,0 +1,44 @@
+"""The subcommands that plugins add."""
+
+import argparse
+import contextlib
+from collections.abc import Collection, Iterator
+
+from ..errors import LlamaloomError
+from ..plugins import installed_plugins
+
+
+def plugin_summaries(built_in: Collection[str]) -> dict[str, str]:
+    """Each command's line in `llamaloom --help`. A plugin cannot replace a built-in command."""
+    catalog = installed_plugins().commands
+    summaries = dict.fromkeys(catalog.names, "(cannot be used: see `llamaloom plugins`)")
+    for name, command in catalog.usable([]):
+        summaries[name] = (command.__doc__ or "").strip().partition("\n")[0].replace("%", "%%")
+    return {name: summary for name, summary in summaries.items() if name not in built_in}
+
+
+class PluginCommand:
+    """A plugin's `Command`, whose faults are reported as its distribution's."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._catalog = name, installed_plugins().commands
+        with self._blamed():
+            self._command = self._catalog.load(name)()
+        self.__doc__ = self._command.__doc__
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        with self._blamed():
+            self._command.add_arguments(parser)
+
+    def execute(self, arguments: argparse.Namespace) -> int:
+        with self._blamed():
+            return self._command.execute(arguments)
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (LlamaloomError, OSError, MemoryError):  # `main` has words for these.
+            raise
+        except Exception as error:
+            raise self._catalog.broken(self._name, error) from error

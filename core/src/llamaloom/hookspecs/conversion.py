@@ -1,0 +1,72 @@
+"""The contract of plugins that take part in conversion: tokenizers' files and quantization."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from ..errors import ConversionError
+from ..modelfile import TokenKind
+
+
+class CheckpointFiles(Protocol):
+    """A checkpoint's small files. One that is damaged raises a `ConversionError` that names it."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    def read_bytes(self, name: str) -> bytes: ...
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if there is no such file."""
+
+    def interpreting(self, name: str) -> AbstractContextManager[None]:
+        """Report a KeyError, a ValueError or the like as a fault of this file."""
+
+
+class TokenSink(Protocol):
+    """The vocabulary that a converter fills. Core enters the added tokens afterwards."""
+
+    raw_spaces: bool
+    """Set it if the tokenizer looks for added tokens before it turns spaces into `▁`."""
+
+    def put(self, id: int, text: str, kind: TokenKind, score: float | None = None) -> None: ...
+
+
+class TokenizerConverter(abc.ABC):
+    """Converts a kind of tokenizer from a checkpoint's files to GGUF metadata."""
+
+    files: ClassVar[tuple[str, ...]] = ()
+    """The files that it reads. They are downloaded, and a change to one converts anew."""
+
+    @abc.abstractmethod
+    def convert(self, checkpoint: CheckpointFiles, tokens: TokenSink) -> dict[str, Any] | None:
+        """Fill `tokens`, and return the other keys without `tokenizer.ggml.`, `model` among them.
+
+        None means that the files are not of its kind. A `ConversionError` is shown to the user
+        only if no other converter takes them.
+        """
+
+
+def unsupported_tokenizer(path: Path, what: str) -> ConversionError:
+    """The error for a tokenizer that GGUF cannot express exactly."""
+    return ConversionError(
+        f"{path} has {what}, which llamaloom cannot convert: another in its place would split "
+        "text wrongly. Use a GGUF file of this model."
+    )
+
+
+class QuantRules:
+    """A model family's exceptions to the choice of tensor types in mixes such as Q4_K_M."""
+
+    rules: ClassVar[Mapping[str, Sequence[tuple[str, str, str]]]] = {}
+    """For a tensor's role: the mixes, the conditions that must all hold, and the type or "bulk".
+
+    The first that applies wins, and they come before core's. docs/plugins.md lists the words.
+    """
+
+    @classmethod
+    def is_70b(cls, *, layers: int, heads: int, kv_heads: int) -> bool:
+        """Whether llama-quantize takes it for a 70B model, whose value matrices get more bits."""
+        return False
