@@ -17,7 +17,7 @@ class Simulation(FakeRunner):
     """Small requests arrive within steps, which notice the abort flag after each token."""
 
     def __init__(self, monkeypatch, arrivals):
-        super().__init__(1000, batch=512)
+        super().__init__(1000, batch=512, parallel=16)
         self.now, self.aborted, self.arrivals = 0.0, False, list(arrivals)
         self.waiting, self.arrived, self.waits = {}, [], []
         self.abort_flag = SimpleNamespace(set=lambda on: setattr(self, "aborted", on))
@@ -37,15 +37,16 @@ class Simulation(FakeRunner):
                 raise Cancelled
         return super().forward(batch, names)
 
-    def read_long_prompt(self):
-        self.batch_scheduler.add(RequestGroup([long := DigestRequest([1] * 3000, 1)]))
-        while not long.ended:
+    def read_long_prompt(self, pieces=1):
+        prompts = [DigestRequest([3 + n] * (3000 // pieces), 1) for n in range(pieces)]
+        self.batch_scheduler.add(RequestGroup(prompts))
+        while not all(prompt.ended for prompt in prompts):
             self.batch_scheduler.step()
             while self.arrived:
                 self.batch_scheduler.add(self.arrived.pop())
             for small in [one for one in self.waiting if one.ended]:
                 self.waits.append(self.now - self.waiting.pop(small))
-        assert long.seen == long.expected()
+        assert all(prompt.seen == prompt.expected() for prompt in prompts)
 
 
 def test_a_long_prompt_that_is_alone_runs_in_whole_batches(monkeypatch):
@@ -59,3 +60,8 @@ def test_small_requests_wait_under_a_second_and_cost_a_long_prompt_little(monkey
     simulation.read_long_prompt()
     assert len(simulation.waits) >= 2 and max(simulation.waits) < 0.8
     assert simulation.now < 1.25 * 3000 * SECONDS_PER_TOKEN
+
+
+def test_a_call_of_many_prompts_makes_way_as_one_long_prompt_does(monkeypatch):
+    (simulation := Simulation(monkeypatch, [1.0])).read_long_prompt(pieces=10)
+    assert len(simulation.waits) == 1 and simulation.waits[0] < 0.8

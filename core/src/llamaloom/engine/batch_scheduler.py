@@ -60,10 +60,10 @@ class BatchScheduler:
 
     def interrupt_long_prefill_for(self, group: RequestGroup) -> None:
         """Keep a long prefill from delaying a small group that was just submitted. Thread-safe."""
-        plan, running = self._runner.plan, self.sequences
-        small = 2 * len(group.requests[0].tokens) <= plan.batch and len(running) < plan.parallel
-        long = any(one.left > 1 and len(one.request.tokens) > plan.batch for one in running)
-        if small and long and plan.model.decoder_only and self.chunk_size.contend():
+        plan, tokens = self._runner.plan, len(group.requests[0].tokens)
+        can_start = plan.model.decoder_only and self.running < plan.parallel
+        delayed = can_start and self._budget.delayed_by_long_prefill(group, tokens)
+        if delayed and self.chunk_size.contend():
             self._runner.abort_flag.set(True)
 
     def admit(self) -> None:

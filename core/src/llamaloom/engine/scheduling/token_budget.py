@@ -1,10 +1,12 @@
 """Divides each step's token budget among decodes and prefill chunks."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from ...runtime.runner import ModelRunner
 from ..kv_cache_manager import RunningSequence
+from ..requests.base import RequestGroup
 from .chunked_prefill import ChunkSize
 
 FEW_TOKENS = 8
@@ -56,13 +58,28 @@ class TokenBudget:
                     scheduled[running], room = had + more, room - more
         return self._with_whole_image(scheduled, with_image) if with_image else scheduled
 
+    def delayed_by_long_prefill(self, group: RequestGroup, tokens: int) -> bool:
+        """Whether a prefill of at most half a batch is beside another group's of over a batch.
+
+        This one rule both interrupts a step and keeps the next ones short. Any thread may ask.
+        """
+        others: Counter[RequestGroup] = Counter()
+        for running in list(self._running):
+            if running.left > 1 and running.request.group is not group:
+                others[running.request.group] += len(running.request.tokens)
+        return 2 * tokens <= self._plan.batch < max(others.values(), default=0)
+
     def _prefill_room(self, prefills: list[RunningSequence], room: int) -> int:
         """Keep the step short if other requests wait for it."""
         # Of requests that come together, the first would otherwise make all the others take turns.
         if self.steps == self.steps_when_idle + 1 and sum(r.left for r in prefills) <= room:
             return room
-        awaited = self.chunk_size.contended or any(r.left == 1 for r in self._running)
-        if awaited or _has_small_beside_large(prefills, room):
+        shortest = min(prefills, key=lambda running: running.left)
+        if (
+            any(running.left == 1 for running in self._running)
+            or self.chunk_size.contended
+            or self.delayed_by_long_prefill(shortest.request.group, shortest.left)
+        ):
             return min(room, self.chunk_size.tokens)
         return room
 
@@ -92,10 +109,3 @@ class TokenBudget:
                 decodes = [running for running in scheduled if running.left == 1]
                 return dict.fromkeys(decodes[: self._plan.batch - whole], 1) | {owner: whole}
         return scheduled
-
-
-def _has_small_beside_large(prefills: list[RunningSequence], room: int) -> bool:
-    """Whether a short prefill would wait for a whole batch of other groups' tokens."""
-    small = min(prefills, key=lambda running: running.left)
-    others = sum(r.left for r in prefills if r.request.group is not small.request.group)
-    return small.left <= room // 4 and others > room
