@@ -38,8 +38,8 @@ def make_batch(
         for span in running.image_spans_in(count) if request.image_spans else ():
             low, high = max(start, span.start), min(end, span.end)
             values = embeddings[span][low - span.start : high - span.start]
-            embedded.append(Embedded(first + low, values, span.together))
-            tokens[first + low : first + high] = [span.filler] * (high - low)
+            embedded.append(Embedded(first + low, values, span.bidirectional))
+            tokens[first + low : first + high] = [span.pad_token] * (high - low)
     parts = tokens, positions, sequences, outputs, segments, sources
     short_rope = next(iter(scheduled)).request.short_rope
     return Batch(*parts, scales or None, embedded, mrope or None, short_rope), output_positions

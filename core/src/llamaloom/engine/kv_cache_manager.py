@@ -11,7 +11,7 @@ from .multimodal.image_spans import ImageSpan
 from .requests.base import Request
 
 _LATEST_STATES = 3  # What one request leaves: after its messages, its prompt and its output.
-_numbers = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
+_sequence_ids = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class RunningSequence:
     """A request that has been admitted, with its sequence number in the KV cache."""
 
     request: Request
-    sequence: int = field(default_factory=lambda: next(_numbers))
+    sequence: int = field(default_factory=lambda: next(_sequence_ids))
     length: int = 0
     """The number of its tokens that are in the KV cache."""
     state_save_positions: set[int] = field(default_factory=set)
@@ -97,11 +97,8 @@ class KVCacheManager:
             kept = prefix if state else Prefix(prefix.length, prefix.pages)
             self.prefix_cache.add(running.request.cache_key, running.request.tokens, kept)
             if windows := self._table.windows:
-                for stop in sorted(
-                    running.state_save_positions | {running.length}
-                    if state
-                    else running.state_save_positions
-                ):
+                stops = running.state_save_positions | ({running.length} if state else set())
+                for stop in sorted(stops):
                     if stop <= running.length:
                         windows.keep(prefix.pages, stop)
 
@@ -152,18 +149,18 @@ class KVCacheManager:
         budget, unit = plan.prefix_cache_bytes, plan.units
 
         def sizes(held: int) -> tuple[int, int, int]:
-            frames = windows.kept if windows else 0
+            kept = windows.kept if windows else 0
             pages = table.allocator.used - held
-            return pages * unit.page, frames * unit.window_page, cache.states * unit.state
+            return pages * unit.page, kept * unit.window_page, cache.states * unit.state
 
         if sum(sizes(0)) <= budget:
             return
         held = len(self._held(running))
-        level = _fair_level(sizes(held), budget)
-        while cache.states > _LATEST_STATES and cache.states * unit.state > level:
+        cap = _equal_cap(sizes(held), budget)
+        while cache.states > _LATEST_STATES and cache.states * unit.state > cap:
             cache.evict_state()
         if windows:
-            windows.keep_only(level // unit.window_page)
+            windows.keep_only(cap // unit.window_page)
         cache.evict_until(lambda: sum(sizes(held)) <= budget)
 
     def make_room(self, counts: Mapping[int, int]) -> bool:
@@ -175,7 +172,7 @@ class KVCacheManager:
         def fit() -> bool:
             return table.needed(counts) <= table.num_free_pages
 
-        # Evicting a page that is in use frees none, but may save a copy or bare its parent.
+        # Evicting a page that is in use frees none, but may save a copy or make its parent a leaf.
         return fit() or cache.evict_until(fit) or cache.evict_until(fit, shared=True)
 
     def _restore(self, new: RunningSequence, snapshot: KVSnapshot, length: int) -> None:
@@ -189,7 +186,7 @@ class KVCacheManager:
             table.set_state(new.sequence, table.states.take())
         try:
             if table.windows:
-                table.windows.provide({new.sequence: length}, (), blank=True)
+                table.windows.allocate({new.sequence: length}, (), blank=True)
             self._runner.kv_cache.write(table.prefix(new.sequence), snapshot)
         except BaseException:
             table.truncate(new.sequence, 0)
@@ -201,7 +198,7 @@ class KVCacheManager:
         return set().union(*(self._table.pages(one.sequence) for one in running))
 
 
-def _fair_level(sizes: Iterable[int], budget: int) -> int:
+def _equal_cap(sizes: Iterable[int], budget: int) -> int:
     """The highest cap on each size that brings their sum within the budget."""
     rest = sorted(sizes)
     while len(rest) > 1 and rest[0] * len(rest) <= budget:

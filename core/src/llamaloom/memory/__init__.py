@@ -1,7 +1,7 @@
 """The paged KV cache's bookkeeping: page table, prefix cache and sliding windows. No tensors."""
 
 from .batch import Batch, Embedded, PreparedBatch
-from .frames import Frames
+from .compaction import PhysicalPageMap
 from .page_table import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
 from .prefix_cache import PrefixCache, common_length
 from .sliding_window import SlidingWindowPool
@@ -11,8 +11,8 @@ __all__ = [
     "PAGE_SIZE",
     "Batch",
     "Embedded",
-    "Frames",
     "PageTable",
+    "PhysicalPageMap",
     "Prefix",
     "PrefixCache",
     "PreparedBatch",

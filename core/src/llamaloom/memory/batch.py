@@ -22,8 +22,8 @@ class Embedded(NamedTuple):
     """The first row."""
     values: NDArray[np.float32]
     """(rows, depth * width): what enters the first block, then what is added after each next."""
-    together: bool
-    """Whether they all see each other."""
+    bidirectional: bool
+    """Whether they all attend to each other."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Batch:
         return rows
 
 
-class Member(NamedTuple):
-    """One sequence's share of a step."""
+class SequenceRows(NamedTuple):
+    """One sequence of a step: its rows in the batch, and all its KV pages."""
 
     sequence: int
     rows: list[int]
@@ -86,21 +86,21 @@ class PreparedBatch:
         self.scales, self.short_rope = batch.scales or (), batch.short_rope
         self.copies = table.extend({sequence: len(own) for sequence, own in rows.items()})
         """Pages to copy before the step runs, each (from, to)."""
-        self.members = [Member(s, own, table.pages(s)) for s, own in rows.items()]
+        self.members = [SequenceRows(s, own, table.pages(s)) for s, own in rows.items()]
         recurrent = rows if table.recurrent else ()
         self.old_states = array("i", map(table.state, recurrent))
         self.new_states = array("i", [table.states.take() for _ in recurrent])
 
-    def enter(self, windows: SlidingWindowPool) -> list[tuple[int, int]]:
-        """Make `windowed`. The caller must copy the returned frames, as with `copies`."""
+    def allocate_windows(self, windows: SlidingWindowPool) -> list[tuple[int, int]]:
+        """Set `windowed`. The caller must copy the returned physical pages, as with `copies`."""
         starts = {member.sequence: self.positions[member.rows[0]] for member in self.members}
-        copies = windows.provide(starts, self.copies)
+        copies = windows.allocate(starts, self.copies)
         self.windowed = copy.copy(self)
         self.windowed.members = []
         for sequence, rows, pages in self.members:
-            # The pages before the window are never read, so any frame may stand for them.
-            frames = windows.of(pages[(first := windows.first(starts[sequence])) :])
-            self.windowed.members.append(Member(sequence, rows, frames[:1] * first + frames))
+            # The pages before the window are never read, so any page may stand for them.
+            own = windows.physical(pages[(first := windows.first_page(starts[sequence])) :])
+            self.windowed.members.append(SequenceRows(sequence, rows, own[:1] * first + own))
         return copies
 
     def rectangles(self) -> tuple[tuple[int, int], ...]:
@@ -120,19 +120,19 @@ class PreparedBatch:
         return cells
 
     def reach(self) -> int:
-        """All that these sequences hold lies in the cells before this one."""
+        """The number of KV cells up to the end of the last page that these sequences use."""
         return PAGE_SIZE * (1 + max([max(member.pages) for member in self.members]))
 
     @property
     def looks_ahead(self) -> bool:
         """Whether some tokens see later ones even in causal layers."""
-        return any(part.together for part in self.embedded) if self.embedded else False
+        return any(part.bidirectional for part in self.embedded) if self.embedded else False
 
-    def horizons(self) -> list[int]:
+    def visible_lengths(self) -> list[int]:
         """How many positions each token sees in a causal layer."""
         ends = [position + 1 for position in self.positions]
-        for row, values, together in self.embedded:
-            if together:
+        for row, values, bidirectional in self.embedded:
+            if bidirectional:
                 ends[row : row + len(values)] = [ends[row + len(values) - 1]] * len(values)
         return ends
 
@@ -149,7 +149,7 @@ class PreparedBatch:
                 table[3 * row : 3 * row + 3] = self.positions[row], length, start
             table += pages
         if self.looks_ahead:
-            table[1 : 3 * len(self.tokens) : 3] = self.horizons()
+            table[1 : 3 * len(self.tokens) : 3] = self.visible_lengths()
         padded = array("i", table)
         padded.frombytes(bytes(4 * (size - len(table))))
         return padded
@@ -159,9 +159,9 @@ class PreparedBatch:
     ) -> NDArray[np.bool_]:
         """(tokens, cells): whether the cell holds a token of its sequence that this token sees."""
         visible = np.empty((len(self.tokens), cells), np.bool_)
-        horizons = np.array(self.horizons())
-        for rows, held, own in self._holdings(cells):
-            seen = held < horizons[rows, None] if causal else held <= own[-1:]
+        visible_lengths = np.array(self.visible_lengths())
+        for rows, held, own in self._cell_positions(cells):
+            seen = held < visible_lengths[rows, None] if causal else held <= own[-1:]
             if sees and self.sources:
                 source = held < self.sources[rows[0]]
                 seen = source if sees == "source" else seen & ~source
@@ -171,14 +171,14 @@ class PreparedBatch:
     def ahead(self, cells: int) -> NDArray[np.int32]:
         """(tokens, cells): how far the cell's token is ahead of this one, if it is visible."""
         distances = np.empty((len(self.tokens), cells), np.int32)
-        for rows, held, own in self._holdings(cells):
+        for rows, held, own in self._cell_positions(cells):
             distances[rows] = held - own
         return distances
 
-    def _holdings(
+    def _cell_positions(
         self, cells: int
     ) -> Iterator[tuple[list[int], NDArray[np.int32], NDArray[np.int32]]]:
-        """Each sequence's rows, the position that each cell holds of it, and the rows' own."""
+        """For each sequence: its rows, the position in each KV cell, and the rows' positions."""
         for _, rows, pages in self.members:
             by_page = np.full((cells // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
             # Of a page that is listed twice, the later place counts.

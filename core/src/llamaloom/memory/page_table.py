@@ -155,4 +155,4 @@ class PageTable:
             self._states[sequence] = state
 
     def _may_append(self, page: int, length: int) -> bool:
-        return self.allocator.holders(page) == 1 or self._filled[page] == length % PAGE_SIZE
+        return self.allocator.ref_count(page) == 1 or self._filled[page] == length % PAGE_SIZE

@@ -125,19 +125,19 @@ class PrefixCache:
         for node, tail in list(self._states):
             if node.states[tail] in states:
                 self._drop_state(node, tail)
-        doomed = set[_Node]()
+        dropped = set[_Node]()
         for node in reversed(self._nodes):
-            if node.page in pages or node.parent in doomed:
-                doomed.add(node)
-        for node in [node for node in self._nodes if node in doomed]:
+            if node.page in pages or node.parent in dropped:
+                dropped.add(node)
+        for node in [node for node in self._nodes if node in dropped]:
             self._remove(node)
 
     def evict_until(self, enough: Callable[[], bool], *, shared: bool = False) -> bool:
         """Free the least recently used pages that no sequence holds. With `shared`, evict any."""
-        holders, nodes, passed = self._table.allocator.holders, self._nodes, list[_Node]()
+        ref_count, nodes, passed = self._table.allocator.ref_count, self._nodes, list[_Node]()
         while not (done := enough()) and len(passed) < len(nodes):
             node = next(iter(nodes))
-            if not node.children and (shared or holders(node.page) == 1):
+            if not node.children and (shared or ref_count(node.page) == 1):
                 self._remove(node)
                 continue
             nodes.move_to_end(node)  # So that each is looked at once.

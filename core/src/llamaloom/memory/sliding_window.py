@@ -9,15 +9,16 @@ from .page_table import PAGE_SIZE, PageTable, pages_for
 
 
 class SlidingWindowPool:
-    """The small KV cache of sliding window layers. A page has a frame here while in a window.
+    """The small KV cache of sliding window layers.
 
-    Frames that are `kept` stay longer, as far as there is room, for the prefix cache.
+    A logical page has a physical page here while it is in a running sequence's window. Those that
+    are `kept` for the prefix cache stay longer, as far as there is room.
     """
 
     def __init__(self, table: PageTable, size: int, capacity: int) -> None:
         self._table, self._size = table, size
         self.allocator = BlockAllocator(capacity)
-        self._frames: dict[int, int] = {}  # By page.
+        self._physical: dict[int, int] = {}  # By logical page.
         self._kept: OrderedDict[int, None] = OrderedDict()  # Least recent first.
         table.allocator.on_free = self._drop
 
@@ -25,64 +26,70 @@ class SlidingWindowPool:
     def kept(self) -> int:
         return len(self._kept)
 
-    def first(self, length: int) -> int:
-        """The index of the first page that the token after so many reads."""
+    def first_page(self, length: int) -> int:
+        """The index of the first page in the window of the token that follows `length` tokens."""
         return max(0, length - self._size + 1) // PAGE_SIZE
 
-    def of(self, pages: Iterable[int]) -> list[int]:
-        return [self._frames[page] for page in pages]
+    def physical(self, pages: Iterable[int]) -> list[int]:
+        return [self._physical[page] for page in pages]
 
-    def pages_in(self, frames: Container[int]) -> set[int]:
-        return {page for page, frame in self._frames.items() if frame in frames}
+    def logical(self, physical: Container[int]) -> set[int]:
+        return {page for page, own in self._physical.items() if own in physical}
 
     def holds(self, pages: Iterable[int]) -> bool:
-        return all(page in self._frames for page in pages)
+        return all(page in self._physical for page in pages)
 
     def usable(self, pages: Sequence[int], length: int) -> int:
         """The longest start of a prefix whose sliding window is still here."""
-        while length and not self.holds(reversed(pages[self.first(length) : pages_for(length)])):
+        while length and not self.holds(
+            reversed(pages[self.first_page(length) : pages_for(length)])
+        ):
             length = (length - 1) // PAGE_SIZE * PAGE_SIZE
         return length
 
     def keep(self, pages: Sequence[int], length: int) -> None:
-        """Keep the window that continuing from this length, or from its page's start, needs."""
-        for page in reversed(pages[self.first(length - length % PAGE_SIZE) : pages_for(length)]):
-            if page in self._frames:
+        """Keep the pages needed to resume from `length`, or from the start of its last page."""
+        for page in reversed(
+            pages[self.first_page(length - length % PAGE_SIZE) : pages_for(length)]
+        ):
+            if page in self._physical:
                 self._kept[page] = None
                 self._kept.move_to_end(page)
 
     def keep_only(self, count: int) -> None:
-        """The most recent stay kept, and at least one window. Later steps reuse the others."""
+        """Keep only the most recent pages, at least one window. Later steps reuse the others."""
         while len(self._kept) > max(count, pages_for(self._size) + 2):
             self._kept.popitem(last=False)
 
-    def provide(
+    def allocate(
         self, starts: Mapping[int, int], copies: Sequence[tuple[int, int]], *, blank: bool = False
     ) -> list[tuple[int, int]]:
-        """Give frames to the new pages of sequences that were extended from these lengths.
+        """Allocate physical pages for sequences that were extended from these lengths.
 
-        Return the copies in frames. With `blank`, the caller will fill the whole window.
+        Return `copies` as physical pages. With `blank`, the caller will fill the whole window.
         """
         wanted = [target for _, target in copies]
         for sequence, start in starts.items():
-            pages, first = self._table.pages(sequence), self.first(start)
+            pages, first = self._table.pages(sequence), self.first_page(start)
             old = first if blank else pages_for(start)
-            wanted += [page for page in pages[old:] if page not in self._frames]
+            wanted += [page for page in pages[old:] if page not in self._physical]
             read = {*pages[first:old], *(source for source, _ in copies)}.difference(wanted)
             if not self.holds(read):
                 raise InputError("A sliding window cannot be wound back so far. Start again.")
         if wanted:
             self._make_room(len(wanted), starts, {source for source, _ in copies})
-            self._frames.update((page, self.allocator.take()) for page in wanted)
-        return [(self._frames[source], self._frames[target]) for source, target in copies]
+            self._physical.update((page, self.allocator.take()) for page in wanted)
+        return [(self._physical[source], self._physical[target]) for source, target in copies]
 
     def _make_room(self, count: int, starts: Mapping[int, int], needed: set[int]) -> None:
         table = self._table
         for sequence in table.sequences:
             needed.update(
-                table.pages(sequence)[self.first(starts.get(sequence, table.length(sequence))) :]
+                table.pages(sequence)[
+                    self.first_page(starts.get(sequence, table.length(sequence))) :
+                ]
             )
-        for page in self._frames.keys() - needed - self._kept.keys():
+        for page in self._physical.keys() - needed - self._kept.keys():
             self._drop(page)
         if self.allocator.free < count:
             spare = [page for page in self._kept if page not in needed]
@@ -95,5 +102,5 @@ class SlidingWindowPool:
 
     def _drop(self, page: int) -> None:
         self._kept.pop(page, None)
-        if page in self._frames:
-            self.allocator.release(self._frames.pop(page))
+        if page in self._physical:
+            self.allocator.release(self._physical.pop(page))

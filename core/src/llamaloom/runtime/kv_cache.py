@@ -17,7 +17,7 @@ from ..ggml.arena import Arena
 from ..ggml.devices import Device
 from ..ggml.library import Handle
 from ..ggml.types import TensorType, dequantize, quantize
-from ..memory import PAGE_SIZE, Frames, PageTable, Prefix, SlidingWindowPool
+from ..memory import PAGE_SIZE, PageTable, PhysicalPageMap, Prefix, SlidingWindowPool
 from .attention.base import BLOCK, BLOCK_PAGES, Bytes, hadamard, whole_blocks
 from .planning.plan import KVCachePlan, TensorSpec
 
@@ -49,14 +49,14 @@ class _Tensor:
     data: Bytes | None
     """(pieces, bytes), if it is on the host."""
 
-    def fetch(self, pieces: NDArray[np.intp]) -> Bytes:
+    def download(self, pieces: NDArray[np.intp]) -> Bytes:
         """Copy pieces from a GPU."""
         copy = np.empty((len(pieces), self.piece_bytes), np.uint8)
         for run, offset in self._runs(pieces):
             buffers.read_part(self.handle, copy[run], offset)
         return copy
 
-    def send(self, pieces: NDArray[np.intp], data: Bytes) -> None:
+    def upload(self, pieces: NDArray[np.intp], data: Bytes) -> None:
         for run, offset in self._runs(pieces):
             buffers.write_part(self.handle, data[run], offset)
 
@@ -67,18 +67,26 @@ class _Tensor:
 
 
 class KVCache:
-    """The KV cache's tensors, freed with `resources`. `settle` waits for the devices, or raises."""
+    """The KV cache's tensors, freed with `resources`.
+
+    `synchronize` waits for the devices, and raises if one has failed.
+    """
 
     def __init__(
         self,
         plan: KVCachePlan,
-        frames: Frames,
+        page_map: PhysicalPageMap,
         windows: SlidingWindowPool | None,
         resources: ExitStack,
         *,
-        settle: Callable[[], None],
+        synchronize: Callable[[], None],
     ) -> None:
-        self._plan, self._frames, self._windows, self._settle = plan, frames, windows, settle
+        self._plan, self._page_map, self._windows, self._synchronize = (
+            plan,
+            page_map,
+            windows,
+            synchronize,
+        )
         self._arenas: list[Arena] = []
         self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.tensors}
         self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
@@ -106,26 +114,26 @@ class KVCache:
                 view[place] = view[origin]
 
     def read(self, prefix: Prefix) -> KVSnapshot:
-        self._settle()
+        self._synchronize()
         plan, parts = self._plan, []
         if prefix.length:
             for layer, attention in plan.attentions.items():
-                with self._pages(layer, prefix, changes=False) as (views, where):
+                with self._pages(layer, prefix, writes=False) as (views, where):
                     both = attention.to_rows(layer, [view[where] for view in views])
                 parts += [rows[: self._rows(layer, prefix.length)].reshape(-1) for rows in both]
             for other in self._recurrent:
                 [states], row = self._tensors[other], np.array([prefix.state])
-                parts += list(states.fetch(row) if states.data is None else states.data[row])
-        self._settle()
+                parts += list(states.download(row) if states.data is None else states.data[row])
+        self._synchronize()
         types = plan.attention.key_type, plan.attention.value_type
-        return KVSnapshot(prefix.length, self._is_uncuttable(prefix.length), *types, parts)
+        return KVSnapshot(prefix.length, self._needs_whole_length(prefix.length), *types, parts)
 
     def write(self, prefix: Prefix, snapshot: KVSnapshot) -> None:
         """Restore the start of a snapshot into pages that nothing else holds."""
         found = [part.size for part in snapshot.parts], snapshot.recurrent
-        if found != (list(self._sizes(snapshot)), self._is_uncuttable(snapshot.length)):
+        if found != (list(self._sizes(snapshot)), self._needs_whole_length(snapshot.length)):
             raise StateError("The state does not have this model's layers. Make it again.")
-        self._settle()
+        self._synchronize()
         parts = iter(snapshot.parts)
 
         def rows(layer: nn.Attention, size: int, stored: TensorType, wanted: TensorType) -> Bytes:
@@ -141,67 +149,69 @@ class KVCache:
         for layer, attention in self._plan.attentions.items():
             keys = rows(layer, layer.head_size, snapshot.key_type, attention.key_type)
             values = rows(layer, layer.value_size, snapshot.value_type, attention.value_type)
-            with self._pages(layer, prefix, changes=True) as (views, where):
+            with self._pages(layer, prefix, writes=True) as (views, where):
                 for view, new in zip(views, attention.from_rows(layer, keys, values), strict=True):
                     view[where] = new.reshape(-1, *view.shape[2:])
         for other in self._recurrent:
             [states] = self._tensors[other]
             if states.data is None:
-                states.send(np.array([prefix.state]), next(parts)[None])
+                states.upload(np.array([prefix.state]), next(parts)[None])
             else:
                 states.data[prefix.state] = next(parts)
-        self._settle()
+        self._synchronize()
 
     def scrub(self, table: PageTable) -> tuple[set[int], set[int]]:
         """Zero the pages that hold NaN or infinity. Return them, and the states that hold any."""
-        self._settle()
+        self._synchronize()
         pages, states = set[int](), set[int]()
         for layer, attention in self._plan.attentions.items():
             windows = self._windows if attention.windowed else None
             used = whole_blocks((windows or table).allocator.peak * PAGE_SIZE) // PAGE_SIZE
             for start in range(0, used, _SCRUBBED_PAGES):
-                frames = self._scrub(layer, range(start, min(start + _SCRUBBED_PAGES, used)))
-                pages |= (windows or self._frames).pages_in(frames)
+                physical = self._scrub(layer, range(start, min(start + _SCRUBBED_PAGES, used)))
+                pages |= (windows or self._page_map).logical(physical)
         for other in self._recurrent:
             [tensor], rows = self._tensors[other], np.arange(table.states.peak)
-            data = tensor.fetch(rows) if tensor.data is None else tensor.data[: len(rows)]
+            data = tensor.download(rows) if tensor.data is None else tensor.data[: len(rows)]
             states.update(rows[~np.isfinite(data.view(np.float32)).all(axis=1)].tolist())
-        self._settle()
+        self._synchronize()
         return pages, states
 
-    def _scrub(self, layer: nn.Attention, frames: range) -> set[int]:
-        attention, finite = self._plan.attentions[layer], np.ones(len(frames), np.bool_)
-        with self._in_frames(layer, frames, changes=False) as (views, where):
+    def _scrub(self, layer: nn.Attention, physical: range) -> set[int]:
+        attention, finite = self._plan.attentions[layer], np.ones(len(physical), np.bool_)
+        with self._physical_pages(layer, physical, writes=False) as (views, where):
             both = attention.to_rows(layer, [view[where] for view in views])
         for rows, kind in zip(both, (attention.key_type, attention.value_type), strict=True):
-            finite &= np.isfinite(dequantize(rows, kind)).reshape(len(frames), -1).all(axis=1)
-        if damaged := list(itertools.compress(frames, ~finite)):
-            with self._in_frames(layer, damaged, changes=True) as (views, where):
+            finite &= np.isfinite(dequantize(rows, kind)).reshape(len(physical), -1).all(axis=1)
+        if damaged := list(itertools.compress(physical, ~finite)):
+            with self._physical_pages(layer, damaged, writes=True) as (views, where):
                 for view in views:
                     view[where] = 0
         return set(damaged)
 
     def _pages(
-        self, layer: nn.Attention, prefix: Prefix, *, changes: bool
+        self, layer: nn.Attention, prefix: Prefix, *, writes: bool
     ) -> AbstractContextManager[tuple[list[Bytes], tuple[Any, Any]]]:
-        pages = prefix.pages[self._skipped(layer, prefix.length) :]
+        pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
         windows = self._windows if self._plan.attentions[layer].windowed else None
-        return self._in_frames(layer, (windows or self._frames).of(pages), changes=changes)
+        return self._physical_pages(
+            layer, (windows or self._page_map).physical(pages), writes=writes
+        )
 
     @contextmanager
-    def _in_frames(
-        self, layer: nn.Attention, frames: Sequence[int], *, changes: bool
+    def _physical_pages(
+        self, layer: nn.Attention, physical: Sequence[int], *, writes: bool
     ) -> Iterator[tuple[list[Bytes], tuple[Any, Any]]]:
         """Views by page, and the physical pages' index in them. A GPU's blocks are copied whole."""
-        blocks, within = np.divmod(frames, BLOCK_PAGES)
+        blocks, within = np.divmod(physical, BLOCK_PAGES)
         if layer in self._views:
             yield self._views[layer], (blocks, within)
             return
         needed, numbers = np.unique(blocks, return_inverse=True)
-        copies = [tensor.fetch(needed) for tensor in self._tensors[layer]]
+        copies = [tensor.download(needed) for tensor in self._tensors[layer]]
         yield self._plan.attentions[layer].by_page(layer, copies), (numbers, within)
-        for tensor, copy in zip(self._tensors[layer], copies, strict=True) if changes else ():
-            tensor.send(needed, copy)
+        for tensor, copy in zip(self._tensors[layer], copies, strict=True) if writes else ():
+            tensor.upload(needed, copy)
 
     def _allocate(self, device: Device, resources: ExitStack) -> None:
         plan = self._plan
@@ -234,15 +244,15 @@ class KVCache:
                 offset += buffers.aligned(size)
             self._tensors[layer].append(_Tensor(handle, size // pieces, data))
 
-    def _skipped(self, layer: nn.Attention, length: int) -> int:
-        """The number of first pages, which have left a layer's sliding window."""
-        return self._windows.first(length) if self._windows and layer.window else 0
+    def _pages_before_window(self, layer: nn.Attention, length: int) -> int:
+        """The number of pages that have left a layer's sliding window."""
+        return self._windows.first_page(length) if self._windows and layer.window else 0
 
     def _rows(self, layer: nn.Attention, length: int) -> int:
-        return length - PAGE_SIZE * self._skipped(layer, length)
+        return length - PAGE_SIZE * self._pages_before_window(layer, length)
 
-    def _is_uncuttable(self, length: int) -> bool:
-        return bool(self._recurrent or (self._windows and self._windows.first(length)))
+    def _needs_whole_length(self, length: int) -> bool:
+        return bool(self._recurrent or (self._windows and self._windows.first_page(length)))
 
     def _sizes(self, snapshot: KVSnapshot) -> Iterator[int]:
         for layer in self._plan.attentions:

@@ -19,7 +19,7 @@ from ..ggml import buffers
 from ..ggml.devices import Device
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
 from ..ggml.workspace import Workspace
-from ..memory import PAGE_SIZE, Batch, Frames, PageTable, PreparedBatch, SlidingWindowPool
+from ..memory import PAGE_SIZE, Batch, PageTable, PhysicalPageMap, PreparedBatch, SlidingWindowPool
 from ..modelfile import ModelFile
 from ..modelfile.write_guard import WriteGuard
 from ..remote.link import Link
@@ -67,7 +67,7 @@ class ModelRunner:
                 self.pages, cache.window, cache.window_cells // PAGE_SIZE
             )
         self.abort_flag = AbortFlag()
-        self._frames = Frames(self.pages, block=BLOCK_PAGES)
+        self._page_map = PhysicalPageMap(self.pages, block=BLOCK_PAGES)
         self._masked = any(
             isinstance(a, MaskedAttention) and not a.windowed for a in cache.attentions.values()
         )
@@ -175,7 +175,7 @@ class ModelRunner:
             weights.lock()
         self.guards = [guard for weights in self._weights for guard in weights.guards]
         self.kv_cache = KVCache(
-            plan.kv_cache, self._frames, self.pages.windows, resources, settle=self._settle
+            plan.kv_cache, self._page_map, self.pages.windows, resources, synchronize=self._settle
         )
         resources.callback(executor.wait)
         tensors = {weight: t for one in self._weights for weight, t in one.tensors.items()}
@@ -198,11 +198,11 @@ class ModelRunner:
             batch = replace(batch, scales=[self.scales] * len(batch.tokens))
         step = PreparedBatch(batch, self.pages)
         try:
-            if self.pages.windows and (copies := step.enter(self.pages.windows)):
+            if self.pages.windows and (copies := step.allocate_windows(self.pages.windows)):
                 self._move(copies, windowed=True)
             if step.copies:
-                self._move([tuple(self._frames.of(pair)) for pair in step.copies])
-            if self._masked and (swaps := self._frames.gather(step)):
+                self._move([tuple(self._page_map.physical(pair)) for pair in step.copies])
+            if self._masked and (swaps := self._page_map.compact(step)):
                 self._move([move for a, b in swaps for move in ((a, b), (b, a))])
             shape = self._compiler.shape_of(
                 step, names, top=top and bool(batch.outputs), collect_imatrix=collect_imatrix

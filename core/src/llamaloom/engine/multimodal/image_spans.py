@@ -16,10 +16,10 @@ class ImageSpan:
     columns: int
     digest: int
     """A hash of the encoder, the image and the tile."""
-    filler: int
+    pad_token: int
     """The token of the vocabulary that stands in for each of its tokens."""
-    together: bool
-    """Whether its attention is bidirectional, so that it must run in one step."""
+    bidirectional: bool
+    """Whether its tokens all attend to each other, so that it must run in one step."""
     spatial: bool
     embed: Callable[[Hashable], NDArray[np.float32]]
     """Gives its embeddings, cached for a cache salt. Only the engine loop may call it."""

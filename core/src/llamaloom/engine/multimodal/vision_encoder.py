@@ -73,7 +73,7 @@ class VisionEncoder:
         runner.companion_guards += vision_runner.guards
         self.placeholders = vision_runner.placeholders
         own = tokenizer.encode(self.placeholders[0], special=True)
-        self._filler = own[len(own) // 2] if {*own} <= {*tokenizer.control_tokens} else 0
+        self._pad_token = own[len(own) // 2] if {*own} <= {*tokenizer.control_tokens} else 0
         self.encodings = 0
         """How many tiles were encoded."""
         self._cache: OrderedDict[Hashable, Floats] = OrderedDict()
@@ -107,13 +107,13 @@ class VisionEncoder:
                     tile.rows,
                     tile.columns,
                     digest=int.from_bytes(digest[:16], "big"),
-                    filler=self._filler,
-                    together=vision_runner.bidirectional,
+                    pad_token=self._pad_token,
+                    bidirectional=vision_runner.bidirectional,
                     spatial=vision_runner.spatial,
                     embed=functools.partial(self._embed, image, index),
                 )
             )
-            placed += [self._filler] * (tile.rows * tile.columns)
+            placed += [self._pad_token] * (tile.rows * tile.columns)
         return placed, image_spans
 
     def _embed(self, image: ImageInput, index: int, cache_salt: Hashable) -> Floats:

@@ -53,7 +53,7 @@ class Request:
     """Set this after changing tokens that have run."""
     suspended = False
     """Set this if `on_outputs` has more to do. Until `resume` clears it, it is in no step."""
-    ticket: float = math.inf
+    admission_order: float = math.inf
     """Its place in the order in which requests got their first turn to start."""
     isolated_until = 0
     """The length up to which it runs alone, because it may be the source of a NaN."""
@@ -79,10 +79,10 @@ class Request:
         self.short_rope = 0 < len(self.tokens) <= self.short_rope_limit
 
     def vocabulary_tokens(self) -> list[int]:
-        """Its tokens, with fillers for those of images."""
+        """Its tokens, with pad tokens for those of images."""
         tokens = list(self.tokens)
         for span in self.image_spans:
-            tokens[span.start : span.end] = [span.filler] * (span.end - span.start)
+            tokens[span.start : span.end] = [span.pad_token] * (span.end - span.start)
         return tokens
 
     def max_draft_tokens(self) -> int:

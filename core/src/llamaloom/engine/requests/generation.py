@@ -52,7 +52,7 @@ class Prompt:
     reply: ReplyForm | None = None
     """How a chat's reply is parsed."""
     image_spans: Sequence[ImageSpan] = ()
-    """The images, in whose places `tokens` has fillers."""
+    """The images, in whose places `tokens` has pad tokens."""
 
 
 @dataclass(frozen=True)

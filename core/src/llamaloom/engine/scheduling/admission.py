@@ -27,7 +27,7 @@ class Admission:
         # Each waits until a running sequence has prefilled their shared prefix, of this length.
         self._deferred: dict[RequestGroup, tuple[RunningSequence, int]] = {}
         self._blocked: set[RequestGroup] = set()  # Until pages are freed.
-        self._tickets = itertools.count()
+        self._admissions = itertools.count()
 
     def admit(self) -> Iterator[tuple[Request, tuple[Prefix, int], list[RunningSequence]]]:
         """Yield each request to start, its cached prefix, and the sequences to preempt first.
@@ -47,8 +47,8 @@ class Admission:
             prefix, matched = self._kv_cache_manager.find_prefix(request)
             if self._defer(group, prefix.length):
                 continue
-            if request.ticket == math.inf:
-                request.ticket = next(self._tickets)
+            if request.admission_order == math.inf:
+                request.admission_order = next(self._admissions)
             if (victims := self._victims(request, prefix)) is None:
                 self._blocked.add(group)
                 continue
@@ -98,28 +98,31 @@ class Admission:
             return None
         return next(most[:count] for count in range(1, len(most) + 1) if suffice(most[:count]))
 
-    def _defer(self, group: RequestGroup, known: int) -> bool:
+    def _defer(self, group: RequestGroup, cached: int) -> bool:
         requests = self.queue.requests(group)
-        if awaited := self._worth_awaiting(requests[0], known):
-            self._deferred[group] = awaited
+        if shared := self._shared_prefill(requests[0], cached):
+            self._deferred[group] = shared
             if self._checkpointed:  # Those behind it may need states kept too.
                 for request in itertools.islice(requests, 1, self._plan.parallel):
-                    self._worth_awaiting(request, known)
-        return bool(awaited)
+                    self._shared_prefill(request, cached)
+        return bool(shared)
 
-    def _worth_awaiting(self, request: Request, known: int) -> tuple[RunningSequence, int] | None:
-        """A running prefill that shares a page or more, and how far. Its chunk will end there."""
+    def _shared_prefill(self, request: Request, cached: int) -> tuple[RunningSequence, int] | None:
+        """A running prefill with a common prefix of a page or more, and that prefix's length.
+
+        The prefill will end a chunk there, so that its state is cached.
+        """
         if not self._plan.model.decoder_only or not request.uses_prefix_cache:
             return None
         for other in self._running:
             most = min(request.output_positions.start, other.request.output_positions.start)
             if (
                 most > other.length
-                and most >= known + PAGE_SIZE
+                and most >= cached + PAGE_SIZE
                 and request.cache_key == other.request.cache_key
             ):
                 shared = min(most, common_length(request.tokens, other.request.tokens))
-                if shared > other.length and shared >= known + PAGE_SIZE:
+                if shared > other.length and shared >= cached + PAGE_SIZE:
                     other.state_save_positions.add(shared)
                     return other, shared
         return None

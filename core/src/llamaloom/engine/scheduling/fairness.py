@@ -20,7 +20,11 @@ class Shares:
     def rank(self, running: RunningSequence) -> tuple[int, int, float]:
         """The sequence with the highest rank is preempted first. The oldest never has it."""
         request = running.request
-        return self.salts[request.group.cache_salt], self.groups[request.group], request.ticket
+        return (
+            self.salts[request.group.cache_salt],
+            self.groups[request.group],
+            request.admission_order,
+        )
 
     def must_yield_to(self, running: Request, waiting: Request) -> bool:
         """Whether a running request must make way for a waiting one.
@@ -33,7 +37,7 @@ class Shares:
             theirs, own = self.groups[running.group], self.groups[waiting.group]
         else:
             theirs, own = self.salts[running.group.cache_salt], self.salts[waiting.group.cache_salt]
-        return theirs >= own + 2 or (own == 0 and running.ticket > waiting.ticket)
+        return theirs >= own + 2 or (own == 0 and running.admission_order > waiting.admission_order)
 
 
 def preemptible(waiting: Request, running: Sequence[RunningSequence]) -> Iterator[RunningSequence]:
@@ -41,7 +45,9 @@ def preemptible(waiting: Request, running: Sequence[RunningSequence]) -> Iterato
     staying = list(running)
     while True:
         shares = Shares(staying)
-        if not (owing := [one for one in staying if shares.must_yield_to(one.request, waiting)]):
+        if not (
+            candidates := [one for one in staying if shares.must_yield_to(one.request, waiting)]
+        ):
             return
-        staying.remove(victim := max(owing, key=shares.rank))
+        staying.remove(victim := max(candidates, key=shares.rank))
         yield victim

@@ -102,7 +102,7 @@ class TokenBudget:
         """If a chunk would split a bidirectional image span, other requests make way for it."""
         count = scheduled.get(owner, 0)
         for span in owner.image_spans_in(count):
-            if span.together and owner.length + count < span.end:
+            if span.bidirectional and owner.length + count < span.end:
                 whole = span.end - owner.length
                 if whole > self._plan.batch:
                     return scheduled | {owner: span.start - owner.length}

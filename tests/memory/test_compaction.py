@@ -3,7 +3,14 @@ import random
 import numpy as np
 import pytest
 
-from llamaloom.memory import PAGE_SIZE, Batch, Frames, PageTable, PrefixCache, PreparedBatch
+from llamaloom.memory import (
+    PAGE_SIZE,
+    Batch,
+    PageTable,
+    PhysicalPageMap,
+    PrefixCache,
+    PreparedBatch,
+)
 
 BLOCK = 4
 
@@ -12,7 +19,7 @@ BLOCK = 4
 def test_sequences_keep_their_tokens_at_the_start_of_the_kv_cache(seed):
     choose = random.Random(seed)
     table = PageTable(40)
-    frames, cache = Frames(table, block=BLOCK), PrefixCache(table)
+    page_map, cache = PhysicalPageMap(table, block=BLOCK), PrefixCache(table)
     pool, texts, past = np.full((40, PAGE_SIZE), -1), {}, [[]]
     for _ in range(150):
         sequence = choose.randrange(3)
@@ -29,13 +36,16 @@ def test_sequences_keep_their_tokens_at_the_start_of_the_kv_cache(seed):
         assert cache.evict_until(lambda wanted=wanted: table.needed(wanted) <= table.num_free_pages)
         positions = range(len(text), len(text) + len(new))
         step = PreparedBatch(Batch(new, positions, [sequence] * len(new), []), table)
-        for source, target in map(frames.of, step.copies):
+        for source, target in map(page_map.physical, step.copies):
             pool[target] = pool[source]
-        for a, b in frames.gather(step):
+        for a, b in page_map.compact(step):
             pool[[a, b]] = pool[[b, a]]
         pool.reshape(-1)[step.cells()] = new
         text += new
 
         assert step.reach() < (len(table.running_pages()) + BLOCK) * PAGE_SIZE
         for other, tokens in texts.items():
-            assert pool[frames.of(table.pages(other))].reshape(-1)[: len(tokens)].tolist() == tokens
+            assert (
+                pool[page_map.physical(table.pages(other))].reshape(-1)[: len(tokens)].tolist()
+                == tokens
+            )
