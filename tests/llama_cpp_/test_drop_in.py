@@ -175,7 +175,7 @@ def test_a_grammar_holds_in_completions_and_in_the_low_level_loops(model):
 
 def test_formatters_and_registered_formats(model, tiny_folder, monkeypatch):
     formats, messages = llama_cpp.llama_chat_format, [{"role": "user", "content": "fox"}]
-    monkeypatch.setattr("llamaloom.api.compat.texts.TextModel._handlers", {})
+    monkeypatch.setattr("llamaloom.compat.texts.TextModel._handlers", {})
 
     def prompt():
         response = model.create_chat_completion(messages, max_tokens=1)

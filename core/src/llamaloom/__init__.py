@@ -6,6 +6,7 @@ from .errors import LlamaloomError
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
+    from .compat import *  # noqa: F403
 
 __version__ = "0.1.0"
 __all__ = [  # noqa: F405
@@ -40,7 +41,7 @@ __all__ = [  # noqa: F405
 def __getattr__(name: str) -> object:
     # Lazy, so that `llamaloom --help` does not wait for numpy and pydantic.
     if name in __all__:
-        from . import api
+        from . import api, compat
 
-        return getattr(api, name)
+        return getattr(api if hasattr(api, name) else compat, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

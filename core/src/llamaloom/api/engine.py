@@ -1,10 +1,9 @@
 """`Engine`: the native API."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..config.validation import check_keys, validate
 from ..engine.model import LoadedModel
 from ..engine.requests import pooling_request, state_transfer
 from ..engine.requests.base import Floats, Request
-from ..engine.requests.generation import GenerationRequest, Prompt, generations
+from ..engine.requests.generation import GenerationRequest, Prompt
 from ..engine.requests.pooling_request import Pooling, PoolingRequest
 from ..engine.results import Completion, Score
 from ..engine.state.format import State
@@ -24,20 +23,19 @@ from ..engine.state.prompt_cache import PromptCache
 from ..errors import InputError
 from ..hub import find_model
 from ..memory import common_length
-from . import input_processor
 from .companions import with_companions
-from .input_processor import Messages, Text, listed, text_prompt
-from .model_spec import Settings, model_spec_of, overlaid, with_environment
+from .input_processor import InputProcessor, Messages, Text, as_text, check_cache, listed
+from .model_spec import model_spec_of, with_environment
+from .params import RequestDefaults, Settings
 from .stream import Stream
-
-if TYPE_CHECKING:
-    from ..chat import Chat
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class _Work(Generic[_T]):
+    """A call's requests, and the function that reads its result once they have run."""
+
     requests: Sequence[Request]
     result: Callable[[], _T]
 
@@ -63,14 +61,12 @@ class Engine:
         **options: Any,
     ) -> None:
         load = validate(EngineOptions, options)
-        self._cache, self._template_source = input_processor.check_cache(cache), chat_template
+        self._cache = check_cache(cache)
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
         path = find_model(model, progress=progress)
         self._model = LoadedModel(path, with_companions(load, model, progress=progress))
-        self._sampling: Settings = {}
-        self._chatting: Settings = {}
-        self._pooling: Pooling | None = None
+        self._inputs = InputProcessor(self._model, RequestDefaults(template=chat_template))
 
     @classmethod
     def from_config(
@@ -92,10 +88,8 @@ class Engine:
         given = with_environment(options, sampling or {})
         spec = model_spec_of(read_config(path), model, *given, progress=progress)
         file, load = spec.fetch()
-        own = load.model_dump(exclude_unset=True)
-        engine = cls(file, cache=cache, chat_template=spec.template, **own)
-        engine._sampling, engine._chatting = spec.sampling, spec.chatting
-        engine._pooling = spec.serving.pooling
+        engine = cls(file, cache=cache, **load.model_dump(exclude_unset=True))
+        engine._inputs = InputProcessor(engine._model, spec.defaults)
         return engine
 
     @property
@@ -133,7 +127,7 @@ class Engine:
         `logits_processor` and `stopping_criteria`, which are functions of (input_ids, scores).
         `images` go where the text has the model's placeholders for them, or else before it.
         """
-        return self._run(self._answers(prompt, options, chat=False))
+        return self._run(self._completions(prompt, options, chat=False))
 
     @overload
     def chat(self, messages: Messages | str, *, n: None = None, **options: Any) -> Completion: ...
@@ -147,7 +141,7 @@ class Engine:
         It also takes the fields of `config.chat.ChatOptions`, such as `tools`. A message's
         parts may be images, and `images` go before the text of the last message.
         """
-        return self._run(self._answers(messages, options, chat=True))
+        return self._run(self._completions(messages, options, chat=True))
 
     def stream(self, prompt: Text | Messages | Sequence[Text | Messages], **options: Any) -> Stream:
         """Start to continue texts or to answer lists of messages, and return at once."""
@@ -156,7 +150,7 @@ class Engine:
         first: Any = prompt
         while isinstance(first, list | tuple) and first:
             first = first[0]
-        work = self._answers(prompt, options, chat=isinstance(first, Mapping), stream=True)
+        work = self._completions(prompt, options, chat=isinstance(first, Mapping), stream=True)
         return Stream(self._model.submit(work.requests))
 
     def embed(
@@ -197,7 +191,7 @@ class Engine:
         names = tuple(dict.fromkeys(listed(names)[0]))
         for name in names:
             self._model.require(name)
-        tokens = text_prompt(self._model, text).tokens
+        tokens = self._inputs.text_prompt(text).tokens
         self._model.check_length(tokens, what="The text")
         self._model.run([request := PoolingRequest(tokens, range(len(tokens)), names)])
         return dict(zip(names, request.results, strict=True))
@@ -209,7 +203,7 @@ class Engine:
         self, prompt: Text | Sequence[Text], **options: Any
     ) -> list[Completion]: ...
     async def agenerate(self, prompt: Text | Sequence[Text], **options: Any) -> Any:
-        return await self._arun(lambda: self._answers(prompt, options, chat=False))
+        return await self._arun(lambda: self._completions(prompt, options, chat=False))
 
     @overload
     async def achat(
@@ -222,7 +216,7 @@ class Engine:
     async def achat(
         self, messages: Messages | str | Sequence[Messages | str], **options: Any
     ) -> Any:
-        return await self._arun(lambda: self._answers(messages, options, chat=True))
+        return await self._arun(lambda: self._completions(messages, options, chat=True))
 
     async def aembed(
         self,
@@ -249,17 +243,17 @@ class Engine:
     def tokenize(self, text: str | Messages, **options: Any) -> list[int]:
         """The tokens that `generate` would start from, or for messages those that `chat` would."""
         if isinstance(text, str | bytes) and not options:
-            return text_prompt(self._model, text).tokens
+            return self._inputs.text_prompt(text).tokens
         given = {name: value for name, value in options.items() if value is not None}
-        chatting = validate(ChatOptions, {**self._chatting, **given})
-        return input_processor.chat_turn(self._model, self._chat, text, chatting)[1].tokens
+        chatting = validate(ChatOptions, {**self._inputs.defaults.chatting, **given})
+        return self._inputs.chat_prompt(text, chatting).tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")
 
     def save_state(self, text: Text) -> State:
         """A text's KV cache, as a state. Tokens that are not cached are prefilled first."""
-        return state_transfer.save_state(self._model, text_prompt(self._model, text).tokens)
+        return state_transfer.save_state(self._model, self._inputs.text_prompt(text).tokens)
 
     def load_state(self, state: State | str | os.PathLike[str]) -> list[int]:
         """Return the tokens of a state or state file. Prompts that start alike now reuse it."""
@@ -277,10 +271,6 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def _chat(self) -> "Chat":
-        return input_processor.make_chat(self._model, self._template_source)
-
     def _run(self, work: _Work[_T]) -> _T:
         self._model.run(work.requests)
         return work.result()
@@ -293,39 +283,23 @@ class Engine:
             pass
         return work.result()
 
-    def _answers(
-        self, given: Any, options: Mapping[str, Any], *, chat: bool, stream: bool = False
+    def _completions(
+        self, given: Any, options: Settings, *, chat: bool, stream: bool = False
     ) -> _Work[Completion | list[Completion]]:
         self._model.require("logits")
-        model, (inputs, single) = self._model, listed(given, chat=chat)
-        defaults = {**self._sampling, **(self._chatting if chat else {})}
-        options = overlaid(defaults, input_processor.with_constraint(options))
-        chatting = input_processor.take_chat_options(options) if chat else None
-        images = input_processor.listed_images(options.pop("images", None))
-        params = input_processor.make_sampling_params(model, options, self._cache, stream=stream)
-        if chatting:
-            chats = (input_processor.with_images(one, images) for one in inputs)
-            prompts = [
-                input_processor.chat_turn(model, self._chat, one, chatting)[1] for one in chats
-            ]
-        elif images:
-            prompts = [input_processor.image_prompt(model, one, images) for one in inputs]
-        else:
-            prompts = [text_prompt(model, one) for one in inputs]
-        requests = generations(model, prompts, params)
-        if single and options.get("n") is None:
+        inputs, single = listed(given, chat=chat)
+        params = self._inputs.params(options, chat=chat)
+        prompts = [self._inputs.prompt(one, params) for one in inputs]
+        requests = self._inputs.generations(prompts, params, stream=stream, cache=self._cache)
+        if single and "n" not in params.given:
             return _Work(requests, lambda: requests[0].completion)
         return _Work(requests, lambda: [request.completion for request in requests])
 
     def _embeddings(
         self, given: Any, pooling: Pooling | None, normalize: bool, truncate: bool
     ) -> _Work[Floats | list[Floats]]:
-        model, (texts, single) = self._model, listed(given)
-        pooling = pooling or self._pooling or pooling_request.own_pooling(model) or "mean"
-        inputs = input_processor.embedding_inputs(model, texts)
-        requests = pooling_request.embeddings(
-            model, inputs, pooling=pooling, normalize=normalize, truncate=truncate
-        )
+        (texts, single), pooling = listed(given), self._inputs.pooling(pooling)
+        requests = self._inputs.embeddings(texts, pooling, normalize=normalize, truncate=truncate)
         if single:
             return _Work(requests, lambda: requests[0].results[0])
         if pooling == "none":
@@ -334,10 +308,7 @@ class Engine:
 
     def _ranks(self, query: str, documents: Any, truncate: bool) -> _Work[Floats | float]:
         texts, single = listed(documents)
-        texts = list(map(input_processor.as_text, texts))
-        requests = pooling_request.pairs(
-            self._model, input_processor.as_text(query), texts, truncate=truncate
-        )
+        requests = self._inputs.rankings(query, texts, truncate=truncate)
 
         def result() -> Any:
             scores = self._stack(requests, "rank")
@@ -352,18 +323,17 @@ class Engine:
 
     def _scores(self, given: Any, context: str) -> _Work[Score | list[Score]]:
         model, (texts, single) = self._model, listed(given)
-        before = model.encode(context := input_processor.as_text(context), special=True)
+        inputs = InputProcessor(model, RequestDefaults())  # Nothing is sampled or constrained.
+        before = model.encode(context := as_text(context), special=True)
         prompts = []
         for text in texts:
             if isinstance(text, str | bytes):
-                prompt = text_prompt(model, context + input_processor.as_text(text))
+                prompt = inputs.text_prompt(context + as_text(text))
             else:
                 prompt = Prompt((before if context else []) + model.checked(text))
             prompts.append(replace(prompt, given=common_length(before, prompt.tokens)))
-        options = {"max_tokens": 0, "prompt_logprobs": 0}
-        requests = generations(
-            model, prompts, input_processor.make_sampling_params(model, options, None, stream=False)
-        )
+        params = inputs.params({"max_tokens": 0, "prompt_logprobs": 0})
+        requests = inputs.generations(prompts, params)
         return _Work(
             requests, lambda: _score(requests[0]) if single else list(map(_score, requests))
         )

@@ -25,14 +25,7 @@ from ..modelfile import ModelFile
 from ..plugins import Plugins, installed_plugins
 from ..system.text import read_text
 from .companions import with_companions
-
-Settings = Mapping[str, Any]
-CONSTRAINTS = ("grammar", "json_schema", "regex", "choices")
-_RIVALS = [
-    CONSTRAINTS,
-    ("chat_template", "chat_template_file"),
-    ("max_tokens", "max_completion_tokens"),
-]
+from .params import RequestDefaults, Settings, among, overlaid
 
 
 @dataclass(frozen=True)
@@ -63,11 +56,10 @@ class ModelSpec:
     def name(self) -> str:
         return self.names[0]
 
-
-def overlaid(defaults: Settings, given: Settings) -> dict[str, Any]:
-    """One that is given also replaces the defaults that it excludes, as a schema does a grammar."""
-    replaced = {name for group in _RIVALS if given.keys() & group for name in group}
-    return {name: value for name, value in defaults.items() if name not in replaced} | dict(given)
+    @property
+    def defaults(self) -> RequestDefaults:
+        file, pooling = self.serving.chat_template_file, self.serving.pooling
+        return RequestDefaults(self.sampling, self.chatting, self.template, file, pooling)
 
 
 def sampling_models() -> list[type[BaseModel]]:
@@ -90,9 +82,9 @@ def make_model_spec(
     sampling: Settings,
 ) -> ModelSpec:
     """Everything is checked now, as far as that needs no model. `find` is given the pins."""
-    load = validate(EngineOptions, _among(EngineOptions, options))
-    serving = validate(ServingOptions, _among(ServingOptions, options))
-    chatting = validate(TemplateOptions, _among(TemplateOptions, options))
+    load = validate(EngineOptions, among(EngineOptions.model_fields, options))
+    serving = validate(ServingOptions, among(ServingOptions.model_fields, options))
+    chatting = validate(TemplateOptions, among(TemplateOptions.model_fields, options))
     plugins, path = installed_plugins().pinned(load.plugins), serving.chat_template_file
     for name in load.backends:
         plugins.backends.load(name)
@@ -117,7 +109,7 @@ def checked_sampling(plugins: Plugins, sampling: Settings) -> dict[str, Any]:
         given["stop"] = [given["stop"]]
     if not given.get("context_shift") and given.pop("keep", 0):
         warnings.warn("keep has no effect without context_shift.", LlamaloomWarning, stacklevel=2)
-    own = validate(GenerationOptions, _among(GenerationOptions, given))
+    own = validate(GenerationOptions, among(GenerationOptions.model_fields, given))
     stages = {name: value for name, value in given.items() if name not in own.model_fields_set}
     others, checked = GenerationOptions.model_fields, own.model_dump(exclude_unset=True)
     for stage in configure_samplers(plugins, stages, order=own.samplers, others=others):
@@ -170,7 +162,3 @@ def model_specs_of(
             )
         specs.append(spec)
     return specs
-
-
-def _among(model: type[BaseModel], given: Settings) -> dict[str, Any]:
-    return {name: value for name, value in given.items() if name in model.model_fields}

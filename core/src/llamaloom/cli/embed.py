@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..api import Engine
+from ..api.openai.responses import embedding_list
 from ..config import command_line
 from ..config.options import LoadOptions
 from ..engine.requests.pooling_request import POOLINGS
@@ -85,8 +86,4 @@ def _write(vectors: list[Any], form: str) -> None:
     elif form == "array":
         print(json.dumps([vector.tolist() for vector in vectors]))
     else:
-        data = [
-            {"object": "embedding", "index": index, "embedding": vector.tolist()}
-            for index, vector in enumerate(vectors)
-        ]
-        print(json.dumps({"object": "list", "data": data}))
+        print(json.dumps(embedding_list(vectors)))

@@ -11,21 +11,21 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..api import input_processor
+from ..api.input_processor import OWN_MEDIA, InputProcessor, with_images
 from ..api.model_spec import ModelSpec, model_spec_of, sampling_models, with_environment
-from ..chat import Chat
+from ..api.params import RequestParams
 from ..config import command_line
-from ..config.chat import ChatOptions, TemplateOptions
+from ..config.chat import TemplateOptions
 from ..config.engine import EngineOptions
 from ..config.file import read_config
 from ..config.options import GenerationOptions
-from ..config.validation import validate
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
-from ..engine.requests.generation import Prompt, SamplingParams, generations
+from ..engine.requests.generation import Prompt
 from ..engine.results import describe_speed
 from ..errors import ChatTemplateError, InputError, ModelFileError
 from ..modelfile.images import read_image
@@ -99,8 +99,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    spec = _offer(arguments)
-    chatting = validate(ChatOptions, spec.chatting)
+    spec = _model_spec(arguments)
     saved = PromptFile.from_flags(arguments)
     if arguments.system_prompt_file is not None:
         arguments.system_prompt = read_text(arguments.system_prompt_file)
@@ -132,9 +131,11 @@ def execute(arguments: argparse.Namespace) -> int:
         model.require("logits")
         if saved:
             saved.load(model)
-        template = _template(model, spec, arguments, chat=chat)
-        params = input_processor.make_sampling_params(model, spec.sampling, None, stream=True)
-        dialogue = _Dialogue(model, template, chatting, arguments.system_prompt, params, saved)
+        inputs = InputProcessor(model, spec.defaults)
+        if templated := _uses_template(model, spec, arguments, chat=chat):
+            inputs.chat  # noqa: B018  (A bad template is reported before any input is read.)
+        params = inputs.params({}, chat=templated)
+        dialogue = _Dialogue(inputs, params, arguments.system_prompt, saved)
         dialogue.images += images
         dialogue.timed = arguments.show_timings and not arguments.log_disable
         if not chat and arguments.file != "-":
@@ -147,14 +148,14 @@ def execute(arguments: argparse.Namespace) -> int:
                 "The prompt is empty. Give one with -p, -f or a pipe, or chat with -i."
             )
         if prompt and arguments.display_prompt:
-            print(prompt, end="\n" if template else "", flush=True)
+            print(prompt, end="\n" if templated else "", flush=True)
         finished = dialogue.answer(prompt) if prompt else True
         if chat:
             _chat(dialogue, once=arguments.single_turn, multiline=arguments.multiline_input)
     return 0 if finished or chat else _INTERRUPTED
 
 
-def _offer(arguments: argparse.Namespace) -> ModelSpec:
+def _model_spec(arguments: argparse.Namespace) -> ModelSpec:
     given = command_line.given_options(arguments, [EngineOptions, TemplateOptions])
     for name in "chat_template", "chat_template_file":
         given |= {} if (value := getattr(arguments, name)) is None else {name: value}
@@ -199,14 +200,14 @@ def _split(text: str) -> list[str]:
 
 def _read_image(source: str) -> bytes:
     name = f"The image {source!r:.100}"
-    data: bytes = input_processor.OWN_MEDIA.read(os.path.expanduser(source), name)
+    data: bytes = OWN_MEDIA.read(os.path.expanduser(source), name)
     read_image(data, name=name)  # So that a bad one is reported at once, and by its name.
     return data
 
 
-def _template(
+def _uses_template(
     model: LoadedModel, spec: ModelSpec, arguments: argparse.Namespace, *, chat: bool
-) -> Chat | None:
+) -> bool:
     asked = arguments.chat_template_file or arguments.chat_template is not None
     asked = asked or command_line.given_options(arguments, [TemplateOptions])
     needed = chat or asked or arguments.system_prompt is not None
@@ -215,15 +216,7 @@ def _template(
             "-no-cnv continues one prompt as it stands: give it -p, -f or a pipe, and leave "
             "out -i, -sys and the flags of templates."
         )
-    if arguments.no_conversation or not (needed or spec.has_template(model.file)):
-        return None
-    return Chat(
-        model.tokenizer,
-        model.file,
-        model.plugins,
-        template=spec.template,
-        origin=spec.serving.chat_template_file,
-    )
+    return not arguments.no_conversation and bool(needed or spec.has_template(model.file))
 
 
 class _Dialogue:
@@ -231,15 +224,12 @@ class _Dialogue:
 
     def __init__(
         self,
-        model: LoadedModel,
-        template: Chat | None,
-        options: ChatOptions,
+        inputs: InputProcessor,
+        params: RequestParams,
         system: str | None,
-        params: SamplingParams,
         saved: PromptFile | None,
     ) -> None:
-        self._model, self._template, self._options = model, template, options
-        self._params, self._saved = params, saved
+        self._inputs, self._model, self._params, self._saved = inputs, inputs.model, params, saved
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._messages: list[Any] = self._opening
         self.timed = True
@@ -258,15 +248,11 @@ class _Dialogue:
 
     def answer(self, text: str) -> bool:
         """Return False if Ctrl-C cut the answer short. What was said of it stays in the history."""
-        model, template, images, self.images = self._model, self._template, self.images, []
-        messages = [*self._messages, {"role": "user", "content": text}]
-        messages = input_processor.with_images(messages, images)
-        if template:
-            _, prompt = input_processor.chat_turn(model, template, messages, self._options)
-        elif images:
-            prompt = input_processor.image_prompt(model, text, images)
-        else:
-            prompt = Prompt(model.encode(text, special=True))
+        images, self.images = self.images, []
+        messages = with_images([*self._messages, {"role": "user", "content": text}], images)
+        if self._params.chat:
+            return self._generate(self._inputs.prompt(messages, self._params), messages)
+        prompt = self._inputs.prompt(text, replace(self._params, images=images))
         return self._generate(prompt, messages)
 
     def resume(self, tokens: list[int]) -> bool:
@@ -274,7 +260,7 @@ class _Dialogue:
 
     def _generate(self, prompt: Prompt, messages: list[Any]) -> bool:
         model = self._model
-        [request] = generations(model, [prompt], self._params)
+        [request] = self._inputs.generations([prompt], self._params, stream=True)
         call = model.submit([request])
         # Standard error lets progress bars move the cursor, and reasoning must not pass for one.
         shown: Callable[[str], str] = escape_controls if sys.stderr.isatty() else str

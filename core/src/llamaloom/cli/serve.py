@@ -16,7 +16,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..api.model_spec import ModelSpec, model_specs_of, overlaid, sampling_models
+from ..api.model_spec import ModelSpec, model_specs_of, sampling_models
+from ..api.params import overlaid
 from ..config import command_line
 from ..config.chat import TemplateOptions
 from ..config.cluster import ClusterOptions

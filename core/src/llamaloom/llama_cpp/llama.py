@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -13,19 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..api import callbacks
-from ..api.callbacks import (
+from ..api.input_processor import listed
+from ..api.openai import shapes
+from ..compat import callbacks
+from ..compat.callbacks import (
     LogitsProcessor,
     LogitsProcessorList,
     StoppingCriteria,
     StoppingCriteriaList,
 )
-from ..api.compat.texts import TextModel
-from ..api.openai import shapes
+from ..compat.texts import TextModel
 from ..config.engine import EngineOptions
 from ..engine.requests.base import Floats
 from ..engine.requests.embedding_inputs import Truncation
-from ..engine.requests.pooling_request import POOLINGS, own_pooling
+from ..engine.requests.pooling_request import POOLINGS, PoolingRequest
 from ..engine.state.format import State
 from ..errors import InputError, LlamaloomWarning, UnsupportedError, did_you_mean
 from ..memory import common_length
@@ -82,6 +83,8 @@ class MinTokensLogitsProcessor(callbacks.MinTokensLogitsProcessor):
 
 class Llama(TextModel):
     """A drop-in for llama-cpp-python's `Llama`."""
+
+    _fallback_pooling = "none"
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         """Load a model with the arguments of `llamaloom.Llama`, and warn of unknown ones."""
@@ -232,16 +235,17 @@ class Llama(TextModel):
         return_count: bool = False,
     ) -> Any:
         """A model that does not say how it pools gives a vector for each token."""
-        vectors, count, single = self._vectors(input, normalize=normalize, truncate=truncate)
-        result = vectors[0].tolist() if single else [vector.tolist() for vector in vectors]
-        return (result, count) if return_count else result
+        texts, single = listed(input)
+        requests = self._embeddings(texts, normalize=normalize, truncate=truncate)
+        vectors = [vector.tolist() for vector in self._embed(requests)]
+        result = vectors[0] if single else vectors
+        return (result, sum(len(one.tokens) for one in requests)) if return_count else result
 
     def create_embedding(
         self, input: str | Sequence[str], model: str | None = None, encoding_format: str = "float"
     ) -> shapes.CreateEmbeddingResponse:
-        return self._embedding_response(
-            lambda: self._vectors(input, normalize=False, truncate=True)[:2], model, encoding_format
-        )
+        requests = self._embeddings(listed(input)[0], normalize=False, truncate=True)
+        return self._embedding_response(requests, model, encoding_format)
 
     def create_chat_completion_openai_v1(self, *args: Any, **kwargs: Any) -> Any:
         """`create_chat_completion`, with the `openai` package's objects in place of dicts."""
@@ -276,7 +280,7 @@ class Llama(TextModel):
         return self._newline
 
     def pooling_type(self) -> int:
-        return POOLINGS.index(self._pooling or own_pooling(self._model) or "none")
+        return POOLINGS.index(self._inputs.pooling())
 
     @staticmethod
     def logits_to_logprobs(logits: Any, axis: int = -1) -> Floats:
@@ -292,16 +296,15 @@ class Llama(TextModel):
         """As in the original, a copy loads the model anew."""
         return functools.partial(type(self), **self._given), (self.model_path,)
 
-    def _vectors(
-        self, given: Any, *, normalize: bool, truncate: bool
-    ) -> tuple[list[Floats], int, bool]:
-        inputs, single = self._embedding_inputs(given, tokenized=True)
-        if truncate and (long := sum(len(tokens) > self.n_ctx() for tokens in inputs)):
-            _warn(
-                f"{long} of {len(inputs)} texts were cut to the context of {self.n_ctx()} tokens."
-            )
-        cut = Truncation(self.n_ctx(), "right") if truncate else False  # As in the original.
-        return *self._embed(inputs, normalize=normalize, truncate=cut, fallback="none"), single
+    def _embeddings(
+        self, texts: list[Any], *, normalize: bool, truncate: bool
+    ) -> list[PoolingRequest]:
+        inputs, context = self._tokenized(texts), self.n_ctx()
+        cut = Truncation(context, "right") if truncate else False  # As in the original.
+        requests = self._inputs.embeddings(inputs, normalize=normalize, truncate=cut)
+        if long := sum(isinstance(one, Sized) and len(one) > context for one in inputs):
+            _warn(f"{long} of {len(inputs)} texts were cut to the context of {context} tokens.")
+        return requests
 
 
 def _unwanted_rope_arguments(model_path: object, given: Mapping[str, Any]) -> list[str]:

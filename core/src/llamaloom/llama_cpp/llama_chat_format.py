@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ..api import input_processor
-from ..api.compat.texts import TextModel
 from ..chat.named_templates import named_template
 from ..chat.template import TemplateRenderer
+from ..compat.texts import TextModel
 from ..config.chat import ChatOptions
 from ..engine.requests.generation import Prompt
 from ..errors import InputError, ModelNotFoundError, UnsupportedError
@@ -156,9 +155,7 @@ def _handler(
     source: str | None, stop: Sequence[str], criteria: list[Any], more: Mapping[str, Any]
 ) -> LlamaChatCompletionHandler:
     def handle(*, llama: TextModel, messages: Any, **kwargs: Any) -> Any:
-        prompt = functools.partial(
-            llama._chat_prompt, input_processor.make_chat(llama._model, source)
-        )
+        prompt = functools.partial(llama._chat_prompt, llama._with_template(source))
         given = _adding(kwargs, stop=stop, stopping_criteria=criteria)
         return llama._respond(prompt, {**more, **given, "messages": messages})
 

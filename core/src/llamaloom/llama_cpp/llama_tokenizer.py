@@ -4,8 +4,8 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from ..api import llama as native
 from ..api.input_processor import as_text
+from ..compat import llama as native
 from ..errors import UnsupportedError
 
 __all__ = ["BaseLlamaTokenizer", "LlamaHFTokenizer", "LlamaTokenizer"]

@@ -1,38 +1,11 @@
 """The types of requests and responses. All are plain dicts when the program runs."""
+# ruff: noqa: F403, F405
 
 from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from ..api.openai.shapes import ChatCompletionLogprobs as ChatCompletionLogprobs
-from ..api.openai.shapes import ChatCompletionLogprobToken as ChatCompletionLogprobToken
-from ..api.openai.shapes import ChatCompletionMessageToolCall as ChatCompletionMessageToolCall
-from ..api.openai.shapes import (
-    ChatCompletionMessageToolCallChunk as ChatCompletionMessageToolCallChunk,
-)
-from ..api.openai.shapes import (
-    ChatCompletionMessageToolCallFunction as ChatCompletionMessageToolCallFunction,
-)
-from ..api.openai.shapes import ChatCompletionResponseChoice as ChatCompletionResponseChoice
-from ..api.openai.shapes import ChatCompletionResponseMessage as ChatCompletionResponseMessage
-from ..api.openai.shapes import (
-    ChatCompletionStreamResponseChoice as ChatCompletionStreamResponseChoice,
-)
-from ..api.openai.shapes import (
-    ChatCompletionStreamResponseDelta as ChatCompletionStreamResponseDelta,
-)
-from ..api.openai.shapes import ChatCompletionTopLogprobToken as ChatCompletionTopLogprobToken
-from ..api.openai.shapes import CompletionChoice as CompletionChoice
-from ..api.openai.shapes import CompletionLogprobs as CompletionLogprobs
-from ..api.openai.shapes import CompletionUsage as CompletionUsage
-from ..api.openai.shapes import CreateChatCompletionResponse as CreateChatCompletionResponse
-from ..api.openai.shapes import (
-    CreateChatCompletionStreamResponse as CreateChatCompletionStreamResponse,
-)
-from ..api.openai.shapes import CreateCompletionResponse as CreateCompletionResponse
-from ..api.openai.shapes import CreateEmbeddingResponse as CreateEmbeddingResponse
-from ..api.openai.shapes import Embedding as Embedding
-from ..api.openai.shapes import EmbeddingUsage as EmbeddingUsage
+from ..api.openai.shapes import *
 
 
 class ChatCompletionRequestMessageContentPartImageImageUrl(TypedDict):
@@ -130,4 +103,4 @@ ChatCompletionChunkDelta = ChatCompletionStreamResponseDelta
 ChatCompletionChunkDeltaEmpty = ChatCompletionStreamResponseDelta
 ChatCompletionResponseFunction = ChatCompletionMessageToolCallFunction
 ChatCompletionFunctionCall = ChatCompletionMessageToolCallFunction
-EmbeddingData = Embedding
+Embedding = EmbeddingData

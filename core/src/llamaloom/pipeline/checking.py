@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..api.model_spec import ModelSpec, Settings
+from ..api.capabilities import trace_outputs
+from ..api.model_spec import ModelSpec
+from ..api.params import Settings
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import SamplerChain, configure_samplers
 from ..engine.model import require_result
@@ -14,8 +16,6 @@ from ..errors import InputError, LlamaloomError
 from ..hookspecs import SamplerContext, Tokenizer, Vocabulary
 from ..modelfile import ModelFile
 from ..plugins import Plugins, installed_plugins
-from ..runtime.graph.tracing import trace_signature
-from ..runtime.loading.model_loader import bind_model
 from ..runtime.planning.scheduler import make_tokenizer
 from .definition import SAMPLING_NEEDS, Pipeline, Stage
 
@@ -47,10 +47,8 @@ def check_models(pipeline: Pipeline, paths: Mapping[str, Path | None]) -> None:
 def _check_kind(
     stage: Stage, spec: ModelSpec, file: ModelFile, tokenizer: Tokenizer, plugins: Plugins
 ) -> None:
-    graph = bind_model(file, plugins, spec.load.config_overrides())
-    require_result(
-        file, trace_signature(graph).shapes, _RESULTS.get(stage.step.needs or "", "logits")
-    )
+    outputs, _ = trace_outputs(file, spec.load)
+    require_result(file, outputs, _RESULTS.get(stage.step.needs or "", "logits"))
     if stage.step.needs == "chat" or (stage.step.needs == "weigh" and spec.has_template(file)):
         from ..chat import Chat
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..api.model_spec import ModelSpec, Settings, checked_sampling, model_spec_of, overlaid
+from ..api.model_spec import ModelSpec, checked_sampling, model_spec_of
+from ..api.params import Settings, overlaid
 from ..config.file import ConfigFile
 from ..config.server import ServerOptions
 from ..config.validation import check_keys, describe, validate

@@ -5,27 +5,24 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import numpy as np
 
-from ..api import input_processor
+from ..api.input_processor import InputProcessor
 from ..api.media import Media
-from ..api.model_spec import CONSTRAINTS, ModelSpec, Settings
+from ..api.model_spec import ModelSpec
+from ..api.params import CONSTRAINTS, RequestParams, Settings
 from ..config.chat import ChatOptions
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
-from ..engine.requests import pooling_request
 from ..engine.requests.base import Floats, Request
 from ..engine.requests.choice_scoring import ChoiceScoring
-from ..engine.requests.generation import Prompt, generations
+from ..engine.requests.generation import Prompt
 from ..errors import InputError
 from ..hookspecs import Message
 from ..hookspecs.templates import Rendered
 from ..plugins import Plugins
-
-if TYPE_CHECKING:
-    from ..chat import Chat
 
 _NO_FILES = Media(hosts=(), any_file=False)  # A record does not get to name what is read.
 _DECIMALS = 8
@@ -41,13 +38,11 @@ class BoundModel:
     def __init__(self, model: LoadedModel, spec: ModelSpec, sampling: Settings) -> None:
         self._model, self._spec = model, spec
         self._sampling = _greedy_by_default(sampling, model.plugins)
+        self._inputs = InputProcessor(model, replace(spec.defaults, sampling=self._sampling))
         self._chatting = ChatOptions(**spec.chatting)
 
     async def chat(self, messages: Sequence[Message]) -> str:
-        turn = input_processor.chat_turn(
-            self._model, self._chat, messages, self._chatting, _NO_FILES
-        )
-        return await self._answer(turn[1])
+        return await self._answer(self._inputs.chat_prompt(messages, self._chatting, _NO_FILES))
 
     async def complete(self, prompt: str) -> str:
         literal = prompt.literal if isinstance(prompt, Rendered) else ()
@@ -58,7 +53,7 @@ class BoundModel:
         model, tokenizer = self._model, self._model.tokenizer
         if chatting := self._spec.has_template(model.file):
             direct = self._chatting.model_copy(update={"reasoning_budget": 0})
-            turn = self._chat.prepare(messages, direct)
+            turn = self._inputs.chat.prepare(messages, direct)
             prompt = turn.tokens
             if turn.syntax.start == "reasoning" and turn.syntax.reasoning:
                 prompt += tokenizer.encode_exactly(turn.syntax.reasoning[1] + "\n\n", special=True)
@@ -76,39 +71,31 @@ class BoundModel:
     async def embed(
         self, text: str, *, normalize: bool = True, truncate: bool = False
     ) -> list[float]:
-        model = self._model
-        pooling = self._spec.serving.pooling or pooling_request.own_pooling(model)
-        requests = pooling_request.embeddings(
-            model,
-            [text],
-            pooling=pooling if pooling in ("cls", "last") else "mean",
-            normalize=normalize,
-            truncate=truncate,
-        )
+        pooling = self._inputs.pooling()
+        pooling = pooling if pooling in ("cls", "last") else "mean"  # One vector for the text.
+        requests = self._inputs.embeddings([text], pooling, normalize=normalize, truncate=truncate)
         await self._run(requests)
         return _short(requests[0].results[0])
 
     async def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False
     ) -> list[float]:
-        await self._run(
-            requests := pooling_request.pairs(self._model, query, documents, truncate=truncate)
-        )
+        requests = self._inputs.rankings(query, documents, truncate=truncate)
+        await self._run(requests)
         return _short(np.array([request.results[0][0] for request in requests], np.float32))
 
     @functools.cached_property
-    def _chat(self) -> "Chat":
-        return input_processor.make_chat(self._model, self._spec.template)
+    def _params(self) -> RequestParams:
+        return self._inputs.params({})
 
     async def _answer(self, prompt: Prompt) -> str:
-        options = dict(self._sampling)
-        if (seed := options.get("seed")) is not None:
+        params, options = self._params, self._sampling
+        if (seed := params.sampling.options.seed) is not None:
             # With the same seed for all, every record would make the same draws.
             digest = hashlib.sha256(json.dumps([seed, prompt.tokens]).encode()).digest()
-            options["seed"] = int.from_bytes(digest[:7], "little") + (1 << 32)
-        params = input_processor.make_sampling_params(self._model, options, None, stream=False)
-        await self._run(requests := generations(self._model, [prompt], params))
-        answer, most = requests[0].completion, params.options.max_tokens
+            params = params.with_options(seed=int.from_bytes(digest[:7], "little") + (1 << 32))
+        await self._run(requests := self._inputs.generations([prompt], params))
+        answer, most = requests[0].completion, params.sampling.options.max_tokens
         if answer.finish_reason == "length":
             if len(answer.tokens) != most:
                 raise InputError("The answer filled the context. Set max_tokens, or raise n_ctx.")

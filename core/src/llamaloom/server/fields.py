@@ -1,4 +1,4 @@
-"""Turns the fields of OpenAI's and llama-server's requests into the engine's options, and back."""
+"""Translates the fields of OpenAI's and llama-server's requests into parameters, and back."""
 
 import functools
 import math
@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from ..api.input_processor import with_constraint
-from ..api.model_spec import overlaid
+from ..api.params import CHAT_ALIASES, SAMPLING_ALIASES, RequestParams, among
 from ..config.chat import ChatOptions
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import named_sampler_types
@@ -28,7 +27,6 @@ _MAX_ITEMS = {"stop": 256, "dry_sequence_breakers": 64, "samplers": 64, "logit_b
 _LONGEST_ITEM = 1024
 _ALIASES = {
     "n_predict": "max_tokens",
-    "max_completion_tokens": "max_tokens",
     "n_keep": "keep",
     "mirostat": "mirostat_mode",
     "typ_p": "typical_p",
@@ -36,16 +34,10 @@ _ALIASES = {
     "thinking_budget_tokens": "reasoning_budget",
     "speculative.n_max": "draft_max",
 }
-"""Aliases of options. An alias wins over the name that it stands for."""
+"""Other servers' names for options. An alias wins over the name that it stands for."""
 _LABELS = {
-    *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
-    *(
-        "cache_control",
-        "chat_format",
-        "reasoning_format",
-        "reasoning_in_content",
-        "speculative.types",
-    ),
+    *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "cache_control"),
+    *("chat_format", "reasoning_format", "reasoning_in_content", "speculative.types"),
 }
 """Fields that do not affect the completion."""
 _STATELESS = "Nothing is stored, so send the whole conversation"
@@ -106,7 +98,7 @@ def option_models() -> list[type[BaseModel]]:
 @functools.cache
 def _option_names() -> frozenset[str]:
     names = (name for model in option_models() for name in model.model_fields)
-    return frozenset({*names, "response_format", "lora", "draft_max"})
+    return frozenset({*names, *SAMPLING_ALIASES, "lora", "draft_max"})
 
 
 def set_aside(fields: Mapping[str, Any]) -> None:
@@ -118,21 +110,39 @@ def set_aside(fields: Mapping[str, Any]) -> None:
     notes.ignore(asked)
 
 
-def chat_options(served: ServedModel, fields: dict[str, Any]) -> dict[str, Any]:
-    """Remove the chat options from `fields`, and return them over the model's defaults."""
-    _resolve_aliases(fields)
-    names = (*ChatOptions.model_fields, "functions", "function_call")
-    given = {name: value for name in names if (value := fields.pop(name, None)) is not None}
+def read_params(
+    served: ServedModel, fields: Mapping[str, Any], *, chat: bool = False
+) -> RequestParams:
+    """Translate a body's undeclared fields. Those that are no options go to `set_aside`."""
+    given = _renamed(fields)
+    chat_names = {*ChatOptions.model_fields, *CHAT_ALIASES} if chat else set()
+    unknown = given.keys() - _option_names() - chat_names
+    set_aside(among(unknown, given))
+    options = _sampling_options(served, among(_option_names(), given))
+    if chat:
+        options |= _chat_options(served, among(chat_names, given))
+    return served.inputs.params(options, chat=chat)
+
+
+def _renamed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that are not null, under our names."""
+    flat = dict(fields)
+    if isinstance(flat.get("speculative"), dict):
+        flat |= {f"speculative.{key}": value for key, value in flat.pop("speculative").items()}
+    names = sorted(flat, key=_ALIASES.__contains__)
+    return {_ALIASES.get(name, name): flat[name] for name in names if flat[name] is not None}
+
+
+def _chat_options(served: ServedModel, given: dict[str, Any]) -> dict[str, Any]:
     if isinstance(tools := given.get("tools"), list):
         if allowed := _allowed_tools(tools, given.get("tool_choice")):
             tools, given["tool_choice"] = allowed
         given["tools"] = list(map(relaxed_tool, tools))
-    defaults = dict(served.spec.chatting)
-    if isinstance(variables := given.get("chat_template_kwargs"), dict):
-        given["chat_template_kwargs"] = defaults.get("chat_template_kwargs", {}) | variables
+    if isinstance(variables := given.get(name := "chat_template_kwargs"), dict):
+        given[name] = served.spec.chatting.get(name, {}) | variables
     if not served.spec.serving.prefill_assistant:
-        defaults["continue_final_message"] = False
-    return defaults | given
+        given.setdefault("continue_final_message", False)
+    return given
 
 
 def _allowed_tools(tools: list[Any], choice: Any) -> tuple[list[Any], Any] | None:
@@ -157,14 +167,7 @@ def _allowed_tools(tools: list[Any], choice: Any) -> tuple[list[Any], Any] | Non
     raise InputError("The allowed_tools of tool_choice need tools, and the mode auto or required.")
 
 
-def generation_options(served: ServedModel, fields: dict[str, Any]) -> dict[str, Any]:
-    """The sampling options over the model's defaults. Other `fields` go to `set_aside`."""
-    if isinstance(fields.get("speculative"), dict):
-        fields |= {f"speculative.{key}": value for key, value in fields.pop("speculative").items()}
-    _resolve_aliases(fields)
-    known = fields.keys() & _option_names()
-    set_aside({name: value for name, value in fields.items() if name not in known})
-    given = with_constraint({name: fields[name] for name in known})
+def _sampling_options(served: ServedModel, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("grammar") == "":
         del given["grammar"]
     if given.get("lora") == []:  # To llama-server, that is no choice.
@@ -177,11 +180,11 @@ def generation_options(served: ServedModel, fields: dict[str, Any]) -> dict[str,
     if isinstance(order := given.get("samplers"), list) and "infill" in order:
         notes.ignore(["samplers.infill"])
         given["samplers"] = [name for name in order if name != "infill"]
-
-    options = overlaid(served.spec.sampling, given)
-    if not options.get("context_shift") and options.pop("keep", 0):
+    merged = {**served.spec.sampling, **given}
+    if merged.get("keep") and not merged.get("context_shift"):
         notes.note("n_keep has no effect without context_shift.")
-    return options
+        given["keep"] = 0
+    return given
 
 
 def effective_max_tokens(served: ServedModel, options: GenerationOptions) -> int:
@@ -222,12 +225,6 @@ def settings_of(
 
 def _optional_stages() -> list[str]:
     return [name for name, stage in _stages().items() if not stage.always]
-
-
-def _resolve_aliases(fields: dict[str, Any]) -> None:
-    for other, name in _ALIASES.items():
-        if other in fields:
-            fields[name] = fields.pop(other)
 
 
 def _check_sizes(options: Mapping[str, Any]) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..api import input_processor
+from ..api.openai.responses import total_usage
+from ..api.params import RequestParams
 from ..engine.requests.base import Request, RequestGroup
-from ..engine.requests.generation import Callbacks, GenerationRequest, Prompt, generations
-from ..engine.results import Chunk, Completion, generating_steps
+from ..engine.requests.generation import Callbacks, GenerationRequest, Prompt
+from ..engine.results import Chunk, Completion, Usage, generating_steps
 from ..errors import InputError
 from . import fields
 from .fields import GenerationBody
@@ -31,10 +32,7 @@ EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream"
 
 
 class Answers:
-    """The generations of one HTTP request. Building them is too slow for the event loop.
-
-    `given` has the body's undeclared fields: sampling options, and unknown ones.
-    """
+    """The generations of one HTTP request. Building them is too slow for the event loop."""
 
     def __init__(
         self,
@@ -42,7 +40,7 @@ class Answers:
         served: ServedModel,
         body: GenerationBody,
         prompts: Sequence[Prompt],
-        given: dict[str, Any],
+        params: RequestParams,
         *,
         n: int = 1,
         logprobs: int | None = None,
@@ -57,24 +55,18 @@ class Answers:
             check_total(n * (1 + prompt_logprobs) * sum(len(one.tokens) for one in prompts))
         if (wanted := max(body.id_slot, body.slot_id)) >= 0:
             served.slots.check(wanted)
-        options = fields.generation_options(served, given)
-        options |= {"n": n, "logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
-        params = input_processor.make_sampling_params(model, options, None, stream=body.stream)
-        most = fields.effective_max_tokens(served, params.options)
+        options = params.sampling.options
+        most = fields.effective_max_tokens(served, options)
         if logprobs is not None:
-            shifts = params.options.context_shift and most >= 0
+            shifts = options.context_shift and most >= 0
             room = most if shifts else served.context - min(len(one.tokens) for one in prompts)
-            asked = params.options.max_tokens if "max_tokens" in given else -1
+            asked = options.max_tokens if "max_tokens" in params.given else -1
             each = len(prompts) * n * (1 + logprobs)
             most = _within_logprob_limit(most, room, each, asked=asked)
-        limited = {"max_tokens": most}
-        params = replace(
-            params,
-            options=params.options.model_copy(update=limited),
-            progress=body.stream and body.return_progress,
-            after_sampling=body.post_sampling_probs,
+        params = params.with_options(
+            n=n, max_tokens=most, logprobs=logprobs, prompt_logprobs=prompt_logprobs
         )
-        self.settings = settings = fields.settings_of(served, params, body)
+        self.settings = settings = fields.settings_of(served, params.sampling, body)
         self.slots: dict[int, int] = {}
         """The slot of each answer that has started."""
         slots, caller = self.slots, ctx.caller
@@ -94,7 +86,12 @@ class Answers:
                 model.tokenizer, indent=body.n_indent, seconds=body.t_max_predict_ms / 1e3
             )
             callbacks = replace(callbacks, piece=stop.piece, should_stop=stop.should_stop)
-        self.requests = generations(model, prompts, replace(params, callbacks=callbacks))
+        params = params.with_sampling(
+            callbacks=callbacks,
+            progress=body.stream and body.return_progress,
+            after_sampling=body.post_sampling_probs,
+        )
+        self.requests = served.inputs.generations(prompts, params, stream=body.stream)
         if not (server.options.cache_prompt if body.cache_prompt is None else body.cache_prompt):
             for request in self.requests:
                 request.uses_prefix_cache = False
@@ -103,14 +100,8 @@ class Answers:
     def completions(self) -> list[Completion]:
         return [request.completion for request in self.requests]
 
-    def counts(self) -> tuple[int, int, int]:
-        """The tokens of the prompts, how many of those were cached, and those of the answers."""
-        usages = [request.so_far()[0] for request in self.requests]
-        return (
-            sum(usage.prompt_tokens for usage in usages[:: self.n]),
-            sum(usage.cached_tokens for usage in usages[:: self.n]),
-            sum(usage.completion_tokens for usage in usages),
-        )
+    def usage(self) -> Usage:
+        return total_usage(self.requests, self.n)
 
     def reasoning_tokens(self) -> int:
         """The number of reasoning tokens, counted again from the finished texts."""

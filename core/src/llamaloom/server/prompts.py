@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..api import input_processor
+from ..api.params import RequestParams, listed_images
 from ..chat.images import take_images
-from ..chat.turn import Turn
 from ..engine.model import LoadedModel
 from ..engine.requests.generation import Prompt
 from ..errors import InputError
-from . import fields
 from .http.context import RequestContext
 from .served_model import ServedModel
-
-_RENDERED = ("tools", "functions", "chat_template_kwargs")
 
 
 def split_prompts(given: Any) -> tuple[list[Any], bool]:
@@ -26,16 +22,14 @@ def read_prompt(ctx: RequestContext, served: ServedModel, given: Any) -> Prompt:
     model, wrapped = served.model, isinstance(given, dict) and "prompt_string" in given
     ctx.check_text(served, given["prompt_string"] if wrapped else given)
     if wrapped:
-        if images := input_processor.listed_images(given.get("multimodal_data")):
+        if images := listed_images(given.get("multimodal_data")):
             urls = [
                 one if str(one).startswith("data:") else f"data:;base64,{one}" for one in images
             ]
-            return input_processor.image_prompt(
-                model, given["prompt_string"], urls, ctx.server.media
-            )
+            return served.inputs.image_prompt(given["prompt_string"], urls, ctx.server.media)
         given = given["prompt_string"]
     if isinstance(given, str):
-        return input_processor.text_prompt(model, given)
+        return served.inputs.text_prompt(given)
     return Prompt(mixed_tokens(model, given, add_special=True, special=True))
 
 
@@ -58,27 +52,14 @@ def prompt_text(model: LoadedModel, prompt: Prompt, *, special: bool) -> str:
     return model.decode(prompt.tokens, special=special).decode(errors="replace")
 
 
-def chat_turn(
-    ctx: RequestContext, served: ServedModel, messages: Sequence[Any], given: dict[str, Any]
-) -> tuple[Turn, Prompt]:
-    """Prepare a chat's turn and prompt, and remove the chat options from `given`."""
+def read_chat(
+    ctx: RequestContext, served: ServedModel, messages: Sequence[Any], params: RequestParams
+) -> Prompt:
+    assert params.chat
     texts, _ = take_images(messages)  # Images have limits of their own.
-    ctx.check_text(served, (texts, [given.get(name) for name in _RENDERED]))
-    options = input_processor.take_chat_options(fields.chat_options(served, given))
+    ctx.check_text(served, (texts, params.chat.tools, params.chat.chat_template_kwargs))
     messages = list(map(_with_refusals_as_text, messages))
-    return input_processor.chat_turn(
-        served.model, served.chatting, messages, options, ctx.server.media
-    )
-
-
-def checked_chat(
-    ctx: RequestContext, served: ServedModel, messages: Sequence[Any], given: dict[str, Any]
-) -> tuple[Turn, Prompt]:
-    """`chat_turn` for a route that generates nothing. The sampling options are only checked."""
-    rest = {k: value for k, value in given.items() if k not in fields.GenerationBody.model_fields}
-    made = chat_turn(ctx, served, messages, rest)
-    fields.generation_options(served, rest)
-    return made
+    return served.inputs.prompt(messages, params, ctx.server.media)
 
 
 def _with_refusals_as_text(message: dict[str, Any]) -> dict[str, Any]:

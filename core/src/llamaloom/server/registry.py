@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from ..api.capabilities import Capability, capabilities_of
 from ..api.model_spec import ModelSpec
 from ..config.engine import EngineOptions
 from ..engine.requests.base import RequestGroup
 from ..errors import InputError, LlamaloomError, did_you_mean
 from ..system import host
-from .capabilities import Capability, capabilities_of
 from .http.errors import HTTPError, log
 from .served_model import ServedModel, fit
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..api.engine import Engine
+from ..api.input_processor import InputProcessor
 from ..api.model_spec import ModelSpec
-from ..chat import Chat
 from ..config.engine import EngineOptions
 from ..engine.model import LoadedModel
 from ..engine.requests.base import Request, RequestGroup
@@ -51,23 +51,20 @@ class ServedModel(Engine):
     """An `Engine` with the server's spec and slots."""
 
     def __init__(self, spec: ModelSpec, path: Path, load: EngineOptions) -> None:
-        super().__init__(path, chat_template=spec.template, **load.model_dump(exclude_unset=True))
+        super().__init__(path, **load.model_dump(exclude_unset=True))
         self.spec, self.name, self.path = spec, spec.name, path
         self.model: LoadedModel = self._model
+        self.inputs = self._inputs = InputProcessor(self.model, spec.defaults)
         self.plan, self.batch_scheduler = self.model.runner.plan, self.model.loop.batch_scheduler
         self.executor = self.model.loop.executor
         self.slots = Slots(self.plan.parallel)
         self._crowded = self.plan.threads.decode >= len(usable_cpus()) and not self.plan.uses_gpus
         if spec.template is not None:
             try:
-                self.chatting  # noqa: B018  (A template that does not compile fails the load.)
+                self.inputs.chat  # noqa: B018  (A template that does not compile fails the load.)
             except BaseException:
                 self.close()
                 raise
-
-    @property
-    def chatting(self) -> Chat:
-        return self._chat
 
     @property
     def generates(self) -> bool:
@@ -84,7 +81,7 @@ class ServedModel(Engine):
         if self.executor.fault and self.batch_scheduler.idle:
             with contextlib.suppress(LlamaloomError):
                 if self.generates:
-                    work = self._answers([0], {"max_tokens": 1}, chat=False).requests
+                    work = self._completions([0], {"max_tokens": 1}, chat=False).requests
                 else:
                     work = [PoolingRequest([0], range(1), (self.plan.signature.result,))]
                 self.model.submit(work)

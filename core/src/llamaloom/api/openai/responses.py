@@ -1,18 +1,24 @@
-"""Answers in the shapes of OpenAI's completions and chat completions."""
+"""Results in the shapes of OpenAI's responses, for both `Llama` and the server."""
 
+import base64
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ...engine.requests.base import Floats, Request
 from ...engine.requests.generation import GenerationRequest
-from ...engine.results import Chunk, Completion, TokenLogprob
+from ...engine.results import Chunk, Completion, TokenLogprob, Usage
 from ...hookspecs import Tokenizer
 from . import shapes
 
 
-class _Responder:
+class Responder:
+    """Builds the responses to one call, which share an id."""
+
     prefix: str
+    kind: str
+    chunk_kind: str
 
     def __init__(self, tokenizer: Tokenizer, model: str, ids: bool) -> None:
         """With `ids`, log-probabilities also have what llama-server adds."""
@@ -23,14 +29,46 @@ class _Responder:
             "model": model,
         }
 
-    def response(self, kind: str, choices: list[Any], whole: Sequence[Completion] = ()) -> Any:
-        response = {**self._common, "object": kind, "choices": choices}
-        if whole:
-            asked, said = whole[0].usage.prompt_tokens, sum(len(one.tokens) for one in whole)
-            response["usage"] = shapes.CompletionUsage(
-                prompt_tokens=asked, completion_tokens=said, total_tokens=asked + said
-            )
-        return response
+    def chunk(self, *choices: Any) -> Any:
+        return {**self._common, "object": self.chunk_kind, "choices": list(choices)}
+
+    def _whole(self, choices: list[Any], usage: Usage) -> Any:
+        return self.chunk(*choices) | {"object": self.kind, "usage": describe_usage(usage)}
+
+
+def total_usage(requests: Sequence[GenerationRequest], n: int) -> Usage:
+    """The token counts so far of a call with `n` requests for each prompt, which counts once."""
+    usages = [request.so_far()[0] for request in requests]
+    return Usage(
+        sum(usage.prompt_tokens for usage in usages[::n]),
+        sum(usage.cached_tokens for usage in usages[::n]),
+        sum(usage.completion_tokens for usage in usages),
+    )
+
+
+def describe_usage(usage: Usage) -> shapes.CompletionUsage:
+    prompt, output = usage.prompt_tokens, usage.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+
+
+def embedding_usage(requests: Sequence[Request]) -> shapes.EmbeddingUsage:
+    tokens = sum(len(request.tokens) for request in requests)
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def encode_vector(vector: Floats, encoding_format: str) -> Any:
+    if encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()
+
+
+def embedding_list(vectors: Iterable[Floats], encoding_format: str = "float", **fields: Any) -> Any:
+    """An embedding response. `fields` are its model and its usage."""
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode_vector(one, encoding_format)}
+        for index, one in enumerate(vectors)
+    ]
+    return {"object": "list", "data": data, **fields}
 
 
 def spell(tokenizer: Tokenizer, token: int) -> str:
@@ -59,10 +97,10 @@ def describe_tokens(
     ]
 
 
-class TextResponder(_Responder):
+class TextResponder(Responder):
     """Builds text completion responses. Offsets count from the prompt's start, echoed or not."""
 
-    prefix = "cmpl"
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(
         self,
@@ -78,7 +116,7 @@ class TextResponder(_Responder):
         self._prompts, self._echo = prompts, echo
         self._begun: set[int] = set()
 
-    def whole(self, answers: Sequence[Completion]) -> shapes.CreateCompletionResponse:
+    def whole(self, answers: Sequence[Completion], usage: Usage) -> Any:
         choices = [
             shapes.CompletionChoice(
                 text=(self._prompts[index] if self._echo else "") + answer.text,
@@ -88,17 +126,14 @@ class TextResponder(_Responder):
             )
             for index, answer in enumerate(answers)
         ]
-        response: shapes.CreateCompletionResponse = self.response(
-            "text_completion", choices, answers
-        )
-        return response
+        return self._whole(choices, usage)
 
     def parts(
         self, chunk: Chunk, request: GenerationRequest
     ) -> Iterator[shapes.CreateCompletionResponse]:
         def part(text: str, logprobs: Any, finish: str | None = None) -> Any:
             choice = {"text": text, "index": index, "logprobs": logprobs, "finish_reason": finish}
-            return self.response("text_completion", [choice])
+            return self.chunk(choice)
 
         if (index := chunk.index) not in self._begun:
             self._begun.add(index)
@@ -139,10 +174,10 @@ class TextResponder(_Responder):
         return top
 
 
-class ChatResponder(_Responder):
+class ChatResponder(Responder):
     """Builds chat completion responses. With `functions`, a tool call is also a function_call."""
 
-    prefix = "chatcmpl"
+    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
         self, tokenizer: Tokenizer, model: str, *, functions: bool = False, ids: bool = False
@@ -151,7 +186,7 @@ class ChatResponder(_Responder):
         self._functions = functions
         self._calls: dict[int, int] = {}  # How many each answer has begun.
 
-    def whole(self, answers: Sequence[Completion]) -> shapes.CreateChatCompletionResponse:
+    def whole(self, answers: Sequence[Completion], usage: Usage) -> Any:
         choices = [
             shapes.ChatCompletionResponseChoice(
                 index=index,
@@ -161,15 +196,12 @@ class ChatResponder(_Responder):
             )
             for index, answer in enumerate(answers)
         ]
-        response: shapes.CreateChatCompletionResponse = self.response(
-            "chat.completion", choices, answers
-        )
-        return response
+        return self._whole(choices, usage)
 
     def parts(self, chunk: Chunk) -> Iterator[shapes.CreateChatCompletionStreamResponse]:
         def part(delta: Any, logprobs: Any = None, finish: str | None = None) -> Any:
             choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
-            return self.response("chat.completion.chunk", [choice])
+            return self.chunk(choice)
 
         if (index := chunk.index) not in self._calls:
             self._calls[index] = 0

@@ -143,7 +143,7 @@ class CreateChatCompletionStreamResponse(_Response):
     choices: list[ChatCompletionStreamResponseChoice]
 
 
-class Embedding(TypedDict):
+class EmbeddingData(TypedDict):
     """One input's embedding."""
 
     index: int
@@ -163,5 +163,5 @@ class CreateEmbeddingResponse(TypedDict):
 
     object: Literal["list"]
     model: str
-    data: list[Embedding]
+    data: list[EmbeddingData]
     usage: EmbeddingUsage

@@ -1,7 +1,6 @@
 """The embedding and reranking routes."""
 
 import asyncio
-import base64
 import functools
 import time
 from collections.abc import Callable
@@ -12,10 +11,11 @@ from fastapi import Response
 from pydantic import Field
 
 from ...api.openai import shapes
+from ...api.openai.responses import embedding_list, embedding_usage, encode_vector
 from ...engine.requests import pooling_request
 from ...engine.requests.base import Floats
 from ...engine.requests.embedding_inputs import Truncation
-from ...engine.requests.pooling_request import Pooling, PoolingRequest
+from ...engine.requests.pooling_request import PoolingRequest
 from ...errors import InputError
 from ...modelfile.embedding import TruncationSide
 from .. import fields, prompts
@@ -62,18 +62,14 @@ class RerankBody(Body):
 @router.post("/v1/embeddings", responses={200: {"model": shapes.CreateEmbeddingResponse}})
 async def embeddings(body: EmbeddingBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, needs="embed")
-    if _pooling(served) == "none":
+    if served.inputs.pooling() == "none":
         raise InputError("The pooling is none, which OpenAI's form cannot hold. Use /embedding.")
     requests = await _run_pooling(ctx, served, lambda: _embedding_requests(ctx, served, body))
 
     def respond() -> Response:
-        data = [
-            {"object": "embedding", "index": index, "embedding": _vectors(served, body, request)[0]}
-            for index, request in enumerate(requests)
-        ]
-        return Json(
-            {"object": "list", "model": served.name, "data": data, "usage": _usage(requests)}
-        )
+        vectors = (_vectors(served, body, request)[0] for request in requests)
+        usage = embedding_usage(requests)
+        return Json(embedding_list(vectors, body.encoding_format, model=served.name, usage=usage))
 
     return await asyncio.to_thread(respond)
 
@@ -83,11 +79,12 @@ async def embeddings(body: EmbeddingBody, ctx: ContextDependency) -> Response:
 async def embedding(body: EmbeddingBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, needs="embed")
     requests = await _run_pooling(ctx, served, lambda: _embedding_requests(ctx, served, body))
-    results = (
-        {"index": i, "embedding": _vectors(served, body, request)}
-        for i, request in enumerate(requests)
-    )
-    return await asyncio.to_thread(lambda: Json(list(results)))
+
+    def result(index: int) -> dict[str, Any]:
+        rows = _vectors(served, body, requests[index])
+        return {"index": index, "embedding": [encode_vector(r, body.encoding_format) for r in rows]}
+
+    return await asyncio.to_thread(lambda: Json(list(map(result, range(len(requests))))))
 
 
 @router.post("/v1/rerank")
@@ -108,7 +105,7 @@ async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
             ctx.check_text(served, text)
         check_total(len(texts) * len(body.query) // 16)  # Each pair has the query again.
         cut = Truncation(side=_SIDES.get(body.truncation_direction)) if body.truncate else False
-        return pooling_request.pairs(served.model, body.query, texts, truncate=cut)
+        return served.inputs.rankings(body.query, texts, truncate=cut)
 
     requests = await _run_pooling(ctx, served, prepare)
     if body.documents is not None and body.raw_scores is None:
@@ -128,7 +125,12 @@ async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
         else:
             document = {"document": text} if text else {}
             results.append({"index": index, "relevance_score": scores[index]} | document)
-    whole = {"model": served.name, "object": "list", "usage": _usage(requests), "results": results}
+    whole = {
+        "model": served.name,
+        "object": "list",
+        "usage": embedding_usage(requests),
+        "results": results,
+    }
     return Json(results if body.documents is None else whole)
 
 
@@ -138,19 +140,17 @@ async def _run_pooling(
     requests = await ctx.prepare(prepare)
     started = time.perf_counter()
     await run(ctx, served, requests)
-    ctx.server.metrics.prefilled(_usage(requests)["total_tokens"], time.perf_counter() - started)
+    ctx.server.metrics.prefilled(
+        embedding_usage(requests)["total_tokens"], time.perf_counter() - started
+    )
     return requests
-
-
-def _pooling(served: ServedModel) -> Pooling:
-    return served.spec.serving.pooling or pooling_request.own_pooling(served.model) or "mean"
 
 
 def _embedding_requests(
     ctx: RequestContext, served: ServedModel, body: EmbeddingBody
 ) -> list[PoolingRequest]:
     fields.set_aside(body.rest)
-    model, pooling = served.model, _pooling(served)
+    model, pooling = served.model, served.inputs.pooling()
     if (given := body.content if body.input is None else body.input) is None:
         raise InputError("input is missing. Give a text, tokens, or a list of either.")
     given, _ = prompts.split_prompts(given)
@@ -162,36 +162,25 @@ def _embedding_requests(
         raise InputError(f"dimensions is {body.dimensions}, and this model has {width}.")
     tokens = functools.partial(prompts.mixed_tokens, model, add_special=True, special=False)
     inputs = [one if isinstance(one, str) else tokens(one) for one in given]
-    requests = pooling_request.embeddings(
-        model, inputs, pooling=pooling, normalize=False, truncate=body.truncate
-    )
+    requests = served.inputs.embeddings(inputs, normalize=False, truncate=body.truncate)
     if pooling == "none":
         check_total(sum(len(request.tokens) for request in requests) * width // 8)
     return requests
 
 
-def _vectors(served: ServedModel, body: EmbeddingBody, request: PoolingRequest) -> list[Any]:
+def _vectors(served: ServedModel, body: EmbeddingBody, request: PoolingRequest) -> Floats:
     """A request's embedding, or one for each token. Only pooled embeddings are normalized."""
     rows: Floats = np.atleast_2d(request.results[0])[:, : body.dimensions]
     norm = (
         served.spec.serving.embd_normalize if body.embd_normalize is None else body.embd_normalize
     )
-    if norm >= 0 and _pooling(served) not in ("none", "rank"):
+    if norm >= 0 and served.inputs.pooling() not in ("none", "rank"):
         size = float(np.linalg.norm(rows[0].astype(np.float64), norm or np.inf))
         rows = (rows / max(size, 1e-12) * (1 if norm else _INT16_PEAK)).astype(np.float32)
-    if body.encoding_format == "base64":
-        return [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows]
-    vectors: list[Any] = rows.tolist()
-    return vectors
+    return rows
 
 
 def _check_count(ctx: RequestContext, count: int, name: str) -> None:
     most = ctx.server.options.max_inputs
     if not 0 < count <= most:
         raise InputError(f"{name} has {count} texts. Give 1 to {most} (--max-inputs).")
-
-
-def _usage(requests: list[PoolingRequest]) -> dict[str, int]:
-    return dict.fromkeys(
-        ("prompt_tokens", "total_tokens"), sum(len(request.tokens) for request in requests)
-    )

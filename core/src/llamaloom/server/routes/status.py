@@ -8,7 +8,6 @@ import prometheus_client
 from fastapi import Response
 
 from ... import __version__
-from ...api import input_processor
 from ...convert.quantize.quant_types import QUANTS
 from ...errors import ChatTemplateError, InputError, LlamaloomError
 from .. import fields
@@ -64,12 +63,11 @@ async def metrics(ctx: ContextDependency) -> Response:
 async def props(ctx: ContextDependency, model: str | None = None) -> Response:
     served, options = await ctx.borrow(model, working=False), ctx.server.options
     tokenizer = served.model.tokenizer
-    params = input_processor.make_sampling_params(
-        served.model, served.spec.sampling, None, stream=False
+    settings = fields.settings_of(
+        served, served.inputs.params({}).sampling, fields.GenerationBody()
     )
-    settings = fields.settings_of(served, params, fields.GenerationBody())
     try:
-        template = served.chatting.source
+        template = served.inputs.chat.source
     except ChatTemplateError:
         template = ""
 

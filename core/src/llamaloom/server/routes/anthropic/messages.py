@@ -7,14 +7,16 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
+from ....api.params import RequestParams
+from ....engine.requests.generation import Prompt
 from ....engine.results import Chunk
 from ....errors import InputError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
-from ...fields import GenerationBody
+from ...fields import GenerationBody, read_params
 from ...generation import EVENTS, Answers, ResponseFormatter, answer
 from ...http import notes
-from ...http.context import ContextDependency, Items, Json, Objects, make_router
+from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
 from ...served_model import ServedModel
 
 router = make_router()
@@ -40,9 +42,8 @@ class MessagesBody(GenerationBody):
 @router.post("/v1/messages", responses=EVENTS)
 async def messages(body: MessagesBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
-        chat, given = _translate(body)
-        _, prompt = prompts.chat_turn(ctx, served, chat, given)
-        return _MessageFormatter(Answers(ctx, served, body, [prompt], given))
+        prompt, params = _translate(ctx, served, body)
+        return _MessageFormatter(Answers(ctx, served, body, [prompt], params))
 
     return await answer(ctx, body, prepare)
 
@@ -50,16 +51,14 @@ async def messages(body: MessagesBody, ctx: ContextDependency) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, working=False)
-
-    def respond() -> Response:
-        _, prompt = prompts.checked_chat(ctx, served, *_translate(body))
-        return Json({"input_tokens": len(prompt.tokens)})
-
-    return await ctx.prepare(respond)
+    prompt, _ = await ctx.prepare(lambda: _translate(ctx, served, body))
+    return Json({"input_tokens": len(prompt.tokens)})
 
 
-def _translate(body: MessagesBody) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Into the messages and the fields of a chat completion."""
+def _translate(
+    ctx: RequestContext, served: ServedModel, body: MessagesBody
+) -> tuple[Prompt, RequestParams]:
+    """The prompt and the parameters, by way of a chat completion's messages and fields."""
     given = body.rest | _tool_options(body) | _thinking_options(body)
     if body.stop_sequences:
         given["stop"] = body.stop_sequences
@@ -68,7 +67,8 @@ def _translate(body: MessagesBody) -> tuple[list[dict[str, Any]], dict[str, Any]
     chat = [{"role": "system", "content": _text(body.system, "system")}] if body.system else []
     for index, message in enumerate(body.messages):
         chat += _turns(message, f"messages[{index}]")
-    return chat, given
+    params = read_params(served, given, chat=True)
+    return prompts.read_chat(ctx, served, chat, params), params
 
 
 def _tool_options(body: MessagesBody) -> dict[str, Any]:
@@ -216,11 +216,11 @@ class _MessageFormatter(ResponseFormatter):
         }
 
     def _usage(self) -> dict[str, int]:
-        asked, cached, said = self.answers.counts()
+        usage = self.answers.usage()
         return {
-            "input_tokens": asked - cached,
-            "cache_read_input_tokens": cached,
-            "output_tokens": said,
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "output_tokens": usage.completion_tokens,
         }
 
     def _stop(self) -> dict[str, Any]:

@@ -7,14 +7,13 @@ from typing import Any
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from ....api import input_processor
 from ....api.openai.responses import describe_tokens
 from ....engine.requests.generation import Prompt
 from ....engine.results import Chunk, TokenLogprob
 from ... import prompts
-from ...fields import GenerationBody
+from ...fields import GenerationBody, read_params
 from ...generation import EVENTS, Answers, ResponseFormatter, answer, check_count, check_total
-from ...http.context import ContextDependency, Items, make_router
+from ...http.context import ContextDependency, Items, RequestContext, make_router
 from ...served_model import ServedModel
 
 router = make_router()
@@ -59,9 +58,7 @@ async def completion(body: NativeBody, ctx: ContextDependency) -> Response:
     check_count(ctx, len(given))
 
     def prepare(served: ServedModel) -> ResponseFormatter:
-        asked = [prompts.read_prompt(ctx, served, one) for one in given]
-        n = max(body.n, body.n_cmpl)
-        return _NativeFormatter(Answers(ctx, served, body, asked, body.rest, n=n), body)
+        return _formatter(ctx, served, body, [prompts.read_prompt(ctx, served, p) for p in given])
 
     return await answer(ctx, body, prepare)
 
@@ -70,26 +67,28 @@ async def completion(body: NativeBody, ctx: ContextDependency) -> Response:
 async def infill(body: InfillBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
         ctx.check_text(served, ctx.json)
-        asked, n = [_infill_prompt(served, body)], max(body.n, body.n_cmpl)
-        return _NativeFormatter(Answers(ctx, served, body, asked, body.rest, n=n), body)
+        return _formatter(ctx, served, body, [_infill_prompt(served, body)])
 
     return await answer(ctx, body, prepare)
 
 
+def _formatter(
+    ctx: RequestContext, served: ServedModel, body: _Native, asked: list[Prompt]
+) -> ResponseFormatter:
+    params, n = read_params(served, body.rest), max(body.n, body.n_cmpl)
+    return _NativeFormatter(Answers(ctx, served, body, asked, params, n=n), body)
+
+
 def _infill_prompt(served: ServedModel, body: InfillBody) -> Prompt:
     """The fill-in-the-middle prompt, cut to fit: first the snippets, then the file's far ends."""
-    model, tokenizer = served.model, served.model.tokenizer
+    inputs, model, tokenizer = served.inputs, served.model, served.model.tokenizer
 
     def encode(given: str | list[Any]) -> list[int]:
         return prompts.mixed_tokens(model, given, add_special=False, special=False)
 
-    prefix = encode(body.input_prefix) + input_processor.continuing(model, body.prompt, encode)
+    prefix = encode(body.input_prefix) + inputs.continuation(body.prompt, encode)
     suffix = body.input_suffix
-    suffix = (
-        input_processor.continuing(model, suffix, encode)
-        if isinstance(suffix, str)
-        else encode(suffix)
-    )
+    suffix = inputs.continuation(suffix, encode) if isinstance(suffix, str) else encode(suffix)
     extra: list[int] = []
     repository, separator = tokenizer.infill_files
     if repository is not None:
@@ -105,7 +104,7 @@ def _infill_prompt(served: ServedModel, body: InfillBody) -> Prompt:
     prefix = _last(prefix, room - len(suffix))
     extra = _last(extra, room - len(suffix) - len(prefix))
     first = served.spec.serving.spm_infill
-    return input_processor.infill_prompt(model, prefix, suffix, suffix_first=first, context=extra)
+    return inputs.infill_prompt(prefix, suffix, suffix_first=first, context=extra)
 
 
 def _last(tokens: list[int], count: int) -> list[int]:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import Response
 from pydantic import Field
 
+from ....chat.turn import Turn
 from ... import fields, prompts
 from ...generation import check_total
 from ...http.context import Body, ContextDependency, Items, Json, Objects, make_router
@@ -71,7 +72,10 @@ async def apply_template(body: TemplateBody, ctx: ContextDependency) -> Response
     served = await ctx.borrow(body.model, working=False)
 
     def respond() -> Response:
-        turn, _ = prompts.checked_chat(ctx, served, body.messages, body.rest)
+        given = {k: v for k, v in body.rest.items() if k not in fields.GenerationBody.model_fields}
+        params = fields.read_params(served, given, chat=True)
+        turn = prompts.read_chat(ctx, served, body.messages, params).reply
+        assert isinstance(turn, Turn)
         return Json({"prompt": turn.render()})
 
     return await ctx.prepare(respond)

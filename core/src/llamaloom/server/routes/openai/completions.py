@@ -10,14 +10,13 @@ from fastapi import Response
 from pydantic import Field, model_validator
 
 from .... import __version__
-from ....api import input_processor
 from ....api.openai import shapes
-from ....api.openai.responses import ChatResponder, TextResponder
+from ....api.openai.responses import ChatResponder, Responder, TextResponder, describe_usage
 from ....engine.requests.generation import GenerationRequest, Prompt
 from ....engine.results import Chunk, Completion
 from ....errors import InputError, UnsupportedError
 from ... import prompts
-from ...fields import MAX_LOGPROBS, GenerationBody
+from ...fields import MAX_LOGPROBS, GenerationBody, read_params
 from ...generation import EVENTS, Answers, ResponseFormatter, answer, check_count, is_progress
 from ...http.context import ContextDependency, Items, Json, Objects, make_router
 from ...http.errors import unsupported
@@ -66,12 +65,11 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
         raise unsupported("modalities", "Models here write only text")
 
     def prepare(served: ServedModel) -> ResponseFormatter:
-        given = body.rest
-        functions = bool(given.get("functions"))
-        _, prompt = prompts.chat_turn(ctx, served, body.messages, given)
+        params = read_params(served, body.rest, chat=True)
+        prompt = prompts.read_chat(ctx, served, body.messages, params)
         top = (body.top_logprobs or body.n_probs) if body.logprobs or body.top_logprobs else None
-        answers = Answers(ctx, served, body, [prompt], given, n=body.n, logprobs=top)
-        return _ChatFormatter(answers, functions=functions, tiered=body.service_tier is not None)
+        answers = Answers(ctx, served, body, [prompt], params, n=body.n, logprobs=top)
+        return _ChatFormatter(answers, body)
 
     return await answer(ctx, body, prepare)
 
@@ -80,9 +78,8 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def count_chat_tokens(body: ChatBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, working=False)
-    _, prompt = await ctx.prepare(
-        lambda: prompts.checked_chat(ctx, served, body.messages, body.rest)
-    )
+    params = await ctx.prepare(lambda: read_params(served, body.rest, chat=True))
+    prompt = await ctx.prepare(lambda: prompts.read_chat(ctx, served, body.messages, params))
     return Json({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
@@ -105,8 +102,9 @@ async def completions(body: CompletionBody, ctx: ContextDependency) -> Response:
         top, echoed = body.logprobs, body.logprobs if body.echo else None
         if top is None and n > body.n:
             top = 0
+        params = read_params(served, body.rest)
         answers = Answers(
-            ctx, served, body, asked, body.rest, n=n, logprobs=top, prompt_logprobs=echoed
+            ctx, served, body, asked, params, n=n, logprobs=top, prompt_logprobs=echoed
         )
         return _TextFormatter(answers, texts, body)
 
@@ -116,17 +114,17 @@ async def completions(body: CompletionBody, ctx: ContextDependency) -> Response:
 def _with_suffix(served: ServedModel, prompt: Prompt, suffix: str) -> Prompt:
     if prompt.image_spans:
         raise UnsupportedError("Images cannot go in a prompt that has a suffix. Leave one out.")
-    model, first = served.model, served.spec.serving.spm_infill
-    after = input_processor.continuing(model, suffix, model.tokenizer.encode)
-    return input_processor.infill_prompt(model, prompt.tokens, after, suffix_first=first)
+    after = served.inputs.continuation(suffix, served.model.tokenizer.encode)
+    first = served.spec.serving.spm_infill
+    return served.inputs.infill_prompt(prompt.tokens, after, suffix_first=first)
 
 
 class _OpenAIFormatter(ResponseFormatter):
-    _responder: ChatResponder | TextResponder
-    _kind: str
-    """Of a stream's parts."""
-    _nothing: ClassVar[dict[str, Any]]
-    """What a choice has that says nothing."""
+    """Adds what only the server reports, such as timings, to a `Responder`'s shapes."""
+
+    _responder: Responder
+    _empty_choice: ClassVar[dict[str, Any]]
+    """The fields of a streamed choice that only reports progress."""
 
     def __init__(self, answers: Answers) -> None:
         super().__init__(answers)
@@ -134,29 +132,27 @@ class _OpenAIFormatter(ResponseFormatter):
 
     def last_events(self) -> Iterator[Any]:
         if self.answers.body.stream_options.include_usage:
-            yield self._concluded(self._responder.response(self._kind, []))
+            yield self._with_usage(self._responder.chunk())
         yield b"[DONE]"
 
-    def _dressed(self, parts: Iterable[Any], chunk: Chunk) -> Iterator[Any]:
+    def _with_extras(self, parts: Iterable[Any], chunk: Chunk) -> Iterator[Any]:
         extras = self._common | self.answers.extras(chunk)
         if self.answers.body.stream_options.include_usage:
             extras["usage"] = None
         parts = list(parts)
         if "prompt_progress" in extras and not parts:
-            choice = {"index": chunk.index, "finish_reason": None} | self._nothing
-            parts = [self._responder.response(self._kind, [choice])]
+            choice = {"index": chunk.index, "finish_reason": None} | self._empty_choice
+            parts = [self._responder.chunk(choice)]
         for part in parts:
             if part["choices"][0]["finish_reason"]:
                 part["timings"] = self.answers.timings(chunk.index)
             yield extras | part
 
-    def _concluded(self, response: Any) -> Any:
-        asked, cached, said = self.answers.counts()
+    def _with_usage(self, response: Any) -> Any:
+        counts = self.answers.usage()
         usage = {
-            "prompt_tokens": asked,
-            "completion_tokens": said,
-            "total_tokens": asked + said,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            **describe_usage(counts),
+            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.answers.reasoning_tokens()},
         }
         timings = self.answers.timings(0)
@@ -164,27 +160,24 @@ class _OpenAIFormatter(ResponseFormatter):
 
 
 class _ChatFormatter(_OpenAIFormatter):
-    _kind = "chat.completion.chunk"
-    _nothing: ClassVar = {"delta": {}}
+    _empty_choice: ClassVar = {"delta": {}}
 
-    def __init__(self, answers: Answers, *, functions: bool, tiered: bool) -> None:
+    def __init__(self, answers: Answers, body: ChatBody) -> None:
         super().__init__(answers)
         tokenizer, name = answers.served.model.tokenizer, answers.served.name
-        self._responder: ChatResponder = ChatResponder(
-            tokenizer, name, functions=functions, ids=True
-        )
-        self._functions = functions
-        self._common |= {"service_tier": "default"} if tiered else {}
+        self._functions = old = bool(body.rest.get("functions"))
+        self._responder: ChatResponder = ChatResponder(tokenizer, name, functions=old, ids=True)
+        self._common |= {} if body.service_tier is None else {"service_tier": "default"}
 
     def whole(self) -> Any:
-        whole: Any = self._responder.whole(self.answers.completions)
+        whole = self._responder.whole(self.answers.completions, self.answers.usage())
         for choice in whole["choices"]:
             choice["message"]["refusal"] = None
-        return self._concluded(self._as_asked(whole, "message"))
+        return self._with_usage(self._as_asked(whole, "message"))
 
     def events(self, chunk: Chunk) -> Iterator[Any]:
         parts = (self._as_asked(part, "delta") for part in self._responder.parts(chunk))
-        return self._dressed(parts, chunk)
+        return self._with_extras(parts, chunk)
 
     def _as_asked(self, response: Any, key: str) -> Any:
         """A request that has the old `functions` gets a call in the old form alone."""
@@ -196,8 +189,7 @@ class _ChatFormatter(_OpenAIFormatter):
 
 
 class _TextFormatter(_OpenAIFormatter):
-    _kind = "text_completion"
-    _nothing: ClassVar = {"text": "", "logprobs": None}
+    _empty_choice: ClassVar = {"text": "", "logprobs": None}
 
     def __init__(self, answers: Answers, texts: list[str], body: CompletionBody) -> None:
         super().__init__(answers)
@@ -213,18 +205,18 @@ class _TextFormatter(_OpenAIFormatter):
         if made > body.n:
             groups = (requests[start : start + made] for start in range(0, len(requests), made))
             requests = [
-                request for group in groups for request in sorted(group, key=_surprise)[: body.n]
+                request for group in groups for request in sorted(group, key=_mean_nll)[: body.n]
             ]
         ended = [self._with_ending(request.completion, request) for request in requests]
         if made > body.n and body.logprobs is None:
             ended = [replace(one, logprobs=None) for one in ended]
-        return self._concluded(self._responder.whole(ended))
+        return self._with_usage(self._responder.whole(ended, self.answers.usage()))
 
     def events(self, chunk: Chunk) -> Iterator[Any]:
         request = self.answers.requests[chunk.index]
         ended = self._with_ending(chunk, request) if chunk.completion else chunk
         # The prompt is echoed with the first part, and its log-probabilities are not known yet.
-        return self._dressed(
+        return self._with_extras(
             () if is_progress(chunk) else self._responder.parts(ended, request), chunk
         )
 
@@ -235,7 +227,7 @@ class _TextFormatter(_OpenAIFormatter):
         return part
 
 
-def _surprise(request: GenerationRequest) -> float:
-    """The mean for a token, of which the one that ended the answer is one."""
+def _mean_nll(request: GenerationRequest) -> float:
+    """The mean negative log-likelihood of an answer's tokens, with the one that ended it."""
     entries = [*(request.completion.logprobs or ()), *filter(None, [request.ending])]
     return -statistics.fmean(entry.logprob or 0 for entry in entries) if entries else math.inf

@@ -10,11 +10,13 @@ from fastapi import Response
 from pydantic import Field
 
 from ....api.openai.responses import describe_tokens
+from ....api.params import RequestParams
+from ....engine.requests.generation import Prompt
 from ....engine.results import Chunk, Completion, TokenLogprob
 from ....errors import ContextOverflowError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
-from ...fields import MAX_LOGPROBS, GenerationBody
+from ...fields import MAX_LOGPROBS, GenerationBody, read_params
 from ...generation import EVENTS, Answers, ResponseFormatter, answer
 from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
@@ -49,10 +51,9 @@ class ResponsesBody(GenerationBody):
 @router.post("/responses", include_in_schema=False)
 async def responses(body: ResponsesBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
-        given = _options(body)
-        _, prompt = prompts.chat_turn(ctx, served, _fitted(ctx, served, body), given)
+        prompt, params = _translate(ctx, served, body)
         top = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None
-        return _ResponsesFormatter(Answers(ctx, served, body, [prompt], given, logprobs=top), body)
+        return _ResponsesFormatter(Answers(ctx, served, body, [prompt], params, logprobs=top), body)
 
     return await answer(ctx, body, prepare)
 
@@ -61,9 +62,7 @@ async def responses(body: ResponsesBody, ctx: ContextDependency) -> Response:
 @router.post("/responses/input_tokens", include_in_schema=False)
 async def count_input_tokens(body: ResponsesBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, working=False)
-    _, prompt = await ctx.prepare(
-        lambda: prompts.checked_chat(ctx, served, _fitted(ctx, served, body), _options(body))
-    )
+    prompt, _ = await ctx.prepare(lambda: _translate(ctx, served, body))
     return Json({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
@@ -91,29 +90,32 @@ def _options(body: ResponsesBody) -> dict[str, Any]:
     return body.rest | {name: value for name, value in own.items() if value is not None}
 
 
-def _fitted(ctx: RequestContext, served: ServedModel, body: ResponsesBody) -> list[dict[str, Any]]:
-    """Fit a conversation to the context: `truncation` drops the oldest turns, never the last.
+def _translate(
+    ctx: RequestContext, served: ServedModel, body: ResponsesBody
+) -> tuple[Prompt, RequestParams]:
+    """The prompt and the parameters. `truncation` drops the oldest turns, but never the last.
 
     They make room for the answer too, up to a quarter of the context.
     """
+    params = read_params(served, _options(body), chat=True)
     chat = _messages(body)
     starts = [index for index, message in enumerate(chat) if message["role"] == "user"]
     if body.truncation == "disabled" or len(starts) < 2:
-        return chat
+        return prompts.read_chat(ctx, served, chat, params), params
     room = served.context - min(body.max_output_tokens or served.context, served.context // 4)
 
-    def since(start: int) -> list[dict[str, Any]]:
+    def since(start: int) -> Prompt:
         kept = [one for one in chat[:start] if one["role"] in ("system", "developer")]
-        return chat if start == starts[0] else kept + chat[start:]
+        messages = chat if start == starts[0] else kept + chat[start:]
+        return prompts.read_chat(ctx, served, messages, params)
 
     def fits(start: int) -> bool:
         try:
-            _, prompt = prompts.chat_turn(ctx, served, since(start), _options(body))
+            return len(since(start).tokens) <= room
         except ContextOverflowError:
             return False
-        return len(prompt.tokens) <= room
 
-    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]), params
 
 
 def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
@@ -264,7 +266,7 @@ class _ResponsesFormatter(ResponseFormatter):
         return describe_tokens(self.answers.served.model.tokenizer, entries or (), ids=False)
 
     def _final(self, blocks: list[ContentBlock]) -> dict[str, Any]:
-        [whole], (asked, cached, said) = self.answers.completions, self.answers.counts()
+        [whole], usage = self.answers.completions, self.answers.usage()
         output = [self._item(block, "stop") for block in blocks]
         output[-1]["status"] = status = _status(whole)
         cut = status == "incomplete"
@@ -274,10 +276,13 @@ class _ResponsesFormatter(ResponseFormatter):
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
             "usage": {
-                "input_tokens": asked,
-                "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-                "output_tokens": said,
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": self.answers.reasoning_tokens()},
-                "total_tokens": asked + said,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }

@@ -6,23 +6,24 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ...config.engine import EngineOptions
-from ...config.options import GenerationOptions
-from ...config.validation import validate
-from ...engine.model import LoadedModel
-from ...engine.requests import state_transfer
-from ...engine.requests.pooling_request import Pooling
-from ...engine.state.format import State
-from ...engine.state.prompt_cache import PromptCache
-from ...errors import InputError, LlamaloomWarning, UnsupportedError
-from ...hub import fetch_model, local_model
-from ..callbacks import SomeCallbacks, make_callbacks
-from ..companions import own_encoder, with_companions
-from ..input_processor import as_text, check_cache, with_constraint
+from ..api.callbacks import SomeCallbacks, make_callbacks
+from ..api.companions import own_encoder, with_companions
+from ..api.input_processor import InputProcessor, as_text, check_cache
+from ..api.params import RequestDefaults
+from ..config.engine import EngineOptions
+from ..config.options import GenerationOptions
+from ..config.validation import validate
+from ..engine.model import LoadedModel
+from ..engine.requests import state_transfer
+from ..engine.requests.pooling_request import Pooling
+from ..engine.state.format import State
+from ..engine.state.prompt_cache import PromptCache
+from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..hub import fetch_model, local_model
 from .arguments import named, passed_on
 from .context import Context
 
@@ -32,6 +33,8 @@ _LENGTHS = ("context", "embedding")
 
 class TokenModel:
     """The base of `TextModel`, with loading, tokenizing, eval, sampling and saved states."""
+
+    _fallback_pooling: ClassVar[Pooling] = "mean"
 
     def __init__(
         self,
@@ -142,7 +145,11 @@ class TokenModel:
         if chat_handler is not None and not callable(chat_handler):
             raise InputError(f"chat_handler is {chat_handler!r:.40}. Give a function.")
         self._n_ctx = options.n_ctx
-        self._pooling: Pooling | None = named("pooling_type", pooling_type)
+        defaults = RequestDefaults(
+            pooling=named("pooling_type", pooling_type),
+            fallback_pooling=self._fallback_pooling,
+            file_sampling=False,  # As in llama-cpp-python, the methods' own defaults hold.
+        )
         self._seed, self._seeding = _checked(seed), threading.Lock()
         self._own_tokenizer, self._no_perf = tokenizer, no_perf
         self.verbose, self.last_n_tokens_size = verbose, last_n_tokens_size
@@ -154,7 +161,8 @@ class TokenModel:
                 options, None if chat_handler else model_path, progress=verbose
             )
         self._model = LoadedModel(self.model_path, options, vocab_only=vocab_only)
-        self._context = Context(self._model, logits_all=logits_all)
+        self._inputs = InputProcessor(self._model, defaults)
+        self._context = Context(self._inputs, logits_all=logits_all)
 
     @classmethod
     def from_pretrained(
@@ -242,8 +250,8 @@ class TokenModel:
         idx: int | None = None,
     ) -> int:
         """A token to follow the context, or its token at `idx`. It is not added."""
-        options = passed_on(locals(), "idx")
-        return self._sample(self._context, options, -1 if idx is None else idx)
+        options = passed_on(locals(), "idx", "temp", "logits_processor") | {"temperature": temp}
+        return self._sample(self._context, options, logits_processor, -1 if idx is None else idx)
 
     def generate(
         self,
@@ -271,13 +279,15 @@ class TokenModel:
         Without `reset`, `tokens` follow the context. Tokens that are sent to the generator follow
         the one that it gave last.
         """
-        options = passed_on(locals(), "tokens", "reset", "stopping_criteria")
+        options = passed_on(
+            locals(), "tokens", "reset", "temp", "stopping_criteria", "logits_processor"
+        ) | {"temperature": temp}
         should_stop = make_callbacks(None, stopping_criteria).should_stop
-        own = Context(self._model, logits_all=False)  # Other threads may be generating too.
+        own = Context(self._inputs, logits_all=False)  # Other threads may be generating too.
         own.become(([] if reset else self._context.tokens) + self._model.checked(tokens))
         self._model.check_length(own.tokens, what="The prompt")
         while True:
-            token = self._sample(own, options, -1)
+            token = self._sample(own, options, logits_processor, -1)
             self._context.become(own.tokens)
             if should_stop and should_stop(own.tokens, own.logits()):
                 return
@@ -313,10 +323,11 @@ class TokenModel:
                 self._seed = int(np.random.default_rng([seed, 1 << 40]).integers(1 << 33, 1 << 62))
             return seed
 
-    def _sample(self, context: Context, options: Mapping[str, Any], position: int) -> int:
-        options = with_constraint(options) | {"repeat_last_n": self.last_n_tokens_size}
-        options["temperature"] = options.pop("temp")
-        adjust = make_callbacks(options.pop("logits_processor", None), None).adjust
+    def _sample(
+        self, context: Context, options: Mapping[str, Any], processors: SomeCallbacks, position: int
+    ) -> int:
+        options = {**options, "repeat_last_n": self.last_n_tokens_size}
+        adjust = make_callbacks(processors, None).adjust
         with context.locked():
             logits = context.logits(position)
             if adjust:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..api.input_processor import as_text, listed
+from ..api.openai import shapes
+from ..engine.requests.pooling_request import PoolingRequest
 from ..errors import UnsupportedError
-from .compat.texts import TextModel
-from .input_processor import as_text
-from .openai import shapes
+from .texts import TextModel
 
 
 class LlamaTokenizer:
@@ -59,19 +60,15 @@ class Llama(TextModel):
         """Vectors of unit length, as OpenAI's are. "base64" encodes their little-endian floats."""
         if unknown := kwargs.keys() - {"user"}:  # That only names the caller.
             raise UnsupportedError(f"create_embedding does not support {', '.join(unknown)}.")
-        inputs, _ = self._embedding_inputs(input, tokenized=self._own_tokenizer is not None)
-        return self._embedding_response(
-            lambda: self._embed(inputs, normalize=True, truncate=truncate, fallback="mean"),
-            model,
-            encoding_format,
-        )
+        requests = self._embeddings(listed(input)[0], normalize=True, truncate=truncate)
+        return self._embedding_response(requests, model, encoding_format)
 
     def embed(
         self, input: str | Sequence[str], normalize: bool = True, *, truncate: bool = False
     ) -> list[Any]:
         """A text's vector, or a list of them for a list of texts."""
-        inputs, single = self._embedding_inputs(input, tokenized=self._own_tokenizer is not None)
-        vectors, _ = self._embed(inputs, normalize=normalize, truncate=truncate, fallback="mean")
+        texts, single = listed(input)
+        vectors = self._embed(self._embeddings(texts, normalize=normalize, truncate=truncate))
         lists: list[list[Any]] = [vector.tolist() for vector in vectors]
         return lists[0] if single else lists
 
@@ -103,3 +100,9 @@ class Llama(TextModel):
     @property
     def token_nl(self) -> int:
         return self._newline
+
+    def _embeddings(
+        self, texts: list[Any], *, normalize: bool, truncate: bool
+    ) -> list[PoolingRequest]:
+        texts = texts if self._own_tokenizer is None else self._tokenized(texts)
+        return self._inputs.embeddings(texts, normalize=normalize, truncate=truncate)

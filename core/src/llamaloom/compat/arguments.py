@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.requests.pooling_request import POOLINGS
-from ...errors import UnsupportedError
+from ..engine.requests.pooling_request import POOLINGS
+from ..errors import UnsupportedError
 
 _CACHE_TYPES = {None: "f16", 1: "f16", 8: "q8_0", 2: "q4_0"}
 _NUMBERED: Mapping[str, Mapping[Any, str | None]] = {

@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.decoding.sampler_chain import SamplerChain, configure_samplers
-from ...engine.decoding.suppression import with_suppression
-from ...engine.model import LoadedModel
-from ...engine.requests.base import Floats
-from ...engine.requests.pooling_request import PoolingRequest
-from ...errors import InputError
-from ...hookspecs import SamplerContext
-from ...memory import common_length
+from ..api.input_processor import InputProcessor
+from ..engine.decoding.sampler_chain import SamplerChain
+from ..engine.requests.base import Floats
+from ..engine.requests.pooling_request import PoolingRequest
+from ..errors import InputError
+from ..hookspecs import SamplerContext
+from ..memory import common_length
 
 
 class Context:
     """The tokens of the running text. Their KV cache is in the prefix cache, or is recomputed."""
 
-    def __init__(self, model: LoadedModel, *, logits_all: bool) -> None:
+    def __init__(self, inputs: InputProcessor, *, logits_all: bool) -> None:
         self.tokens: list[int] = []
         self._lock = threading.RLock()
-        self._model, self._logits_all = model, logits_all
+        self._inputs, self._model, self._logits_all = inputs, inputs.model, logits_all
         self._rows: dict[int, Floats] = {}  # The logits after a position.
         self._chain: tuple[dict[str, Any], SamplerChain] | None = None
 
@@ -66,8 +65,7 @@ class Context:
             sampling = SamplerContext(
                 self._model.tokenizer, self.tokens, np.random.default_rng(seed())
             )
-            samplers = configure_samplers(self._model.plugins, options)
-            samplers = with_suppression(self._model.tokenizer, samplers)
+            samplers = self._inputs.params(options).sampling.samplers
             self._chain = dict(options), SamplerChain(samplers, sampling)
         return self._chain[1]
 

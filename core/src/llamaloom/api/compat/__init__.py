@@ -1,1 +1,0 @@
-"""llama-cpp-python's interface, as both `Llama` classes share it."""
