@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
 
-LLAMALOOM_CONTRACT = 1
+LLAMALOOM_CONTRACT = 2
 
 
 @hookimpl

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from llamaloom.errors import ConstraintError
 from llamaloom.hookspecs import SamplerContext, Tokenizer
+from llamaloom.hookspecs.schemas import Schema
 
 from .lengths import MAX_SOURCE, check_lark
 from .matching import Matcher
 from .parser_pool import Grammar, ParserPool
-from .schemas import Schema, explain_fault, prepare_schema
+from .schemas import explain_fault, prepare_schema
 
 _FRAME = "The grammar for these tools"
 

@@ -10,9 +10,9 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from llamaloom.errors import ConstraintError
+from llamaloom.hookspecs.schemas import resolve
 
 MAX_SOURCE = 1_000_000
 """The characters of a constraint, or of all the schemas of a chat's tools."""
@@ -157,7 +157,7 @@ class _Parts:
                     self._define((scope, at, key), at)[:] = options
                     way.append((1, (scope, at, key)))
             if isinstance(reference := schema.get("$ref"), str):
-                way.append((1, part(_follow(reference, root), reference)))
+                way.append((1, part(resolve(reference, root), reference)))
             self._ways[scope, at] = [way]
         return whole
 
@@ -179,16 +179,3 @@ def _count(schema: dict[str, Any], key: str) -> int:
 
 def _capped(count: float) -> int:
     return int(min(count, _MAX_CHARACTERS + 1))
-
-
-def _follow(reference: str, root: Any) -> Any:
-    first, *steps = reference.split("/")
-    target = root if first == "#" else None
-    for step in steps:
-        if isinstance(target, dict):
-            target = target.get(unquote(step).replace("~1", "/").replace("~0", "~"))
-        elif re.fullmatch("[0-9]{1,9}", step) and int(step) < len(_listed(target)):
-            target = _listed(target)[int(step)]
-        else:
-            return None
-    return target

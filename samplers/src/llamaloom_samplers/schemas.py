@@ -2,24 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llamaloom.errors import ConstraintError, LlamaloomWarning, did_you_mean
+from llamaloom.hookspecs.schemas import ANNOTATION_FORMATS, Schema, subschemas
 
 from .lengths import check_schema
 from .parser_pool import Grammar
 
-Schema = dict[str, Any]
 # With one way to write the space between values, a key and all around it are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINED = ("allOf", "anyOf", "oneOf")
-_NESTED = (*_COMBINED, "items", "prefixItems", "additionalItems", "additionalProperties")
 _KNOWN = "minLength maxLength minItems maxItems minimum maximum pattern required properties enum"
 _BY_LETTERS = {"".join(sorted(known.lower())): known for known in _KNOWN.split()}
-_NOTE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
-"""Those that every string has."""
 _MAX_DEPTH, _MAX_SUSPECTS = 50, 500
 _LARGEST = 2**63 - 1024  # llguidance reads a bound as a double, and then as a 64-bit integer.
 
@@ -27,7 +23,7 @@ _LARGEST = 2**63 - 1024  # llguidance reads a bound as a double, and then as a 6
 def prepare_schema(schema: Schema, what: str) -> Schema:
     """A copy of the schema, in the form that llguidance is given."""
     schema = dict(_copied(schema, what))
-    parts = list(_parts(schema, "#"))
+    parts = list(subschemas(schema))
     # Closing one of the objects that are merged would rule out the others' keys.
     merged = any(
         len(part.get("allOf") or ()) > 1
@@ -57,7 +53,7 @@ def explain_fault(schemas: Sequence[tuple[Schema, str]], grammar: Grammar) -> No
         return
     (schema, what), problem = schemas[fault[0]], fault[1]
     shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    parts = list(_parts(schema, "#"))
+    parts = list(subschemas(schema))
     suspects = parts[::-1] if len(parts) <= _MAX_SUSPECTS else []
     found = grammar.ask("faulty_schema", [shared | part for _, part in suspects], problem)
     if "coerce_one_of" in problem:
@@ -74,28 +70,13 @@ def _copied(value: Any, what: str, depth: int = 0) -> Any:
     return [_copied(item, what, depth + 1) for item in value] if isinstance(value, list) else value
 
 
-def _parts(schema: object, path: str) -> Iterator[tuple[str, Schema]]:
-    """Each with its JSON pointer, and before those within it."""
-    if isinstance(schema, list):
-        for index, item in enumerate(schema):
-            yield from _parts(item, f"{path}/{index}")
-    elif isinstance(schema, dict):
-        yield path, schema
-        for key, value in schema.items():
-            if key in _NAMED and isinstance(value, dict):
-                for name, item in value.items():
-                    yield from _parts(item, f"{path}/{key}/{name}")
-            elif key in _NESTED:
-                yield from _parts(value, f"{path}/{key}")
-
-
 def _drop_notes(part: Schema) -> None:
     """Keywords that rule nothing out, but which llguidance would refuse."""
     # It would also ignore the keywords that are newer than the draft which this names.
     part.pop("$schema", None)
     if part.get("uniqueItems") is False:
         del part["uniqueItems"]
-    if part.get("format") in _NOTE_FORMATS:
+    if part.get("format") in ANNOTATION_FORMATS:
         del part["format"]
     if part.get("propertyNames") in (True, {}, {"type": "string"}):
         del part["propertyNames"]

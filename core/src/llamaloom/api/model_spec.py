@@ -105,8 +105,6 @@ def make_model_spec(
 def checked_sampling(plugins: Plugins, sampling: Settings) -> dict[str, Any]:
     """The same options, as their models read them."""
     given = dict(sampling)
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
     if not given.get("context_shift") and given.pop("keep", 0):
         warnings.warn("keep has no effect without context_shift.", LlamaloomWarning, stacklevel=2)
     own = validate(GenerationOptions, among(GenerationOptions.model_fields, given))

@@ -116,8 +116,6 @@ def _without_aliases(options: Settings) -> dict[str, Any]:
             if given.setdefault(new, value) is not value:
                 raise InputError(f"{old} is the old name of {new}. Give only one of the two.")
             given.setdefault("parallel_tool_calls", False)
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
 
     grammar, schemas = given.get("grammar"), [_schema_of(options.get("response_format"))]
     if hasattr(grammar, "_grammar"):  # A LlamaGrammar.

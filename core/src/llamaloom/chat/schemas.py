@@ -1,15 +1,36 @@
-"""Reads as much of a JSON Schema as is needed for arguments that are not written as JSON."""
+"""What grammars can enforce of a tool's JSON Schema, and its alternatives for non-JSON calls."""
 
+import copy
 import itertools
+import json
 import operator
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from ..errors import ConstraintError
+from ..hookspecs.schemas import Schema, resolve, subschemas
 
-Schema = dict[str, Any]
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_LABEL, _BYTE = (
+    "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?",
+    "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])",
+)
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": "[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
+}
+"""The regular expression of each string `format` that is enforced."""
+IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+"""Finds a pattern's lookarounds, backreferences and word boundaries."""
 # fmt: off
 _RULES = {
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -21,6 +42,11 @@ _RULES = {
                "dependentSchemas", "dependencies", "unevaluatedProperties"},
     "boolean": set(),
     "null": set(),
+}
+_BEYOND_GRAMMARS = {
+    "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "propertyNames",
+    "minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies",
+    "unevaluatedProperties", "not", "if", "then", "else",
 }
 # fmt: on
 _RULES["integer"] = _RULES["number"]
@@ -57,7 +83,9 @@ def _ways(schema: Any, root: Schema, depth: int, visits: Iterator[int]) -> list[
     own = {} if isinstance(schema, bool) else {k: v for k, v in schema.items() if k in _KEYWORDS}
     options = None
     if "$ref" in own:
-        options = [_follow(own.pop("$ref"), root)]
+        if (target := resolve(str(reference := own.pop("$ref")), root)) is None:
+            raise ConstraintError(f"the reference {reference!r:.60} leads nowhere")
+        options = [target]
     elif choice := next((key for key in ("anyOf", "oneOf") if key in own), None):
         options = own.pop(choice)
     elif len(own.get("allOf", ())) == 1:
@@ -121,27 +149,33 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
             return list(map(moved, value))
         if not isinstance(value, dict):
             return value
-        copy = {key: moved(item) for key, item in value.items()}
-        if isinstance(reference := copy.get("$ref"), str):
-            copy["$ref"] = re.sub("^#", "#/$defs/whole", reference)
-        return copy
+        new = {key: moved(item) for key, item in value.items()}
+        if isinstance(reference := new.get("$ref"), str):
+            new["$ref"] = re.sub("^#", "#/$defs/whole", reference)
+        return new
 
     alone: Schema = moved(part)
     return alone if alone == part else alone | {"$defs": {"whole": moved(root)}}
 
 
-def _follow(reference: Any, root: Schema) -> Any:
-    first, *steps = str(reference).split("/")
-    target: Any = root if first == "#" else None
-    for step in steps:
-        step = unquote(step).replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step):
-            target = target[int(step)] if int(step) < len(target) else None
-        else:
-            target = target.get(step) if isinstance(target, dict) else None
-    if target is None:
-        raise ConstraintError(f"the reference {reference!r:.60} leads nowhere")
-    return target
+def relaxed(schema: Any) -> Any:
+    """A copy whose unenforceable rules are moved into the descriptions, for the model to read."""
+    schema = copy.deepcopy(schema)
+    for _, part in subschemas(schema):
+        if "oneOf" in part and "anyOf" not in part:
+            part["anyOf"] = part.pop("oneOf")
+        if removed := {key: part.pop(key) for key in list(part) if not _enforceable(key, part)}:
+            rules = json.dumps(removed, ensure_ascii=False)
+            part["description"] = f"{part.get('description', '')} {rules}".strip()
+    return schema
+
+
+def _enforceable(key: str, schema: Schema) -> bool:
+    if key == "format":
+        return str(schema[key]) in FORMATS
+    if key == "pattern":
+        return not IRREGULAR.search(str(schema[key]))
+    return key not in _BEYOND_GRAMMARS
 
 
 def _merged(own: Schema, option: Any) -> Any:

@@ -7,35 +7,17 @@ from typing import Any
 
 from ..errors import ConstraintError
 from ..hookspecs import Notation, Tagged
+from ..hookspecs.schemas import ANNOTATION_FORMATS, Schema
 from . import schemas
 from .lark import ANY, SPACE, LarkBuilder, either, literal
 from .messages import as_json
-from .schemas import Schema
+from .schemas import FORMATS
 
 JsonLark = Callable[[Schema, str], str]
 _Member = tuple[str, str]
 """The rule for a key with its value, and how often it comes: "", "?" or "*"."""
 # Models write JSON with spaces or without.
 _LAYOUT = {"x-guidance": {"item_separator": ", ?", "key_separator": ": ?"}}
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
-_LABEL, _BYTE = (
-    "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?",
-    "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])",
-)
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "uri": "[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
-}
-_NOTE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
-"""Formats that any string satisfies."""
 _MAX_UNORDERED = 6  # Each subset of the keys takes a rule.
 _INTEGER = "-?(0|[1-9][0-9]{0,17})"
 _SCALARS = {
@@ -211,13 +193,13 @@ def _text(way: Schema) -> str:
     most = int(way["maxLength"]) if "maxLength" in way else ""
     rules = [f"(?s:.{{{int(way.get('minLength', 0))},{most}}})"]
     if (pattern := way.get("pattern")) is not None:
-        if re.search(r"\(\?<?[=!]|\\[1-9bB]", pattern):
+        if schemas.IRREGULAR.search(pattern):
             raise ConstraintError("a pattern cannot look around or refer back")
         rules.append("|".join(map(_anchored, _alternatives(pattern))))
-    if way.get("format", _NOTE_FORMATS[0]) not in _NOTE_FORMATS:
-        if way["format"] not in _FORMATS:
-            raise ConstraintError(f"the format {way['format']!r} is none of {', '.join(_FORMATS)}")
-        rules.append(_FORMATS[way["format"]])
+    if way.get("format", ANNOTATION_FORMATS[0]) not in ANNOTATION_FORMATS:
+        if way["format"] not in FORMATS:
+            raise ConstraintError(f"the format {way['format']!r} is none of {', '.join(FORMATS)}")
+        rules.append(FORMATS[way["format"]])
     escaped = (re.sub(r"(?s)\\.|.", lambda part: _ASCII.get(part[0], part[0]), r) for r in rules)
     return f"({' & '.join(f'/{rule}/' for rule in escaped)})"
 

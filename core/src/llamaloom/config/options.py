@@ -258,6 +258,11 @@ class GenerationOptions(Options):
             return list(parts[0])
         return [name for part in parts for name in re.split(r"[;,\s]+", part) if name]
 
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_text_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
     @field_validator("seed")
     @classmethod
     def _random_is_none(cls, seed: int | None) -> int | None:

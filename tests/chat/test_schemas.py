@@ -1,0 +1,54 @@
+"""The walk over JSON Schemas, and the relaxing of tools' schemas that is built on it."""
+
+import copy
+import random
+
+import jsonschema
+import pytest
+
+from llamaloom.chat.schemas import relaxed
+from llamaloom.hookspecs.schemas import resolve, subschemas
+
+LEAVES = [
+    {"type": "integer"},
+    {"type": "integer", "not": {"const": 1}},
+    {"type": "string", "pattern": "^(?!a)"},
+    {"type": "array", "uniqueItems": True},
+    {"const": {"not": 1}},
+]
+
+
+def random_schema(rng, depth):
+    """A schema, and the number of schemas in it."""
+    if not depth:
+        return copy.deepcopy(rng.choice(LEAVES)), 1
+    (a, in_a), (b, in_b) = (random_schema(rng, rng.randrange(depth)) for _ in range(2))
+    forms = [{"properties": {"not": a, "items": b}}, {"anyOf": [a, b]}]
+    forms += [{"prefixItems": [a], "items": b}, {"additionalProperties": a, "$defs": {"x": b}}]
+    return rng.choice(forms), 1 + in_a + in_b
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_subschema_is_found_once_and_its_pointer_leads_to_it(seed):
+    schema, count = random_schema(random.Random(seed), 4)
+    found = dict(subschemas(schema))
+    assert len(found) == count
+    assert all(resolve(pointer, schema) is part for pointer, part in found.items())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_relaxed_schema_allows_all_that_the_original_does(seed):
+    schema, _ = random_schema(random.Random(seed), 3)
+    before, loose = copy.deepcopy(schema), relaxed(schema)
+    assert schema == before and relaxed(loose) == loose
+    assert not any(part.keys() & {"not", "uniqueItems", "pattern"} for _, part in subschemas(loose))
+    scalars = [1, 2, "a", "b", [1, 1], {"not": 1}]
+    for value in (*scalars, *([one] for one in scalars), *({"not": one} for one in scalars)):
+        if jsonschema.Draft202012Validator(schema).is_valid(value):
+            jsonschema.Draft202012Validator(loose).validate(value)
+
+
+def test_references_are_unescaped_and_a_dangling_one_gives_none():
+    root = {"$defs": {"a/b c": [False]}}
+    assert resolve("#/$defs/a~1b%20c/0", root) is False
+    assert resolve("#/$defs/a~1b%20c/1", root) is None and resolve("other.json", root) is None
