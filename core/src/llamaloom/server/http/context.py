@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from ...api.capabilities import Capability
 from ...errors import InputError
-from ..capabilities import Capability
 from ..contents import check_text, has_images
 from ..registry import ModelLease
 from ..served_model import ServedModel
