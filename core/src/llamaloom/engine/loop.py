@@ -31,15 +31,15 @@ class EngineLoop:
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
         self._arrived: deque[RequestGroup] = deque()
-        self._open: set[RequestGroup] = set()
-        self._forget = self.closed = False
+        self._unfinished: set[RequestGroup] = set()
+        self._clear_prefix_cache = self.closed = False
         _loops.add(self)
 
     def submit(self, requests: Sequence[Request]) -> RequestGroup:
-        self._survive_fork()
+        self._reset_after_fork()
         self.refuse_callbacks()
         group = RequestGroup(requests)
-        group.on_cancel, group.on_end = self._abort_if_worthwhile, self._open.discard
+        group.on_cancel, group.on_end = self._abort_if_worthwhile, self._unfinished.discard
         with self._lock:
             if self.closed:
                 raise closed()
@@ -55,34 +55,36 @@ class EngineLoop:
                 thread.start()
                 self._thread = thread
             self._arrived.append(group)
-            self._open.add(group)
+            self._unfinished.add(group)
         self.batch_scheduler.interrupt_long_prefill_for(group)
         return group
 
     @property
     def waiting(self) -> int:
         """The number of requests that are not running yet."""
-        return max(0, sum(group.left for group in self._open.copy()) - self.batch_scheduler.running)
+        return max(
+            0, sum(group.left for group in self._unfinished.copy()) - self.batch_scheduler.running
+        )
 
     def refuse_callbacks(self) -> None:
-        """Call this before waiting for anything that may itself be waiting for the loop."""
+        """Raise on the engine's own thread, where waiting for the loop would deadlock."""
         if threading.current_thread() is self._thread:
             raise InputError("A callback cannot run the model that called it. Use another model.")
 
     def forget(self) -> None:
         """Empty the prefix cache before the next step."""
-        self._forget = True
+        self._clear_prefix_cache = True
 
     def close(self) -> None:
-        """Requests that have not ended get an error."""
+        """Stop the loop and close the runner. Unfinished requests get an error."""
         if self._process != os.getpid():
-            self._open.clear()  # They are the parent's.
-            self._survive_fork()
-        with self._runner.machine.impatient():
+            self._unfinished.clear()  # They are the parent's.
+            self._reset_after_fork()
+        with self._runner.machine.rpc_timeout():
             self._stop()
 
     def _queue_is_full(self, salt: Hashable) -> bool:
-        groups, limit = self._open, self._max_groups
+        groups, limit = self._unfinished, self._max_groups
         return len(groups) >= limit and sum(g.cache_salt == salt for g in groups.copy()) >= limit
 
     def _stop(self) -> None:
@@ -110,8 +112,8 @@ class EngineLoop:
                     self._thread = None
                     return
             try:
-                if self._forget:
-                    self._forget = False
+                if self._clear_prefix_cache:
+                    self._clear_prefix_cache = False
                     batch_scheduler.kv_cache_manager.prefix_cache.clear()
                 self.executor.step()
             except BaseException as error:  # Or the callers would wait for ever.
@@ -128,17 +130,17 @@ class EngineLoop:
         if wasted and 2 * wasted >= sum(scheduled.values()):
             self._runner.abort_flag.set(True)
 
-    def _survive_fork(self) -> None:
+    def _reset_after_fork(self) -> None:
         if self._process == os.getpid():
             return
-        if self._open:
+        if self._unfinished:
             raise forked()
         self._lock, self._thread, self._process = threading.Lock(), None, os.getpid()
 
 
 @atexit.register
 def _stop_all() -> None:
-    """The interpreter is about to free memory that a step would be using.
+    """Close the loops at exit, before the interpreter frees memory that a step is using.
 
     Metal also aborts the process at exit if any of its memory is still in use.
     """

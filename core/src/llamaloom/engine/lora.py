@@ -17,7 +17,7 @@ def select(adapters: Sequence[Adapter], chosen: Mapping[int | str, float]) -> Sc
     """Turn a choice of adapters, each by its index, path or file name, into scales."""
     scales = [0.0] * len(adapters)
     for name, scale in chosen.items():
-        found = [index for index, one in enumerate(adapters) if _goes_by(name, index, one)]
+        found = [index for index, one in enumerate(adapters) if _is_named(name, index, one)]
         if len(found) != 1:
             known = ", ".join(f"{index} ({one.path.name})" for index, one in enumerate(adapters))
             raise InputError(
@@ -31,7 +31,7 @@ def select(adapters: Sequence[Adapter], chosen: Mapping[int | str, float]) -> Sc
 def identity_with(
     identity: StateIdentity, adapters: Sequence[Adapter], scales: Scales
 ) -> StateIdentity:
-    """An adapter that is off leaves the model as it is, and its states too."""
+    """The model's identity with these adapters. One with the scale 0 does not change it."""
     if not (used := [(one, scale) for one, scale in zip(adapters, scales, strict=True) if scale]):
         return identity
     return replace(
@@ -45,7 +45,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _goes_by(name: int | str, index: int, adapter: Adapter) -> bool:
+def _is_named(name: int | str, index: int, adapter: Adapter) -> bool:
     path = adapter.path
     return name in (index, str(index), path.name, path.stem) or (
         isinstance(name, str) and os.path.abspath(name) == os.path.abspath(path)

@@ -38,7 +38,7 @@ class Request:
     short_rope = False
     """Whether its keys are rotated with LongRoPE's short factors."""
     short_rope_limit = 0
-    """`Plan.short_rope_limit`, which submitting sets."""
+    """`ModelTraits.short_rope_limit`, which submitting sets."""
     image_spans: Sequence[ImageSpan] = ()
     """The prompt's images, in order. Their tokens are in no vocabulary."""
     uses_prefix_cache = True
@@ -46,7 +46,7 @@ class Request:
     num_encoder_tokens = 0
     """For an encoder-decoder: how many of the first tokens are the encoder's."""
     branch_point = 0
-    """A length at which a later prompt is likely to part from this one."""
+    """A length at which a later prompt is likely to diverge from this one."""
     top_k_suffices = False
     """The plan's `top` largest logits will do. `on_outputs` may get those and their tokens."""
     rewritten = False
@@ -54,7 +54,7 @@ class Request:
     suspended = False
     """Set this if `on_outputs` has more to do. Until `resume` clears it, it is in no step."""
     admission_order: float = math.inf
-    """Its place in the order in which requests got their first turn to start."""
+    """Its rank among all requests, by when they were first considered for admission."""
     isolated_until = 0
     """The length up to which it runs alone, because it may be the source of a NaN."""
     group: "RequestGroup"
@@ -92,8 +92,8 @@ class Request:
     def on_drafts_verified(self, count: int, accepted: int) -> None:
         """Called after `count` draft tokens were verified."""
 
-    def load_snapshot(self, known: int) -> tuple[KVSnapshot, int] | None:
-        """A saved KV snapshot of more than `known` of its first tokens, and of how many."""
+    def load_snapshot(self, cached: int) -> tuple[KVSnapshot, int] | None:
+        """A saved KV snapshot of more than `cached` of its first tokens, and of how many."""
         return None
 
     def start(self, reused: int) -> None:
@@ -129,7 +129,7 @@ class RequestGroup:
         self._error: BaseException | None = None
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake: Callable[[], None] | None = None
-        self._resting = False
+        self._throttled = False
         for request in requests:
             request.group = self
         if not requests:
@@ -142,7 +142,7 @@ class RequestGroup:
 
     @property
     def pending(self) -> bool:
-        """Whether reading on would not wait."""
+        """Whether an event is ready to be read."""
         return not self._events.empty()
 
     def cancel(self) -> None:
@@ -159,7 +159,7 @@ class RequestGroup:
 
     def post(self, event: object) -> None:
         self._events.put(event)
-        if (wake := self._wake) and (event is _END or not self._resting):
+        if (wake := self._wake) and (event is _END or not self._throttled):
             wake()
 
     def end(self, request: Request, error: BaseException | None = None) -> None:
@@ -179,7 +179,7 @@ class RequestGroup:
                 yield event
         finally:
             self.cancel()
-        self._conclude()
+        self._raise_any_error()
 
     def __aiter__(self) -> AsyncGenerator[Any, None]:
         return self.events()
@@ -187,7 +187,7 @@ class RequestGroup:
     async def events(self, *, rest: Callable[[], float] | None = None) -> AsyncGenerator[Any, None]:
         """Yield what is posted. A reader that has caught up sleeps for `rest()`, or to the end.
 
-        Each waking takes a core from the threads that compute, and all of them wait for that one.
+        This throttles wake-ups: each takes a core from a compute thread, and stalls the others.
         """
         import asyncio
 
@@ -201,33 +201,33 @@ class RequestGroup:
 
         if self._wake:
             raise InputError("Another task is reading this stream. Give each its own.")
-        self._wake, self._resting = wake, False
+        self._wake, self._throttled = wake, False
         try:
             while True:
                 posted.clear()
                 if self.pending or self._process != os.getpid():
                     if (event := self._next()) is _END:
                         break
-                    self._resting = rest is not None
+                    self._throttled = rest is not None
                     yield event
-                elif rest and self._resting:
+                elif rest and self._throttled:
                     timer = loop.call_later(rest(), posted.set)
                     await posted.wait()
                     timer.cancel()
-                    self._resting = False
+                    self._throttled = False
                 else:
                     await posted.wait()
         finally:
             self._wake = None
             self.cancel()
-        self._conclude()
+        self._raise_any_error()
 
     def _next(self) -> object:
         if self._process != os.getpid() and self._left:
             raise forked()
         return self._events.get()
 
-    def _conclude(self) -> None:
+    def _raise_any_error(self) -> None:
         self._events.put(_END)  # For whoever iterates again.
         if self._error:
             raise self._error

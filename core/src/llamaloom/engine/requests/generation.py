@@ -21,7 +21,7 @@ from ..model import LoadedModel
 from ..multimodal.image_spans import ImageSpan
 from ..results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from ..scheduling.time_slice import LONG_SLICE, Resumable, TimeSlice
-from ..state.prompt_cache import PromptCache, recall_from, store_in
+from ..state.prompt_cache import PromptCache, load_from, store_in
 from .base import Floats, Request
 
 _MAX_GENERATION_PROMPT = 16
@@ -183,7 +183,7 @@ class GenerationRequest(Request):
             return None
         identity = self._model.identity(self.scales)
         tokens = self.tokens[: self.output_positions.start]
-        return recall_from(cache, identity, tokens, known, short_rope=self.short_rope)
+        return load_from(cache, identity, tokens, known, short_rope=self.short_rope)
 
     def save_snapshot(self, read: Callable[[], KVSnapshot]) -> None:
         if (cache := self._params.cache) is not None:

@@ -11,7 +11,7 @@ from ...runtime.kv_cache import KVSnapshot
 from ..lora import Scales
 from ..model import LoadedModel
 from ..multimodal.image_spans import has_image_tokens
-from ..state.format import Header, State, seal, unseal
+from ..state.format import Header, State, pack_state, unpack_state
 from .base import Request
 
 
@@ -66,11 +66,11 @@ def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None
     """Save the KV cache of some tokens. Any that were evicted are recomputed."""
     model.run([request := StateTransfer(model, tokens, None)])
     assert request.snapshot
-    return seal(model.identity(request.scales), tokens, request.snapshot, seed=seed)
+    return pack_state(model.identity(request.scales), tokens, request.snapshot, seed=seed)
 
 
 def load_state(model: LoadedModel, state: State) -> Header:
     """Load a state into the prefix cache."""
-    header, snapshot = unseal(state, model.identity(scales := model.runner.scales))
+    header, snapshot = unpack_state(state, model.identity(scales := model.runner.scales))
     model.run([StateTransfer(model, model.checked(header.tokens), snapshot, scales)])
     return header

@@ -34,7 +34,7 @@ _CHECKSUM_BYTES = 32
 _MAX_HEADER_BYTES = 256 << 20
 
 
-class LaterFormat(StateError):
+class NewerFormatError(StateError):
     """A state has a newer format than this release reads, and may well be undamaged."""
 
 
@@ -139,7 +139,7 @@ class State:
         return self.llama_state
 
 
-def seal(
+def pack_state(
     identity: StateIdentity, tokens: list[int], snapshot: KVSnapshot, *, seed: int | None = None
 ) -> State:
     header = {
@@ -166,7 +166,7 @@ def seal(
     return State(b"".join([*pieces, checksum.digest()]))
 
 
-def unseal(state: State, identity: StateIdentity) -> tuple[Header, KVSnapshot | None]:
+def unpack_state(state: State, identity: StateIdentity) -> tuple[Header, KVSnapshot | None]:
     """Check all of a state, and that it is the model's.
 
     The snapshot is None if it may have either of LongRoPE's factors, so the tokens must run again.
@@ -242,7 +242,7 @@ def _header_size(start: bytes, source: str) -> int:
         )
     _, version, size = _START.unpack_from(start)
     if version != VERSION:
-        raise LaterFormat(
+        raise NewerFormatError(
             f"{source} has the format version {version}, and this release reads {VERSION}. "
             "Upgrade llamaloom, or make the state again."
         )

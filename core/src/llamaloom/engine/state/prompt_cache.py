@@ -18,13 +18,13 @@ from ...runtime.kv_cache import KVSnapshot
 from .format import (
     PARTIAL_SUFFIX,
     Header,
-    LaterFormat,
+    NewerFormatError,
     State,
     StateIdentity,
     header_of,
+    pack_state,
     read_header,
-    seal,
-    unseal,
+    unpack_state,
 )
 from .index import PromptCacheIndex
 
@@ -58,16 +58,16 @@ class PromptCache(abc.ABC):
     def __setitem__(self, key: Sequence[int], value: State) -> None: ...
 
     def _best(
-        self, model: StateIdentity, tokens: Sequence[int], known: int, short_rope: bool
+        self, model: StateIdentity, tokens: Sequence[int], cached: int, short_rope: bool
     ) -> State:
-        """The state to start from. It is of use only if it is the model's, and beats `known`."""
+        """The state to start from, used only if it is the model's and has over `cached` tokens."""
         return self[tuple(tokens)]
 
     def _discard(self, state: State) -> None:  # noqa: B027
         """Remove a state that turned out to be damaged."""
 
 
-class _Indexed(PromptCache):
+class _LRUCache(PromptCache):
     """A prompt cache with LRU eviction, which several models and threads may share."""
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
@@ -107,20 +107,20 @@ class _Indexed(PromptCache):
             index.add(name, new, size)
 
     def _best(
-        self, model: StateIdentity, tokens: Sequence[int], known: int, short_rope: bool
+        self, model: StateIdentity, tokens: Sequence[int], cached: int, short_rope: bool
     ) -> State:
         with self._current() as index:
             near = ((n, h) for n, h in index.near(tokens, model) if h.short_rope == short_rope)
-            return self._pick({n: h.usable(tokens) for n, h in near if model.matches(h)}, known)
+            return self._pick({n: h.usable(tokens) for n, h in near if model.matches(h)}, cached)
 
     def _discard(self, state: State) -> None:
         with self._current() as index:
             for name in {Path(state._source).name, _name(state)} & index.entries.keys():
                 self._remove(name)
 
-    def _pick(self, lengths: dict[str, int], known: int) -> State:
+    def _pick(self, lengths: dict[str, int], cached: int) -> State:
         name = max(lengths, key=lengths.__getitem__, default=None)
-        if name is None or lengths[name] <= known:
+        if name is None or lengths[name] <= cached:
             raise KeyError("No state starts with these tokens.")
         self._index.entries.move_to_end(name)
         return self._read(name)
@@ -144,7 +144,7 @@ class _Indexed(PromptCache):
     def _delete(self, name: str) -> None: ...
 
 
-class RAMCache(_Indexed):
+class RAMCache(_LRUCache):
     """A prompt cache in the process's memory."""
 
     def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
@@ -161,7 +161,7 @@ class RAMCache(_Indexed):
         del self._states[name]
 
 
-class DiskCache(_Indexed):
+class DiskCache(_LRUCache):
     """A prompt cache in a folder, which processes may share. Other files there are left alone."""
 
     def __init__(
@@ -183,17 +183,17 @@ class DiskCache(_Indexed):
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[PromptCacheIndex]:
-        """The folder's time misses another process's changes that come close to ours."""
+        """Rescan when the folder's mtime changes, and periodically, since an mtime is coarse."""
         with self._lock:
             stale = time.monotonic() - self._scanned > _RESCAN_SECONDS
-            if stale or self._changed != self._folder_time():
+            if stale or self._changed != self._folder_mtime():
                 self._scan()
             try:
                 yield self._index
             finally:
-                self._changed = self._folder_time()
+                self._changed = self._folder_mtime()
 
-    def _folder_time(self) -> int:
+    def _folder_mtime(self) -> int:
         with contextlib.suppress(OSError):
             return self._folder.stat().st_mtime_ns
         return 0
@@ -202,7 +202,7 @@ class DiskCache(_Indexed):
         found, known = [], self._index.entries
         for path in self._folder.glob("*.state"):
             # Another process may have just evicted it, or a later release written it.
-            with contextlib.suppress(OSError, LaterFormat):
+            with contextlib.suppress(OSError, NewerFormatError):
                 if _FILE_NAME.fullmatch(path.name):
                     status = path.stat()
                     if header := known[path.name][0] if path.name in known else _header(path):
@@ -224,20 +224,22 @@ class DiskCache(_Indexed):
         (self._folder / name).unlink(missing_ok=True)
 
     def _touch(self, name: str) -> None:
-        """A file system's own clock is too coarse to order uses."""
+        """Mark a file as used. The file system's own clock is too coarse for LRU order."""
         os.utime(self._folder / name, ns=(time.time_ns(),) * 2)
 
 
-def recall_from(
-    cache: PromptCache, model: StateIdentity, tokens: list[int], known: int, *, short_rope: bool
+def load_from(
+    cache: PromptCache, model: StateIdentity, tokens: list[int], cached: int, *, short_rope: bool
 ) -> tuple[KVSnapshot, int] | None:
     """See `Request.load_snapshot`. A fault of the cache only costs time."""
-    known += PAGE_SIZE if known else 0  # A few tokens run sooner than a state is read.
-    if known >= len(tokens):
+    cached += PAGE_SIZE if cached else 0  # A few tokens run sooner than a state is read.
+    if cached >= len(tokens):
         return None
     state = None
     try:
-        header, snapshot = unseal(state := cache._best(model, tokens, known, short_rope), model)
+        header, snapshot = unpack_state(
+            state := cache._best(model, tokens, cached, short_rope), model
+        )
     except KeyError:
         return None
     except (StateError, OSError) as error:
@@ -248,27 +250,27 @@ def recall_from(
         return None
     if snapshot is None or header.short_rope != short_rope:
         return None
-    return (snapshot, length) if (length := header.usable(tokens)) > known else None
+    return (snapshot, length) if (length := header.usable(tokens)) > cached else None
 
 
 def store_in(
     cache: PromptCache, model: StateIdentity, tokens: list[int], snapshot: KVSnapshot
 ) -> None:
     if model.takes_short_rope(snapshot.length) != model.takes_short_rope(len(tokens)):
-        return  # A state's length tells LongRoPE's factors, so the start of a long text is none.
+        return  # Its length would imply the short LongRoPE factors, but it has the long ones.
     tokens = tokens[: snapshot.length]
     try:
-        cache[tuple(tokens)] = seal(model, tokens, snapshot)
+        cache[tuple(tokens)] = pack_state(model, tokens, snapshot)
     except (StateError, OSError) as error:
         _warn(error)
 
 
 def _header(path: Path) -> Header | None:
-    """A damaged file is deleted."""
+    """A state file's header. A damaged file is deleted, and gives None."""
     try:
         with path.open("rb") as file:
             return read_header(file)
-    except LaterFormat:
+    except NewerFormatError:
         raise
     except StateError as error:
         _warn(error)

@@ -16,7 +16,7 @@ from ...remote.link import Link
 from ...remote.protocol import Address
 from ...system import host
 
-_PATIENCE_SECONDS = 3
+_CLOSE_TIMEOUT_SECONDS = 3
 _MAX_GPUS = 15  # With the CPU, all that ggml's scheduler takes.
 
 
@@ -49,9 +49,9 @@ class Machine:
             link.check()
 
     @contextlib.contextmanager
-    def impatient(self) -> Iterator[None]:
+    def rpc_timeout(self) -> Iterator[None]:
         """Within this, an RPC worker that is frozen or still busy soon counts as lost."""
-        timers = [threading.Timer(_PATIENCE_SECONDS, link.hang_up) for link in self.links]
+        timers = [threading.Timer(_CLOSE_TIMEOUT_SECONDS, link.hang_up) for link in self.links]
         try:
             for timer in timers:
                 with contextlib.suppress(RuntimeError):  # No thread starts while Python exits.
@@ -87,7 +87,7 @@ def open_machine(plugins: Plugins, options: DeviceOptions) -> Machine:
         machine = Machine(
             cpu=next(device for device in backends if device.is_cpu),
             backends=backends,
-            gpus={d: _room(d, free) for d in chosen if d.has_memory and wanted},
+            gpus={d: _device_memory(d, free) for d in chosen if d.has_memory and wanted},
             accelerator=next((d for d in chosen if d.kind == "accelerator"), None),
             free=free,
             swap=host.free_swap(),
@@ -121,10 +121,10 @@ def choose_devices(
     else:
         cards: dict[object, Device] = {}
         # Asking for a card's address may take some of its memory.
-        rivals = len({d.library for d in devices if d.has_memory and not d.remote}) > 1
+        several_backends = len({d.library for d in devices if d.has_memory and not d.remote}) > 1
         for device in devices:
             if not device.is_cpu:
-                cards.setdefault((rivals and device.bus_address()) or device, device)
+                cards.setdefault((several_backends and device.bus_address()) or device, device)
         discrete = any(d.kind == "gpu" and not d.remote for d in cards.values())
         chosen = [d for d in cards.values() if not (discrete and d.kind == "integrated")]
     if len(chosen) > _MAX_GPUS:
@@ -151,7 +151,7 @@ def _devices_of(link: Link, remote: Started, first: int) -> list[Device]:
     ]
 
 
-def _room(device: Device, host_free: int | None) -> DeviceMemory:
+def _device_memory(device: Device, host_free: int | None) -> DeviceMemory:
     room = device.room()
     if device.kind == "integrated" and host_free is not None:
         return room._replace(free=min(room.free, host_free))

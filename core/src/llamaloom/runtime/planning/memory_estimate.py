@@ -31,7 +31,7 @@ def measure(definition: ModelDefinition, machine: Machine, plan: Plan) -> Measur
     fallbacks = []
     with ExitStack() as resources:
         arena = Arena(len(plan.weights.all_placements) + 2 * len(plan.kv_cache.tensors))
-        compiler = GraphCompiler(definition, plan, _pretend(plan, arena, resources))
+        compiler = GraphCompiler(definition, plan, _meta_tensors(plan, arena, resources))
         executor = resources.enter_context(closing(Executor(plan.devices, AbortFlag(), threads=1)))
         for compiled in filter(
             None, [*map(compiler.step, compiler.largest_shapes()), compiler.moves()]
@@ -47,7 +47,8 @@ def measure(definition: ModelDefinition, machine: Machine, plan: Plan) -> Measur
     return Measurement(compute_buffers, list(dict.fromkeys(fallbacks)))
 
 
-def _pretend(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Handle]:
+def _meta_tensors(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Handle]:
+    """The weights' and the KV cache's tensors, in buffers that have no memory."""
     buffers: dict[tuple[Handle, bool], PretendBuffer] = {}
 
     def place(tensor: Handle, buffer_type: Handle, *, weights: bool) -> Handle:

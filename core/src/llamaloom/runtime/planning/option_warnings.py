@@ -11,7 +11,7 @@ from .devices import Machine
 from .plan import Plan
 
 
-def idle_options(
+def ineffective_options(
     plan: Plan, file: ModelFile, machine: Machine, options: LoadOptions
 ) -> Iterator[str]:
     yield from _of_config(plan.model.config, plan.model.architecture, options)
@@ -93,7 +93,7 @@ def _of_devices(
 
 
 def _asking_for_gpus(options: DeviceOptions, *, offloads: bool) -> Iterator[str]:
-    idle: dict[str, tuple[object, ...]] = {
+    neutral: dict[str, tuple[object, ...]] = {
         "n_gpu_layers": (0, "auto"),
         "rpc": ([],),
         "split_mode": ("none", "layer"),
@@ -102,7 +102,7 @@ def _asking_for_gpus(options: DeviceOptions, *, offloads: bool) -> Iterator[str]
         "fit_target": (None,),
         "op_offload": (None, False, offloads),
     }
-    for name, values in idle.items():
+    for name, values in neutral.items():
         if (value := getattr(options, name)) not in values:
             yield f"{name}={value}"
     if options.n_gpu_layers == 0 and {n.lower() for n in options.device} - {"none", "cpu"}:

@@ -46,10 +46,10 @@ class Placer:
         self.threads = _threads(machine, options)
         backend, features = machine.backends[machine.cpu].backend, machine.cpu.features
         self._products = backend.products(features) if options.kernels and options.repack else None
-        self._attending = [m for m in parts.paths if isinstance(m, nn.Attention)]
-        self._types = _cache_types(self._attending, options)
+        self._attention_layers = [m for m in parts.paths if isinstance(m, nn.Attention)]
+        self._types = _cache_types(self._attention_layers, options)
         self.attention = functools.cache(self._attention)
-        self._flashes = functools.cache(self._ask_for_flash)
+        self._has_flash_attention = functools.cache(self._probe_flash_attention)
         self._repacking = functools.cache(probes.repacking_buffer_type)
         self._holds, self._multiplies = map(functools.cache, (probes.holds, probes.multiplies))
         self._takes_batches = functools.cache(
@@ -93,9 +93,9 @@ class Placer:
                 offloader
                 and weight in shares
                 and not weight.exact
-                and self._knows(offloader, plain.type)
+                and self._supports_type(offloader, plain.type)
                 and self._takes_batches(offloader, plain.type, weight.shape)
-                and (quickest == plain or self._prefers(offloader, shares[weight]))
+                and (quickest == plain or self._prefers_offload(offloader, shares[weight]))
             ):
                 offloaded.add(weight)
             placements[weight] = plain if weight in offloaded else quickest
@@ -119,7 +119,7 @@ class Placer:
             lock=self._options.use_mlock,
         ), refusals
 
-    def _prefers(self, offloader: Device, share: float) -> bool:
+    def _prefers_offload(self, offloader: Device, share: float) -> bool:
         # An accelerator has the same cores and memory to work with as the CPU's kernels.
         return bool(self._options.op_offload) or (
             offloader.has_memory and worth_offloading(share, self.batch, self.threads)
@@ -130,16 +130,16 @@ class Placer:
         wanted: dict[nn.Weight, Device | None] = dict.fromkeys(parts.tables)
         wanted |= dict.fromkeys(parts.shared, next(filter(None, choice.layer_devices), None))
         pairs = zip(parts.layers, choice.layer_devices, strict=True)
-        for number, (layer, home) in enumerate(pairs):
+        for number, (layer, gpu) in enumerate(pairs):
             for weight in layer.weights:
                 stays = number < choice.cpu_experts and weight in parts.experts
-                wanted[weight] = None if stays else home
-        return {weight: self.overrides.get(weight.name, home) for weight, home in wanted.items()}
+                wanted[weight] = None if stays else gpu
+        return {weight: self.overrides.get(weight.name, gpu) for weight, gpu in wanted.items()}
 
     def _on_device(self, weight: nn.Weight, device: Device) -> Placement | None:
         tensor, shape = self._file.tensors[weight.name], weight.shape
         placement = Placement(tensor, shape, device=device, exact=weight.exact)
-        if not self._knows(device, placement.type):
+        if not self._supports_type(device, placement.type):
             return None
         if weight not in self._parts.products:
             return placement if self._holds(device, placement.type, shape) else None
@@ -149,7 +149,7 @@ class Placer:
                 return Placement(tensor, shape, device=device, buffer_type=rows, exact=weight.exact)
         return placement if self._multiplies(device, placement.type, shape) else None
 
-    def _knows(self, device: Device, kind: TensorType) -> bool:
+    def _supports_type(self, device: Device, kind: TensorType) -> bool:
         return kind.name not in self._backend(device).missing_types
 
     def _backend(self, device: Device) -> Backend:
@@ -168,7 +168,7 @@ class Placer:
         return Placement(tensor, shape, mapped=self._maps)
 
     def _attention(self, device: Device, windowed: bool) -> AttentionBackend:
-        options, types, layers = self._options, self._types, self._attending
+        options, types, layers = self._options, self._types, self._attention_layers
         backend = self._backend(device)
         if options.flash_attn is False or any(layer.bias for layer in layers):
             return PlainAttention(*types, windowed=windowed)
@@ -177,17 +177,17 @@ class Placer:
         if own and usual and all(own.supports(layer, *types) for layer in layers):
             return PagedAttentionBackend(own, *types, windowed=windowed)
         needed = options.flash_attn or types[1].block > 1 or len(members(device)) > 1
-        flash = needed or (backend.flash_attention and self._flashes(device))
+        flash = needed or (backend.flash_attention and self._has_flash_attention(device))
         return (FlashAttention if flash else PlainAttention)(*types, windowed=windowed)
 
-    def _ask_for_flash(self, device: Device) -> bool:
+    def _probe_flash_attention(self, device: Device) -> bool:
         # A worker claims every operation, but most GPUs need keys and values of one type.
         if members(device)[0].remote and self._types[0] is not self._types[1]:
             return False
-        heads = {(a.heads, a.kv_heads, (a.head_size, a.value_size)) for a in self._attending}
+        heads = {(a.heads, a.kv_heads, (a.head_size, a.value_size)) for a in self._attention_layers}
         return all(probes.flashes(device, *sizes, self._types) for sizes in heads)
 
-    def keeps(
+    def holds_cache(
         self, device: Device, layer: nn.Attention | nn.Recurrent, *, cells: int, states: int
     ) -> bool:
         """Whether a GPU can hold a layer's KV cache or recurrent state."""
@@ -195,7 +195,7 @@ class Placer:
         if isinstance(layer, nn.Recurrent):
             runs = not self._backend(device).lacks(layer)
         else:  # Attention on the CPU would copy the layer's whole KV cache there in each step.
-            runs = not isinstance(attention, FlashAttention) or self._flashes(device)
+            runs = not isinstance(attention, FlashAttention) or self._has_flash_attention(device)
         layout = cache_layout(layer, attention, cells=cells, states=states)
         return runs and all(self._stores_rows(device, *tensor) for tensor in layout)
 

@@ -28,7 +28,7 @@ _MIN_ENCODER_CELLS = 2048  # Short texts fill their pages badly.
 _MIN_KEPT_STATES, _MAX_KEPT_STATES = 4, 256
 _KEPT_WINDOWS = 2
 _MIN_PAGE_BYTES = 1 << 14  # A cached page counts as this much, for its bookkeeping.
-_TOP = 128
+_TOP_K = 128
 _Stateful = nn.Attention | nn.Recurrent
 
 
@@ -52,12 +52,12 @@ class PlanBuilder:
         )
         self._offload_device = self._placer.offload_device()
         self._shares = batch_shares(model, self.signature.result) if self._offload_device else {}
-        attending = model.layers_of(nn.Attention)
+        attention_layers = model.layers_of(nn.Attention)
         ropes = [rope for rope in model.layers_of(nn.LongRope) if rope.rope_factors_long.weight]
         self._traits = ModelTraits(
             architecture_name(file),
             model.config,
-            causal=all(layer.causal or layer.sees for layer in attending),
+            causal=all(layer.causal or layer.sees for layer in attention_layers),
             start_token=model.start_token,
             short_rope_limit=max((rope.trained_context for rope in ropes), default=0),
         )
@@ -65,12 +65,12 @@ class PlanBuilder:
         if self._traits.encodes:  # The decoder's tokens follow the encoder's.
             self._own_context *= 2
         self._state_bytes = _state_bytes(model.layers_of(nn.Recurrent))
-        self._window = max((layer.window for layer in attending), default=0)
+        self._window = max((layer.window for layer in attention_layers), default=0)
         # A recurrent model resumes only from cached states, which sliding windows do not follow.
         whole = options.swa_full or self._state_bytes or not self._traits.causal
         if whole or self._window >= (options.n_ctx or self._own_context):
             self._window = 0
-        self._window_bytes = self._bytes_per_token(attending, windowed=True)
+        self._window_bytes = self._bytes_per_token(attention_layers, windowed=True)
         # On a GPU the KV cache is allocated at load, and the fitter makes room for it.
         room = math.inf if machine.gpus else self._room(t.nbytes for t in file.tensors.values())
         self._parallel = self._fit_parallel(room / 2)
@@ -103,7 +103,9 @@ class PlanBuilder:
         wanted = max(own, min(own * self._parallel, _MAX_SHARED_GPU_CELLS))
         least = min(wanted, _MIN_FITTED_CONTEXT)
         layers = self._model.layers_of(nn.Attention)
-        while wanted > least and not all(self._keeps(d, m, wanted) for d in gpus for m in layers):
+        while wanted > least and not all(
+            self._holds_cache(d, m, wanted) for d in gpus for m in layers
+        ):
             wanted = max(least, wanted // 2 // BLOCK * BLOCK)
         return wanted, least
 
@@ -132,7 +134,7 @@ class PlanBuilder:
             context=min(context, signature.limits.get("positions", context)),
             batch=self._placer.batch,
             parallel=self._parallel,
-            top=_TOP if self._finds_top(weights) else 0,
+            top=_TOP_K if self._supports_top_k(weights) else 0,
             notes=Notes(reasons, warnings=list(dict.fromkeys(refusals))),
         )
 
@@ -142,7 +144,11 @@ class PlanBuilder:
         for layer, gpu in zip(self.parts.layers, choice.layer_devices, strict=True):
             for module in layer.stateful:
                 devices[module] = self._machine.cpu
-                if gpu and self._options.offload_kqv and self._keeps(gpu, module, choice.cells):
+                if (
+                    gpu
+                    and self._options.offload_kqv
+                    and self._holds_cache(gpu, module, choice.cells)
+                ):
                     devices[module] = gpu
                 elif gpu and self._options.offload_kqv:
                     cause = (
@@ -236,18 +242,18 @@ class PlanBuilder:
         kept = min(_MAX_KEPT_STATES, (self._options.cache_ram << 20) / size, fitting)
         return 2 * self._parallel + int(kept)
 
-    def _finds_top(self, weights: WeightPlan) -> bool:
+    def _supports_top_k(self, weights: WeightPlan) -> bool:
         size, output = self._model.config.vocab_size, weights.layer_devices[-1]
-        if self.signature.result != "logits" or size <= _TOP or output not in self._machine.gpus:
+        if self.signature.result != "logits" or size <= _TOP_K or output not in self._machine.gpus:
             return False
         if output.remote:  # It claims every operation, and some GPUs lack this one.
             return False
         moved = any(weights.placements[w].device != output for w in self.parts.layers[-1].weights)
-        return not moved and probes.finds_top(output, _TOP, size)
+        return not moved and probes.finds_top(output, _TOP_K, size)
 
-    def _keeps(self, gpu: Device, module: _Stateful, cells: int) -> bool:
+    def _holds_cache(self, gpu: Device, module: _Stateful, cells: int) -> bool:
         cells = self._layer_cells(module, cells)
-        return self._placer.keeps(gpu, module, cells=cells, states=self._states)
+        return self._placer.holds_cache(gpu, module, cells=cells, states=self._states)
 
     def _layer_cells(self, module: nn.Module, cells: int) -> int:
         windowed = self._is_windowed(module)

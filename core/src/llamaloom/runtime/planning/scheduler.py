@@ -30,7 +30,7 @@ from ..ops.residual import read_control_vectors
 from .auto_fit import Fitter, OffloadChoice, headroom
 from .devices import Machine, open_machine
 from .memory_estimate import Measurement, measure
-from .option_warnings import idle_options, remedies
+from .option_warnings import ineffective_options, remedies
 from .plan import Notes, Plan, members
 from .plan_builder import PlanBuilder
 from .tensor_parallel import cut_tensors
@@ -93,9 +93,9 @@ def schedule(
     """Make a plan, which may not fit. This knows the machine only through its arguments."""
     shares = _shares(machine, options)
     mode = options.split_mode if len(shares) > 1 else "layer"
-    portions = _portions(shares, machine) if mode in ("row", "tensor") else {}
+    fractions = _fractions(shares, machine) if mode in ("row", "tensor") else {}
     builder = PlanBuilder(
-        definition, file, machine, options, row_shares=portions if mode == "row" else {}
+        definition, file, machine, options, row_shares=fractions if mode == "row" else {}
     )
     if not shares:
         plan = builder.plan(OffloadChoice((None,) * len(builder.parts.layers), 0, 0))
@@ -103,19 +103,19 @@ def schedule(
         reasons = ["No GPU was asked for." if unwanted else "No installed backend has a GPU."]
         if machine.accelerator and not plan.weights.offloaded:
             reasons.append(f"{machine.accelerator.name} takes batches only with --op-offload on.")
-        said = list(idle_options(plan, file, machine, options))
-        return dataclasses.replace(plan, notes=Notes([*reasons, *plan.notes.reasons], said))
+        messages = list(ineffective_options(plan, file, machine, options))
+        return dataclasses.replace(plan, notes=Notes([*reasons, *plan.notes.reasons], messages))
 
     layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
     if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
         layers = len(builder.parts.layers)
     if mode == "row":
-        shares = {_row_leader(portions, machine, options): 1}
+        shares = {_row_split_main_gpu(fractions, machine, options): 1}
     elif mode == "tensor":
         _check_tensor_options(options, whole=(layers or 0) >= len(builder.parts.layers))
         paths, result = builder.parts.paths, builder.signature.result
-        cuts = cut_tensors(definition.model, file, paths, list(portions.values()), result=result)
-        shares = {make_tensor_parallel_group(tuple(portions), cuts): 1}
+        cuts = cut_tensors(definition.model, file, paths, list(fractions.values()), result=result)
+        shares = {make_tensor_parallel_group(tuple(fractions), cuts): 1}
 
     @functools.cache
     def measured(choice: OffloadChoice) -> Measurement:
@@ -138,12 +138,12 @@ def schedule(
     lacking = [f"{d.name} lacks the operation {name}, which falls back" for d, name in fallbacks]
     if mode == "tensor" and (causes := [*lacking, *plan.notes.warnings]):
         raise UnsupportedError(f"--split-mode tensor is not supported here. {causes[0]}")
-    said = [*plan.notes.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
+    messages = [*plan.notes.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
     if mode != options.split_mode != "none" and options.split_mode != "layer":
-        said.append(f"--split-mode {options.split_mode} has no effect with one device.")
-    said += idle_options(plan, file, machine, options)
+        messages.append(f"--split-mode {options.split_mode} has no effect with one device.")
+    messages += ineffective_options(plan, file, machine, options)
     reasons = [*_explain(layers, len(choice.layer_devices), shares, machine, options), *reasons]
-    notes = Notes(reasons, said, list(remedies(plan, options)))
+    notes = Notes(reasons, messages, list(remedies(plan, options)))
     return dataclasses.replace(plan, compute_buffers=buffers, notes=notes)
 
 
@@ -180,8 +180,8 @@ def _explain(
     options: LoadOptions,
 ) -> Iterator[str]:
     if layers is None:
-        spared = (f"{_mib(headroom(r, options))} MiB on {d.name}" for d, r in machine.gpus.items())
-        yield f"As many layers as fit go to GPUs, leaving free at least {', '.join(spared)}."
+        margins = (f"{_mib(headroom(r, options))} MiB on {d.name}" for d, r in machine.gpus.items())
+        yield f"As many layers as fit go to GPUs, leaving free at least {', '.join(margins)}."
     else:
         yield f"{min(layers, total)} of {total} layers go to GPUs, as asked."
     if len(shares) > 1:
@@ -207,20 +207,22 @@ def _shares(machine: Machine, options: LoadOptions) -> Mapping[Device, float | N
     return dict.fromkeys(gpus)
 
 
-def _portions(shares: Mapping[Device, float | None], machine: Machine) -> dict[Device, float]:
+def _fractions(shares: Mapping[Device, float | None], machine: Machine) -> dict[Device, float]:
     """Each GPU's fraction of a split: its given share, or else that of the free memory."""
     numbers = {gpu: share or max(machine.gpus[gpu].free, 1) for gpu, share in shares.items()}
     return {gpu: number / sum(numbers.values()) for gpu, number in numbers.items()}
 
 
-def _row_leader(portions: Mapping[Device, float], machine: Machine, options: LoadOptions) -> Device:
+def _row_split_main_gpu(
+    fractions: Mapping[Device, float], machine: Machine, options: LoadOptions
+) -> Device:
     """The main GPU of a row split, which has the KV cache and all that is not a matrix."""
     main = list(machine.gpus)[options.main_gpu]
-    if main not in portions:
+    if main not in fractions:
         raise InputError(f"--tensor-split gives the main GPU {main.name} no rows. Set --main-gpu.")
-    if not main.row_buffer_type(portions):
+    if not main.row_buffer_type(fractions):
         raise UnsupportedError(
-            f"--split-mode row is not supported on {', '.join(gpu.name for gpu in portions)}: "
+            f"--split-mode row is not supported on {', '.join(gpu.name for gpu in fractions)}: "
             "it needs CUDA or SYCL devices alone. Use layer or tensor."
         )
     return main

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fastapi import Response
 
 from ....engine.requests.state_transfer import PrefixEviction, StateTransfer
-from ....engine.state.format import State, seal, unseal
+from ....engine.state.format import State, pack_state, unpack_state
 from ....errors import InputError, StateError, UnsupportedError
 from ... import fields
 from ...generation import run
@@ -119,7 +119,7 @@ async def _save(ctx: RequestContext, served: ServedModel, slot: Slot, path: Path
 
     def write() -> int:
         assert request.snapshot
-        state = seal(served.model.identity(request.scales), slot.tokens, request.snapshot)
+        state = pack_state(served.model.identity(request.scales), slot.tokens, request.snapshot)
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
@@ -133,7 +133,9 @@ async def _save(ctx: RequestContext, served: ServedModel, slot: Slot, path: Path
 async def _restore(ctx: RequestContext, served: ServedModel, path: Path) -> tuple[list[int], int]:
     state = await asyncio.to_thread(State.load, path)
     scales = served.model.runner.scales
-    header, memory = await asyncio.to_thread(lambda: unseal(state, served.model.identity(scales)))
+    header, memory = await asyncio.to_thread(
+        lambda: unpack_state(state, served.model.identity(scales))
+    )
     tokens = served.model.checked(header.tokens)
     await run(ctx, served, [StateTransfer(served.model, tokens, memory, scales)])
     return tokens, state.llama_state_size
