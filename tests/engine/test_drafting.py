@@ -166,7 +166,7 @@ def test_sampled_tokens_keep_the_models_distribution(tiny_file):
 def simulated(engine, monkeypatch, slope):
     """The clock is replaced by one for which a further token costs `slope` steps."""
     clock = SimpleNamespace(perf_counter=itertools.count().__next__)  # A draft costs 1% of a step.
-    monkeypatch.setattr("llamaloom.engine.speculative.function.time", clock)
+    monkeypatch.setattr("llamaloom.engine.speculative.drafter.time", clock)
     costs, note = engine._model.loop.batch_scheduler.speculator.costs, StepCostModel.note
     monkeypatch.setattr(costs, "note", lambda n, _: note(costs, n, 100 + 100 * slope * (n - 1)))
 

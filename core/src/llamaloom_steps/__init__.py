@@ -1,10 +1,10 @@
-"""The steps that every pipeline can use."""
+"""Core's own plugin: the steps that every pipeline can use, and the built-in drafters."""
 
 from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
 
-LLAMALOOM_CONTRACT = 1
+LLAMALOOM_CONTRACT = 2
 
 
 @hookimpl
@@ -16,3 +16,10 @@ def llamaloom_steps() -> Iterator[Spec]:
     yield Spec("embed", f"{__name__}.vectors:Embed")
     yield Spec("rerank", f"{__name__}.vectors:Rerank")
     yield Spec("filter", f"{__name__}.filtering:Filter")
+
+
+@hookimpl
+def llamaloom_drafters() -> Iterator[Spec]:
+    yield Spec("lookup", "llamaloom.engine.speculative.ngram_lookup:ContextLookup")
+    yield Spec("lookup-cache", "llamaloom.engine.speculative.ngram_lookup:CorpusLookup")
+    yield Spec("model", "llamaloom.engine.speculative.draft_model:ModelDrafter")

@@ -64,7 +64,7 @@ class Engine:
         self._cache = check_cache(cache)
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"The model is {model!r:.40}. Give a path or a repository's name.")
-        path = find_model(model, progress=progress)
+        path = find_model(model, plugins=load.plugins, progress=progress)
         self._model = LoadedModel(path, with_companions(load, model, progress=progress))
         self._inputs = InputProcessor(self._model, RequestDefaults(template=chat_template))
 

@@ -11,7 +11,7 @@ from .options import MAX_CONTEXT, LoadOptions
 
 
 class DraftOptions(Options):
-    """The options of speculative decoding, by a draft model or by n-gram lookup."""
+    """The options of speculative decoding, by a draft model, n-gram lookup or a plugin."""
 
     draft_model: str | Callable[..., Any] | None = option(
         None,
@@ -19,6 +19,12 @@ class DraftOptions(Options):
         "--spec-draft-hf",
         "the draft model for speculative decoding: a small one with the same vocabulary",
         metavar="PATH|REPO",
+    )
+    drafters: list[str] = option(
+        [],
+        "--drafter",
+        "a drafter plugin for speculative decoding; `llamaloom plugins` lists them",
+        metavar="NAME[=ARGUMENT]",
     )
     draft_max: int = option(
         16,
@@ -52,10 +58,20 @@ class DraftOptions(Options):
         0, "-cd --ctx-size-draft", "-c of the draft model; 0 is the same", ge=0, le=MAX_CONTEXT
     )
 
+    def named_drafters(self) -> list[tuple[str, str | None]]:
+        """Each drafter that is asked for, with its argument. Ours have options of their own."""
+        named: list[tuple[str, str | None]] = [("lookup", None)] if self.lookup else []
+        if self.lookup_cache_static is not None:
+            named.append(("lookup-cache", self.lookup_cache_static))
+        if isinstance(self.draft_model, str):
+            named.append(("model", self.draft_model))
+        parts = (text.partition("=") for text in self.drafters)
+        return named + [(name, argument if equals else None) for name, equals, argument in parts]
+
     @model_validator(mode="after")
     def _need_a_draft_model(self) -> "DraftOptions":
         placed = self.draft_gpu_layers is not None or self.draft_device or self.draft_ctx
-        if placed and not isinstance(self.draft_model, str):
+        if placed and "model" not in dict(self.named_drafters()):
             raise ValueError("the options of a draft model have no effect without draft_model")
         return self
 

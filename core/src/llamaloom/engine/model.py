@@ -235,7 +235,7 @@ class LoadedModel:
                 if options.needs_encoder():
                     raise
                 warn_of_unusable_encoder(error)
-        return make_speculator(self.runner, self.tokenizer.vocabulary, self.plugins, options)
+        return make_speculator(self.runner, self.tokenizer, self.plugins, options)
 
     def _no_weights(self) -> InputError:
         return InputError(

@@ -31,12 +31,18 @@ def given_text(file: PathName | None, text: str | None) -> tuple[str, str]:
     return (text or "", "The text") if file is None else (read_text(file), str(file))
 
 
-def find_base(name: PathName, *, progress: bool) -> Path:
+def find_pinned(name: PathName, options: Mapping[str, Any], *, progress: bool) -> Path:
+    """The GGUF file of a model, converted with the pins among the `options` for loading."""
+    pins = validate(LoadOptions, {"plugins": options.get("plugins", [])}).plugins
+    return find_model(name, plugins=pins, progress=progress)
+
+
+def find_base(name: PathName, options: Mapping[str, Any], *, progress: bool) -> Path:
     """A folder or a repository stands for F16 here, unless it is followed by `:QUANT`."""
     text = os.fspath(name)
     remote = isinstance(name, str) and is_repository(name) and not os.path.lexists(name)
     unspecified = os.path.isdir(text) or (remote and ":" not in text)
-    return find_model(f"{text}:F16" if unspecified else name, progress=progress)
+    return find_pinned(f"{text}:F16" if unspecified else name, options, progress=progress)
 
 
 def load(
@@ -47,7 +53,7 @@ def load(
     if idle := [name for name in SERVING_OPTIONS if name in options]:
         raise InputError(f"{idle[0]} has no effect here. Leave it out.")
     checked = validate(LoadOptions, {**options, "n_ctx": chunk_size, "n_parallel": 1})
-    loaded = LoadedModel(find_model(model, progress=progress), checked)
+    loaded = LoadedModel(find_model(model, plugins=checked.plugins, progress=progress), checked)
     plan = loaded.runner.plan
     most = plan.context if plan.model.causal else min(plan.context, plan.batch)
     if plan.model.encodes or most < chunk_size:

@@ -9,13 +9,17 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from ...config.engine import EngineOptions
 from ...config.options import LoadOptions
 from ...config.validation import validate
-from ...errors import ContextOverflowError, InputError, LlamaloomError
+from ...errors import ContextOverflowError, InputError, UnsupportedError
+from ...hookspecs import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
+from ...hub import find_model
 from ...memory import Batch
 from ...modelfile import ModelFile, TokenKind, Vocabulary
 from ...plugins import Plugins
@@ -23,7 +27,7 @@ from ...runtime.planning.scheduler import make_plan
 from ...runtime.runner import ModelRunner
 from ..kv_cache_manager import KVCacheManager, RunningSequence
 from ..requests.base import Floats, Request
-from .drafter import Draft, Drafter, DraftFailure, DraftKind, DraftRequest
+from .drafter import SpeculatedRequest
 
 _CONFIDENCE = [DraftKind(("model", tenths), 0.25 + 0.07 * tenths) for tenths in range(11)]
 _MAX_PADDING = 256  # Vocabularies of one family are rounded up differently.
@@ -34,58 +38,69 @@ _SHARED = (
 )
 
 
+@dataclass(frozen=True)
+class EngineContext(DrafterContext):
+    """A `DrafterContext` with the parts of the engine that loading a second model takes."""
+
+    runner: ModelRunner
+    plugins: Plugins
+    options: EngineOptions
+
+
 class ModelDrafter(Drafter):
     """A drafter that decodes greedily with a draft model."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    costly, argument = True, "PATH|REPO"
+    seconds: float
+
+    def __init__(self, context: EngineContext) -> None:
+        runner = _load_draft_model(context)
         self._runner, self._manager = runner, KVCacheManager(runner)
         self._followers: dict[DraftRequest, RunningSequence] = {}
         self._times: deque[float] = deque(maxlen=15)  # Of the latest steps of few tokens.
 
-    def propose(
-        self, entries: Sequence[DraftRequest], *, min_chance: float, token_seconds: float
-    ) -> list[Draft]:
-        drafts: dict[DraftRequest, Draft] = {entry: [] for entry in entries}
+    def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Draft]:
+        drafts: dict[DraftRequest, Draft] = {entry: [] for entry in requests}
         table, self.seconds = self._runner.pages, 0.0
         try:
-            rows = self._catch_up(entries)
+            rows = self._catch_up(requests)
             for entry in rows:
                 follower = self._followers[entry].sequence
                 table.adopt(-follower, table.prefix(follower))
             chances = dict.fromkeys(rows, 1.0)
             while rows:
                 # Each request pays its share of a further step, as confident as its last.
-                needed = min_chance + self._step_seconds() / (len(rows) * token_seconds)
+                needed = budget.min_chance + self._step_seconds() / (
+                    len(rows) * budget.token_seconds
+                )
                 going = []
                 for entry, logits in rows.items():
                     drafts[entry].append(drafted := _likeliest(logits))
-                    chances[entry] *= (chance := entry.acceptance.of(drafted[1]))
-                    typical = (chance + entry.acceptance.of(_CONFIDENCE[7])) / 2
+                    chances[entry] *= (chance := entry.acceptance_rate(drafted[1]))
+                    typical = (chance + entry.acceptance_rate(_CONFIDENCE[7])) / 2
                     if len(drafts[entry]) < entry.max_tokens and chances[entry] * typical > needed:
                         going.append(entry)
                 last = {-self._followers[entry].sequence: [drafts[entry][-1][0]] for entry in going}
                 rows = dict(zip(going, self._run(last, wanted=last), strict=True))
         except ContextOverflowError:
             pass  # Its KV cache is smaller than the model's. The drafts so far will do.
-        except LlamaloomError as error:
-            raise DraftFailure(entries[0].request) from error
         finally:
             for one in self._followers.values():
                 table.truncate(-one.sequence, 0)
         return list(drafts.values())
 
-    def release(self, entry: DraftRequest) -> None:
-        if follower := self._followers.get(entry):
+    def release(self, request: DraftRequest) -> None:
+        if follower := self._followers.get(request):
             self._manager.trim_prefix_cache(list(self._followers.values()))
             self._manager.free_pages(follower)
-            del self._followers[entry]
+            del self._followers[request]
 
     def _catch_up(self, entries: Sequence[DraftRequest]) -> dict[DraftRequest, Floats]:
         """Run one step, and return the logits of the followers that it brings up to date."""
         plan, parts, ready = self._runner.plan, {}, {}
         room = plan.batch
         for entry in entries:
-            if len(entry.request.tokens) + entry.max_tokens > plan.context:
+            if len(entry.tokens) + entry.max_tokens > plan.context:
                 continue
             follower = self._follower(entry)
             if count := min(follower.left, room):
@@ -102,12 +117,12 @@ class ModelDrafter(Drafter):
         follower = self._followers.get(entry) or RunningSequence(Request([], range(0)))
         request, size = follower.request, self._runner.vocab_size
         request.tokens += [
-            token if token < size else 0 for token in entry.request.tokens[len(request.tokens) :]
+            token if token < size else 0 for token in entry.tokens[len(request.tokens) :]
         ]
         if entry not in self._followers:
             request.output_positions = range(len(request.tokens) - 1, len(request.tokens))
-            request.cache_salt = entry.request.cache_salt
-            request.uses_prefix_cache = entry.request.uses_prefix_cache
+            request.cache_salt = entry.cache_salt
+            request.uses_prefix_cache = cast(SpeculatedRequest, entry).request.uses_prefix_cache
             self._manager.attach(follower, *self._manager.find_prefix(request))
             self._followers[entry] = follower
         return follower
@@ -144,10 +159,12 @@ def _likeliest(logits: Floats) -> tuple[int, DraftKind]:
     return token, _CONFIDENCE[int(0.2 + 10 / max(1, np.exp(near - peak).sum()))]
 
 
-def load_draft_model(
-    path: str, target: ModelRunner, vocabulary: Vocabulary, plugins: Plugins, options: EngineOptions
-) -> ModelRunner:
+def _load_draft_model(context: EngineContext) -> ModelRunner:
     """Load a draft model, which is closed with the target model."""
+    target, plugins, options = context.runner, context.plugins, context.options
+    if target.plan.model.encodes:
+        raise UnsupportedError("An encoder-decoder cannot have a draft model. Use --lookup.")
+    path = str(find_model(str(context.argument), plugins=options.plugins))
     layers, remote = options.draft_gpu_layers, any(d.remote for d in target.machine.gpus)
     default_layers = 0 if options.n_gpu_layers == 0 else "auto"
     own = {name: getattr(options, name) for name in options.model_fields_set & {*_SHARED}} | {
@@ -160,7 +177,7 @@ def load_draft_model(
         "device": options.draft_device or ([] if remote else options.device),
     }
     with ModelFile(path) as file:
-        _check_vocabulary(Vocabulary(file.metadata, source=path), vocabulary)
+        _check_vocabulary(Vocabulary(file.metadata, source=path), context.tokenizer.vocabulary)
         planned = make_plan(file, plugins, validate(LoadOptions, own))
         if not planned.plan.continues_text:
             planned.machine.close()

@@ -1,25 +1,18 @@
-"""The interface of drafters, and the acceptance rates of their draft tokens."""
+"""The engine's side of the drafter contract: requests, acceptance rates and checked drafts."""
 
-import abc
-from collections.abc import Hashable, Sequence
+import itertools
+import operator
+import time
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from ...errors import LlamaloomError, LlamaloomWarning
+from ...hookspecs import Draft, DraftBudget, Drafter, DraftKind
 from ..requests.base import Request
 
 _FORGETTING = 0.97
 _REQUEST_TRUST, _SHARED_TRUST = 4, 8  # How many outcomes an earlier belief counts for.
-
-
-class DraftKind(NamedTuple):
-    """A class of draft tokens with one acceptance rate, such as those after a 3-token match."""
-
-    name: Hashable
-    prior: float
-
-
-Draft = list[tuple[int, DraftKind]]
-"""Draft tokens in order, each with its kind."""
 
 
 class AcceptanceRate:
@@ -44,16 +37,26 @@ class AcceptanceRate:
 
 
 @dataclass(eq=False)
-class DraftRequest:
-    """A running request, as drafters see it."""
+class SpeculatedRequest:
+    """A running request with its drafts. Drafters see it as a `DraftRequest`."""
 
     request: Request
     acceptance: AcceptanceRate
     max_tokens: int = 0
-    """How many tokens may be drafted in this step."""
     drafts: list[Draft] = field(default_factory=list)
     """The latest drafts, verified or not. They follow the first `drafted_at` tokens."""
     drafted_at: int = 0
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self.request.tokens
+
+    @property
+    def cache_salt(self) -> Hashable:
+        return self.request.cache_salt
+
+    def acceptance_rate(self, kind: DraftKind) -> float:
+        return self.acceptance.of(kind)
 
 
 class DraftFailure(Exception):
@@ -63,20 +66,48 @@ class DraftFailure(Exception):
         self.request = request
 
 
-class Drafter(abc.ABC):
-    """A source of draft tokens."""
+class CheckedDrafter:
+    """A drafter whose drafts are checked and timed, and whose faults end only one request."""
 
-    seconds = 0.0
-    """The time that the latest drafts took, without what is paid only once for a request."""
+    def __init__(
+        self, drafter: Drafter, vocab_size: int, blame: Callable[[BaseException], BaseException]
+    ) -> None:
+        """`blame` makes the error to report of one that is no `LlamaloomError`."""
+        self._drafter, self._vocab_size, self._blame = drafter, vocab_size, blame
+        self.costly, self.seconds = drafter.costly, 0.0
 
-    @abc.abstractmethod
-    def propose(
-        self, entries: Sequence[DraftRequest], *, min_chance: float, token_seconds: float
-    ) -> list[Draft]:
-        """Return a draft for each request, which may be empty.
+    def propose(self, entries: Sequence[SpeculatedRequest], budget: DraftBudget) -> list[Draft]:
+        started, drafts = time.perf_counter(), list[Draft]()
+        try:
+            for entry, draft in zip(entries, self._drafter.propose(entries, budget), strict=True):
+                drafts.append(self._checked(draft, entry.max_tokens))
+        except BaseException as error:
+            cause = error if isinstance(error, LlamaloomError) else self._blame(error)
+            raise DraftFailure(entries[min(len(drafts), len(entries) - 1)].request) from cause
+        stated = self._drafter.seconds
+        self.seconds = time.perf_counter() - started if stated is None else stated
+        return drafts
 
-        A token below `min_chance` is not worth verifying. An accepted one saves `token_seconds`.
-        """
+    def release(self, entry: SpeculatedRequest) -> None:
+        self._clean_up(lambda: self._drafter.release(entry))
 
-    def release(self, entry: DraftRequest) -> None:  # noqa: B027
-        """Forget a request that has ended or was preempted."""
+    def close(self) -> None:
+        self._clean_up(self._drafter.close)
+
+    def _clean_up(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:  # No request is left to fail, and the others must go on.
+            warnings.warn(str(self._blame(error)), LlamaloomWarning, stacklevel=2)
+
+    def _checked(self, draft: Draft, max_tokens: int) -> Draft:
+        """A draft ends before a token beyond the vocabulary, such as an image's."""
+        checked = []
+        for token, kind in itertools.islice(draft, max_tokens):
+            if (token := operator.index(token)) >= self._vocab_size:
+                break
+            if token < 0 or not (isinstance(kind, DraftKind) and 0 <= kind.prior <= 1):
+                raise ValueError(f"it drafted {(token, kind)!r:.80}, not a token and a DraftKind")
+            hash(kind)  # It will be a key of the acceptance rates.
+            checked.append((token, kind))
+        return checked

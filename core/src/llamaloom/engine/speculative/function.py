@@ -1,14 +1,14 @@
 """Draft tokens from a user's function, called as llama-cpp-python calls it."""
 
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from ...errors import InputError
+from ...hookspecs import Draft, DraftBudget, Drafter, DraftKind, DraftRequest
 from ...runtime.runner import check_tokens
-from .drafter import Draft, Drafter, DraftFailure, DraftKind, DraftRequest
+from .drafter import SpeculatedRequest
 
 _BY_INDEX = [DraftKind(("function", n), prior) for n, prior in enumerate((0.6, 0.7, 0.8, 0.85))]
 
@@ -16,24 +16,17 @@ _BY_INDEX = [DraftKind(("function", n), prior) for n, prior in enumerate((0.6, 0
 class FunctionDrafter(Drafter):
     """A drafter whose function takes an array of the tokens so far, and returns draft tokens."""
 
+    costly = True
+
     def __init__(self, function: Callable[..., Any], vocab_size: int) -> None:
         self._function, self._vocab_size = function, vocab_size
 
-    def propose(
-        self, entries: Sequence[DraftRequest], *, min_chance: float, token_seconds: float
-    ) -> list[Draft]:
-        started, drafts = time.perf_counter(), []
-        for entry in entries:
-            try:
-                tokens = self._checked(
-                    self._function(np.array(entry.request.vocabulary_tokens(), np.intc))
-                )
-            except BaseException as error:
-                raise DraftFailure(entry.request) from error
+    def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> Iterator[Draft]:
+        for entry in cast(Sequence[SpeculatedRequest], requests):
+            known = np.array(entry.request.vocabulary_tokens(), np.intc)
+            tokens = self._checked(self._function(known))
             kinds = (_BY_INDEX[min(n, len(_BY_INDEX) - 1)] for n in range(entry.max_tokens))
-            drafts.append(list(zip(tokens, kinds, strict=False)))
-        self.seconds = time.perf_counter() - started
-        return drafts
+            yield list(zip(tokens, kinds, strict=False))
 
     def _checked(self, result: Any) -> list[int]:
         tokens = result.tolist() if isinstance(result, np.ndarray) else result

@@ -1,45 +1,57 @@
 """Builds the speculator and the drafters that the options ask for."""
 
+import functools
+
 from ...config.engine import EngineOptions
-from ...errors import InputError, UnsupportedError
-from ...hub import find_model
-from ...modelfile import Vocabulary
-from ...modelfile.ngrams import read_ngrams
+from ...errors import InputError, LlamaloomError
+from ...hookspecs import Tokenizer
 from ...plugins import Plugins
 from ...runtime.runner import ModelRunner
-from .draft_model import ModelDrafter, load_draft_model
-from .drafter import Drafter
+from .draft_model import EngineContext
+from .drafter import CheckedDrafter
 from .function import FunctionDrafter
-from .ngram_lookup import ContextLookup, CorpusLookup
 from .speculator import Speculator
 
 
 def make_speculator(
-    runner: ModelRunner, vocabulary: Vocabulary, plugins: Plugins, options: EngineOptions
+    runner: ModelRunner, tokenizer: Tokenizer, plugins: Plugins, options: EngineOptions
 ) -> Speculator | None:
-    plan, given, corpus = runner.plan, options.draft_model, options.lookup_cache_static
-    asked = given is not None or corpus is not None or options.lookup
+    plan, wanted = runner.plan, options.named_drafters()
+    function = options.draft_model if callable(options.draft_model) else None
     if not plan.model.causal or "logits" not in plan.signature.shapes:
-        if asked:
-            raise InputError(f"{vocabulary.source} does not generate, so it has no use for drafts.")
+        if wanted or function is not None:
+            source = tokenizer.vocabulary.source
+            raise InputError(f"{source} does not generate, so it has no use for drafts.")
         return None
-    if plan.model.encodes and isinstance(given, str):
-        raise UnsupportedError("An encoder-decoder cannot have a draft model. Use --lookup.")
     if not options.draft_max:
         return None
-    free: list[Drafter] = []
-    if options.lookup or (
-        options.lookup is None and runner.batch_invariant and not plan.kv_cache.states
-    ):
-        free.append(ContextLookup())
-    if corpus is not None:
-        free.append(CorpusLookup(read_ngrams(corpus, vocab_size=runner.vocab_size)))
-    costly: Drafter | None = None
-    if isinstance(given, str):
-        path = str(find_model(given))
-        costly = ModelDrafter(load_draft_model(path, runner, vocabulary, plugins, options))
-    elif given is not None:
-        costly = FunctionDrafter(given, runner.vocab_size)
-    if not (free or costly):
-        return None
-    return Speculator(plan, free, costly, max_tokens=options.draft_max)
+    if options.lookup is None and runner.batch_invariant and not plan.kv_cache.states:
+        wanted.insert(0, ("lookup", None))
+    drafters = [
+        _start(
+            name, EngineContext(tokenizer, runner.vocab_size, argument, runner, plugins, options)
+        )
+        for name, argument in dict.fromkeys(wanted)
+    ]
+    if function is not None:  # The user's own exceptions reach them as they are.
+        own = FunctionDrafter(function, runner.vocab_size)
+        drafters.append(CheckedDrafter(own, runner.vocab_size, lambda error: error))
+    return Speculator(plan, drafters, max_tokens=options.draft_max) if drafters else None
+
+
+def _start(name: str, context: EngineContext) -> CheckedDrafter:
+    """Start a plugin's drafter, which is closed with the model."""
+    catalog = context.plugins.drafters
+    kind, blame = catalog.load(name), functools.partial(catalog.broken, name)
+    if kind.argument and not context.argument:
+        raise InputError(f"The drafter {name!r} needs an argument: {name}={kind.argument}.")
+    if context.argument is not None and not kind.argument:
+        raise InputError(f"The drafter {name!r} takes no argument. Leave out the = and the rest.")
+    try:
+        drafter = CheckedDrafter(kind(context), context.vocab_size, blame)
+    except (LlamaloomError, MemoryError):
+        raise
+    except Exception as error:
+        raise blame(error) from error
+    context.runner.companions.callback(drafter.close)
+    return drafter

@@ -1,9 +1,10 @@
 """N-gram lookup: drafts from what followed the same tokens in the context or in a corpus."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from .drafter import Draft, Drafter, DraftKind, DraftRequest
+from ...hookspecs import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
+from ...modelfile.ngrams import read_ngrams
 
 _LENGTHS = (1, 2, 3, 4, 6, 9, 14, 24)
 _PRIORS = (0.12, 0.3, 0.45, 0.6, 0.7, 0.8, 0.88, 0.94)
@@ -17,28 +18,26 @@ _CHARACTERS = 0x110000
 class ContextLookup(Drafter):
     """Prompt lookup decoding. The tokens are kept as a string, so that C does the searching."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: DrafterContext) -> None:
         self._texts: dict[DraftRequest, str] = {}
 
-    def propose(
-        self, entries: Sequence[DraftRequest], *, min_chance: float, token_seconds: float
-    ) -> list[Draft]:
-        return [self._continue(entry, min_chance) for entry in entries]
+    def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Draft]:
+        return [self._continue(request, budget.min_chance) for request in requests]
 
-    def release(self, entry: DraftRequest) -> None:
-        self._texts.pop(entry, None)
+    def release(self, request: DraftRequest) -> None:
+        self._texts.pop(request, None)
 
-    def _continue(self, entry: DraftRequest, min_chance: float) -> Draft:
-        tokens, text = entry.request.tokens, self._texts.get(entry, "")
+    def _continue(self, request: DraftRequest, min_chance: float) -> Draft:
+        tokens, text = request.tokens, self._texts.get(request, "")
         text += "".join([chr(token % _CHARACTERS) for token in tokens[len(text) :]])
-        self._texts[entry] = text
+        self._texts[request] = text
         end, length = longest_match(text)
         draft: Draft = []
         chance = 1.0
-        while length and len(draft) < entry.max_tokens and chance >= min_chance:
+        while length and len(draft) < request.max_tokens and chance >= min_chance:
             kind = _BY_LENGTH[min(length + len(draft), _LONGEST)]
             draft.append((tokens[end + len(draft) % (len(tokens) - end)], kind))
-            chance *= entry.acceptance.of(kind)
+            chance *= request.acceptance_rate(kind)
         return draft
 
 
@@ -55,22 +54,22 @@ def longest_match(text: str) -> tuple[int, int]:
 class CorpusLookup(Drafter):
     """A drafter that follows a table of the commonest token after each pair."""
 
-    def __init__(self, table: Mapping[tuple[int, int], tuple[int, int, int]]) -> None:
-        self._table = table
+    argument = "FILE"
 
-    def propose(
-        self, entries: Sequence[DraftRequest], *, min_chance: float, token_seconds: float
-    ) -> list[Draft]:
-        return [self._continue(entry, min_chance) for entry in entries]
+    def __init__(self, context: DrafterContext) -> None:
+        self._table = read_ngrams(str(context.argument), vocab_size=context.vocab_size)
 
-    def _continue(self, entry: DraftRequest, min_chance: float) -> Draft:
+    def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Draft]:
+        return [self._continue(request, budget.min_chance) for request in requests]
+
+    def _continue(self, request: DraftRequest, min_chance: float) -> Draft:
         draft: Draft = []
-        before, last = [-1, *entry.request.tokens[-2:]][-2:]
+        before, last = [-1, *request.tokens[-2:]][-2:]
         chance = 1.0
-        while len(draft) < entry.max_tokens and chance >= min_chance:
+        while len(draft) < request.max_tokens and chance >= min_chance:
             if not (found := self._table.get((before, last))):
                 break
             before, (last, count, total) = last, found
             draft.append((last, kind := _SHARES[10 * count // (total + 1)]))
-            chance *= entry.acceptance.of(kind)
+            chance *= request.acceptance_rate(kind)
         return draft

@@ -4,31 +4,31 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 
+from ...hookspecs import Draft, DraftBudget
 from ...runtime.planning.plan import Plan
 from ..kv_cache_manager import RunningSequence
 from .cost_model import StepCostModel
-from .drafter import AcceptanceRate, Draft, Drafter, DraftRequest
+from .drafter import AcceptanceRate, CheckedDrafter, SpeculatedRequest
 
 _MIN_GAIN = 1.03
 _SURE = 0.75  # With a free draft that starts so well, a costly one is not asked for.
 _MAX_BEHIND = 8  # A step in which a request has more tokens to run gets no drafts.
 _FIRST_REST, _MAX_REST = 4, 128
 _MAX_STREAK = 64
-_Chosen = dict[DraftRequest, tuple[list[float], Draft]]  # With the chance of each token.
+_Chosen = dict[SpeculatedRequest, tuple[list[float], Draft]]  # With the chance of each token.
 
 
 class Speculator:
-    """Chooses among drafts. `free` drafters always run, and `costly` only while it pays."""
+    """Chooses among drafts. Free drafters always run, and costly ones only while they pay."""
 
-    def __init__(
-        self, plan: Plan, free: Sequence[Drafter], costly: Drafter | None, *, max_tokens: int
-    ) -> None:
-        self._free, self._costly, self._max_tokens = free, costly, max_tokens
-        self._batch, self._vocab_size = plan.batch, plan.model.config.vocab_size
+    def __init__(self, plan: Plan, drafters: Sequence[CheckedDrafter], *, max_tokens: int) -> None:
+        self._free = [drafter for drafter in drafters if not drafter.costly]
+        self._costly = [drafter for drafter in drafters if drafter.costly]
+        self._batch, self._max_tokens = plan.batch, max_tokens
         # After a rejected draft token, a recurrent model runs the accepted ones again.
         self._weight = 2 if plan.kv_cache.states else 1
         self.costs, self._acceptance = StepCostModel(), AcceptanceRate()
-        self._entries: dict[RunningSequence, DraftRequest] = {}
+        self._entries: dict[RunningSequence, SpeculatedRequest] = {}
         self._gain, self._rest, self._resting = 0.2, _FIRST_REST, 0
         self._streak, self._allowed = 0, 2
 
@@ -49,11 +49,11 @@ class Speculator:
         plain = costs.of(rows)
         token = plain / len(scheduled)
         min_chance = max(0.02, self._weight * (costs.of(rows + 1) - plain) / token)
-        terms = {"min_chance": min_chance, "token_seconds": token * costs.level}
+        budget = DraftBudget(min_chance, token_seconds=token * costs.level)
 
         chosen: _Chosen = dict.fromkeys(entries.values(), ([], []))
         for drafter in self._free:
-            self._consider(chosen, list(chosen), drafter.propose(list(chosen), **terms))
+            self._consider(chosen, list(chosen), drafter.propose(list(chosen), budget))
         unsure = [
             entry for entry, (chances, _) in chosen.items() if not chances or chances[0] < _SURE
         ]
@@ -62,9 +62,11 @@ class Speculator:
             counts, _ = self._best(chosen, rows, len(scheduled))
         else:
             _, before = self._best(chosen, rows, len(scheduled))
-            self._consider(chosen, unsure, self._costly.propose(unsure, **terms))
+            for drafter in self._costly:
+                self._consider(chosen, unsure, drafter.propose(unsure, budget))
+            seconds = sum(drafter.seconds for drafter in self._costly)
             counts, (tokens, cost) = self._best(chosen, rows, len(scheduled))
-            self._judge(tokens * before[1] / before[0], cost + self._costly.seconds / costs.level)
+            self._judge(tokens * before[1] / before[0], cost + seconds / costs.level)
         self._streak = self._streak + 1 if counts else 0
         return {
             running: [token for token, _ in chosen[entry][1][: counts[entry]]]
@@ -74,13 +76,13 @@ class Speculator:
 
     def release(self, running: RunningSequence) -> None:
         if entry := self._entries.pop(running, None):
-            for drafter in filter(None, [*self._free, self._costly]):
+            for drafter in *self._free, *self._costly:
                 drafter.release(entry)
 
-    def _draft_request(self, running: RunningSequence, max_tokens: int) -> DraftRequest:
+    def _draft_request(self, running: RunningSequence, max_tokens: int) -> SpeculatedRequest:
         """Prepare a request, and learn acceptance rates from its last drafts, verified or not."""
         if (entry := self._entries.get(running)) is None:
-            entry = self._entries[running] = DraftRequest(
+            entry = self._entries[running] = SpeculatedRequest(
                 running.request, AcceptanceRate(self._acceptance)
             )
         came = entry.request.tokens[entry.drafted_at :] if entry.drafts else []
@@ -93,10 +95,12 @@ class Speculator:
         entry.drafted_at = len(entry.request.tokens)
         return entry
 
-    def _consider(self, chosen: _Chosen, entries: list[DraftRequest], drafts: list[Draft]) -> None:
+    def _consider(
+        self, chosen: _Chosen, entries: list[SpeculatedRequest], drafts: list[Draft]
+    ) -> None:
         """Keep for each request the draft that is expected to have most tokens accepted."""
         for entry, draft in zip(entries, drafts, strict=True):
-            if draft := list(itertools.takewhile(lambda one: one[0] < self._vocab_size, draft)):
+            if draft:
                 entry.drafts.append(draft)
                 each = [entry.acceptance.of(kind) for _, kind in draft]
                 chances = list(itertools.accumulate(each, operator.mul))
@@ -105,7 +109,7 @@ class Speculator:
 
     def _best(
         self, chosen: _Chosen, rows: int, requests: int
-    ) -> tuple[dict[DraftRequest, int], tuple[float, float]]:
+    ) -> tuple[dict[SpeculatedRequest, int], tuple[float, float]]:
         """The draft lengths that give most tokens for the time, with those tokens and the cost."""
         ranked = [(chance, entry) for entry, (chances, _) in chosen.items() for chance in chances]
         ranked.sort(key=operator.itemgetter(0), reverse=True)
@@ -115,13 +119,13 @@ class Speculator:
             tokens, cost = tokens + chance, self.costs.of(rows + self._weight * count)
             if tokens / cost > rate:
                 rate, taken, best = tokens / cost, count, (tokens, cost)
-        counts: dict[DraftRequest, int] = {}
+        counts: dict[SpeculatedRequest, int] = {}
         for _, entry in ranked[:taken]:
             counts[entry] = counts.get(entry, 0) + 1
         return counts, best
 
     def _judge(self, worth: float, spent: float) -> None:
-        """Rest the costly drafter if its tokens are `worth` fewer steps than were `spent`."""
+        """Rest the costly drafters if their tokens are `worth` fewer steps than were `spent`."""
         self._gain += 0.1 * ((worth - spent) / spent - self._gain)
         if self._gain < 0:
             self._gain, self._resting = 0, self._rest

@@ -13,11 +13,10 @@ from ...convert.gguf.output import atomic_outputs, check_output, scratch_folder
 from ...convert.quantize.quant_types import find_quant, is_quant
 from ...engine.model import LoadedModel
 from ...errors import InputError
-from ...hub import find_model
 from ...modelfile import ModelFile
 from ...system.host import cache_folder
 from .. import logits_file
-from ..chunks import DEFAULT_CHUNK_SIZE, cut, find_base, given_text, load
+from ..chunks import DEFAULT_CHUNK_SIZE, cut, find_base, find_pinned, given_text, load
 from ..plot import Point, draw, is_plot
 from ..scores import Divergence, Perplexity
 from .bench import BenchCase, run_test
@@ -71,8 +70,10 @@ def compare(
         )
     if n_ctx < _MIN_CHUNK_SIZE:
         raise InputError(f"To measure speed, a chunk (-c) needs at least {_MIN_CHUNK_SIZE} tokens.")
-    base = find_base(base, progress=progress)
-    paths = {one: find_model(one, progress=progress) for one in candidates if one not in made}
+    base = find_base(base, options, progress=progress)
+    paths = {
+        one: find_pinned(one, options, progress=progress) for one in candidates if one not in made
+    }
     inputs = [Path(one) for one in (file, imatrix) if one]
     for path in base, *paths.values():
         with ModelFile(path) as stored:
@@ -101,7 +102,14 @@ def compare(
             path = paths.get(one) or Path(keep or scratch, _file_name(base, one))
             if one in made:
                 target = _target(str(one))
-                quantize(base, path, **target, imatrix=imatrix, progress=progress)
+                quantize(
+                    base,
+                    path,
+                    **target,
+                    imatrix=imatrix,
+                    plugins=options.get("plugins", ()),
+                    progress=progress,
+                )
             with load(path, n_ctx, options, progress=progress) as model:
                 check_alike(model, keys, base)
                 against = saved_base(logits_file.SavedLogits(saved, logits))

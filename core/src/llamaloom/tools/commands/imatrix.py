@@ -23,11 +23,20 @@ from ...convert.quantize.imatrix import (
 )
 from ...engine.model import LoadedModel
 from ...errors import ComputeError, InputError
-from ...hub import find_model
 from ...memory import Batch
 from ...modelfile import ModelFile
 from ...system.progress import progress_bar
-from ..chunks import DEFAULT_CHUNK_SIZE, Row, TokenChunks, cut, given_text, load, predict, targets
+from ..chunks import (
+    DEFAULT_CHUNK_SIZE,
+    Row,
+    TokenChunks,
+    cut,
+    find_pinned,
+    given_text,
+    load,
+    predict,
+    targets,
+)
 from ..scores import Perplexity, Scores, normalize
 from .perplexity import Chunks
 
@@ -79,7 +88,7 @@ def imatrix(
         raise InputError("There is no model to run the text. Name one with -m or -hf.")
     inputs, sources = [Path(one) for one in (*in_files, file) if one], None
     if model is not None:
-        with ModelFile(model := find_model(model, progress=progress)) as stored:
+        with ModelFile(model := find_pinned(model, options, progress=progress)) as stored:
             sources = [TensorSource.in_file(stored, tensor) for tensor in stored.tensors.values()]
             inputs += stored.files
     check_importance_output(to := Destination(path, inputs), form)

@@ -76,7 +76,7 @@ def perplexity(
                 saved_base(saved),
             )
         elif base:
-            base = find_base(base, progress=progress)
+            base = find_base(base, options, progress=progress)
             other = stack.enter_context(load(base, chunk_size, options, progress=progress))
             check_alike(loaded, other.file.metadata, base)
             inputs += other.file.files
