@@ -6,6 +6,7 @@ import pytest
 from llamaloom.errors import LlamaloomWarning
 from llamaloom.hub import fetch_model
 from llamaloom.modelfile import ModelFile
+from llamaloom_tokenizers.conversion import TransformersConverter
 from tests.checkpoints import save_checkpoint
 from tests.conftest import SMOLLM
 from tests.hub.helpers import (
@@ -43,6 +44,24 @@ def test_named_files_go_to_the_local_dir(hub, tmp_path):
     (tmp_path / "my" / "notes.txt").unlink()
     fetch_model(REPO, **options)
     assert (tmp_path / "my" / "notes.txt").read_bytes() == b"notes"
+
+
+def test_only_the_pin_of_a_converting_plugin_gives_another_file(hub, checkpoint, conversions):
+    hub.publish(REPO, checkpoint)
+    plain = fetch_model(REPO)
+    assert fetch_model(REPO, plugins=["llamaloom-samplers"]) == plain
+    pinned = fetch_model(REPO, plugins=["llamaloom-tokenizers"])
+    assert pinned != plain
+    hub.requests.clear()
+    assert fetch_model(REPO, plugins=["llamaloom_tokenizers>0"]) == pinned
+    assert (fetch_model(REPO), len(conversions), hub.requests) == (plain, 2, [])
+
+
+def test_the_files_that_a_converter_names_are_downloaded(hub, checkpoint, monkeypatch):
+    monkeypatch.setattr(TransformersConverter, "files", ("tokenizer.json", "words.txt"))
+    hub.publish(REPO, checkpoint | {"words.txt": b"fox", "notes.txt": b"dog"})
+    fetch_model(REPO)
+    assert [name for name in hub.downloads if name.endswith(".txt")] == ["words.txt"]
 
 
 def test_a_checkpoint_is_converted_once_from_the_files_it_needs(

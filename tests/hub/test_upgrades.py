@@ -27,13 +27,13 @@ def as_version_1(monkeypatch, cache):
     """Runs a function with the converter as it was: fewer files, fewer keys, no version."""
 
     def run(fetch):
-        def is_settings_file(name, usual=files.is_settings_file):
-            return usual(name) and "sentence_" not in name
+        def settings_files(*arguments, usual=files.settings_files):
+            return [name for name in usual(*arguments) if "sentence_" not in name]
 
         with monkeypatch.context() as patch:
             patch.setattr(converter, "generation_metadata", lambda *_: {})
             patch.setattr(converter, "embedding_metadata", lambda *_: {})
-            patch.setattr(files, "is_settings_file", is_settings_file)
+            patch.setattr(files, "settings_files", settings_files)
             fetched = fetch()
         for path in (cache / "records").glob("*.json"):
             record = json.loads(path.read_text())

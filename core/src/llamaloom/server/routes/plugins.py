@@ -47,8 +47,9 @@ def plugin_router(plugins: Plugins, built_in: Sequence[APIRouter]) -> APIRouter:
     for path in plugins.routes.names:
         try:
             _add(router, path, load_route(plugins, path, built_in))
-        except PluginError as error:
-            warnings.warn(f"{path} is not served. {error}", LlamaloomWarning, stacklevel=2)
+        except Exception as error:  # FastAPI may refuse its fields.
+            cause = error if isinstance(error, PluginError) else plugins.routes.broken(path, error)
+            warnings.warn(f"{path} is not served. {cause}", LlamaloomWarning, stacklevel=2)
     return router
 
 
