@@ -1,5 +1,6 @@
-"""The tutorial's distribution, installed by pip into a new environment."""
+"""The tutorial's distributions, each installed by pip into a new environment."""
 
+import functools
 import shutil
 import site
 import subprocess
@@ -12,7 +13,8 @@ from tests.cli import llamaloom
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def test_it_installs_proves_itself_and_runs_from_the_command_line(tmp_path):
+def installed(tmp_path, example):
+    """A function that runs Python, in an environment that has the example, beside its source."""
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env" / "bin" / "python"
     # It borrows what is installed here, which saves compiling core and fetching torch.
@@ -20,7 +22,7 @@ def test_it_installs_proves_itself_and_runs_from_the_command_line(tmp_path):
     (packages / "ours.pth").write_text(
         f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
     )
-    source = shutil.copytree(ROOT / "examples" / "arcee-plugin", tmp_path / "source")
+    source = shutil.copytree(ROOT / "examples" / example, tmp_path / "source")
 
     def call(*command):
         done = subprocess.run(
@@ -34,11 +36,26 @@ def test_it_installs_proves_itself_and_runs_from_the_command_line(tmp_path):
         return done.stdout
 
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source)
-    ours = python, "-m", "llamaloom"
+    return functools.partial(call, python)
+
+
+def test_it_installs_proves_itself_and_runs_from_the_command_line(tmp_path):
+    call, ours = installed(tmp_path, "arcee-plugin"), ("-m", "llamaloom")
     assert "token by token" in call(*ours, "check-family", "arcee", "--keep", tmp_path)
     run = "run", "-m", tmp_path / "checkpoint", "-p", "fox", "-n", 20, "-s", 1
     assert call(*ours, *run, "--top-a", 1) != call(*ours, *run)
     assert "docs/new-model.md" in llamaloom(*run).stderr
+
+
+def test_a_family_brings_its_own_operation_and_recurrent_layers(tmp_path):
+    """Its test compares batches, a saved state and a cached prefix with transformers."""
+    assert "1 passed" in installed(tmp_path, "rwkv-plugin")("-m", "pytest", "test_rwkv.py")
+
+
+def test_the_reference_shows_the_examples_own_code():
+    layers = ROOT / "examples" / "rwkv-plugin" / "src" / "llamaloom_rwkv" / "layers.py"
+    _, rule, operation, _, shift = layers.read_text().split("\n\n\n")
+    assert all(part in (ROOT / "docs" / "nn.md").read_text() for part in (rule, operation, shift))
 
 
 def test_the_tutorial_shows_the_examples_own_code():

@@ -14,6 +14,10 @@ from .types import TYPES, TYPES_BY_NAME, TensorType
 Shape = tuple[int, ...]
 _TENSOR_BYTES = lib.ggml_tensor_overhead()
 _MAX_SOURCES = 9
+_BLOCK, _SPARE = (
+    2048,
+    8,
+)  # The tensors of a growing arena's context, and the most that a call makes.
 # These differ among versions of ggml. See declarations.h.
 _set_precision = getattr(lib, "ggml_prec_set_acc", None) or lib.ggml_flash_attn_ext_set_prec
 _ONE_SNAPSHOT = (1,) * (ffi.typeof(lib.ggml_ssm_scan).args[-1].kind == "primitive")
@@ -24,46 +28,68 @@ def _extents(shape: Shape) -> Shape:
     return (*shape[::-1], 1, 1, 1)[:4]
 
 
+def _used(context: Handle) -> int:
+    return int(lib.ggml_used_mem(context) // _TENSOR_BYTES)
+
+
 def operation_name(node: Handle) -> str:
     return text(lib.ggml_op_desc(node))
 
 
 class Arena:
-    """A ggml context: the descriptions of up to `capacity` tensors and one graph, but no data."""
+    """The descriptions of ggml tensors and graphs, with no data.
 
-    def __init__(self, capacity: int) -> None:
-        size = capacity * _TENSOR_BYTES + lib.ggml_graph_overhead_custom(capacity, False)
-        # ggml would abort if its own allocation failed. Pages that are not used cost nothing.
-        try:
-            self._memory = np.empty(size, np.uint8)
-        except MemoryError:
-            raise ComputeError("Not enough memory to describe a graph. Free some.") from None
-        address = ffi.from_buffer(self._memory)
-        self.context = ffi.gc(lib.ggml_init([size, address, True]), lib.ggml_free)
-        self._finished: NDArray[np.uint8] | None = None
+    With a `capacity` they are in one ggml context. Without, it adds contexts as it needs them.
+    """
+
+    def __init__(self, capacity: int | None = None) -> None:
+        self._grows = capacity is None
+        self._memory: dict[Handle, NDArray[np.uint8]] = {}
+        self._contexts = [self._open((_BLOCK if capacity is None else capacity) * _TENSOR_BYTES)]
+        self._finished: dict[Handle, NDArray[np.uint8]] = {}
         self._parameters: list[Handle] = []
         self.customs: list[Handle] = []
         """Nodes that call a function of this process, and so can run only on its CPU."""
 
+    def _open(self, size: int) -> Handle:
+        # ggml would abort if its own allocation failed. Pages that are not used cost nothing.
+        try:
+            memory = np.empty(size + _TENSOR_BYTES, np.uint8)
+        except MemoryError:
+            raise ComputeError("Not enough memory to describe a graph. Free some.") from None
+        context = ffi.gc(lib.ggml_init([len(memory), ffi.from_buffer(memory), True]), lib.ggml_free)
+        self._memory[context] = memory
+        return context
+
+    @property
+    def context(self) -> Handle:
+        """The context for the next tensor."""
+        if self._grows and _used(self._contexts[-1]) > _BLOCK - _SPARE:
+            self._contexts.append(self._open(_BLOCK * _TENSOR_BYTES))
+        return self._contexts[-1]
+
     @property
     def count(self) -> int:
-        """The number of tensors made so far."""
-        return int(lib.ggml_used_mem(self.context) // _TENSOR_BYTES)
+        """The next tensor's index. Each context leaves its last few indices unused."""
+        return (len(self._contexts) - 1) * _BLOCK + _used(self._contexts[-1])
 
     def computed(self, numbers: range) -> Iterator[Handle]:
         """The tensors with these indices that compute a result, and so are no views or inputs."""
-        first = ffi.cast("char *", lib.ggml_get_first_tensor(self.context))
         for number in numbers:
-            tensor = ffi.cast("struct ggml_tensor *", first + number * _TENSOR_BYTES)
-            if tensor.op != lib.GGML_OP_NONE and not tensor.view_src:
-                yield tensor
+            block, index = divmod(number, _BLOCK) if self._grows else (0, number)
+            if index < _used(context := self._contexts[block]):
+                first = ffi.cast("char *", lib.ggml_get_first_tensor(context))
+                tensor = ffi.cast("struct ggml_tensor *", first + index * _TENSOR_BYTES)
+                if tensor.op != lib.GGML_OP_NONE and not tensor.view_src:
+                    yield tensor
 
     def rewind(self) -> None:
         """Undo what was done to the tensors and the graph since the first call."""
-        if self._finished is None:
-            self._finished = self._memory[: lib.ggml_used_mem(self.context)].copy()
-        else:
-            self._memory[: len(self._finished)] = self._finished
+        for context, memory in self._memory.items():
+            if (finished := self._finished.get(context)) is None:
+                self._finished[context] = memory[: lib.ggml_used_mem(context)].copy()
+            else:
+                memory[: len(finished)] = finished
 
     def op(self, name: str, *arguments: Any) -> Handle:
         """Call `ggml_<name>`. None is a null pointer."""
@@ -167,7 +193,8 @@ class Arena:
 
     def graph(self, roots: Iterable[Handle], outputs: Iterable[Handle], *, size: int) -> Handle:
         """The graph of all that roots and outputs need: at most `size` tensors, of any arena."""
-        graph = lib.ggml_new_graph_custom(self.context, size, False)
+        context = self._open(lib.ggml_graph_overhead_custom(size, False))
+        graph = lib.ggml_new_graph_custom(context, size, False)
         for root in roots:
             lib.ggml_build_forward_expand(graph, root)
         for output in outputs:

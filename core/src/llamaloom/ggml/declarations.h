@@ -194,6 +194,19 @@ struct ggml_tensor * ggml_ssm_scan(struct ggml_context *, struct ggml_tensor *, 
 struct ggml_tensor * ggml_swiglu_oai(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_scale_bias(struct ggml_context *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_repeat_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t);
+struct ggml_tensor * ggml_sub(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_fill(struct ggml_context *, struct ggml_tensor *, float);
+struct ggml_tensor * ggml_abs(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_cos(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_cumsum(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_elu(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_exp(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_expm1(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_floor(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_log(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_sin(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_sqrt(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_step(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
 
 // Backends and devices

@@ -5,8 +5,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .module import Module, Weight
-from .tensor import Tensor, require
+from .module import Module
+from .tensor import Operation, Tensor, Weight, require
+
+# The attention backend lowers these, because it owns the KV cache's layout.
+write_cache = Operation("remember", stores=True)
+read_cache = Operation("recall", lambda layer, tokens: (tokens, layer.kv_heads, layer.head_size))
+attend = Operation("attend", lambda q, _, layer, sinks: (q.shape[0], q.shape[1] * layer.value_size))
 
 
 class Sinks(Module):
@@ -77,19 +82,18 @@ class Attention(Module):
         shape = k.shape[0], self.kv_heads
         fits = (k.shape, v.shape) == ((*shape, self.head_size), (*shape, self.value_size))
         require(fits, f"a KV cache of {self.kv_heads} heads", k, v)
-        return Tensor("remember", (k, v), k.shape, self)
+        return write_cache(k, v, self)
 
     def attend(self, q: Tensor, memory: Tensor | None, *, sinks: Sinks | None = None) -> Tensor:
         """Attend to what `remember` gave, or with None to what the model's `encode` cached."""
-        memory = memory or Tensor("recall", (), (q.shape[0], self.kv_heads, self.head_size), self)
+        memory = memory or read_cache(self, q.shape[0])
         fits = (
             q.shape == (memory.shape[0], self.heads, self.head_size)
-            and memory.subject is self
+            and self in memory.arguments
             and self.heads % self.kv_heads == 0
             and (sinks is None or sinks.weight.shape == (self.heads,))
             and (self.bias is None or self.bias.weight.shape[1] == self.heads)
         )
         require(fits, f"attention with {self.heads} and {self.kv_heads} heads", q, memory)
         require(0 <= self.window < 1 << 31, f"a window of {self.window}", q)
-        subject = self, sinks.weight if sinks else None
-        return Tensor("attend", (q, memory), (q.shape[0], self.heads * self.value_size), subject)
+        return attend(q, memory, self, sinks)

@@ -2,8 +2,22 @@
 
 from .functions import gated
 from .layers import Scalable
-from .module import Weight
-from .tensor import Tensor, require
+from .tensor import Operation, Tensor, Weight, require
+
+
+def _by_expert(x: Tensor, chosen: Tensor, layer: "Experts", *_: "Experts") -> tuple[int, ...]:
+    return (*chosen.shape, layer.outputs)
+
+
+# The runtime lowers these, in the forms that each kind of device fuses.
+product = Operation("experts", _by_expert, row_wise=True, uses_matrices=True)
+gate_product = Operation("expert_gate", _by_expert, row_wise=True, uses_matrices=True)
+scales = Operation("expert_scales", lambda chosen, _: (*chosen.shape, 1), row_wise=True)
+add_bias = Operation("expert_bias", row_wise=True)
+top_k = Operation("choose", lambda x, used: (x.shape[0], used), row_wise=True, integers=True)
+mask_groups = Operation("best_groups", row_wise=True)
+gather = Operation("pick", lambda scores, chosen, _: chosen.shape, row_wise=True)
+weighted_sum = Operation("blend", lambda each, _: each.shape[::2], row_wise=True)
 
 
 class Experts(Scalable):
@@ -19,39 +33,39 @@ class Experts(Scalable):
         """(tokens, used, outputs), from an input for each token or for each of its experts."""
         fits = x.shape in ((chosen.shape[0], self.inputs), (*chosen.shape, self.inputs))
         require(fits and self.serves(chosen), f"the experts {self.weight.shape}", x, chosen)
-        y = Tensor("experts", (x, chosen), (*chosen.shape, self.outputs), self)
+        y = product(x, chosen, self)
         if self.scale and not self.weight_scale:
-            y = y * Tensor("expert_scales", (chosen,), (*chosen.shape, 1), self.scale)
-        return Tensor("expert_bias", (y, chosen), y.shape, self.bias) if self.bias else y
+            y = y * scales(chosen, self.scale)
+        return add_bias(y, self.bias, chosen) if self.bias else y
 
     def serves(self, chosen: Tensor) -> bool:
-        return chosen.op == "choose" and chosen.inputs[0].shape[1] == self.count
+        return chosen.op is top_k and chosen.inputs[0].shape[1] == self.count
 
 
 def choose(scores: Tensor, used: int) -> Tensor:
     """The indices of each token's top `used` experts."""
     require(len(scores.shape) == 2 and 0 < used <= scores.shape[1], f"a choice of {used}", scores)
-    return Tensor("choose", (scores,), (scores.shape[0], used))
+    return top_k(scores, used)
 
 
 def best_groups(scores: Tensor, *, groups: int, used: int, counted: int) -> Tensor:
     """Rules out all but `used` groups, by the sum of each group's `counted` best scores."""
     fits = len(scores.shape) == 2 and 0 < used <= groups and scores.shape[1] % groups == 0
     require(fits and 0 < counted <= scores.shape[1] // groups, f"{used} of {groups} groups", scores)
-    return Tensor("best_groups", (scores,), scores.shape, (groups, used, counted))
+    return mask_groups(scores, groups, used, counted)
 
 
 def pick(scores: Tensor, chosen: Tensor, *, normalize: bool = False) -> Tensor:
     """The scores of the chosen experts. `normalize` makes them add up to 1."""
-    fits = chosen.op == "choose" and scores.shape == chosen.inputs[0].shape
+    fits = chosen.op is top_k and scores.shape == chosen.inputs[0].shape
     require(fits, "a pick of scores", scores, chosen)
-    return Tensor("pick", (scores, chosen), chosen.shape, normalize)
+    return gather(scores, chosen, normalize)
 
 
 def blend(each: Tensor, shares: Tensor) -> Tensor:
     """The weighted sum of each token's experts' results."""
     require(len(each.shape) == 3 and each.shape[:2] == shares.shape, "a blend", each, shares)
-    return Tensor("blend", (each, shares), (each.shape[0], each.shape[2]))
+    return weighted_sum(each, shares)
 
 
 def expert_gate(x: Tensor, chosen: Tensor, gate: Experts, up: Experts) -> Tensor:
@@ -60,4 +74,4 @@ def expert_gate(x: Tensor, chosen: Tensor, gate: Experts, up: Experts) -> Tensor
     require(fits and gate.serves(chosen), f"a gate of the experts {gate.weight.shape}", x, chosen)
     if gate.bias or gate.scale or up.bias or up.scale:
         return gated(gate(x, chosen), up(x, chosen))
-    return Tensor("expert_gate", (x, chosen), (*chosen.shape, gate.outputs), (gate, up))
+    return gate_product(x, chosen, gate, up)

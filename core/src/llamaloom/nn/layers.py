@@ -1,8 +1,40 @@
 """The layers that model families share."""
 
-from .functions import Gating, gated
-from .module import Module, Weight, note
-from .tensor import Tensor, require
+from .functions import Gating, gated, normalized_shape, position_ids, segment_ids, token_ids
+from .module import Module, note
+from .tensor import Operation, Tensor, Weight, ggml, operation, require
+
+
+def _rows(x: Tensor, layer: "Linear", *_: "Linear") -> tuple[int, ...]:
+    return x.shape[0], layer.outputs
+
+
+def _projected(x: Tensor, layers: "tuple[Linear, ...]") -> tuple[int, ...]:
+    return x.shape[0], sum(layer.outputs for layer in layers)
+
+
+def _by_head(x: Tensor, layer: "HeadLinear") -> tuple[int, ...]:
+    return x.shape[0], *layer.weight.shape[:2]
+
+
+# The runtime lowers these, because it knows each matrix's layout and LoRA terms.
+embed = Operation("embed", lambda ids, layer: (*ids.shape, layer.weight.shape[1]))
+projection = Operation("project", _projected, row_wise=True, uses_matrices=True)
+projection_part = Operation("part", lambda whole, n: _rows(whole, whole.subject[n]), row_wise=True)
+gate_product = Operation("gate", _rows, row_wise=True, uses_matrices=True)
+head_product = Operation("by_head", _by_head, row_wise=True, uses_matrices=True)
+shift = Operation("shift")
+"""Each token's neighbour at some distance in its text, or zeros beyond the text's ends."""
+
+
+@operation(row_wise=True)
+def weighted_rms_norm(x: Tensor, norm: "RMSNorm") -> Tensor:
+    return ggml("rms_norm", x, norm.epsilon) * norm.weight
+
+
+@operation(normalized_shape, row_wise=True)
+def _standardize(x: Tensor, epsilon: float) -> Tensor:
+    return ggml("norm", x, epsilon)
 
 
 class Embedding(Module):
@@ -12,9 +44,9 @@ class Embedding(Module):
         self.weight = Weight(rows, width, exact=exact)
 
     def __call__(self, numbers: Tensor) -> Tensor:
-        fits = numbers.op in ("tokens", "positions", "segments")
+        fits = numbers.op in (token_ids, position_ids, segment_ids)
         require(fits, "an embedding, which takes a part of the batch,", numbers)
-        return Tensor("embed", (numbers,), (*numbers.shape, self.weight.shape[1]), self)
+        return embed(numbers, self)
 
 
 class Bias(Module):
@@ -73,12 +105,11 @@ def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """Several projections of one input, which a backend may compute in one pass."""
     for layer in layers:
         require(x.shape[1:] == (layer.inputs,), f"a linear layer of {layer.inputs} inputs", x)
-    tokens = x.shape[0]
     stored = tuple(dict.fromkeys(layer._within[0] if layer._within else layer for layer in layers))
-    whole = Tensor("project", (x,), (tokens, sum(layer.outputs for layer in stored)), stored)
+    whole = projection(x, stored)
     results = {}
     for index, layer in enumerate(stored):
-        results[layer] = Tensor("part", (whole,), (tokens, layer.outputs), index)
+        results[layer] = projection_part(whole, index)
         if isinstance(layer, Stacked) and layer not in layers:
             pieces = results[layer].split(*(part.outputs for part in layer._parts))
             for part, piece in zip(layer._parts, pieces, strict=True):
@@ -97,7 +128,7 @@ def gated_mlp(
         return down(gated(gates, ups, activation))
     fits = x.shape[1:] == (gate.inputs,) and gate.weight.shape == up.weight.shape
     require(fits, f"a gate of {gate.weight.shape} with an up projection of {up.weight.shape}", x)
-    return down(Tensor("gate", (x,), (x.shape[0], gate.outputs), (gate, up)))
+    return down(gate_product(x, gate, up))
 
 
 class HeadLinear(Module):
@@ -107,9 +138,9 @@ class HeadLinear(Module):
         self.weight = Weight(heads, outputs, inputs)
 
     def __call__(self, x: Tensor) -> Tensor:
-        heads, outputs, inputs = self.weight.shape
+        heads, _, inputs = self.weight.shape
         require(x.shape[1:] == (heads, inputs), f"{heads} matrices of {inputs} inputs", x)
-        return Tensor("by_head", (x,), (x.shape[0], heads, outputs), self)
+        return head_product(x, self)
 
 
 class CenteredConvolution(Module):
@@ -126,7 +157,8 @@ class CenteredConvolution(Module):
         width, size = self.weight.shape
         fits = x.shape[1:] == (width,) and size % 2 == 1
         require(fits, f"a centered convolution of {width} by {size}", x)
-        taps = [Tensor("tap", (x,), x.shape, (self.weight, tap)) for tap in range(size)]
+        columns = self.weight.mT
+        taps = [shift(x, tap - size // 2) * columns[tap] for tap in range(size)]
         mixed = sum(taps[1:], taps[0])
         return mixed + self.bias if self.bias else mixed
 
@@ -151,7 +183,7 @@ class RMSNorm(Module):
     def __call__(self, x: Tensor) -> Tensor:
         fits = len(x.shape) > 1 and x.shape[-1:] == self.weight.shape
         require(fits, f"a norm of width {self.weight.shape[0]}", x)
-        return Tensor("rms_norm", (x,), x.shape, self)
+        return weighted_rms_norm(x, self)
 
 
 class LayerNorm(Module):
@@ -163,5 +195,5 @@ class LayerNorm(Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
-        scaled = Tensor("standardize", (x,), x.shape, self.epsilon) * self.weight
+        scaled = _standardize(x, self.epsilon) * self.weight
         return scaled + self.bias if self.bias else scaled

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .tensor import Weight
+
 _Layer = TypeVar("_Layer", bound="Module")
 
 calls: ContextVar[list[tuple["Module", Any]] | None] = ContextVar("calls", default=None)
@@ -20,27 +22,6 @@ edits: ContextVar[Mapping["Module", Edit] | None] = ContextVar("edits", default=
 def note(module: "Module", result: Any) -> None:
     if (noted := calls.get()) is not None:
         noted.append((module, result))
-
-
-class Weight:
-    """A tensor that the model file must hold, unless it is optional or tied to another."""
-
-    def __init__(
-        self,
-        *shape: int,
-        optional: bool = False,
-        tied_to: "Weight | None" = None,
-        exact: bool = False,
-    ) -> None:
-        self.shape = shape
-        self.optional = optional
-        """If the file lacks it, the attribute that holds it becomes None."""
-        self.tied_to = tied_to
-        """The weight that stands in if the file lacks this one."""
-        self.exact = exact or len(shape) == 1
-        """Whether it is never quantized, and is F32 in memory whatever the file has."""
-        self.name = ""
-        """The tensor's name in the file. `Module.bind` sets it."""
 
 
 class Module:

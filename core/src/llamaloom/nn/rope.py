@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .config import DecoderConfig, hf_rope
-from .module import Module, Weight
-from .tensor import Tensor, require
+from .functions import position_ids
+from .module import Module
+from .tensor import Operation, Tensor, Weight, require
+
+rotation = Operation("rope")
 
 
 class Rope(Module):
@@ -58,14 +61,14 @@ class Rope(Module):
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         fits = (
-            positions.op == "positions"
+            positions.op is position_ids
             and len(x.shape) == 3
             and x.shape[0] == positions.shape[0]
             and x.shape[2] >= self.size > 0
             and x.shape[2] % 2 == self.size % 2 == 0
         )
         require(fits, f"a rotation of {self.size} values of each head", x, positions)
-        return Tensor("rope", (x, positions), x.shape, self)
+        return rotation(x, positions, self)
 
     def derive_weights(self, hf_config: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
         rope = hf_rope(hf_config)

@@ -13,8 +13,8 @@ from pydantic import Field, model_validator
 from ..errors import InputError, UnsupportedError
 from .config import Config, key
 from .model import Inputs, Model
-from .module import Module, Weight
-from .tensor import Tensor, require
+from .module import Module
+from .tensor import Operation, Tensor, Weight, ggml, require, view
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,6 +24,11 @@ Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _FILTERS = get_args(Filter)  # In Pillow's order.
 _Level = Annotated[float, Field(ge=-256, le=256)]
 _Spread = Annotated[float, Field(gt=0)]
+
+pixel_input = Operation("pixels", lambda shape: shape)
+array_input = Operation("constant", lambda array: array.shape, constant=True)
+take_rows = Operation("take", lambda x, rows: (*rows.shape, x.shape[1]))
+full_attention = Operation("attend_to_all", lambda q, k, v: (q.shape[0], math.prod(q.shape[1:])))
 
 
 @dataclass(frozen=True)
@@ -142,7 +147,8 @@ class PatchEmbedding(Module):
     def __call__(self, pixels: Tensor) -> Tensor:
         width, *patch = self.weight.shape
         require(pixels.shape[2:] == (math.prod(patch),), f"patches of {patch}", pixels)
-        x = Tensor("patches", (pixels,), (math.prod(pixels.shape[:2]), width), self._frames)
+        kernel = view(sum(self._frames[1:], self.weight * 1), (width, pixels.shape[2]))
+        x = ggml("mul_mat", kernel, view(pixels, (math.prod(pixels.shape[:2]), pixels.shape[2])))
         return x + self.bias if self.bias else x
 
 
@@ -153,24 +159,20 @@ class TransposedLinear(Module):
         self.weight = Weight(inputs, outputs, exact=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        inputs, outputs = self.weight.shape
+        inputs = self.weight.shape[0]
         require(x.shape[1:] == (inputs,), f"a linear layer of {inputs} inputs", x)
-        return Tensor("transposed", (x,), (x.shape[0], outputs), self.weight)
+        return x @ self.weight
 
 
 def constant(values: ArrayLike) -> Tensor:
-    """Numbers that follow from the size of a tile alone."""
-    array = np.ascontiguousarray(values, np.float32)
-    tensor = Tensor("constant", (), array.shape, array)
-    require(array.ndim <= 3 and array.size > 0, "a constant", tensor)
-    return tensor
+    """An array as a tensor. In a vision encoder it may follow from the size of a tile."""
+    return array_input(np.ascontiguousarray(values, np.float32))
 
 
 def table(weight: Weight) -> Tensor:
     """An exact weight as rows."""
-    tensor = Tensor("table", (), (1, *weight.shape)[-2:], weight)
-    require(weight.exact and len(weight.shape) <= 2, "a weight that is no exact table", tensor)
-    return tensor
+    require(len(weight.shape) <= 2, "a weight that is no table", weight)
+    return weight.reshape(-1, weight.shape[-1])
 
 
 def take(x: Tensor, rows: ArrayLike) -> Tensor:
@@ -178,16 +180,16 @@ def take(x: Tensor, rows: ArrayLike) -> Tensor:
     numbers = np.ascontiguousarray(rows, np.int32)
     fits = len(x.shape) == 2 and numbers.ndim <= 2 and numbers.size > 0
     require(fits and 0 <= numbers.min() <= numbers.max() < x.shape[0], "this choice of rows", x)
-    return Tensor("take", (x,), (*numbers.shape, x.shape[1]), numbers)
+    return take_rows(x, numbers)
 
 
 def stack(first: Tensor, second: Tensor) -> Tensor:
     """The rows of one, and then of the other."""
     require(len(first.shape) == 2 and first.shape[1:] == second.shape[1:], "a stack", first, second)
-    return Tensor("stack", (first, second), (first.shape[0] + second.shape[0], first.shape[1]))
+    return ggml("concat", first, second, 1)
 
 
 def attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Bidirectional attention with no KV cache, from (tokens, heads, size) to (tokens, width)."""
     require(len(q.shape) == 3 and q.shape == k.shape == v.shape, "attention", q, k, v)
-    return Tensor("attend_to_all", (q, k, v), (q.shape[0], q.shape[1] * q.shape[2]))
+    return full_attention(q, k, v)

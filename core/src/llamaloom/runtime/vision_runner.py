@@ -19,10 +19,11 @@ from ..ggml.workspace import Work
 from ..modelfile import ModelFile
 from ..modelfile.digest import WeightsDigest
 from ..nn.tensor import ForwardError
+from ..nn.vision import full_attention, pixel_input
 from ..plugins import Plugins
 from .graph.builder import GraphBuilder
+from .graph.expansion import ancestors
 from .graph.lowering import RULES, lower, settle
-from .graph.tracing import ancestors
 from .loading.model_loader import bind_encoder, blaming
 from .loading.weights import Weights, reading
 from .ops import vision
@@ -40,7 +41,6 @@ MAX_ASPECT = 200
 """The largest aspect ratio of an image."""
 MAX_TOKENS = 1 << 16
 _MAX_PATCHES = 1 << 18
-_TENSORS_PER_OPERATION = 24
 
 
 class VisionRunner:
@@ -185,7 +185,7 @@ class VisionRunner:
             w for w, p in placements.items() if backend.rough_sums and p.type.block == 1
         }
         self._rules = RULES | vision.RULES
-        self._rules["attend_to_all"] = vision.attention_rule(
+        self._rules[full_attention] = vision.attention_rule(
             backend, self.device, kernels=options.kernels, flash=options.flash_attn
         )
         if weights.products:
@@ -201,7 +201,7 @@ class VisionRunner:
             )
         culprit = f"The vision encoder {type(self._encoder).__module__}"
         try:
-            result = self._encoder.embed(nn.Tensor("pixels", (), pixels))
+            result = self._encoder.embed(pixel_input(pixels))
         except LlamaloomError:
             raise
         except Exception as error:
@@ -209,11 +209,10 @@ class VisionRunner:
         if not isinstance(result, nn.Tensor) or result.shape != expected:
             raise ForwardError(f"{culprit} gave {result!r}, not embeddings of {expected}.")
         operations, stored = ancestors([result]), self._weights.tensors
-        if unknown := {node.op for node in operations} - self._rules.keys():
+        ruleless = {node.op for node in operations} - self._rules.keys()
+        if unknown := [op.name for op in ruleless if not op.lowering]:
             raise PluginError(f"{culprit} uses {', '.join(unknown)}, which is for language models.")
-        parts = sum(vision.MAX_RUNS if node.op == "attend_to_all" else 1 for node in operations)
         graph = GraphBuilder(
-            _TENSORS_PER_OPERATION * (parts + len(stored)),
             stored=dict[object, Handle](stored.items()),
             threads=self._threads,
             on_gpus=not self.device.is_cpu,

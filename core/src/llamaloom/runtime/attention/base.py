@@ -12,7 +12,8 @@ from ...ggml.arena import Shape
 from ...ggml.library import Handle
 from ...ggml.types import TensorType
 from ...memory import PAGE_SIZE, PreparedBatch
-from ...nn import Tensor
+from ...nn import Operation, Tensor
+from ...nn.attention import attend, write_cache
 from ..graph.builder import Fill, GraphBuilder
 from ..graph.lowering import Rule
 
@@ -64,8 +65,8 @@ class AttentionBackend(abc.ABC):
         self.key_type, self.value_type, self.windowed = key_type, value_type, windowed
 
     @property
-    def rules(self) -> dict[str, Rule]:
-        return {"remember": self.remember, "attend": self.attend}
+    def rules(self) -> dict[Operation, Rule]:
+        return {write_cache: self.remember, attend: self.attend}
 
     def bytes_per_token(self, layer: nn.Attention) -> int:
         keys = self.key_type.nbytes((layer.kv_heads, layer.head_size))

@@ -13,6 +13,7 @@ from ...ggml.library import Handle
 from ...ggml.types import F16, F32, I32, I64, TensorType
 from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Tensor
+from ...nn.rope import rotation
 from ..graph.builder import GraphBuilder
 from .base import BLOCK, BLOCK_PAGES, AttentionBackend, Bytes, Rows, hadamard, whole_blocks
 
@@ -59,7 +60,7 @@ class MaskedAttention(AttentionBackend):
         tokens, heads, size = node.shape
         cells = self.input(g, "cells", I64, (tokens,), PreparedBatch.cells)
         # CUDA and Vulkan fuse a rotation with this write only if there is a view between them.
-        flatten = g.view if node.op == "rope" and g.is_dense(rows) else g.reshape
+        flatten = g.view if node.op is rotation and g.is_dense(rows) else g.reshape
         return g.op("set_rows", pool, flatten(rows, (tokens, heads * size)), cells)
 
     def _queries(self, g: GraphBuilder, node: Tensor, q: Handle) -> Handle:
@@ -98,7 +99,7 @@ class FlashAttention(MaskedAttention):
             mask=self._mask(g, layer, node.shape[0]),
             scale=layer.scale,
             soft_cap=layer.soft_cap,
-            sinks=sinks and g.stored(sinks),
+            sinks=sinks and g.stored(sinks.weight),
             alibi=layer.alibi,
         )
         shape = node.shape[0], layer.heads, layer.value_size
@@ -136,7 +137,7 @@ class PlainAttention(MaskedAttention):
         if layer.bias:
             scores = g.op("add", g.op("scale", scores, scale), self._bias(g, layer.bias, tokens))
             scale = 1
-        mask, sinks = self._mask(g, layer, tokens), sinks and g.stored(sinks)
+        mask, sinks = self._mask(g, layer, tokens), sinks and g.stored(sinks.weight)
         weights = g.softmax(scores, mask, scale=scale, sinks=sinks, alibi=layer.alibi)
 
         blocks = cells // BLOCK

@@ -11,7 +11,8 @@ from ...ggml.library import Handle
 from ...ggml.types import I8, I32, TensorType
 from ...hookspecs.kernels import Heads, PagedAttention, Pages
 from ...memory import PAGE_SIZE, PreparedBatch
-from ...nn import Tensor
+from ...nn import Operation, Tensor
+from ...nn.rope import rotation
 from ..graph import lowering
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Deferred, Rule, settle, takes_deferred
@@ -29,8 +30,8 @@ class PagedAttentionBackend(AttentionBackend):
         self.kernels = kernels
 
     @property
-    def rules(self) -> dict[str, Rule]:
-        return {**super().rules, "rope": lowering.deferring(lowering.RULES["rope"])}
+    def rules(self) -> dict[Operation, Rule]:
+        return {**super().rules, rotation: lowering.deferring(lowering.RULES[rotation])}
 
     def pools(self, layer: nn.Attention, cells: int) -> list[tuple[TensorType, Shape]]:
         return [(I8, (cells // PAGE_SIZE, PAGE_SIZE * self.bytes_per_token(layer)))]
@@ -63,7 +64,7 @@ class PagedAttentionBackend(AttentionBackend):
             layer = copy.copy(layer)
             layer.causal = False
         return self.kernels.attend(
-            g, layer, pages, _heads(g, q), sinks and g.stored(sinks), *cached
+            g, layer, pages, _heads(g, q), sinks and g.stored(sinks.weight), *cached
         )
 
     def _pages(self, g: GraphBuilder, layer: nn.Attention, tokens: int) -> Pages:
@@ -79,7 +80,7 @@ class PagedAttentionBackend(AttentionBackend):
 
 
 def _heads(g: GraphBuilder, x: Any) -> Heads:
-    if not (isinstance(x, Deferred) and x.node.op == "rope"):
+    if not (isinstance(x, Deferred) and x.node.op is rotation):
         return Heads(node=settle(x))
     rope, (node, positions) = x.node.subject, x.inputs
     if rope not in g.shared:

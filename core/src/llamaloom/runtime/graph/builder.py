@@ -32,7 +32,6 @@ class GraphBuilder(Arena):
 
     def __init__(
         self,
-        capacity: int,
         *,
         stored: Mapping[object, Handle],
         extents: Mapping[object, int] | None = None,
@@ -45,7 +44,7 @@ class GraphBuilder(Arena):
         spatial: bool = False,
         looks_ahead: bool = False,
     ) -> None:
-        super().__init__(capacity + len(stored))
+        super().__init__()
         self.extents = extents or {}
         """How many KV cells each attention backend can read. See `AttentionBackend.extent`."""
         self.on_gpus = on_gpus

@@ -12,6 +12,8 @@ from ...ggml.library import Handle
 from ...ggml.types import I32
 from ...ggml.workspace import Work
 from ...memory import PreparedBatch
+from ...nn.attention import attend, write_cache
+from ...nn.recurrent import recurrence
 from ..attention.base import Rows
 from ..definition import ModelDefinition
 from ..ops import imatrix, recurrent, residual
@@ -24,9 +26,6 @@ from .tracing import trace
 
 MOVES = 8
 """The pages that one run of the moving graph copies, all at once."""
-# No rule makes more ggml tensors than this for one operation, one layer of a projection, or one
-# rectangle of a recurrent layer.
-_MAX_TENSORS_PER_OPERATION = 24
 
 
 class GraphKey(NamedTuple):
@@ -84,11 +83,11 @@ class GraphCompiler:
         self._plan, self._stored, self._width = plan, stored, plan.model.config.width
         self._attentions = list(dict.fromkeys(plan.kv_cache.attentions.values()))
         self._rules = RULES | recurrent.RULES | residual.rules(self._directions)
-        self._rules["sum_activations"] = imatrix.rule
+        self._rules[imatrix.sum_activations] = imatrix.rule
         for attention in self._attentions:
             self._rules |= attention.rules
         if len(self._attentions) > 1:
-            self._rules |= {op: self._by_layer(op) for op in ("remember", "attend")}
+            self._rules |= {op: self._by_layer(op) for op in (write_cache, attend)}
         if plan.weights.products:
             self._rules |= FusedMatmul(plan.weights.products, plan.weights.all_placements).rules
 
@@ -141,9 +140,7 @@ class GraphCompiler:
         for index in shape.adapters:
             for weight, term in self._adapters[index].terms.items():
                 terms.setdefault(weight, []).append(term)
-        parts = len(traced.operations) + len(traced.stores) * len(shape.rectangles)
         graph = GraphBuilder(
-            _MAX_TENSORS_PER_OPERATION * (parts + len(self._stored)),
             stored=self._stored,
             extents=dict(zip(self._attentions, shape.extents, strict=True)),
             threads=plan.threads.decode if shape.tokens == 1 else plan.threads.prefill,
@@ -163,7 +160,7 @@ class GraphCompiler:
         size = graph.count + 2 * len(self._stored)
         # In forward-pass order, so that imatrix sums keep no activation alive.
         roots = {store.serial: values[store] for store in traced.stores}
-        roots |= {node.subject.serial: values[node][1:] for node in traced.activation_sums}
+        roots |= {node.subject[0].serial: values[node][1:] for node in traced.activation_sums}
         activation_sums = [values[node] for node in traced.activation_sums]
         outputs = results + [tensor for nodes in activation_sums for tensor in nodes[1:]]
         ordered = [tensor for serial in sorted(roots) for tensor in roots[serial]]
@@ -179,7 +176,7 @@ class GraphCompiler:
         ]
         if not layers:
             return None
-        graph = GraphBuilder(_MAX_TENSORS_PER_OPERATION * len(layers), stored=self._stored)
+        graph = GraphBuilder(stored=self._stored)
         writes, pins = [], []
         for layer in layers:
             attention = plan.kv_cache.attentions[layer]
@@ -230,21 +227,19 @@ class GraphCompiler:
         """Pin nodes to their KV cache's device, or ggml might copy the whole cache elsewhere."""
         cpu, pins = self._plan.cpu, dict[Handle, Device]()
         for node, span in spans.items():
-            if node.op == "attend" or node.op in recurrent.STEPS:
+            if node.op in (attend, recurrence):
                 device = self._plan.kv_cache.devices[subjects(node)[0]]  # type: ignore[index]
                 pins |= {t: device if device.runs(t) else cpu for t in graph.computed(span)}
         return list((pins | dict.fromkeys(graph.customs, cpu)).items())
 
-    def _by_layer(self, op: str) -> Rule:
+    def _by_layer(self, op: nn.Operation) -> Rule:
         rules = {
             layer: attention.rules[op]
             for layer, attention in self._plan.kv_cache.attentions.items()
         }
 
         def rule(g: GraphBuilder, node: nn.Tensor, *inputs: Any) -> Any:
-            return apply(
-                rules[node.subject[0] if op == "attend" else node.subject], g, node, inputs
-            )
+            return apply(rules[node.arguments[2]], g, node, inputs)  # Its layer's.
 
         return takes_deferred(rule)
 

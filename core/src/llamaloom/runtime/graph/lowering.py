@@ -1,4 +1,8 @@
-"""Lowers each `nn` operation to ggml's operations: the plain path, which every device runs."""
+"""Lowers a traced forward pass to ggml's operations: the plain path, which every device runs.
+
+An operation is lowered as it was declared, unless the runtime has a rule for it. The rules here
+are for those that need what only the runtime knows: the batch, LoRA terms or the kind of device.
+"""
 
 import functools
 import math
@@ -12,17 +16,18 @@ from ... import nn
 from ...ggml.arena import Shape
 from ...ggml.library import Handle
 from ...ggml.types import F32, I32
-from ...nn import Tensor
+from ...nn import Operation, Tensor, attention, experts, functions, layers, rope
+from ...nn.tensor import ForwardError
 from ..ops.rope import rotate
-from .builder import GraphBuilder
+from .builder import Fill, GraphBuilder
+from .expansion import PRIMITIVES, expand
+from .tracing import select
 
 Rule = Callable[..., Any]
 """A lowering rule: a function of the graph, an operation, and its lowered inputs."""
 _Rule = TypeVar("_Rule", bound=Rule)
 _MAX_ADDED_EXPERTS = 32
 _TINY = 1e-20
-_GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
-_GATES |= {"clamped": "swiglu_oai"}
 
 
 @dataclass
@@ -59,17 +64,27 @@ def apply(rule: Rule, g: GraphBuilder, node: Tensor, inputs: Iterable[Any]) -> A
 def lower(
     g: GraphBuilder,
     operations: Iterable[Tensor],
-    rules: Mapping[str, Rule],
+    rules: Mapping[Operation, Rule],
     spans: dict[Tensor, range] | None = None,
 ) -> dict[Tensor, Any]:
     """Lower each operation, some to `Deferred`. `spans` receives their ggml tensors' indices."""
     values: dict[Tensor, Any] = {}
     for node in operations:
         start = 0 if spans is None else g.count
-        values[node] = apply(rules[node.op], g, node, [values[x] for x in node.inputs])
+        rule = rules.get(node.op, declared)
+        values[node] = apply(rule, g, node, [values[x] for x in node.inputs])
         if spans is not None:
             spans[node] = range(start, g.count)
     return values
+
+
+def declared(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
+    """The rule that follows the operation's own lowering."""
+    if node.op.lowering is None:
+        raise ForwardError(f"The operation {node.op.name} has no lowering in this kind of model.")
+    return expand(node.op.name, [node], node.inputs).build(
+        g, zip(node.inputs, inputs, strict=True)
+    )[0]
 
 
 def _product(
@@ -92,13 +107,15 @@ def rescaled(g: GraphBuilder, scale: nn.Weight | None, product: Handle, *chosen:
     """A product times its layer's `weight_scale`, if it has one. For experts, give `chosen`."""
     if scale is None:
         return product
-    return g.op("mul", product, _of_experts(g, scale, *chosen) if chosen else g.stored(scale))
+    return g.op(
+        "mul", product, _of_experts(g, g.stored(scale), *chosen) if chosen else g.stored(scale)
+    )
 
 
-def _of_experts(g: GraphBuilder, scales: nn.Weight, chosen: Handle) -> Handle:
+def _of_experts(g: GraphBuilder, scales: Handle, chosen: Handle) -> Handle:
     """The scale of each chosen expert, as (tokens, used, 1)."""
     tokens, used = chosen.ne[1], chosen.ne[0]
-    table = g.reshape(g.stored(scales), (*scales.shape, 1))
+    table = g.reshape(scales, (scales.ne[0], 1))
     picked = g.op("get_rows", table, g.reshape(chosen, (tokens * used,)))
     return g.reshape(picked, (tokens, used, 1))
 
@@ -197,59 +214,32 @@ def _blend(g: GraphBuilder, node: Tensor, each: Handle, shares: Handle) -> Handl
     return g.reshape(g.op("repeat_back", weighted, g.tensor(F32, (tokens, 1, width))), node.shape)
 
 
-def _rms_norm(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    norm: nn.RMSNorm = node.subject
-    return g.op("mul", g.op("rms_norm", x, norm.epsilon), g.stored(norm.weight))
-
-
-def _unit_length(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    # ggml's own l2_norm takes epsilon as a least length, which is not the same for short vectors.
-    width = node.shape[-1]
-    return g.op("scale", g.op("rms_norm", x, node.subject / width), width**-0.5)
-
-
-def _slice(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    *outer, width = node.inputs[0].shape
-    part = g.view(x, (math.prod(outer), node.shape[-1]), (width,), offset=node.subject)
-    return g.reshape(part, node.shape)
-
-
 def _by_head(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     product = _product(g, "mul_mat", node.subject, g.op("cont", g.swap_outer(x)))
     return g.reshape(g.swap_outer(product), node.shape)
 
 
-def _repeat(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    tokens, heads, size = node.inputs[0].shape
-    apart = g.reshape(x, (tokens, heads, 1, size))
-    return g.reshape(
-        g.op("repeat_4d", apart, size, node.shape[1] // heads, heads, tokens), node.shape
-    )
-
-
 def _by_position(g: GraphBuilder, node: Tensor) -> Handle:
+    _, function = node.subject
+
     def fill(step: Any) -> Any:
-        return np.ascontiguousarray(node.subject(np.asarray(step.positions)), np.float32)
+        return np.ascontiguousarray(function(np.asarray(step.positions)), np.float32)
 
-    return g.step_input(f"by position {hash(node.subject)}", F32, node.shape, fill)
+    return g.step_input(f"by position {hash(function)}", F32, node.shape, fill)
 
 
-def _text_mean(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
+def _text_shares(g: GraphBuilder, node: Tensor) -> Handle:
     def fill(step: Any) -> Any:
-        shares = np.zeros((node.shape[0],) * 2, np.float32)
+        shares = np.zeros(node.shape, np.float32)
         for member in step.members:
             shares[np.ix_(member.rows, member.rows)] = 1 / len(member.rows)
         return shares
 
-    shares = g.step_input("means", F32, (node.shape[0],) * 2, fill)
-    return g.product_in_f32(g.op("cont", g.op("transpose", x)), shares)
+    return g.step_input("means", F32, node.shape, fill)
 
 
-def _tap(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    """One term of a centered convolution: each token's neighbour times a column of the weight."""
-    (weight, tap), tokens = node.subject, node.shape[0]
-    width, size = weight.shape
-    offset = tap - size // 2
+def _shift(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
+    offset, tokens = node.subject, node.shape[0]
 
     def neighbours(step: Any) -> Any:
         """The row of each token's neighbour, or -1 where its text ends before that."""
@@ -271,8 +261,7 @@ def _tap(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     if offset:
         x = g.op("get_rows", x, g.step_input(f"rows at {offset}", I32, (tokens,), sources))
         x = g.op("mul", x, g.step_input(f"present at {offset}", F32, (tokens, 1), present))
-    columns = g.op("cont", g.op("transpose", g.stored(weight)))
-    return g.op("mul", x, g.view(columns, (width,), offset=tap * width))
+    return x
 
 
 def _select(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
@@ -281,45 +270,33 @@ def _select(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     return g.reshape(g.op("get_rows", flat, rows), node.shape)
 
 
-RULES: dict[str, Rule] = {
-    "tokens": lambda g, node: g.step_input("tokens", I32, node.shape, lambda s: s.tokens),
-    "positions": lambda g, node: g.step_input("positions", I32, node.shape, lambda s: s.times()),
-    "segments": lambda g, node: g.step_input("segments", I32, node.shape, lambda s: s.segments),
-    "embed": _embed,
-    "add": lambda g, node, a, b: g.op("add", a, b),
-    "multiply": lambda g, node, a, b: g.op("mul", a, b),
-    "add_weight": lambda g, node, x: g.op("add", x, g.stored(node.subject)),
-    "multiply_weight": lambda g, node, x: g.op("mul", x, g.stored(node.subject)),
-    "each": lambda g, node, x: g.op(node.subject, x),
-    "gelu": lambda g, node, x: g.op("gelu_erf", x),
-    "standardize": lambda g, node, x: g.op("norm", x, node.subject),
-    "unit_length": _unit_length,
-    "slice": _slice,
-    "scale": lambda g, node, x: g.op("scale", x, node.subject),
-    "reshape": lambda g, node, x: g.reshape(x, node.shape),
-    "project": lambda g, node, x: [linear(g, layer, x) for layer in node.subject],
-    "part": lambda g, node, parts: parts[node.subject],
-    "gate": _gate,
-    "choose": _choose,
-    "expert_gate": _expert_gate,
-    "experts": lambda g, node, x, chosen: expert_product(g, node, node.subject, x, chosen),
-    "expert_bias": lambda g, node, x, chosen: g.op("add_id", x, g.stored(node.subject), chosen),
-    "expert_scales": lambda g, node, chosen: _of_experts(g, node.subject, chosen),
-    "best_groups": _best_groups,
-    "pick": _pick,
-    "blend": _blend,
-    "glu": lambda g, node, a, b: g.op(_GATES[node.subject[0]], a, b, *node.subject[1:]),
-    "join": lambda g, node, a, b: g.op("concat", a, b, 0),
-    "normalize": lambda g, node, x: g.op("rms_norm", x, node.subject),
-    "by_head": _by_head,
-    "repeat": _repeat,
-    "by_position": _by_position,
-    "text_mean": _text_mean,
-    "tap": _tap,
-    "recall": lambda g, node: g.stored(node.subject),
-    "rms_norm": _rms_norm,
-    "rope": lambda g, node, x, positions: rotate(
+def _ids(fill: Fill) -> Rule:
+    return lambda g, node: g.step_input(node.op.name, I32, node.shape, fill)
+
+
+RULES: dict[Operation, Rule] = PRIMITIVES | {
+    functions.token_ids: _ids(lambda step: step.tokens),
+    functions.position_ids: _ids(lambda step: step.times()),
+    functions.segment_ids: _ids(lambda step: step.segments),
+    functions.of_positions: _by_position,
+    functions.text_shares: _text_shares,
+    layers.embed: _embed,
+    layers.projection: lambda g, node, x: [linear(g, layer, x) for layer in node.subject],
+    layers.projection_part: lambda g, node, parts: parts[node.subject],
+    layers.gate_product: _gate,
+    layers.head_product: _by_head,
+    layers.shift: _shift,
+    experts.top_k: _choose,
+    experts.gate_product: _expert_gate,
+    experts.product: lambda g, node, x, chosen: expert_product(g, node, node.subject, x, chosen),
+    experts.add_bias: lambda g, node, *inputs: g.op("add_id", *inputs),
+    experts.scales: lambda g, node, chosen, scales: _of_experts(g, scales, chosen),
+    experts.mask_groups: _best_groups,
+    experts.gather: _pick,
+    experts.weighted_sum: _blend,
+    attention.read_cache: lambda g, node: g.stored(node.arguments[0]),
+    rope.rotation: lambda g, node, x, positions: rotate(
         g, node.subject, x, positions, interleaved=node.subject.interleaved
     ),
-    "select": _select,
+    select: _select,
 }

@@ -1,24 +1,20 @@
 """Traces a model's forward pass for one batch shape, without the work that no output needs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ... import nn
 from ...errors import LlamaloomError, PluginError
-from ...nn import Tensor
+from ...nn import Operation, Tensor, attention, functions, layers
 from ...nn.module import calls
 from ...nn.tensor import ForwardError
 from ..ops.imatrix import activation_sums_for
+from .expansion import ancestors
 
-# Each row of their result depends on the same row of their inputs, and on no other.
-_ROW_WISE = {"add", "multiply", "scale", "reshape", "project", "part", "gate", "rms_norm"}
-_ROW_WISE |= {"choose", "expert_gate", "experts", "blend", "add_weight", "multiply_weight"}
-_ROW_WISE |= {"each", "gelu", "standardize", "unit_length", "slice", "glu", "join", "normalize"}
-_ROW_WISE |= {"expert_bias", "expert_scales", "best_groups", "pick", "by_head", "repeat"}
-_ROW_WISE |= {"steer"}
-_STORES = {"remember", "convolve", "delta_rule", "scan"}
+select = Operation("select", lambda x, rows: (rows, *x.shape[1:]))
+"""The rows of the tokens whose outputs are wanted."""
 _RESULTS = {"logits", "embeddings", "scores"}
 
 
@@ -60,12 +56,13 @@ def trace_signature(model: nn.Model) -> ModelSignature:
     named, operations = _forward(model, 2, modules=True)
     limits: dict[str, int] = {}
     for tensor in operations:
-        if tensor.op == "embed":
-            numbers, rows = tensor.inputs[0].op, tensor.subject.weight.shape[0]
+        if tensor.op is layers.embed:
+            numbers, rows = tensor.inputs[0].op.name, tensor.subject.weight.shape[0]
             limits[numbers] = min(rows, limits.get(numbers, rows))
     counts = Counter(tensor.op for tensor in operations)
     shapes = {name: tensor.shape[1:] for name, tensor in named.items()}
-    return ModelSignature(shapes, limits, counts["attend"] > counts["remember"] + counts["recall"])
+    caches = counts[attention.write_cache] + counts[attention.read_cache]
+    return ModelSignature(shapes, limits, counts[attention.attend] > caches)
 
 
 def trace(
@@ -74,9 +71,9 @@ def trace(
     """Trace the named results. With no names, trace an encoder-decoder's encoder."""
     if not names:
         operations = ancestors(_run(model, model.encode, tokens))
-        return Trace(operations, [tensor for tensor in operations if tensor.op in _STORES], [])
+        return Trace(operations, [tensor for tensor in operations if tensor.op.stores], [])
     named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
-    stores = [tensor for tensor in operations if tensor.op in _STORES]
+    stores = [tensor for tensor in operations if tensor.op.stores]
     results = [named[name] for name in names] if outputs else []
     if 0 < outputs < tokens:
         results = _narrow(results, outputs)
@@ -105,13 +102,14 @@ def _forward(
             f"The forward pass of {_family(model)} gave {result!r}, not logits of {expected}."
         )
     operations = ancestors(named.values())
-    if projections := [tensor for tensor in operations if tensor.op == "project"]:
+    if projections := [tensor for tensor in operations if tensor.op is layers.projection]:
         named.setdefault("embeddings", projections[-1].inputs[0])
     return (_by_path(model, noted) if modules else {}) | named, operations
 
 
 def _run(model: nn.Model, forward: Callable[[nn.Inputs], Any], tokens: int) -> Any:
-    inputs = nn.Inputs(*(Tensor(op, (), (tokens,)) for op in ("tokens", "positions", "segments")))
+    ids = functions.token_ids, functions.position_ids, functions.segment_ids
+    inputs = nn.Inputs(*(op(tokens) for op in ids))
     try:
         return forward(inputs)
     except LlamaloomError:
@@ -128,40 +126,31 @@ def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str
     paths = {module: path.removesuffix(".") for path, module in model.modules() if not module.flat}
     results: dict[str, set[Tensor]] = {}
     for module, result in noted:
-        if isinstance(result, Tensor) and paths.get(module):
+        if isinstance(result, Tensor) and not result.is_constant and paths.get(module):
             results.setdefault(paths[module], set()).add(result)
     return {path: tensors.pop() for path, tensors in results.items() if len(tensors) == 1}
 
 
-def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
-    found = set(roots)
-    waiting = list(found)
-    while waiting:
-        for source in waiting.pop().inputs:
-            if source not in found:
-                found.add(source)
-                waiting.append(source)
-    return sorted(found, key=lambda tensor: tensor.serial)
-
-
 def _narrow(results: list[Tensor], rows: int) -> list[Tensor]:
     """Recompute all that follows the last mixing of tokens, on the output rows alone."""
-    operations = ancestors(results)
-    last_mixing = max(i for i, tensor in enumerate(operations) if tensor.op not in _ROW_WISE)
+    operations = [tensor for tensor in ancestors(results) if not tensor.is_constant]
+    last_mixing = max(i for i, tensor in enumerate(operations) if not tensor.op.row_wise)
     narrowed: dict[Tensor, Tensor] = {}
 
-    def narrow(tensor: Tensor) -> Tensor:
+    def narrow(tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.is_constant:
+            return tensor
         if tensor not in narrowed:
             # A projection is not a value: its parts are. A norm must stay next to the product that
             # may fuse it, or its rounding would depend on which rows are wanted.
-            if tensor.op in ("project", "rms_norm"):
+            if tensor.op in (layers.projection, layers.weighted_rms_norm):
                 return redo(tensor)
-            narrowed[tensor] = Tensor("select", (tensor,), (rows, *tensor.shape[1:]))
+            narrowed[tensor] = select(tensor, rows)
         return narrowed[tensor]
 
     def redo(tensor: Tensor) -> Tensor:
-        inputs = tuple(map(narrow, tensor.inputs))
-        narrowed[tensor] = Tensor(tensor.op, inputs, (rows, *tensor.shape[1:]), tensor.subject)
+        arguments = tuple(map(narrow, tensor.arguments))
+        narrowed[tensor] = Tensor(tensor.op, arguments, (rows, *tensor.shape[1:]))
         return narrowed[tensor]
 
     for tensor in operations[last_mixing + 1 :]:

@@ -8,10 +8,13 @@ from ... import nn
 from ...ggml.library import Handle
 from ...ggml.types import F32
 from ...hookspecs.kernels import Activations, Choices, Matrix, Products
-from ...nn import Tensor
+from ...nn import Operation, Tensor
+from ...nn import experts as expert_ops
+from ...nn.layers import embed, gate_product, projection, weighted_rms_norm
+from ...nn.tensor import add
 from ..graph import lowering
 from ..graph.builder import GraphBuilder
-from ..graph.lowering import RULES, Deferred, Rule, settle, takes_deferred
+from ..graph.lowering import RULES, Deferred, Rule, declared, settle, takes_deferred
 from ..loading.weights import Placement
 
 
@@ -24,26 +27,27 @@ class FusedMatmul:
         self._on_gpus = {weight for weight, p in placements.items() if p.device}
 
     @property
-    def rules(self) -> dict[str, Rule]:
+    def rules(self) -> dict[Operation, Rule]:
         return {
-            "embed": self._embed,
-            "rms_norm": self._rms_norm,
-            "project": self._project,
-            "gate": self._gate,
-            "add": self._add,
-            "gelu": self._gelu,
-            "experts": lambda g, node, *inputs: self._experts(g, node, node.subject, *inputs),
-            "expert_gate": self._expert_gate,
+            embed: self._embed,
+            weighted_rms_norm: self._rms_norm,
+            projection: self._project,
+            gate_product: self._gate,
+            add: self._add,
+            nn.gelu: self._gelu,
+            expert_ops.product: lambda g, node, *inputs: self._experts(
+                g, node, node.subject, *inputs
+            ),
+            expert_ops.gate_product: self._expert_gate,
         }
 
     def _rms_norm(self, g: GraphBuilder, node: Tensor, x: Handle) -> Any:
-        rule = RULES["rms_norm"]
         on_gpu = node.subject.weight in self._on_gpus
-        return (rule if on_gpu else lowering.deferring(rule))(g, node, x)
+        return (declared if on_gpu else lowering.deferring(declared))(g, node, x)
 
     def _embed(self, g: GraphBuilder, node: Tensor, tokens: Handle) -> Handle:
         if not (matrices := self._matrices(g, [node.subject])):
-            return RULES["embed"](g, node, tokens)
+            return RULES[embed](g, node, tokens)
         rows = self._products.get_rows(g, matrices[0], tokens, node.shape[0])
         return lowering.adapted_rows(g, node, g.op("cast", rows, F32.id), tokens)
 
@@ -58,20 +62,20 @@ class FusedMatmul:
     def _add(self, g: GraphBuilder, node: Tensor, a: Any, b: Any) -> Handle:
         for product, other in ((b, a), (a, b)):
             whole = node.inputs[0].shape == node.inputs[1].shape
-            if whole and isinstance(product, Deferred) and product.node.op == "project":
+            if whole and isinstance(product, Deferred) and product.node.op is projection:
                 x = _activations(g, product.inputs[0], node.shape[0])
                 matrices = self._adapted(g, product.node.subject, x)
                 return self._products.project(g, x, matrices, residual=settle(other))[0]
-        return RULES["add"](g, node, settle(a), settle(b))
+        return declared(g, node, settle(a), settle(b))
 
     @takes_deferred
     def _gelu(self, g: GraphBuilder, node: Tensor, x: Any) -> Handle:
-        if isinstance(x, Deferred) and x.node.op == "project":
+        if isinstance(x, Deferred) and x.node.op is projection:
             inputs = _activations(g, x.inputs[0], node.shape[0])
             fused = self._products.gelu(g, inputs, *self._adapted(g, x.node.subject, inputs))
             if fused is not None:
                 return fused
-        return RULES["gelu"](g, node, settle(x))
+        return declared(g, node, settle(x))
 
     @takes_deferred
     def _gate(self, g: GraphBuilder, node: Tensor, x: Any) -> Handle:
@@ -92,7 +96,7 @@ class FusedMatmul:
             if fused is not None:
                 return g.reshape(fused, node.shape)
         if not any(experts.weight in self._packed for experts in node.subject):
-            return RULES["expert_gate"](g, node, settle(x), chosen)
+            return RULES[expert_ops.gate_product](g, node, settle(x), chosen)
         both = (self._experts(g, node, experts, x, chosen) for experts in node.subject)
         return g.op("swiglu_split", *both)
 
@@ -172,7 +176,7 @@ class FusedMatmul:
 
 
 def _activations(g: GraphBuilder, x: Any, rows: int) -> Activations:
-    if isinstance(x, Deferred) and x.node.op == "rms_norm":
+    if isinstance(x, Deferred) and x.node.op is weighted_rms_norm:
         norm: nn.RMSNorm = x.node.subject
         weight = g.stored(norm.weight)
         return Activations(node=x.inputs[0], rows=rows, norm=weight, epsilon=norm.epsilon)

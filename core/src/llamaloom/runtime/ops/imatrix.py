@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from ...ggml import buffers
 from ...ggml.library import Handle
 from ...ggml.types import F32, I32
-from ...nn import Tensor
+from ...nn import Operation, Tensor
 from ..graph.builder import GraphBuilder
 
-_PRODUCTS = {"project", "gate", "by_head", "experts", "expert_gate"}
+sum_activations = Operation("sum_activations")
 
 
 class ActivationSums(NamedTuple):
@@ -39,16 +39,16 @@ class ActivationSumNodes(NamedTuple):
         buffers.read(self.sums, sums)
         buffers.read(self.counts, counts)
         return ActivationSums(
-            [layer.weight.name for layer in _layers(self.node.subject)], sums, counts
+            [layer.weight.name for layer in _layers(*self.node.subject)], sums, counts
         )
 
 
 def activation_sums_for(operations: Iterable[Tensor]) -> list[Tensor]:
-    """An imatrix operation for each matrix product, which is its subject."""
+    """An imatrix operation for each matrix product, which its subject lists."""
     return [
-        Tensor("sum_activations", node.inputs, (math.prod(shape[:-2]), shape[-1]), node)
+        Tensor(sum_activations, (*node.inputs, [node]), (math.prod(shape[:-2]), shape[-1]))
         for node in operations
-        if node.op in _PRODUCTS
+        if node.op.uses_matrices
         for shape in [_layers(node)[0].weight.shape]
     ]
 

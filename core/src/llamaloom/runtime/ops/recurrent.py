@@ -1,49 +1,58 @@
-"""Lowers recurrent layers to ggml's operations, which need sequences of equal length.
+"""Lowers recurrent layers, whose `advance` needs sequences of equal length.
 
-They run once for each such group (a rectangle), while other layers see the whole batch. Each
+It runs once for each such group (a rectangle), while other layers see the whole batch. Each
 reads its sequences' old states from the layer's pool, and writes the new ones to other rows.
 """
 
 import functools
 import math
-from collections.abc import Callable
-
-import numpy as np
 
 from ... import nn
 from ...ggml.library import Handle
 from ...ggml.types import I32
-from ...nn import Tensor
+from ...nn import Operation, Tensor
+from ...nn.recurrent import recurrence, recurrence_result
+from ...nn.tensor import ForwardError
 from ..graph.builder import GraphBuilder
+from ..graph.expansion import check_shape, expand, traced
 from ..graph.lowering import Rule
 
-_Advance = Callable[..., tuple[Handle, Handle]]
-"""From the graph, the layer, (sequences, tokens), old states and inputs to results and states."""
+_old_state = Operation("state", lambda shape: shape)
 
 
-def _by_rectangle(advance: _Advance) -> Rule:
-    def rule(g: GraphBuilder, node: Tensor, *inputs: Handle) -> list[Handle]:
-        """The result, and then the writes to the pool."""
-        pool = g.stored(node.subject)
-        results, writes = [], []
-        member = row = 0
-        for rectangle in g.rectangles:
-            sequences, tokens = rectangle
-            parts = [
-                g.view(x, (*rectangle, *given.shape[1:]), offset=row * math.prod(given.shape[1:]))
-                for x, given in zip(inputs, node.inputs, strict=True)
-            ]
-            old, new = (_rows(g, side, member, sequences) for side in ("old_states", "new_states"))
-            states = g.op("get_rows", pool, old)
-            result, states = advance(g, node.subject, rectangle, states, *parts)
-            results.append(g.reshape(result, (sequences * tokens, math.prod(node.shape[1:]))))
-            states = g.reshape(states, (sequences, node.subject.state_size))
-            writes.append(g.op("set_rows", pool, states, new))
-            member, row = member + sequences, row + sequences * tokens
-        whole = functools.reduce(lambda a, b: g.op("concat", a, b, 1), results)
-        return [g.reshape(whole, node.shape), *writes]
+def _recur(g: GraphBuilder, node: Tensor, *inputs: Handle) -> list[Handle]:
+    """The result, and then the writes to the pool."""
+    layer: nn.Recurrent = node.arguments[0]
+    name, pool = type(layer).__name__, g.stored(layer)
+    if g.shared.setdefault(layer, node) is not node:
+        raise ForwardError(f"A {name} has one state, so it can run only once in a forward pass.")
+    results, writes = [], []
+    member = row = 0
+    for sequences, tokens in g.rectangles:
+        state = _old_state((sequences, *layer.state_shape))
+        parts = [_rectangle(x, sequences, tokens, row) for x in node.inputs]
+        both = traced(name, layer.advance, state, *parts)
+        if not (isinstance(both, tuple) and len(both) == 2):
+            raise ForwardError(f"{name} gave {both!r:.80}, not a result and a state.")
+        result, new_state = both
+        check_shape(f"For its result, {name}", result, (sequences, tokens, *node.shape[1:]))
+        check_shape(f"For its state, {name}", new_state, state.shape)
 
-    return rule
+        old, new = (_rows(g, side, member, sequences) for side in ("old_states", "new_states"))
+        given = dict(zip(node.inputs, inputs, strict=True))
+        given[state] = g.reshape(g.op("get_rows", pool, old), state.shape)
+        rows, states = expand(name, [result, new_state], given).build(g, given.items())
+        results.append(g.reshape(rows, (sequences * tokens, math.prod(node.shape[1:]))))
+        writes.append(g.op("set_rows", pool, g.reshape(states, (sequences, layer.state_size)), new))
+        member, row = member + sequences, row + sequences * tokens
+    whole = functools.reduce(lambda a, b: g.op("concat", a, b, 1), results)
+    return [g.reshape(whole, node.shape), *writes]
+
+
+def _rectangle(x: Tensor, sequences: int, tokens: int, first_row: int) -> Tensor:
+    if x.is_constant:
+        return x
+    return nn.view(x, (sequences, tokens, *x.shape[1:]), (), first_row * math.prod(x.shape[1:]))
 
 
 def _rows(g: GraphBuilder, side: str, first: int, count: int) -> Handle:
@@ -52,46 +61,8 @@ def _rows(g: GraphBuilder, side: str, first: int, count: int) -> Handle:
     return g.step_input(f"{side} {first}", I32, (count,), lambda step: getattr(step, side)[part])
 
 
-def _convolve(
-    g: GraphBuilder, layer: nn.Convolution, rectangle: tuple[int, int], states: Handle, x: Handle
-) -> tuple[Handle, Handle]:
-    (sequences, tokens), (width, size) = rectangle, layer.weight.shape
-    past, length = (sequences, width, size - 1), size - 1 + tokens
-    series = g.op("concat", g.reshape(states, past), g.op("transpose", x), 0)
-    latest = g.view(series, past, (width * length, length), offset=tokens)
-    return g.op("ssm_conv", series, g.stored(layer.weight)), latest
+def _result(g: GraphBuilder, node: Tensor, parts: list[Handle]) -> Handle:
+    return parts[0]
 
 
-def _delta_rule(
-    g: GraphBuilder,
-    layer: nn.DeltaRule,
-    rectangle: tuple[int, int],
-    states: Handle,
-    *inputs: Handle,
-) -> tuple[Handle, Handle]:
-    (sequences, tokens), heads, size = rectangle, layer.heads, layer.head_size
-    gates = [g.reshape(gate, (*rectangle, heads, 1)) for gate in inputs[3:]]
-    states = g.reshape(states, (sequences, heads, size, size))
-    both = g.op("gated_delta_net", *inputs[:3], *gates, states, 1)
-    count = sequences * tokens * heads * size
-    return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
-
-
-def _scan(
-    g: GraphBuilder, layer: nn.Scan, rectangle: tuple[int, int], states: Handle, *inputs: Handle
-) -> tuple[Handle, Handle]:
-    (sequences, tokens), (x, step, b, c) = rectangle, inputs
-    order = np.arange(sequences, dtype=np.int32)
-    numbers = g.step_input(f"{sequences} in order", I32, (sequences,), lambda _: order)
-    states = g.reshape(states, (sequences, layer.heads, layer.head_size, layer.size))
-    both = g.scan(states, x, step, g.stored(layer.rates), b, c, numbers)
-    count = sequences * tokens * layer.heads * layer.head_size
-    return g.view(both, (count,)), g.view(both, (sequences, layer.state_size), offset=count)
-
-
-STEPS = {
-    "scan": _by_rectangle(_scan),
-    "convolve": _by_rectangle(_convolve),
-    "delta_rule": _by_rectangle(_delta_rule),
-}
-RULES: dict[str, Rule] = {**STEPS, "recurred": lambda g, node, parts: parts[0]}
+RULES: dict[Operation, Rule] = {recurrence: _recur, recurrence_result: _result}

@@ -15,13 +15,15 @@ from ...ggml.library import Handle
 from ...ggml.types import F32
 from ...memory import PreparedBatch
 from ...modelfile.directions import read_directions
-from ...nn import Tensor
+from ...nn import Operation, Tensor
 from ...nn.module import edits
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Rule
 
 Directions = NDArray[np.float32]
 """(layers, width): what is added to each block's output."""
+_STEER = Operation("steer", row_wise=True)
+_ENTER, _DEEPEN = Operation("enter"), Operation("deepen")
 
 
 def blocks_of(model: nn.Model, purpose: str) -> list[nn.Module]:
@@ -57,16 +59,16 @@ def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterat
     """Within this, tracing records the additions. `depth` is as in `GraphKey`."""
 
     def before(layer: int, x: Tensor) -> Tensor:
-        return _edit("enter", x, 0) if depth and not layer else x
+        return _edit(_ENTER, x, 0) if depth and not layer else x
 
     def after(layer: int, x: Tensor) -> Tensor:
-        x = _edit("deepen", x, layer + 1) if layer + 1 < depth else x
-        return _edit("steer", x, layer) if directions is not None and directions[layer].any() else x
+        x = _edit(_DEEPEN, x, layer + 1) if layer + 1 < depth else x
+        return _edit(_STEER, x, layer) if directions is not None and directions[layer].any() else x
 
-    def _edit(op: str, x: Any, layer: int) -> Tensor:
+    def _edit(op: Operation, x: Any, layer: int) -> Tensor:
         if not isinstance(x, Tensor) or x.shape[1:] != (model.config.width,):
             raise PluginError(f"A block takes or gives {x!r:.60}, to which nothing can be added.")
-        return Tensor(op, (x,), x.shape, layer)
+        return op(x, layer)
 
     blocks = blocks_of(model, "edits") if depth or directions is not None else []
     token = edits.set(
@@ -81,13 +83,13 @@ def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterat
         edits.reset(token)
 
 
-def rules(directions: Directions | None) -> dict[str, Rule]:
+def rules(directions: Directions | None) -> dict[Operation, Rule]:
     def steer(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
         assert directions is not None
         table, width = g.constant("directions", directions), node.shape[1]
         return g.op("add", x, g.view(table, (width,), offset=node.subject * width))
 
-    return {"steer": steer, "enter": _enter, "deepen": _deepen}
+    return {_STEER: steer, _ENTER: _enter, _DEEPEN: _deepen}
 
 
 def _enter(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:

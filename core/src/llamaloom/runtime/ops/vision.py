@@ -12,20 +12,15 @@ from ...ggml.types import F16, F32, I8, I32
 from ...hookspecs import Backend
 from ...hookspecs.kernels import Heads, PagedAttention, Pages
 from ...memory import PAGE_SIZE
-from ...nn import Tensor
+from ...nn import Operation, Tensor
+from ...nn.vision import pixel_input, take_rows
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Rule
 
-MAX_RUNS = 32
+_MAX_RUNS = 32
 """Unfused attention takes its queries in up to this many runs, so that the scores stay small."""
 _SCORES_PER_RUN = 1 << 25
 _HEAD_GRAIN = 16
-
-
-def _patches(g: GraphBuilder, node: Tensor, pixels: Handle) -> Handle:
-    (tokens, width), size = node.shape, node.inputs[0].shape[-1]
-    kernel = functools.reduce(functools.partial(g.op, "add"), map(g.stored, node.subject))
-    return g.product_in_f32(g.reshape(kernel, (width, size)), g.reshape(pixels, (tokens, size)))
 
 
 def _take(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
@@ -33,18 +28,9 @@ def _take(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     return g.reshape(g.op("get_rows", x, rows), node.shape)
 
 
-RULES: dict[str, Rule] = {
-    "pixels": lambda g, node: g.step_input("pixels", F32, node.shape, lambda pixels: pixels),
-    "constant": lambda g, node: g.step_input(
-        f"constant {node.serial}", F32, node.shape, lambda _: node.subject
-    ),
-    "table": lambda g, node: g.stored(node.subject),
-    "patches": _patches,
-    "transposed": lambda g, node, x: g.product_in_f32(
-        g.op("cont", g.op("transpose", g.stored(node.subject))), x
-    ),
-    "take": _take,
-    "stack": lambda g, node, a, b: g.op("concat", a, b, 1),
+RULES: dict[Operation, Rule] = {
+    pixel_input: lambda g, node: g.step_input("pixels", F32, node.shape, lambda pixels: pixels),
+    take_rows: _take,
 }
 
 
@@ -106,7 +92,7 @@ def _plain(g: GraphBuilder, node: Tensor, q: Handle, k: Handle, v: Handle) -> Ha
     shape = tokens, heads, size = node.inputs[0].shape
     q, k = g.reshape(q, shape), g.op("cont", g.swap_outer(k))
     v = g.op("cont", g.op("transpose", g.swap_outer(v)))
-    step = max(_SCORES_PER_RUN // (tokens * heads), math.ceil(tokens / MAX_RUNS))
+    step = max(_SCORES_PER_RUN // (tokens * heads), math.ceil(tokens / _MAX_RUNS))
     runs = []
     for first in range(0, tokens, step):
         count = min(step, tokens - first)

@@ -13,6 +13,10 @@ from ... import nn
 from ...errors import UnsupportedError
 from ...ggml.tensor_parallel import Cut
 from ...modelfile import ModelFile
+from ...nn.attention import attend
+from ...nn.layers import gate_product, projection, projection_part, weighted_rms_norm
+from ...nn.rope import rotation
+from ...nn.tensor import reshape_rows
 from ..graph.tracing import trace
 
 _INPUTS, _OUTPUTS = 0, 1  # A matrix's axes, as ggml counts them.
@@ -45,7 +49,7 @@ def cut_tensors(
         return file.tensors[layer.weight.name].type.block
 
     for node in traced.operations:
-        if node.op == "attend":
+        if node.op is attend:
             (layer, sinks), (q, cached) = node.subject, node.inputs
             sources = [_projection_of(x, readers) for x in (q, *cached.inputs)]
             after = _only_reader(node, readers)
@@ -60,7 +64,7 @@ def cut_tensors(
                 cut_outputs(before, sizes)
             cuts[after.weight.name] = Cut(_INPUTS, wide)
             cuts |= {f"{paths[layer]}{number}": Cut(0, narrow) for number in range(2)}
-        elif node.op == "gate" and (after := _only_reader(node, readers)):
+        elif node.op is gate_product and (after := _only_reader(node, readers)):
             sizes = _apportion(after.inputs, max(block(after), _MIN_RUN), shares, "MLP values")
             for before in node.subject:
                 cut_outputs(before, sizes)
@@ -75,10 +79,10 @@ def _projection_of(
 ) -> nn.Linear | None:
     """The projection that made a node, if all since was done head by head, for no other use."""
     while len(readers[node]) <= 1:
-        if node.op == "part":
+        if node.op is projection_part:
             layer: nn.Linear = node.inputs[0].subject[node.subject]
             return layer
-        if node.op not in ("rope", "reshape", "rms_norm") or len(node.shape) != 3:
+        if node.op not in (rotation, reshape_rows, weighted_rms_norm) or len(node.shape) != 3:
             break
         node = node.inputs[0]
     return None
@@ -86,7 +90,7 @@ def _projection_of(
 
 def _only_reader(node: nn.Tensor, readers: Mapping[nn.Tensor, list[nn.Tensor]]) -> nn.Linear | None:
     match readers[node]:
-        case [reader] if reader.op == "project" and len(reader.subject) == 1:
+        case [reader] if reader.op is projection and len(reader.subject) == 1:
             layer: nn.Linear = reader.subject[0]
             return layer
     return None

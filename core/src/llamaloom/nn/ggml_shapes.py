@@ -1,0 +1,70 @@
+"""The ggml functions that a lowering may call, each with a rule for the shape of its result.
+
+A rule takes the function's arguments, with a shape in numpy's order for each tensor. It gives
+None where ggml would fail an assertion, which ends the process.
+"""
+
+import math
+from collections.abc import Callable
+
+Shape = tuple[int, ...]
+
+
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    sizes = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, whole) for size, whole in sizes)
+
+
+def _concat(a: Shape, b: Shape, dimension: int) -> Shape | None:
+    axis = range(len(a))[::-1][dimension]  # ggml counts from the last axis.
+    fits = dimension >= 0 and a[:axis] == b[:axis] and a[axis + 1 :] == b[axis + 1 :]
+    return (*a[:axis], a[axis] + b[axis], *a[axis + 1 :]) if fits else None
+
+
+def _mul_mat(a: Shape, b: Shape) -> Shape | None:
+    fits = len(b) > 1 and a[-1] == b[-1] and broadcasts(a[:-2], b[:-2])
+    return (*b[:-1], a[-2]) if fits else None
+
+
+def _ssm_conv(series: Shape, kernel: Shape) -> Shape | None:
+    (sequences, width, length), (channels, size) = series, kernel
+    return (sequences, length - size + 1, width) if width == channels and length >= size else None
+
+
+def _ssm_scan(state: Shape, x: Shape, dt: Shape, a: Shape, b: Shape, c: Shape) -> Shape | None:
+    (sequences, tokens, heads, head_size), (groups, size) = x, b[2:]
+    fits = state == (sequences, heads, head_size, size) and dt == x[:3] and heads % groups == 0
+    fits = fits and b == c == (sequences, tokens, groups, size) and a in ((heads, size), (heads, 1))
+    return (math.prod(x) + math.prod(state),) if fits else None
+
+
+def _delta_net(q: Shape, k: Shape, v: Shape, g: Shape, beta: Shape, state: Shape) -> Shape | None:
+    sequences, tokens, heads, size = v
+    fits = q == k == (sequences, tokens, q[2], size) and heads % q[2] == 0
+    fits = fits and g == beta == (*v[:3], 1) and state == (sequences, heads, size, size)
+    return (sequences * (tokens + size), heads * size) if fits else None
+
+
+def _each(names: str, kinds: str, rule: Callable[..., Shape | None]) -> "dict[str, Signature]":
+    return dict.fromkeys(names.split(), (kinds, rule))
+
+
+Signature = tuple[str, Callable[..., Shape | None]]
+"""A letter for each argument (`t` for a tensor, `n` for a number), and the shape rule."""
+SIGNATURES: dict[str, Signature] = {
+    **_each("abs cos cumsum elu exp expm1 floor log sin soft_max sqrt step", "t", lambda x: x),
+    **_each("gelu gelu_erf relu sigmoid silu softplus tanh", "t", lambda x: x),
+    **_each("add sub mul div", "tt", lambda a, b: a if broadcasts(b, a) else None),
+    **_each("swiglu_split geglu_split geglu_erf_split", "tt", lambda a, b: a if a == b else None),
+    **_each("norm rms_norm", "tn", lambda x, epsilon: x if epsilon >= 0 else None),
+    **_each("scale fill", "tn", lambda x, value: x),
+    "scale_bias": ("tnn", lambda x, scale, bias: x),
+    "swiglu_oai": ("ttnn", lambda a, b, slope, limit: a if a == b else None),
+    "sum_rows": ("t", lambda x: (*x[:-1], 1)),
+    "transpose": ("t", lambda x: (*x[:-2], x[-1], x[-2])),
+    "concat": ("ttn", _concat),
+    "mul_mat": ("tt", _mul_mat),
+    "ssm_conv": ("tt", _ssm_conv),
+    "ssm_scan": ("tttttt", _ssm_scan),
+    "gated_delta_net": ("tttttt", _delta_net),
+}
