@@ -28,7 +28,8 @@ from llamaloom.server import app
 from llamaloom.server.registry import ModelRegistry
 
 RECORD = Path(__file__).with_name("recorded.txt")
-_MODULES = "errors hookspecs hookspecs.kernels hookspecs.templates llama_cpp nn testing tools"
+_MODULES = "errors llama_cpp nn testing tools"
+_MODULES += " hookspecs hookspecs.kernels hookspecs.schemas hookspecs.templates"
 _SPECIAL = [
     "__init__",
     "__call__",

@@ -279,8 +279,7 @@ class Engine:
         import asyncio
 
         work = await asyncio.to_thread(prepare)  # Tokenizing would hold up the loop.
-        async for _ in self._model.submit(work.requests):
-            pass
+        await self._model.arun(work.requests)
         return work.result()
 
     def _completions(

@@ -162,6 +162,10 @@ class LoadedModel:
         for _ in self.submit(requests):
             pass
 
+    async def arun(self, requests: Sequence[Request]) -> None:
+        async for _ in self.submit(requests):
+            pass
+
     def encode(
         self,
         text: str,

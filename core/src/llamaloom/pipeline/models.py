@@ -16,7 +16,7 @@ from ..api.params import CONSTRAINTS, RequestParams, Settings
 from ..config.chat import ChatOptions
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
-from ..engine.requests.base import Floats, Request
+from ..engine.requests.base import Floats
 from ..engine.requests.choice_scoring import ChoiceScoring
 from ..engine.requests.generation import Prompt
 from ..errors import InputError
@@ -65,7 +65,7 @@ class BoundModel:
             parted = model.pieces(prompt[-1:], special=True)[-1:].isspace()
             space = " " if not parted and (tokenizer.adds_space or not chatting) else ""
             spelled = [tokenizer.encode_exactly(space + choice) for choice in choices]
-        await self._run((scoring := ChoiceScoring(model, prompt, spelled)).requests)
+        await self._model.arun((scoring := ChoiceScoring(model, prompt, spelled)).requests)
         return [float(f"{probability:.6g}") for probability in scoring.probabilities()]
 
     async def embed(
@@ -74,14 +74,14 @@ class BoundModel:
         pooling = self._inputs.pooling()
         pooling = pooling if pooling in ("cls", "last") else "mean"  # One vector for the text.
         requests = self._inputs.embeddings([text], pooling, normalize=normalize, truncate=truncate)
-        await self._run(requests)
+        await self._model.arun(requests)
         return _short(requests[0].results[0])
 
     async def rerank(
         self, query: str, documents: Sequence[str], *, truncate: bool = False
     ) -> list[float]:
         requests = self._inputs.rankings(query, documents, truncate=truncate)
-        await self._run(requests)
+        await self._model.arun(requests)
         return _short(np.array([request.results[0][0] for request in requests], np.float32))
 
     @functools.cached_property
@@ -94,7 +94,7 @@ class BoundModel:
             # With the same seed for all, every record would make the same draws.
             digest = hashlib.sha256(json.dumps([seed, prompt.tokens]).encode()).digest()
             params = params.with_options(seed=int.from_bytes(digest[:7], "little") + (1 << 32))
-        await self._run(requests := self._inputs.generations([prompt], params))
+        await self._model.arun(requests := self._inputs.generations([prompt], params))
         answer, most = requests[0].completion, params.sampling.options.max_tokens
         if answer.finish_reason == "length":
             if len(answer.tokens) != most:
@@ -107,10 +107,6 @@ class BoundModel:
         if (choices := options.get("choices")) and answer.text not in choices:
             raise InputError(f"The answer stops within a choice, at {answer.text!r:.60}. See stop.")
         return answer.text
-
-    async def _run(self, requests: Sequence[Request]) -> None:
-        async for _ in self._model.submit(requests):
-            pass
 
 
 def _greedy_by_default(sampling: Settings, plugins: Plugins) -> Settings:

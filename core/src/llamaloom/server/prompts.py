@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..api.params import RequestParams, listed_images
+from ..api.params import RequestParams, Settings, listed_images
 from ..chat.images import take_images
 from ..engine.model import LoadedModel
 from ..engine.requests.generation import Prompt
 from ..errors import InputError
+from .fields import read_params
 from .http.context import RequestContext
 from .served_model import ServedModel
+
+_RENDERED = ("tools", "functions", "chat_template_kwargs")
 
 
 def split_prompts(given: Any) -> tuple[list[Any], bool]:
@@ -53,13 +56,14 @@ def prompt_text(model: LoadedModel, prompt: Prompt, *, special: bool) -> str:
 
 
 def read_chat(
-    ctx: RequestContext, served: ServedModel, messages: Sequence[Any], params: RequestParams
-) -> Prompt:
-    assert params.chat
+    ctx: RequestContext, served: ServedModel, messages: Sequence[Any], fields: Settings
+) -> tuple[Prompt, RequestParams]:
+    """A chat's prompt and parameters, from the messages and fields of a chat completion."""
     texts, _ = take_images(messages)  # Images have limits of their own.
-    ctx.check_text(served, (texts, params.chat.tools, params.chat.chat_template_kwargs))
+    ctx.check_text(served, (texts, [fields.get(name) for name in _RENDERED]))
+    params = read_params(served, fields, chat=True)
     messages = list(map(_with_refusals_as_text, messages))
-    return served.inputs.prompt(messages, params, ctx.server.media)
+    return served.inputs.prompt(messages, params, ctx.server.media), params
 
 
 def _with_refusals_as_text(message: dict[str, Any]) -> dict[str, Any]:

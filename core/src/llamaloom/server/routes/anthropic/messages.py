@@ -13,7 +13,7 @@ from ....engine.results import Chunk
 from ....errors import InputError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
-from ...fields import GenerationBody, read_params
+from ...fields import GenerationBody
 from ...generation import EVENTS, Answers, ResponseFormatter, answer
 from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
@@ -67,8 +67,7 @@ def _translate(
     chat = [{"role": "system", "content": _text(body.system, "system")}] if body.system else []
     for index, message in enumerate(body.messages):
         chat += _turns(message, f"messages[{index}]")
-    params = read_params(served, given, chat=True)
-    return prompts.read_chat(ctx, served, chat, params), params
+    return prompts.read_chat(ctx, served, chat, given)
 
 
 def _tool_options(body: MessagesBody) -> dict[str, Any]:

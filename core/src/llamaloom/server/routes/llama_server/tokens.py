@@ -73,9 +73,8 @@ async def apply_template(body: TemplateBody, ctx: ContextDependency) -> Response
 
     def respond() -> Response:
         given = {k: v for k, v in body.rest.items() if k not in fields.GenerationBody.model_fields}
-        params = fields.read_params(served, given, chat=True)
-        turn = prompts.read_chat(ctx, served, body.messages, params).reply
-        assert isinstance(turn, Turn)
-        return Json({"prompt": turn.render()})
+        prompt, _ = prompts.read_chat(ctx, served, body.messages, given)
+        assert isinstance(prompt.reply, Turn)
+        return Json({"prompt": prompt.reply.render()})
 
     return await ctx.prepare(respond)

@@ -65,8 +65,7 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
         raise unsupported("modalities", "Models here write only text")
 
     def prepare(served: ServedModel) -> ResponseFormatter:
-        params = read_params(served, body.rest, chat=True)
-        prompt = prompts.read_chat(ctx, served, body.messages, params)
+        prompt, params = prompts.read_chat(ctx, served, body.messages, body.rest)
         top = (body.top_logprobs or body.n_probs) if body.logprobs or body.top_logprobs else None
         answers = Answers(ctx, served, body, [prompt], params, n=body.n, logprobs=top)
         return _ChatFormatter(answers, body)
@@ -78,8 +77,7 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def count_chat_tokens(body: ChatBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, working=False)
-    params = await ctx.prepare(lambda: read_params(served, body.rest, chat=True))
-    prompt = await ctx.prepare(lambda: prompts.read_chat(ctx, served, body.messages, params))
+    prompt, _ = await ctx.prepare(lambda: prompts.read_chat(ctx, served, body.messages, body.rest))
     return Json({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 

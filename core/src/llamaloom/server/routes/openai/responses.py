@@ -16,7 +16,7 @@ from ....engine.results import Chunk, Completion, TokenLogprob
 from ....errors import ContextOverflowError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
-from ...fields import MAX_LOGPROBS, GenerationBody, read_params
+from ...fields import MAX_LOGPROBS, GenerationBody
 from ...generation import EVENTS, Answers, ResponseFormatter, answer
 from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
@@ -97,25 +97,24 @@ def _translate(
 
     They make room for the answer too, up to a quarter of the context.
     """
-    params = read_params(served, _options(body), chat=True)
-    chat = _messages(body)
+    chat, fields = _messages(body), _options(body)
     starts = [index for index, message in enumerate(chat) if message["role"] == "user"]
     if body.truncation == "disabled" or len(starts) < 2:
-        return prompts.read_chat(ctx, served, chat, params), params
+        return prompts.read_chat(ctx, served, chat, fields)
     room = served.context - min(body.max_output_tokens or served.context, served.context // 4)
 
-    def since(start: int) -> Prompt:
+    def since(start: int) -> tuple[Prompt, RequestParams]:
         kept = [one for one in chat[:start] if one["role"] in ("system", "developer")]
         messages = chat if start == starts[0] else kept + chat[start:]
-        return prompts.read_chat(ctx, served, messages, params)
+        return prompts.read_chat(ctx, served, messages, fields)
 
     def fits(start: int) -> bool:
         try:
-            return len(since(start).tokens) <= room
+            return len(since(start)[0].tokens) <= room
         except ContextOverflowError:
             return False
 
-    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]), params
+    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 
 def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
