@@ -43,15 +43,19 @@ class _Text(ctypes.Structure):
 
 
 def _ours(*, mmproj: str, image: str, threads: int) -> Encode:
-    from llamaloom.config.options import LoadOptions
+    from llamaloom.config.engine import EngineOptions
     from llamaloom.ggml.executor import AbortFlag
+    from llamaloom.modelfile import ModelFile
     from llamaloom.plugins import installed_plugins
+    from llamaloom.runtime.planning.devices import open_machine
+    from llamaloom.runtime.planning.vision_plan import plan_encoder
     from llamaloom.runtime.vision_runner import VisionRunner
 
-    options, pixels = LoadOptions(n_threads=threads), read_image(image)
-    projector = VisionRunner(
-        mmproj, installed_plugins(), options, abort_flag=AbortFlag(), offload=False
-    )
+    options, pixels = EngineOptions(n_threads=threads, n_gpu_layers=0), read_image(image)
+    plugins = installed_plugins()
+    with ModelFile(mmproj) as file:
+        planned = plan_encoder(file, plugins, open_machine(plugins, options), options)
+        projector = VisionRunner(file, planned, AbortFlag())
     return lambda index: projector.encode(pixels, index)
 
 

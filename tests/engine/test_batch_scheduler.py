@@ -12,8 +12,8 @@ from llamaloom.engine.batch_scheduler import BatchScheduler
 from llamaloom.engine.requests.base import Request, RequestGroup
 from llamaloom.engine.step_executor import StepExecutor
 from llamaloom.memory import PAGE_SIZE, PageTable, PreparedBatch
+from llamaloom.runtime.base_runner import Cancelled
 from llamaloom.runtime.planning.plan import CacheUnits, KVCachePlan, ModelTraits
-from llamaloom.runtime.runner import Cancelled
 
 
 def digest(tokens, start=0):

@@ -7,7 +7,7 @@ import pytest
 from llamaloom.engine import step_executor
 from llamaloom.engine.requests.base import RequestGroup
 from llamaloom.engine.scheduling import chunked_prefill
-from llamaloom.runtime.runner import Cancelled
+from llamaloom.runtime.base_runner import Cancelled
 from tests.engine.test_batch_scheduler import DigestRequest, FakeRunner, SteppedScheduler
 
 SECONDS_PER_TOKEN = 0.005

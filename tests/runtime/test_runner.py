@@ -7,8 +7,8 @@ import pytest
 
 from llamaloom.errors import ContextOverflowError, InputError, LlamaloomWarning
 from llamaloom.memory import Batch
+from llamaloom.runtime.base_runner import Cancelled
 from llamaloom.runtime.graph.compiler import GraphCompiler
-from llamaloom.runtime.runner import Cancelled
 from tests.checkpoints import relative_error
 from tests.models import PATHS, loaded, logits_of, random_tokens, run
 

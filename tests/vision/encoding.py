@@ -12,9 +12,12 @@ import numpy as np
 from PIL import Image
 
 from llamaloom import nn
-from llamaloom.config.options import LoadOptions
+from llamaloom.config.engine import EngineOptions
 from llamaloom.ggml.executor import AbortFlag
+from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
+from llamaloom.runtime.planning.devices import open_machine
+from llamaloom.runtime.planning.vision_plan import plan_encoder
 from llamaloom.runtime.vision_runner import VisionRunner
 from llamaloom.tools.commands.convert import convert
 from tests.vision.checkpoints import tiny_vision_checkpoint
@@ -58,12 +61,12 @@ def picture(width, height):
     return Image.blend(coarse, Image.fromarray(noise), 0.4)
 
 
-def opened(path, *, options=None, abort_flag=None, **settings):
-    options = LoadOptions(**{"n_threads": 1} | (options or {}))
-    projector = VisionRunner(
-        path, installed_plugins(), options, abort_flag=abort_flag or AbortFlag(), **settings
-    )
-    return contextlib.closing(projector)
+def opened(path, *, options=None, abort_flag=None, machine=None, **settings):
+    options = EngineOptions(**{"n_threads": 1} | (options or {}) | settings)
+    machine = machine or open_machine(installed_plugins(), options)
+    with ModelFile(path) as file:
+        planned = plan_encoder(file, installed_plugins(), machine, options)
+        return contextlib.closing(VisionRunner(file, planned, abort_flag or AbortFlag()))
 
 
 def encoded(projector, image):

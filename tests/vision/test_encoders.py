@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import shutil
 
@@ -20,9 +21,11 @@ from llamaloom.errors import (
 from llamaloom.ggml.executor import AbortFlag
 from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
+from llamaloom.runtime.base_runner import Cancelled
+from llamaloom.runtime.graph.vision_compiler import VisionCompiler
 from llamaloom.runtime.ops import vision
 from llamaloom.runtime.planning.devices import open_machine
-from llamaloom.runtime.runner import Cancelled
+from llamaloom.runtime.planning.memory_estimate import measure
 from llamaloom.tools.commands.convert import convert
 from tests.vision.checkpoints import FAMILIES, WIDTH, features
 from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
@@ -72,9 +75,12 @@ def test_embeddings_and_layouts_are_those_of_transformers(family):
     _, mmproj, model, processor = tiny(family)
     prompt = processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}])
     with opened(mmproj) as projector:
-        assert (projector.width, projector.depth) == (WIDTH, 3 if family == "qwen3vl" else 1)
-        assert projector.bidirectional == (family == "gemma3")
-        assert projector.spatial == (family == "qwen3vl")
+        assert (projector.encoder.config.output_width, projector.encoder.depth) == (
+            WIDTH,
+            3 if family == "qwen3vl" else 1,
+        )
+        assert projector.encoder.bidirectional == (family == "gemma3")
+        assert projector.encoder.spatial == (family == "qwen3vl")
         for size in SIZES:
             embeddings, text = features(model, processor, image := picture(*size))
             layout = "".join(
@@ -83,7 +89,7 @@ def test_embeddings_and_layouts_are_those_of_transformers(family):
                 else PADS.get(family, "<image>") * part.rows * part.columns
                 for part in projector.lay_out(*size)
             )
-            assert prompt.replace(projector.placeholders[0], layout) == text, size
+            assert prompt.replace(projector.encoder.placeholders[0], layout) == text, size
             assert distance(encoded(projector, image), embeddings) < CLOSE, size
 
 
@@ -106,16 +112,27 @@ def test_smaller_types_stay_near(family, quant, within, tmp_path):
 def test_encoders_run_on_a_gpu_that_the_model_has_open():
     with worker("--device", "CPU", "--mem", 500) as remote:
         options = {"rpc": remote.address}
-        with opened(tiny("llava").mmproj, options=options) as projector:
-            assert projector.device.name == "RPC0"
         machine = open_machine(installed_plugins(), LoadOptions(**options))
         for family in FAMILIES:
             with opened(tiny(family).mmproj, options=options, machine=machine) as projector:
-                assert projector.device.name == "RPC0"
+                assert projector.plan.devices[0].name == "RPC0"
                 assert distance(encoded(projector, IMAGE), expected(family)) < CLOSE
-        with opened(tiny("llava").mmproj, options=options, offload=False) as projector:
-            assert projector.device.is_cpu
+        with opened(tiny("llava").mmproj, machine=machine, mmproj_offload=False) as projector:
+            assert not projector.plan.uses_gpus
         machine.close()
+
+
+@each_family
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_estimated_memory_is_what_the_largest_tile_takes(family, kernels):
+    limit = {"image_max_tokens": 64} if family == "qwen3vl" else {}
+    with opened(tiny(family).mmproj, kernels=kernels, **limit) as projector:
+        sizes, _ = measure(projector.definition, projector.machine, projector.plan, VisionCompiler)
+        [estimated] = dataclasses.replace(projector.plan, compute_buffers=sizes).usage().values()
+        projector.encode(picture(600, 600), 0)
+        [allocated] = projector.allocated().values()
+    assert estimated.compute_buffers == allocated.compute_buffers > 0
+    assert estimated.weights == pytest.approx(allocated.weights, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -152,18 +169,18 @@ def test_limits_on_tokens_resize_as_transformers_does(least, most):
 
     limits = 64 * (least or min(4, most or 4)), 64 * (most or max(48, least))
     sizes = np.random.default_rng(0).integers(1, 200, (300, 2)).tolist()
-    with opened(tiny("qwen3vl").mmproj, min_tokens=least, max_tokens=most) as projector:
+    with opened(tiny("qwen3vl").mmproj, image_min_tokens=least, image_max_tokens=most) as projector:
         for width, height in [*sizes, (200, 1), (4000, 20)]:
             _, tile, _ = projector.lay_out(width, height)
             assert (8 * tile.rows, 8 * tile.columns) == smart_resize(height, width, 8, *limits)
-            assert tile.rows * tile.columns <= projector.most_tokens
+            assert tile.rows * tile.columns <= projector.encoder.most_tokens
 
 
 def test_what_cannot_be_honoured_is_refused():
     with pytest.raises(UnsupportedError, match="--image-max-tokens"):
-        opened(tiny("gemma3").mmproj, max_tokens=9)
+        opened(tiny("gemma3").mmproj, image_max_tokens=9)
     with pytest.raises(InputError, match="in this order"):
-        opened(tiny("qwen3vl").mmproj, min_tokens=10, max_tokens=9)
+        opened(tiny("qwen3vl").mmproj, image_min_tokens=10, image_max_tokens=9)
     with opened(tiny("llava").mmproj) as projector, pytest.raises(InputError, match="too narrow"):
         projector.lay_out(1, 201)
     with pytest.raises(InputError, match="closed"):
@@ -180,7 +197,7 @@ def test_the_identity_tells_weights_and_settings_apart(tmp_path):
         "qwen3vl", tmp_path / "b", change=lambda t: t | {"mm.2.bias": -t["mm.2.bias"]}
     )
     assert identity(path) == identity(shutil.copy(path, tmp_path / "a"))
-    assert len({identity(path), identity(other), identity(path, max_tokens=9)}) == 3
+    assert len({identity(path), identity(other), identity(path, image_max_tokens=9)}) == 3
 
 
 def test_the_brake_ends_a_tile_and_leaves_no_trace():
@@ -207,7 +224,10 @@ def test_a_legacy_llava_file_is_read(tmp_path):
     keys = {f"clip.{key}": None for key in [*absent, "vision.image_resize_algo"]}
     keys |= {"clip.vision.projection_dim": 768, "clip.has_llava_projector": True}
     with opened(rewritten("llava", tmp_path / "m", keys=keys, change=legacy)) as projector:
-        assert (projector.name, projector.width) == ("mlp", WIDTH)
+        assert (projector.encoder.projector_type, projector.encoder.config.output_width) == (
+            "mlp",
+            WIDTH,
+        )
         assert distance(encoded(projector, IMAGE), expected("llava")) < CLOSE
 
 
@@ -271,7 +291,7 @@ def test_the_language_model_converts_with_its_template_and_tokens(family, tmp_pa
 def test_the_command_writes_an_mmproj_file(tmp_path):
     assert main(["convert", str(tiny("gemma3").folder), "--mmproj", "-o", str(tmp_path)]) == 0
     with opened(tmp_path / "mmproj-gemma3-F16.gguf") as projector:
-        assert projector.name == "gemma3"
+        assert projector.encoder.projector_type == "gemma3"
     with pytest.raises(InputError, match="no vocabulary"):
         convert(tiny("gemma3").folder, tmp_path, mmproj=True, vocab_only=True)
 

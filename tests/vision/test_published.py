@@ -37,7 +37,7 @@ def test_llama_cpp_runs_our_files(family, built_peer, monkeypatch, tmp_path):
     image.save(tmp_path / "image.png")
     convert(folder, tmp_path / "model.gguf")
     with opened(mmproj) as projector:
-        ours, width = projector.encode(image, 0), projector.depth * WIDTH
+        ours, width = projector.encode(image, 0), projector.encoder.depth * WIDTH
     paths = {"library": peer_library(), "model": tmp_path / "model.gguf", "mmproj": mmproj}
     paths = {name: str(path) for name, path in (paths | {"image": tmp_path / "image.png"}).items()}
     settings = {"threads": 1, "flash": False, "width": width}

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 
 from ..errors import InputError, QueueFullError
-from ..runtime.runner import ModelRunner, closed
+from ..runtime.base_runner import closed
+from ..runtime.runner import ModelRunner
 from .batch_scheduler import BatchScheduler
 from .requests.base import Request, RequestGroup, forked
 from .speculative.speculator import Speculator

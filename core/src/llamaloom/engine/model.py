@@ -21,9 +21,10 @@ from ..modelfile import ModelFile
 from ..modelfile.damage import refuse_damage
 from ..modelfile.digest import WeightsDigest
 from ..plugins import Plugins, installed_plugins
+from ..runtime.base_runner import closed
 from ..runtime.planning.plan import ModelTraits
 from ..runtime.planning.scheduler import make_plan, make_tokenizer
-from ..runtime.runner import ModelRunner, check_tokens, closed
+from ..runtime.runner import ModelRunner, check_tokens
 from .decoding.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from .loop import EngineLoop
 from .lora import Scales, identity_with, select

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ..errors import ComputeError, InputError, UnsupportedError
 from ..memory import Batch, Prefix
-from ..runtime.runner import Cancelled, ModelRunner
+from ..runtime.base_runner import Cancelled
+from ..runtime.runner import ModelRunner
 from .batch_builder import make_batch
 from .batch_scheduler import BatchScheduler, SchedulerOutput
 from .kv_cache_manager import RunningSequence
@@ -110,9 +111,8 @@ class StepExecutor:
         if batch.outputs or not plan.uses_gpus:
             self._scheduler.chunk_size.measure(tokens, seconds)
         # Without its logits a token costs less, but a recurrent model has no other steps to go by.
-        if speculator and tokens - len(batch.outputs) <= (
-            FEW_TOKENS if plan.kv_cache.states else 0
-        ):
+        allowed = FEW_TOKENS if plan.kv_cache.states else 0
+        if speculator and tokens - len(batch.outputs) <= allowed:
             speculator.costs.note(tokens, seconds)
 
     def _attempt(

@@ -1,12 +1,9 @@
 """The model runner, which runs batches through a loaded model."""
 
 import functools
-import os
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import nn
-from ..errors import ComputeError, InputError, LlamaloomError, UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.devices import Device
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
@@ -22,37 +19,31 @@ from ..ggml.workspace import Workspace
 from ..memory import PAGE_SIZE, Batch, PageTable, PhysicalPageMap, PreparedBatch, SlidingWindowPool
 from ..modelfile import ModelFile
 from ..modelfile.write_guard import WriteGuard
-from ..remote.link import Link
 from .attention.base import BLOCK_PAGES
 from .attention.masked import MaskedAttention
 from .attention.paged import PagedAttentionBackend
+from .base_runner import Runner
 from .graph.cache import GraphCache
-from .graph.compiler import MOVES, CompiledGraph, GraphCompiler, PageMoves
+from .graph.compiler import MOVES, GraphCompiler, GraphKey, PageMoves
 from .kv_cache import KVCache
-from .loading.weights import Weights, reading
 from .ops.imatrix import ActivationSums
 from .planning.devices import Machine
-from .planning.plan import MemoryUsage
 from .planning.scheduler import PlannedModel
 
 _INTEGERS = (int, np.integer)
-_inherited: list[ExitStack] = []
+_MAX_GRAPHS = 32
 
 
-class Cancelled(LlamaloomError):
-    """A step was ended by the abort flag, and left its sequences unchanged."""
+class ModelRunner(Runner):
+    """Runs a language model's forward passes, and owns its KV cache and its `machine`.
 
-
-class ModelRunner:
-    """Runs forward passes, and owns the weights, the KV cache, the threads and the devices.
-
-    One thread may use it at a time. A runner `beside` another uses that one's threads.
+    A runner `beside` another uses that one's threads.
     """
 
     def __init__(
-        self, file: ModelFile, planned: PlannedModel, *, beside: "ModelRunner | None" = None
+        self, file: ModelFile, planned: PlannedModel, *, beside: Runner | None = None
     ) -> None:
-        self.definition, self.machine, self.plan = planned
+        super().__init__(planned)
         plan, cache = self.plan, self.plan.kv_cache
         self.scales = tuple(adapter.scale for adapter in self.definition.adapters)
         """The LoRA scales for a batch that gives none."""
@@ -73,17 +64,21 @@ class ModelRunner:
         )
         self.spreads_nan = any(isinstance(a, MaskedAttention) for a in cache.attentions.values())
         """Whether a NaN in one sequence's pages reaches the others. See `KVCache.scrub`."""
-        self._process = os.getpid() if plan.uses_gpus else None
         if plan.threads.numa:
             spread_over_numa_nodes(plan.cpu, plan.threads.numa)
-        with ExitStack() as resources:
-            resources.callback(self.machine.close)
-            self._load(file, resources, beside._executor if beside else None)
+        resources = ExitStack()
+        resources.callback(self.machine.close)
+        abort_flag = AbortFlag() if plan.tensor_parallel else self.abort_flag
+        with self._loading(file, resources, abort_flag, beside) as weights:
+            synchronize = functools.partial(_synchronize, self._executor, self.machine)
+            self.kv_cache = KVCache(
+                cache, self._page_map, self.pages.windows, resources, synchronize=synchronize
+            )
+            self._kv_cache_bytes = self.kv_cache.sizes
+            resources.callback(self._executor.wait)
+            self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | weights)
+            self._prepare_graphs()
             resources.push(self.companions)
-            self.machine.check()
-            self._release = weakref.finalize(self, free, resources.pop_all(), self._process)
-        # At exit a daemon thread may still be computing, and the system frees everything anyway.
-        self._release.atexit = False
 
     @property
     def batch_invariant(self) -> bool:
@@ -127,22 +122,9 @@ class ModelRunner:
         result = np.empty((len(batch.outputs), *self.plan.signature.shapes[name]), np.float32)
         return result, self._step(batch, (name,), [result], top=False, collect_imatrix=True)
 
-    def allocated(self) -> dict[Device, MemoryUsage]:
-        """The memory that the devices have allocated, to compare with the plan's `usage`."""
-        compute_buffers: Counter[Device] = Counter()
-        for workspace in self._graphs.single, self._graphs.batched, self._graphs.moving:
-            for device, size in workspace.sizes().items():
-                compute_buffers[device if device.has_memory else self.plan.cpu] += size
-        weights = sum((one.sizes for one in self._weights), Counter[Device | None]())
-        cached = self.kv_cache.sizes
-        return {
-            device: MemoryUsage(weights[None if device.is_cpu else device], cached[device], size)
-            for device, size in compute_buffers.items()
-        }
-
     def operations(self, *, single: bool) -> dict[Device, Counter[str]]:
         """Where the nodes of the last graph for one token, or for several, ran."""
-        workspace = self._graphs.single if single else self._graphs.batched
+        workspace = self._single if single else self._batched
         return workspace.operations(self._graphs.held[workspace].work)
 
     def check_usable(self) -> None:
@@ -155,32 +137,23 @@ class ModelRunner:
         self._release()
         self._graphs.clear()
 
-    def _load(self, file: ModelFile, resources: ExitStack, beside: Executor | None) -> None:
-        plan = self.plan
-        threads = max(plan.threads.decode, plan.threads.prefill)
-        abort_flag = AbortFlag() if self.plan.tensor_parallel else self.abort_flag
-        executor = Executor(plan.devices, abort_flag, threads=threads, beside=beside)
-        self._executor: Executor = resources.enter_context(closing(executor))
-        self._settle = functools.partial(_settle, executor, self.machine)
-        load = functools.partial(
-            Weights, products=plan.weights.products, threads=threads, check=self.machine.check
+    def _prepare_graphs(self) -> None:
+        plan, compiler = self.plan, self._compiler
+        # A tensor-parallel group remembers only its latest graph, and must run each it is given.
+        capacity = 1 if plan.tensor_parallel else _MAX_GRAPHS
+        self._graphs = GraphCache(compiler, self._executor, capacity)
+        # Decoding one token has its own workspace, so that its graph outlasts a prefill's.
+        self._single, self._batched, self._moving = (
+            self._executor.workspace(offload=bool(plan.weights.offloaded)) for _ in range(3)
         )
-        self._weights = [load(file, plan.weights.placements, resources)]
-        for adapter, placements in zip(
-            self.definition.adapters, plan.weights.adapters, strict=True
-        ):
-            with ModelFile(adapter.path) as own:
-                self._weights.append(load(own, placements, resources))
-        for weights in self._weights if plan.weights.lock else ():
-            weights.lock()
-        self.guards = [guard for weights in self._weights for guard in weights.guards]
-        self.kv_cache = KVCache(
-            plan.kv_cache, self._page_map, self.pages.windows, resources, synchronize=self._settle
-        )
-        resources.callback(executor.wait)
-        tensors = {weight: t for one in self._weights for weight, t in one.tensors.items()}
-        self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | tensors)
-        self._graphs = GraphCache(plan, self._compiler, executor)
+        if plan.uses_gpus:  # Reserve now, so that later allocations cannot starve the model.
+            for key in compiler.largest_keys():
+                self._workspace(key).reserve(compiler.compile(key).work)
+
+    def _workspace(self, key: GraphKey | None) -> Workspace:
+        if key is None:
+            return self._moving
+        return self._single if key.tokens == 1 else self._batched
 
     def _step(
         self,
@@ -192,7 +165,7 @@ class ModelRunner:
         collect_imatrix: bool = False,
     ) -> list[ActivationSums]:
         self._check(batch)
-        if self.plan.model.encodes and _is_source(batch):
+        if self.plan.model.encodes and _is_encoder_batch(batch):
             names = ()
         if self.scales and batch.scales is None:
             batch = replace(batch, scales=[self.scales] * len(batch.tokens))
@@ -204,14 +177,12 @@ class ModelRunner:
                 self._move([tuple(self._page_map.physical(pair)) for pair in step.copies])
             if self._masked and (swaps := self._page_map.compact(step)):
                 self._move([move for a, b in swaps for move in ((a, b), (b, a))])
-            shape = self._compiler.shape_of(
+            key = self._compiler.key_of(
                 step, names, top=top and bool(batch.outputs), collect_imatrix=collect_imatrix
             )
-            compiled, workspace = self._graphs.ready(shape)
+            compiled = self._graphs.ready(key, workspace := self._workspace(key))
             # With nothing to read, the next graph is built while a GPU is still at this one.
-            with reading(self.guards):
-                wait = bool(batch.outputs) or collect_imatrix
-                self._compute(compiled, workspace, step, wait=wait)
+            self._compute(compiled, workspace, step, wait=bool(batch.outputs) or collect_imatrix)
             for tensor, result in zip(compiled.results, results, strict=False):
                 buffers.read(tensor, result)
             activation_sums = [nodes.read() for nodes in compiled.activation_sums]
@@ -223,12 +194,7 @@ class ModelRunner:
         return activation_sums
 
     def _check(self, batch: Batch) -> None:
-        if not self._release.alive:
-            raise closed()
-        if self._process and self._process != os.getpid():
-            raise ComputeError(
-                "A model on a GPU or a worker does not survive a fork. Load it again."
-            )
+        self._check_loaded()
         check_tokens(batch.tokens, self.vocab_size)
         for kind, limit in self.plan.signature.limits.items():
             numbers = getattr(batch, kind) or [0]
@@ -241,24 +207,16 @@ class ModelRunner:
         for start in range(0, len(moves), MOVES):
             sources, targets = map(list, zip(*moves[start : start + MOVES], strict=True))
             self.kv_cache.move_on_host(sources, targets, windowed=windowed)
-            if self._graphs.moves_on_gpus:
+            if self._compiler.gpu_attention_layers:
                 spare = MOVES - len(sources)
                 padded = PageMoves(
                     sources + sources[:1] * spare, targets + targets[:1] * spare, windowed
                 )
-                self._compute(*self._graphs.ready(None), padded, wait=False)
-
-    def _compute(
-        self, compiled: CompiledGraph, workspace: Workspace, inputs: object, *, wait: bool
-    ) -> None:
-        self._executor.wait()
-        compiled.graph.fill_inputs(inputs)
-        threads = compiled.graph.threads
-        if not self._executor.compute(compiled.work, workspace, threads=threads, wait=wait):
-            raise Cancelled
+                compiled = self._graphs.ready(None, self._moving)
+                self._compute(compiled, self._moving, padded, wait=False)
 
 
-def _is_source(batch: Batch) -> bool:
+def _is_encoder_batch(batch: Batch) -> bool:
     """Whether an encoder-decoder's batch has whole prompts, and not the decoder's tokens."""
     if batch.sources is None or len(batch.sources) != len(batch.tokens) or min(batch.sources) < 1:
         raise UnsupportedError("An encoder-decoder can only generate from a prompt.")
@@ -269,23 +227,9 @@ def _is_source(batch: Batch) -> bool:
     return True in within
 
 
-def _settle(executor: Executor, machine: Machine) -> None:
+def _synchronize(executor: Executor, machine: Machine) -> None:
     executor.wait()
     machine.check()
-
-
-def free(resources: ExitStack, process: int | None) -> None:
-    if process and process != os.getpid():
-        _inherited.append(resources)  # The GPU's memory and the connections are the parent's.
-    elif isinstance(threading.current_thread(), Link):
-        # The garbage collector runs on any thread, and freeing a worker's memory needs its link.
-        threading.Thread(target=resources.close, daemon=True).start()
-    else:
-        resources.close()
-
-
-def closed() -> InputError:
-    return InputError("The model is closed. Load it again.")
 
 
 def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:

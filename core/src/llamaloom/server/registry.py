@@ -249,15 +249,11 @@ class ModelRegistry:
         served.model.runner.scales = entry.scales or served.model.runner.scales
         self._resident.append(entry)
         self.on_load(served)
+        plan = served.plan
         log.info(
             "loaded %s in %.2f s: %s on %s, %d threads, context %d, %d slots",
-            *(entry.spec.name, time.perf_counter() - started, served.plan.model.architecture),
-            *(
-                served.plan.where(),
-                served.plan.threads.decode,
-                served.context,
-                served.plan.parallel,
-            ),
+            *(entry.spec.name, time.perf_counter() - started, plan.model.architecture),
+            *(plan.where(), plan.threads.decode, served.context, plan.parallel),
         )
 
     def _start_unloading(self, entry: ModelEntry) -> None:

@@ -36,10 +36,8 @@ def plugin_rows(plan: Plan, machine: Machine, file: ModelFile, options: LoadOpti
 
 def placement_rows(plan: Plan) -> Table:
     """Neighbours that are placed alike share a row."""
-    tables = Layer("embeddings", plan.weights.parts.tables)
-    described = [
-        (layer.name, _describe(plan, layer)) for layer in (tables, *plan.weights.parts.layers)
-    ]
+    layers = [Layer("embeddings", plan.weights.parts.tables), *plan.weights.parts.layers]
+    described = [(layer.name, _describe(plan, layer)) for layer in layers]
     rows: Table = [("part", "weights", "context")]
     for description, run in itertools.groupby(described, key=lambda pair: pair[1]):
         first, *rest = [name for name, _ in run]

@@ -13,9 +13,11 @@ from ... import nn
 from ...config.engine import EngineOptions
 from ...errors import InputError, UnsupportedError
 from ...hookspecs import Tokenizer
+from ...modelfile import ModelFile
 from ...modelfile.images import read_image
 from ...plugins import Plugins
 from ...runtime.ops.residual import blocks_of
+from ...runtime.planning.vision_plan import plan_encoder
 from ...runtime.runner import ModelRunner
 from ...runtime.vision_runner import VisionRunner
 from ..requests.base import Floats
@@ -53,25 +55,14 @@ class VisionEncoder:
         options: EngineOptions,
     ) -> None:
         self.path = os.fspath(path)
-        self._runner = vision_runner = VisionRunner(
-            path,
-            plugins,
-            options,
-            abort_flag=runner.abort_flag,
-            min_tokens=options.image_min_tokens,
-            max_tokens=options.image_max_tokens,
-            offload=options.mmproj_offload,
-            machine=runner.machine,
-        )
-        self.weights_digest = vision_runner.weights_digest
-        try:
-            _check_fit(self.path, vision_runner, runner, tokenizer.vocabulary.source)
-        except BaseException:
-            vision_runner.close()
-            raise
-        runner.companions.callback(vision_runner.close)
-        runner.companion_guards += vision_runner.guards
-        self.placeholders = vision_runner.placeholders
+        with ModelFile(path) as file:
+            planned = plan_encoder(file, plugins, runner.machine, options)
+            _check_fit(self.path, planned.definition.model, runner, tokenizer.vocabulary.source)
+            self._runner = VisionRunner(file, planned, runner.abort_flag)
+        runner.companions.callback(self._runner.close)
+        runner.companion_guards += self._runner.guards
+        self.weights_digest = self._runner.weights_digest
+        self.placeholders = self._runner.encoder.placeholders
         own = tokenizer.encode(self.placeholders[0], special=True)
         self._pad_token = own[len(own) // 2] if {*own} <= {*tokenizer.control_tokens} else 0
         self.encodings = 0
@@ -94,7 +85,7 @@ class VisionEncoder:
         """Expand each negative token, which stands for the next tile, into that tile's span."""
         tiles = ((image, *one) for image in images for one in enumerate(image.tiles))
         placed: list[int] = []
-        image_spans, vision_runner = [], self._runner
+        image_spans, encoder = [], self._runner.encoder
         for token in tokens:
             if token >= 0:
                 placed.append(token)
@@ -108,8 +99,8 @@ class VisionEncoder:
                     tile.columns,
                     digest=int.from_bytes(digest[:16], "big"),
                     pad_token=self._pad_token,
-                    bidirectional=vision_runner.bidirectional,
-                    spatial=vision_runner.spatial,
+                    bidirectional=encoder.bidirectional,
+                    spatial=encoder.spatial,
                     embed=functools.partial(self._embed, image, index),
                 )
             )
@@ -132,20 +123,21 @@ class VisionEncoder:
         return cache[key]
 
 
-def _check_fit(path: str, vision_runner: VisionRunner, runner: ModelRunner, model: str) -> None:
+def _check_fit(path: str, encoder: nn.Model, runner: ModelRunner, model: str) -> None:
+    assert isinstance(encoder, nn.ImageEncoder)
     plan, network = runner.plan, runner.definition.model
     if not plan.continues_text:
         raise UnsupportedError(f"{model} does not continue texts, so it takes no images.")
     spatial = any(rope.axes is not None for rope in network.layers_of(nn.Rope))
-    if vision_runner.width != (width := plan.model.config.width):
-        reason = f"its embeddings have {vision_runner.width} values, and the model's have {width}"
-    elif vision_runner.spatial and not spatial:
+    if (own := encoder.config.output_width) != (width := plan.model.config.width):
+        reason = f"its embeddings have {own} values, and the model's have {width}"
+    elif encoder.spatial and not spatial:
         reason = f"it needs positions with rows and columns, which {plan.model.architecture} lacks"
-    elif vision_runner.depth > len(blocks_of(network, "images")):
-        reason = f"it has embeddings for {vision_runner.depth} layers"
-    elif vision_runner.bidirectional and vision_runner.most_tokens > plan.batch:
+    elif encoder.depth > len(blocks_of(network, "images")):
+        reason = f"it has embeddings for {encoder.depth} layers"
+    elif encoder.bidirectional and encoder.most_tokens > plan.batch:
         raise InputError(
-            f"The {vision_runner.most_tokens} tokens of an image must run in one step, and a step "
+            f"The {encoder.most_tokens} tokens of an image must run in one step, and a step "
             f"has {plan.batch}. Raise -ub and -b."
         )
     else:

@@ -9,11 +9,13 @@ from ... import nn
 from ...ggml.devices import Device
 from ...ggml.library import Handle, ffi
 from ...ggml.types import F16, F32, I8, I32
-from ...hookspecs import Backend
 from ...hookspecs.kernels import Heads, PagedAttention, Pages
 from ...memory import PAGE_SIZE
 from ...nn import Operation, Tensor
 from ...nn.vision import pixel_input, take_rows
+from ..attention.base import AttentionBackend
+from ..attention.masked import PlainAttention
+from ..attention.paged import PagedAttentionBackend
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Rule
 
@@ -34,19 +36,19 @@ RULES: dict[Operation, Rule] = {
 }
 
 
-def attention_rule(backend: Backend, device: Device, *, kernels: bool, flash: bool | None) -> Rule:
+def attention_rule(attention: AttentionBackend, device: Device) -> Rule:
     """The rule for `attend_to_all`: the backend's kernel, flash attention, or two products."""
-    own = backend.attention(device.features) if kernels and device.is_cpu else None
+    own = attention.kernels if isinstance(attention, PagedAttentionBackend) else None
 
     def rule(g: GraphBuilder, node: Tensor, *qkv: Handle) -> Handle:
         _, heads, size = node.inputs[0].shape
         padded = nn.Attention(heads, heads, size + -size % _HEAD_GRAIN, causal=False)
         padded.scale = size**-0.5
-        if flash is False:
+        if isinstance(attention, PlainAttention):
             return _plain(g, node, *qkv)
         if own and own.supports(padded, F16, F16):
             return _paged(own, padded, g, node, *qkv)
-        if (flash or backend.flash_attention) and device.runs(fused := _flash(g, node, *qkv)):
+        if device.runs(fused := _flash(g, node, *qkv)):
             return g.reshape(fused, node.shape)
         return _plain(g, node, *qkv)
 

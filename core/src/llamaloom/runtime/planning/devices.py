@@ -38,6 +38,18 @@ class Machine:
     """Why backends that are installed cannot run."""
     links: Sequence[Link] = ()
 
+    def main_gpu(self, options: DeviceOptions) -> Device:
+        if options.main_gpu >= len(self.gpus):
+            raise InputError(
+                f"--main-gpu is {options.main_gpu}, but {self.only_gpus()}. The first is 0."
+            )
+        return list(self.gpus)[options.main_gpu]
+
+    def only_gpus(self) -> str:
+        """The end of a message about a GPU that is not there."""
+        names = [gpu.name for gpu in self.gpus]
+        return f"there {'are' if names[1:] else 'is'} only {', '.join(names)}"
+
     def check(self, *, probe: bool = False) -> None:
         """Raise if an RPC worker was lost, in which case all that was read since is invalid.
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import nn
 from ...ggml.arena import Arena
@@ -12,6 +12,7 @@ from ...ggml.devices import Device
 from ...ggml.executor import AbortFlag, Executor
 from ...ggml.library import Handle
 from ..definition import ModelDefinition
+from ..graph.base_compiler import Compiler
 from ..graph.compiler import GraphCompiler
 from .devices import Machine
 from .plan import Plan
@@ -23,28 +24,30 @@ class Measurement(NamedTuple):
     compute_buffers: Mapping[Device, int]
     """Bytes on each device."""
     fallbacks: Sequence[tuple[Device, str]] = ()
-    """See `GraphCompiler.fallbacks`."""
+    """See `Compiler.fallbacks`."""
 
 
-def measure(definition: ModelDefinition, machine: Machine, plan: Plan) -> Measurement:
-    compute_buffers: Counter[Device] = Counter()
+def measure(
+    definition: ModelDefinition,
+    machine: Machine,
+    plan: Plan,
+    compiler_type: type[Compiler[Any]] = GraphCompiler,
+) -> Measurement:
+    """Compile the largest graphs. A vision encoder's plan needs the `VisionCompiler`."""
+    total: Counter[Device] = Counter()
     fallbacks = []
     with ExitStack() as resources:
         arena = Arena(len(plan.weights.all_placements) + 2 * len(plan.kv_cache.tensors))
-        compiler = GraphCompiler(definition, plan, _meta_tensors(plan, arena, resources))
+        compiler = compiler_type(definition, plan, _meta_tensors(plan, arena, resources))
         executor = resources.enter_context(closing(Executor(plan.devices, AbortFlag(), threads=1)))
-        for compiled in filter(
-            None, [*map(compiler.step, compiler.largest_shapes()), compiler.moves()]
-        ):
+        for compiled in map(compiler.compile, compiler.largest_keys()):
             fallbacks += compiler.fallbacks(compiled)
             with closing(executor.workspace(offload=bool(plan.weights.offloaded))) as workspace:
                 sizes = workspace.measure(compiled.work)
             # An accelerator shares the CPU's buffer.
-            compute_buffers.update(
-                {d: size for d, size in sizes.items() if d.kind != "accelerator"}
-            )
+            total.update({d: size for d, size in sizes.items() if d.kind != "accelerator"})
     machine.check()
-    return Measurement(compute_buffers, list(dict.fromkeys(fallbacks)))
+    return Measurement(total, list(dict.fromkeys(fallbacks)))
 
 
 def _meta_tensors(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object, Handle]:

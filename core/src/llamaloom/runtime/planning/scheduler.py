@@ -195,13 +195,11 @@ def _shares(machine: Machine, options: LoadOptions) -> Mapping[Device, float | N
     gpus, given = list(machine.gpus), options.tensor_split
     if not gpus:
         return {}
-    there = f"there {'are' if gpus[1:] else 'is'} only {', '.join(gpu.name for gpu in gpus)}"
-    if options.main_gpu >= len(gpus):
-        raise InputError(f"--main-gpu is {options.main_gpu}, but {there}. The first is 0.")
+    main = machine.main_gpu(options)
     if any(given[len(gpus) :]):
-        raise InputError(f"--tensor-split has {len(given)} shares, but {there}.")
+        raise InputError(f"--tensor-split has {len(given)} shares, but {machine.only_gpus()}.")
     if options.split_mode == "none":
-        return {gpus[options.main_gpu]: 1}
+        return {main: 1}
     if any(given):
         return {gpu: share for gpu, share in zip(gpus, given, strict=False) if share}
     return dict.fromkeys(gpus)
@@ -217,7 +215,7 @@ def _row_split_main_gpu(
     fractions: Mapping[Device, float], machine: Machine, options: LoadOptions
 ) -> Device:
     """The main GPU of a row split, which has the KV cache and all that is not a matrix."""
-    main = list(machine.gpus)[options.main_gpu]
+    main = machine.main_gpu(options)
     if main not in fractions:
         raise InputError(f"--tensor-split gives the main GPU {main.name} no rows. Set --main-gpu.")
     if not main.row_buffer_type(fractions):
