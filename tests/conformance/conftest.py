@@ -9,6 +9,7 @@ from llamaloom.hub import fetch_model
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.planning.devices import open_machine
 from tests.conftest import MINILM, SMOLLM
+from tests.introspection import operations
 
 CPU = {"device": "none"}
 
@@ -26,7 +27,7 @@ class Target:
         blocks = len(runner.plan.weights.layer_devices) - 1
         layers = blocks if layers is None else layers
         for single in [False] * prompt + [True] * self.has_memory:
-            counts = {d.name: ops for d, ops in runner.operations(single=single).items()}
+            counts = {d.name: ops for d, ops in operations(runner, single=single).items()}
             assert layers < blocks or all(counts[name]["MUL_MAT"] for name in self.names)
             own = sum((counts[name] for name in self.names if name in counts), Counter())
             assert own["MUL_MAT"] >= (4 if self.has_memory else 3) * layers

@@ -7,6 +7,7 @@ from llamaloom import Engine
 from llamaloom.memory import Batch
 from tests.checkpoints import relative_error
 from tests.conformance.conftest import CPU
+from tests.introspection import operations
 from tests.models import loaded, random_tokens, run
 
 LIMIT = 0.01
@@ -66,7 +67,7 @@ def test_recurrent_layers(recurrent_file, gpus):
     tokens = random_tokens(40)
     with loaded(recurrent_file, **CPU) as cpu, loaded(recurrent_file, **gpus.options) as model:
         assert relative_error(run(model, tokens, chunk=13), run(cpu, tokens)) < LIMIT
-        counts = model.runner.operations(single=True)
+        counts = operations(model.runner, single=True)
         assert sum(counts[d]["SSM_CONV"] for d in counts if d.name in gpus.names) == 2
 
 
@@ -85,7 +86,7 @@ def test_parts_of_layers_on_the_cpu(experts_file, gpus, library_path, options, o
         expected = prompt_then_steps(cpu)
     with loaded(experts_file, **gpus.options, **SIZES, **ALL_EXPERTS, **options) as model:
         assert relative_error(prompt_then_steps(model), expected) < LIMIT
-        counts = {d.name: ops for d, ops in model.runner.operations(single=False).items()}
+        counts = {d.name: ops for d, ops in operations(model.runner, single=False).items()}
     assert counts["CPU"][on_cpu]
     assert all(counts[name]["MUL_MAT"] for name in gpus.names)
 
@@ -98,8 +99,8 @@ def test_large_batches_for_weights_on_the_host(small_file, target):
     with loaded(small_file, **CPU) as cpu, loaded(small_file, **options) as model:
         assert relative_error(prompt_then_steps(model), prompt_then_steps(cpu)) < LIMIT
         helper = model.runner.plan.weights.offload_device
-        assert model.runner.operations(single=False)[helper]["MUL_MAT"] >= 21
-        assert not model.runner.operations(single=True)[helper]["MUL_MAT"]
+        assert operations(model.runner, single=False)[helper]["MUL_MAT"] >= 21
+        assert not operations(model.runner, single=True)[helper]["MUL_MAT"]
 
 
 def test_several_sequences_in_one_batch(file, target):
@@ -114,7 +115,7 @@ def test_several_sequences_in_one_batch(file, target):
             batch = Batch([texts[n][p] for n, p in rows], positions, sequences, range(len(rows)))
             wanted = np.array([expected[n][p] for n, p in rows])
             assert relative_error(model.runner.run(batch), wanted) < LIMIT
-            counts = {d.name: ops for d, ops in model.runner.operations(single=False).items()}
+            counts = {d.name: ops for d, ops in operations(model.runner, single=False).items()}
             assert start or all(counts[name]["MUL_MAT"] for name in target.names)
 
 
@@ -129,7 +130,7 @@ def test_an_encoder(encoder_file, target):
     texts = [TEXT, "A short one."]
     with Engine(encoder_file, **CPU) as cpu, Engine(encoder_file, **target.options) as engine:
         assert relative_error(engine.embed(texts), cpu.embed(texts)) < LIMIT
-        counts = {d.name: ops for d, ops in engine._model.runner.operations(single=False).items()}
+        counts = {d.name: ops for d, ops in operations(engine._model.runner, single=False).items()}
     assert all(counts[name]["MUL_MAT"] for name in target.names)
 
 
@@ -145,5 +146,5 @@ def test_devices_that_share_each_layer(small_file, gpus, mode):
         assert max(sizes) < 1.2 * min(sizes)
         rows = [run(model, tokens[:250], chunk=60), run(model, tokens[250:260], chunk=1)]
         rows += [run(model, tokens[260:299]), run(model, tokens[299:])]
-        assert not model.runner.operations(single=True)[model.runner.plan.cpu]["MUL_MAT"]
+        assert not operations(model.runner, single=True)[model.runner.plan.cpu]["MUL_MAT"]
     assert relative_error(np.concatenate(rows), expected) < LIMIT

@@ -9,6 +9,7 @@ from llamaloom.memory import Batch
 from tests.checkpoints import relative_error
 from tests.conformance.conftest import CPU
 from tests.conformance.test_logits import LIMIT, SIZES, TEXT
+from tests.introspection import allocated, operations
 from tests.models import first_logits, loaded, random_tokens, rewritten, run
 from tests.nan import check_nan_is_contained, poisoned
 
@@ -94,10 +95,10 @@ def test_the_devices_shortlist_gives_the_answer_that_all_logits_give(small_file,
         runner, prompts = engine._model.runner, [random_tokens(5), random_tokens(7, seed=1)]
         short = engine.generate(prompts, **settings)
         assert any(
-            ops["TOP_K"] for d, ops in runner.operations(single=False).items() if not d.is_cpu
+            ops["TOP_K"] for d, ops in operations(runner, single=False).items() if not d.is_cpu
         )
         whole = engine.generate(prompts, **settings, logprobs=0)
-        assert not any(ops["TOP_K"] for ops in runner.operations(single=False).values())
+        assert not any(ops["TOP_K"] for ops in operations(runner, single=False).values())
     assert [answer.tokens for answer in short] == [answer.tokens for answer in whole]
 
 
@@ -124,7 +125,7 @@ def test_planned_memory_is_what_is_allocated(file, gpus, layers):
     with loaded(file, **gpus.options | {"n_gpu_layers": layers}, n_ctx=2048, n_ubatch=32) as model:
         model.runner.run(Batch(random_tokens(32), range(32), [0] * 32, range(32)))
         run(model, [5])
-        planned, allocated = model.runner.plan.usage(), model.runner.allocated()
-    assert planned.keys() == allocated.keys()
-    for device, used in allocated.items():
+        planned, taken = model.runner.plan.usage(), allocated(model.runner)
+    assert planned.keys() == taken.keys()
+    for device, used in taken.items():
         assert tuple(planned[device]) == pytest.approx(tuple(used), rel=0.1), device.name

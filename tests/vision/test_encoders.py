@@ -27,6 +27,7 @@ from llamaloom.runtime.ops import vision
 from llamaloom.runtime.planning.devices import open_machine
 from llamaloom.runtime.planning.memory_estimate import measure
 from llamaloom.tools.commands.convert import convert
+from tests.introspection import allocated
 from tests.vision.checkpoints import FAMILIES, WIDTH, features
 from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
 from tests.workers import worker
@@ -130,9 +131,9 @@ def test_the_estimated_memory_is_what_the_largest_tile_takes(family, kernels):
         sizes, _ = measure(projector.definition, projector.machine, projector.plan, VisionCompiler)
         [estimated] = dataclasses.replace(projector.plan, compute_buffers=sizes).usage().values()
         projector.encode(picture(600, 600), 0)
-        [allocated] = projector.allocated().values()
-    assert estimated.compute_buffers == allocated.compute_buffers > 0
-    assert estimated.weights == pytest.approx(allocated.weights, rel=0.05)
+        [taken] = allocated(projector).values()
+    assert estimated.compute_buffers == taken.compute_buffers > 0
+    assert estimated.weights == pytest.approx(taken.weights, rel=0.05)
 
 
 @pytest.mark.parametrize(

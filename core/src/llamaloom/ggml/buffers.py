@@ -2,10 +2,12 @@
 
 import ctypes
 import io
+import itertools
 import mmap
 import os
 import sys
 from array import array
+from collections.abc import Sequence
 from typing import Any, Union
 
 import numpy as np
@@ -23,7 +25,7 @@ if sys.platform != "win32":
     _ANONYMOUS["flags"] = mmap.MAP_PRIVATE | _NO_RESERVE
 
 
-def aligned(size: int) -> int:
+def _aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
@@ -50,6 +52,18 @@ class HostBuffer:
             return cls(mmap.mmap(-1, max(size, 1), **_ANONYMOUS))
         except (OSError, OverflowError) as error:
             raise out_of_memory(f"{size >> 20:,} MiB for {purpose}") from error
+
+    @classmethod
+    def holding(
+        cls, tensors: Sequence[Handle], *, purpose: str
+    ) -> "tuple[HostBuffer, list[NDArray[np.uint8]]]":
+        """A zeroed buffer with these tensors placed in it, and each one's bytes."""
+        sizes = [lib.ggml_nbytes(tensor) for tensor in tensors]
+        *offsets, total = itertools.accumulate(map(_aligned, sizes), initial=0)
+        buffer = cls.anonymous(total, purpose=purpose)
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            buffer.place(tensor, offset)
+        return buffer, [buffer.bytes[at : at + n] for at, n in zip(offsets, sizes, strict=True)]
 
     def mark_as_weights(self) -> None:
         _mark_as_weights(self._buffer)
@@ -84,7 +98,6 @@ class DeviceBuffer:
             _mark_as_weights(self._buffer)
         else:
             lib.ggml_backend_buffer_clear(self._buffer, 0)
-        self.size: int = lib.ggml_backend_buffer_get_size(self._buffer)
 
     def close(self) -> None:
         lib.ggml_backend_buffer_free(self._buffer)

@@ -76,12 +76,12 @@ class Executor:
         )
         self._max_threads, self._threads, self._beside = threads, 0, beside
         self._start_pool()
-        self.workspaces: list[Workspace] = []
+        self._workspaces: list[Workspace] = []
         self._busy = False
 
     def workspace(self, *, offload: bool = False) -> Workspace:
-        self.workspaces.append(Workspace(self._backends, offload=offload))
-        return self.workspaces[-1]
+        self._workspaces.append(Workspace(self._backends, offload=offload))
+        return self._workspaces[-1]
 
     def compute(self, work: Work, workspace: Workspace, *, threads: int, wait: bool = True) -> bool:
         """Run an allocated graph. Return False if the abort flag ended it.
@@ -111,7 +111,7 @@ class Executor:
 
     def close(self) -> None:
         self.wait()
-        for workspace in self.workspaces:
+        for workspace in self._workspaces:
             workspace.close()
         self._free_backends()
         if self._process == os.getpid() and not self._beside:

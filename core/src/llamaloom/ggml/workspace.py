@@ -1,11 +1,10 @@
 """Allocates a graph's compute buffers with ggml's scheduler, on the devices that run it."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from .arena import Arena, operation_name
+from .arena import Arena
 from .buffers import HostBuffer, out_of_memory
 from .devices import Device
 from .library import Handle, ffi, lib
@@ -62,19 +61,6 @@ class Workspace:
                 self._reset_flag()[0] = 1
             lib.ggml_backend_sched_reserve_size(self.scheduler, work.graph, sizes)
         return dict(zip(self._backends, sizes, strict=True))
-
-    def sizes(self) -> dict[Device, int]:
-        """The bytes of the compute buffers on each device."""
-        size, backends = lib.ggml_backend_sched_get_buffer_size, self._backends.items()
-        return {device: size(self.scheduler, b) if self.scheduler else 0 for device, b in backends}
-
-    def operations(self, work: Work) -> dict[Device, Counter[str]]:
-        """Where the nodes of the allocated graph run."""
-        counts: dict[Handle, Counter[str]] = {b: Counter() for b in self._backends.values()}
-        for node in lib.ggml_graph_nodes(work.graph)[0 : lib.ggml_graph_n_nodes(work.graph)]:
-            backend = lib.ggml_backend_sched_get_tensor_backend(self.scheduler, node)
-            counts[backend][operation_name(node)] += 1
-        return {device: counts[backend] for device, backend in self._backends.items()}
 
     def close(self) -> None:
         scheduler, self.scheduler, self._capacity = self.scheduler, ffi.NULL, 0

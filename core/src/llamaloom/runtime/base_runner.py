@@ -4,12 +4,10 @@ import functools
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from ..errors import ComputeError, InputError, LlamaloomError
-from ..ggml.devices import Device
 from ..ggml.executor import AbortFlag, Executor
 from ..ggml.library import Handle
 from ..ggml.workspace import Workspace
@@ -17,7 +15,6 @@ from ..modelfile import ModelFile
 from ..remote.link import Link
 from .graph.base_compiler import CompiledGraph
 from .loading.weights import Weights, reading
-from .planning.plan import MemoryUsage
 from .planning.scheduler import PlannedModel
 
 _inherited: list[ExitStack] = []
@@ -33,19 +30,6 @@ class Runner:
     def __init__(self, planned: PlannedModel) -> None:
         self.definition, self.machine, self.plan = planned
         self._process = os.getpid() if self.plan.uses_gpus else None
-        self._kv_cache_bytes: Counter[Device] = Counter()
-
-    def allocated(self) -> dict[Device, MemoryUsage]:
-        """The memory that the devices have allocated, to compare with the plan's `usage`."""
-        buffers: Counter[Device] = Counter()
-        for workspace in self._executor.workspaces:
-            for device, size in workspace.sizes().items():
-                buffers[device if device.has_memory else self.plan.cpu] += size
-        weights = sum((one.sizes for one in self._weights), Counter[Device | None]())
-        return {
-            d: MemoryUsage(weights[None if d.is_cpu else d], self._kv_cache_bytes[d], size)
-            for d, size in buffers.items()
-        }
 
     @contextmanager
     def _loading(

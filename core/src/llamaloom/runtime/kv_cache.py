@@ -1,9 +1,8 @@
 """The KV cache's storage: pages of keys and values, and recurrent states, of all sequences."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from ..ggml.library import Handle
 from ..ggml.types import TensorType, dequantize, quantize
 from ..memory import PAGE_SIZE, PageTable, PhysicalPageMap, Prefix, SlidingWindowPool
 from .attention.base import BLOCK, BLOCK_PAGES, Bytes, hadamard, whole_blocks
-from .planning.plan import KVCachePlan, TensorSpec
+from .planning.plan import KVCachePlan
 
 _SCRUBBED_PAGES = 256  # At a time.
 
@@ -90,7 +89,6 @@ class KVCache:
         self._arenas: list[Arena] = []
         self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.tensors}
         self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
-        self.sizes: Counter[Device] = Counter()
         for device in dict.fromkeys(plan.devices.values()):
             self._allocate(device, resources)
         resources.callback(self._tensors.clear)
@@ -215,34 +213,24 @@ class KVCache:
 
     def _allocate(self, device: Device, resources: ExitStack) -> None:
         plan = self._plan
-        specs: list[tuple[nn.Module, TensorSpec]] = [
-            (layer, spec)
-            for layer, own in plan.tensors.items()
-            if plan.devices[layer] is device
-            for spec in own
-        ]
-        self._arenas.append(arena := Arena(len(specs)))
-        handles = [arena.tensor(s.type, s.shape, name=s.name) for _, s in specs]
-        sizes = [spec.type.nbytes(spec.shape) for _, spec in specs]
+        layers = [layer for layer in plan.tensors if plan.devices[layer] is device]
+        own = [(layer, spec) for layer in layers for spec in plan.tensors[layer]]
+        self._arenas.append(arena := Arena(len(own)))
+        handles = [arena.tensor(spec.type, spec.shape, name=spec.name) for _, spec in own]
         purpose = f"a KV cache of {plan.cells:,} tokens on {device.name}"
         if device.is_cpu:
-            self.sizes[device] = sum(map(buffers.aligned, sizes))
-            host = buffers.HostBuffer.anonymous(self.sizes[device], purpose=purpose)
-            resources.enter_context(closing(host))
+            host, contents = buffers.HostBuffer.holding(handles, purpose=purpose)
+            resources.callback(host.close)
             host.advise("NOHUGEPAGE")  # Or each layer's first token would cost megabytes.
         else:
-            own = buffers.DeviceBuffer(arena, device.buffer_type(), weights=False, purpose=purpose)
-            self.sizes[device] = resources.enter_context(closing(own)).size
-        offset = 0
-        for (layer, _), handle, size in zip(specs, handles, sizes, strict=True):
-            pieces, data = 1 + plan.states, None
+            gpu = buffers.DeviceBuffer(arena, device.buffer_type(), weights=False, purpose=purpose)
+            resources.callback(gpu.close)
+        for index, (layer, spec) in enumerate(own):
+            pieces, size = 1 + plan.states, spec.type.nbytes(spec.shape)
             if isinstance(layer, nn.Attention):
                 pieces = plan.cells_of(plan.attentions[layer]) // BLOCK
-            if device.is_cpu:
-                host.place(handle, offset)
-                data = host.bytes[offset : offset + size].reshape(pieces, -1)
-                offset += buffers.aligned(size)
-            self._tensors[layer].append(_Tensor(handle, size // pieces, data))
+            data = contents[index].reshape(pieces, -1) if device.is_cpu else None
+            self._tensors[layer].append(_Tensor(handles[index], size // pieces, data))
 
     def _pages_before_window(self, layer: nn.Attention, length: int) -> int:
         """The number of pages that have left a layer's sliding window."""

@@ -1,7 +1,6 @@
 """The model runner, which runs batches through a loaded model."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from .. import nn
 from ..errors import InputError, UnsupportedError
 from ..ggml import buffers
-from ..ggml.devices import Device
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
 from ..ggml.workspace import Workspace
 from ..memory import PAGE_SIZE, Batch, PageTable, PhysicalPageMap, PreparedBatch, SlidingWindowPool
@@ -74,7 +72,6 @@ class ModelRunner(Runner):
             self.kv_cache = KVCache(
                 cache, self._page_map, self.pages.windows, resources, synchronize=synchronize
             )
-            self._kv_cache_bytes = self.kv_cache.sizes
             resources.callback(self._executor.wait)
             self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | weights)
             self._prepare_graphs()
@@ -121,11 +118,6 @@ class ModelRunner(Runner):
         name = self.plan.signature.result
         result = np.empty((len(batch.outputs), *self.plan.signature.shapes[name]), np.float32)
         return result, self._step(batch, (name,), [result], top=False, collect_imatrix=True)
-
-    def operations(self, *, single: bool) -> dict[Device, Counter[str]]:
-        """Where the nodes of the last graph for one token, or for several, ran."""
-        workspace = self._single if single else self._batched
-        return workspace.operations(self._graphs.held[workspace].work)
 
     def check_usable(self) -> None:
         """Raise if only loading the model again will help. Any thread may ask."""

@@ -125,7 +125,9 @@ class RequestGroup:
         self.on_abandon: Callable[[RequestGroup], None] = lambda _: None
         self.on_cancel: Callable[[], None] = lambda: None
         self.on_end: Callable[[RequestGroup], None] = lambda _: None
-        self._left, self._process = len(requests), os.getpid()
+        self.left = len(requests)
+        """The number of requests that have not ended."""
+        self._process = os.getpid()
         self._error: BaseException | None = None
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake: Callable[[], None] | None = None
@@ -136,24 +138,19 @@ class RequestGroup:
             self.post(_END)
 
     @property
-    def left(self) -> int:
-        """The number of requests that have not ended."""
-        return self._left
-
-    @property
     def pending(self) -> bool:
         """Whether an event is ready to be read."""
         return not self._events.empty()
 
     def cancel(self) -> None:
         """Cancel the requests, and perhaps the step in flight. Any thread may call this."""
-        if self._left and not self.cancelled:
+        if self.left and not self.cancelled:
             self.abandon()
             self.on_cancel()
 
     def abandon(self) -> None:
         """Cancel it from the next step on. This touches no native memory, so a finalizer may."""
-        if self._left and not self.cancelled:
+        if self.left and not self.cancelled:
             self.cancelled = True
             self.on_abandon(self)
 
@@ -165,11 +162,11 @@ class RequestGroup:
     def end(self, request: Request, error: BaseException | None = None) -> None:
         """Note that the scheduler has finished a request. An error cancels the others."""
         del request.group
-        self._left -= 1
+        self.left -= 1
         if error and not self._error:
             self._error = error
             self.abandon()
-        if not self._left:
+        if not self.left:
             self.on_end(self)
             self.post(_END)
 
@@ -223,7 +220,7 @@ class RequestGroup:
         self._raise_any_error()
 
     def _next(self) -> object:
-        if self._process != os.getpid() and self._left:
+        if self._process != os.getpid() and self.left:
             raise forked()
         return self._events.get()
 

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -79,8 +78,6 @@ class Weights:
         self._arenas: list[Arena] = []
         self._loaded: dict[Placement, Handle] = {}
         distinct = list(dict.fromkeys(placements.values()))
-        self.sizes: Counter[Device | None] = Counter()
-        """The bytes that were allocated or mapped."""
         self.guards: list[WriteGuard] = []
         """The guards of the mapped files. Compute only within their `reading`."""
         # First, because it is here that memory is most likely to run out.
@@ -127,7 +124,6 @@ class Weights:
             self.guards.append(guard := self._file.guards[path].duplicate())
             self._resources.callback(guard.close)
         for p in placements:
-            self.sizes[None] += p.tensor.nbytes
             mappings[p.tensor.path].mark_as_weights()
             mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
             mappings[p.tensor.path].advise("WILLNEED", p.tensor.offset, p.tensor.nbytes)
@@ -135,17 +131,11 @@ class Weights:
     def _allocate(self, placements: list[Placement]) -> list[NDArray[np.uint8]]:
         """Allocate zeroed host memory for each placement."""
         self._declare(placements)
-        sizes = [p.type.nbytes(p.stored_shape) for p in placements]
-        buffer = HostBuffer.anonymous(sum(map(buffers.aligned, sizes)), purpose="the weights")
+        tensors = [self._loaded[p] for p in placements]
+        buffer, targets = HostBuffer.holding(tensors, purpose="the weights")
         self._resources.callback(buffer.close)
         buffer.advise("HUGEPAGE")
         buffer.mark_as_weights()
-        self.sizes[None] += buffer.bytes.size
-        targets, offset = [], 0
-        for p, size in zip(placements, sizes, strict=True):
-            buffer.place(self._loaded[p], offset)
-            targets.append(buffer.bytes[offset : offset + size])
-            offset += buffers.aligned(size)
         return targets
 
     def _copy(self, placements: list[Placement]) -> None:
@@ -183,9 +173,8 @@ class Weights:
         purpose = f"the weights on {device.name}" if device else "the weights"
         buffer = DeviceBuffer(self._declare(placements), buffer_type, weights=True, purpose=purpose)
         self._resources.callback(buffer.close)
-        self.sizes[device] += buffer.size
         # Largest first: the staging copy of a tensor then comes while little else is resident.
-        for p in _largest_first(placements):
+        for p in sorted(placements, key=lambda p: -p.tensor.nbytes):
             buffers.write(self._loaded[p], self._read(p))
             self._check()
 
@@ -197,7 +186,3 @@ def reading(guards: Iterable[WriteGuard]) -> Iterator[None]:
         for guard in guards:
             stack.enter_context(guard.reading())
         yield
-
-
-def _largest_first(placements: Iterable[Placement]) -> list[Placement]:
-    return sorted(placements, key=lambda placement: -placement.tensor.nbytes)
