@@ -16,6 +16,8 @@ from ..hookspecs import Message
 
 MARK, _TILE_MARK = (str(10**39 + secrets.randbits(128)) for _ in range(2))
 _BASE64 = re.compile(r"[A-Za-z0-9+/\n]{64,}=*\n?")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+"""The types of the content parts that hold an image."""
 TILE = -1
 """The token that stands for all of a tile."""
 Layout = Sequence[object]
@@ -56,11 +58,7 @@ def _source(part: Any, where: str) -> Any:
     """A part's image, in the form of OpenAI, Anthropic or transformers. None if it has none."""
     if isinstance(part, bytes | os.PathLike) or hasattr(part, "getbands"):
         return part
-    if not isinstance(part, Mapping) or part.get("type") not in (
-        "image",
-        "image_url",
-        "input_image",
-    ):
+    if not isinstance(part, Mapping) or part.get("type") not in IMAGE_PARTS:
         return None
     inner = part.get("image_url") or part.get("source")
     fields = {**part, **inner} if isinstance(inner, Mapping) else {"url": inner, **part}

@@ -75,7 +75,7 @@ def find_model(
     return local_model(path or "", plugins=plugins, progress=True)
 
 
-def lone_offer(
+def lone_model_spec(
     arguments: argparse.Namespace, options: Mapping[str, Any], sampling: Mapping[str, Any]
 ) -> "ModelSpec":
     """The model of -m or -hf."""

@@ -167,7 +167,7 @@ def _model_spec(arguments: argparse.Namespace) -> ModelSpec:
             for name in "model", "hf_repo", "hf_file":
                 value = getattr(arguments, name) or os.environ.get(f"LLAMA_ARG_{name.upper()}")
                 setattr(arguments, name, value or None)
-        return flags.lone_offer(arguments, options, sampling)
+        return flags.lone_model_spec(arguments, options, sampling)
     flags.refuse_hub_flags(arguments)
     if arguments.hf_repo:
         raise InputError("-hf and --config both name a model. With --config, choose one with -m.")

@@ -75,7 +75,7 @@ def execute(arguments: argparse.Namespace) -> int:
     options = _model_options(arguments)
     sampling = command_line.given_options(arguments, sampling_models())
 
-    def listed_offers(file: ConfigFile | None = None) -> Sequence[ModelSpec]:
+    def listed_specs(file: ConfigFile | None = None) -> Sequence[ModelSpec]:
         return model_specs_of(
             file or _read_models(arguments), options, sampling, defaults=_DEFAULTS
         )
@@ -84,11 +84,13 @@ def execute(arguments: argparse.Namespace) -> int:
         server, reread = validate(ServerOptions, given), None
         if server.models_memory or server.models_max:
             raise InputError("--models-memory and --models-max need --config or --models-dir.")
-        specs: Sequence[ModelSpec] = [flags.lone_offer(arguments, _DEFAULTS | options, sampling)]
+        specs: Sequence[ModelSpec] = [
+            flags.lone_model_spec(arguments, _DEFAULTS | options, sampling)
+        ]
     else:
         flags.refuse_hub_flags(arguments)
-        file, reread = _read_models(arguments), listed_offers
-        server, specs = validate(ServerOptions, file.server | given), listed_offers(file)
+        file, reread = _read_models(arguments), listed_specs
+        server, specs = validate(ServerOptions, file.server | given), listed_specs(file)
     _start_log(arguments)
     cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
     if cluster.ray:

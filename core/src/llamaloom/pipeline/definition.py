@@ -62,13 +62,13 @@ class Pipeline:
                 f"{file.name} has no step. `llamaloom pipeline --init` writes a start."
             )
         self._plugins = installed_plugins().pinned(file.plugins)
-        self._offers: dict[str, ModelSpec] = {}
+        self._all_specs: dict[str, ModelSpec] = {}
         self.stages: list[Stage] = []
         problems = []
         for name in file.models:
             try:
                 options = {**definition.options, **_UNQUEUED}
-                self._offers[name] = model_spec_of(
+                self._all_specs[name] = model_spec_of(
                     file, name, options, definition.sampling, defaults=_DEFAULTS, progress=True
                 )
             except LlamaloomError as error:
@@ -82,7 +82,7 @@ class Pipeline:
         if problems := problems or [f"{file.name}: {one}" for one in self._disorder()]:
             raise InputError("\n".join(problems))
         validate(ServerOptions, file.server)
-        self.specs = {s.model: self._offers[s.model] for s in self.stages if s.model is not None}
+        self.specs = {s.model: self._all_specs[s.model] for s in self.stages if s.model is not None}
         """Those of the models that a step uses."""
         self.columns = [column for stage in self.stages for column in stage.step.columns()]
         named = {name for stage in self.stages for _, one in stage.jinja() for name in one.names}
@@ -134,7 +134,7 @@ class Pipeline:
             raise InputError(f"sampling.{min(twice)} is set by the step itself. Leave it out.")
         if not all(isinstance(column, str) for column in columns):
             raise catalog.broken(uses, TypeError("its columns are not all texts"))
-        if kind.needs not in SAMPLING_NEEDS or not (spec := self._offers.get(model or "")):
+        if kind.needs not in SAMPLING_NEEDS or not (spec := self._all_specs.get(model or "")):
             return Stage(where, uses, step, model, {})
         sampling = overlaid(overlaid(spec.sampling, own | added), self.definition.sampling) | added
         try:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..chat.images import IMAGE_PARTS
 from ..errors import ContextOverflowError
 
 MIN_TEXT_LIMIT = 1 << 21
 CHARACTERS_PER_TOKEN = 16
 """A generous mean. Prose has about four."""
 _TOKEN_ID_WEIGHT = 4
-_IMAGE_TYPES = ("image", "image_url", "input_image")
 _LISTS_OF_PARTS = ("messages", "input", "content", "output")
 
 
@@ -33,7 +33,7 @@ def has_images(value: Any) -> bool:
         return any(map(has_images, value))
     if not isinstance(value, dict):
         return False
-    if value.get("type") in _IMAGE_TYPES or value.get("images") or value.get("multimodal_data"):
+    if value.get("type") in IMAGE_PARTS or value.get("images") or value.get("multimodal_data"):
         return True
     inner = [part for name in _LISTS_OF_PARTS if isinstance(part := value.get(name), list)]
     return has_images([*inner, value.get("prompt")])

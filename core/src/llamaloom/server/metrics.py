@@ -65,46 +65,37 @@ class Metrics:
         used = total(lambda one: one.model.runner.pages.allocator.used)
         capacity = total(lambda one: one.model.runner.pages.allocator.capacity)
         cached = total(lambda one: one.batch_scheduler.kv_cache_manager.prefix_cache.pages)
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "llamacpp:prompt_tokens_seconds": (
-                "Mean prefill speed",
-                ratio("prefilled", "prefill_time"),
-            ),
-            "llamacpp:predicted_tokens_seconds": (
-                "Mean decode speed",
-                ratio("decoded", "decode_time"),
-            ),
-            "llamacpp:n_busy_slots_per_decode": (
-                "Mean sequences in a step",
-                ratio("sequences", "steps"),
-            ),
-            "llamacpp:n_tokens_max": ("The longest sequence so far", lambda: self._longest),
-            "llamacpp:requests_processing": (
-                "Running",
-                total(lambda one: one.batch_scheduler.running),
-            ),
-            "llamacpp:requests_deferred": ("Waiting for a slot", waiting),
-            "llamacpp:kv_cache_tokens": (
-                "Tokens in the KV cache's used pages",
-                lambda: used() * PAGE_SIZE,
-            ),
-            "llamacpp:kv_cache_usage_ratio": (
-                "Used share of the KV cache",
-                lambda: used() / (capacity() or 1),
-            ),
-            "llamaloom:queue_length": (
-                "Waiting for a slot or a model",
-                lambda: waiting() + model_registry.awaiting_loads,
-            ),
-            "llamaloom:pages_cached": ("KV pages in the prefix cache", cached),
-            "llamaloom:pages_held": (
-                "KV pages that only running requests hold",
-                lambda: used() - cached(),
-            ),
-            "llamaloom:models_loaded": ("Models in memory", lambda: len(model_registry.loaded)),
-        }
-        for name, (meaning, read) in gauges.items():
-            gauge(name, meaning, read)
+        running = total(lambda one: one.batch_scheduler.running)
+        prefill, decode = ratio("prefilled", "prefill_time"), ratio("decoded", "decode_time")
+        batch = ratio("sequences", "steps")
+        gauge("llamacpp:prompt_tokens_seconds", "Mean prefill speed", prefill)
+        gauge("llamacpp:predicted_tokens_seconds", "Mean decode speed", decode)
+        gauge("llamacpp:n_busy_slots_per_decode", "Mean sequences in a step", batch)
+        gauge("llamacpp:n_tokens_max", "The longest sequence so far", lambda: self._longest)
+        gauge("llamacpp:requests_processing", "Running", running)
+        gauge("llamacpp:requests_deferred", "Waiting for a slot", waiting)
+        gauge(
+            "llamacpp:kv_cache_tokens",
+            "Tokens in the KV cache's used pages",
+            lambda: used() * PAGE_SIZE,
+        )
+        gauge(
+            "llamacpp:kv_cache_usage_ratio",
+            "Used share of the KV cache",
+            lambda: used() / (capacity() or 1),
+        )
+        gauge(
+            "llamaloom:queue_length",
+            "Waiting for a slot or a model",
+            lambda: waiting() + model_registry.awaiting_loads,
+        )
+        gauge("llamaloom:pages_cached", "KV pages in the prefix cache", cached)
+        gauge(
+            "llamaloom:pages_held",
+            "KV pages that only running requests hold",
+            lambda: used() - cached(),
+        )
+        gauge("llamaloom:models_loaded", "Models in memory", lambda: len(model_registry.loaded))
 
     def watch(self, served: ServedModel) -> None:
         served.executor.on_step = lambda requests: self._add(steps=1, sequences=requests)
