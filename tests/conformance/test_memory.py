@@ -85,7 +85,7 @@ def tops(gpus, monkeypatch):
     """A worker is never asked for a shortlist, but the suite's own can make one."""
     if "rpc" in gpus.options:
         monkeypatch.setattr(
-            "llamaloom.runtime.planning.plan_builder.PlanBuilder._finds_top", lambda *_: True
+            "llamaloom.runtime.planning.plan_builder.PlanBuilder._supports_top_k", lambda *_: True
         )
 
 
