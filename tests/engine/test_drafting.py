@@ -12,10 +12,10 @@ from scipy import stats
 
 from llamaloom import Engine, Llama, llama_cpp
 from llamaloom.engine.speculative.cost_model import StepCostModel
-from llamaloom.engine.speculative.ngram_lookup import longest_match
 from llamaloom.engine.speculative.speculator import Speculator
 from llamaloom.errors import InputError
 from llamaloom.llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from llamaloom_samplers.prompt_lookup import longest_match
 from tests.architectures.families import prepared
 from tests.cli import llamaloom
 from tests.models import first_logits, random_tokens, requantized, rewritten

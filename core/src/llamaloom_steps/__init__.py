@@ -1,4 +1,4 @@
-"""Core's own plugin: the steps that every pipeline can use, and the built-in drafters."""
+"""Core's own plugin: the steps that every pipeline can use, and two drafters."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,5 @@ def llamaloom_steps() -> Iterator[Spec]:
 
 @hookimpl
 def llamaloom_drafters() -> Iterator[Spec]:
-    yield Spec("lookup", "llamaloom.engine.speculative.ngram_lookup:ContextLookup")
     yield Spec("lookup-cache", "llamaloom.engine.speculative.ngram_lookup:CorpusLookup")
     yield Spec("model", "llamaloom.engine.speculative.draft_model:ModelDrafter")

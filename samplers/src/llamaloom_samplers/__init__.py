@@ -27,3 +27,8 @@ def llamaloom_samplers() -> Iterator[Spec]:
     yield Spec("mirostat", f"{__name__}.mirostat:Mirostat")
     yield Spec("adaptive_p", f"{__name__}.choice:AdaptiveP")
     yield Spec("dist", f"{__name__}.choice:Draw")
+
+
+@hookimpl
+def llamaloom_drafters() -> Iterator[Spec]:
+    yield Spec("lookup", f"{__name__}.prompt_lookup:ContextLookup")

@@ -21,8 +21,6 @@ from .conversion import (
     CheckpointFiles,
     QuantRules,
     TokenizerConverter,
-    TokenSink,
-    unsupported_tokenizer,
 )
 from .drafter import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
 from .route import Route, RouteContext
@@ -60,12 +58,10 @@ __all__ = [
     "StepModel",
     "Tagged",
     "TokenKind",
-    "TokenSink",
     "Tokenizer",
     "TokenizerConverter",
     "Vocabulary",
     "hookimpl",
-    "unsupported_tokenizer",
 ]
 
 CONTRACT = 2

@@ -6,15 +6,16 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from ..errors import ConversionError
-from ..modelfile import TokenKind
-
 
 class CheckpointFiles(Protocol):
     """A checkpoint's small files. One that is damaged raises a `ConversionError` that names it."""
 
     @property
     def folder(self) -> Path: ...
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """config.json, with a nested language model's settings at its top level."""
 
     def read_bytes(self, name: str) -> bytes: ...
 
@@ -25,15 +26,6 @@ class CheckpointFiles(Protocol):
         """Report a KeyError, a ValueError or the like as a fault of this file."""
 
 
-class TokenSink(Protocol):
-    """The vocabulary that a converter fills. Core enters the added tokens afterwards."""
-
-    raw_spaces: bool
-    """Set it if the tokenizer looks for added tokens before it turns spaces into `▁`."""
-
-    def put(self, id: int, text: str, kind: TokenKind, score: float | None = None) -> None: ...
-
-
 class TokenizerConverter(abc.ABC):
     """Converts a kind of tokenizer from a checkpoint's files to GGUF metadata."""
 
@@ -41,20 +33,12 @@ class TokenizerConverter(abc.ABC):
     """The files that it reads. They are downloaded, and a change to one converts anew."""
 
     @abc.abstractmethod
-    def convert(self, checkpoint: CheckpointFiles, tokens: TokenSink) -> dict[str, Any] | None:
-        """Fill `tokens`, and return the other keys without `tokenizer.ggml.`, `model` among them.
+    def convert(self, checkpoint: CheckpointFiles, vocab_size: int) -> dict[str, Any] | None:
+        """The keys without `tokenizer.ggml.`: `model`, all `vocab_size` `tokens`, and others.
 
         None means that the files are not of its kind. A `ConversionError` is shown to the user
         only if no other converter takes them.
         """
-
-
-def unsupported_tokenizer(path: Path, what: str) -> ConversionError:
-    """The error for a tokenizer that GGUF cannot express exactly."""
-    return ConversionError(
-        f"{path} has {what}, which llamaloom cannot convert: another in its place would split "
-        "text wrongly. Use a GGUF file of this model."
-    )
 
 
 class QuantRules:

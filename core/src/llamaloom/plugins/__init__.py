@@ -2,9 +2,9 @@
 
 import functools
 import pkgutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import importlib_metadata
 import pluggy
@@ -122,38 +122,21 @@ class Plugins:
         self._catalogs: list[Catalog[Any]] = []
         self.versions: dict[str, str] = {}
         """The installed version of each pinned distribution."""
-        self.backends: Catalog[hookspecs.Backend] = self._catalog(
-            "backend", hookspecs.Backend, "llamaloom-backend-cpu"
+        add = self._catalog
+        self.backends = add("backend", hookspecs.Backend, "backend-cpu")
+        self.architectures = add("architecture", nn.Model, "architectures")
+        self.tokenizers = add("tokenizer", hookspecs.Tokenizer, "tokenizers")
+        self.tokenizer_converters = add(
+            "tokenizer converter", hookspecs.TokenizerConverter, "tokenizers"
         )
-        self.architectures: Catalog[nn.Model] = self._catalog(
-            "architecture", nn.Model, "llamaloom-architectures"
-        )
-        self.tokenizers: Catalog[hookspecs.Tokenizer] = self._catalog(
-            "tokenizer", hookspecs.Tokenizer, "llamaloom-tokenizers"
-        )
-        self.tokenizer_converters: Catalog[hookspecs.TokenizerConverter] = self._catalog(
-            "tokenizer converter", hookspecs.TokenizerConverter, "llamaloom-tokenizers"
-        )
-        self.quant_rules: Catalog[hookspecs.QuantRules] = self._catalog(
-            "quant rule", hookspecs.QuantRules
-        )
-        self.samplers: Catalog[hookspecs.Sampler] = self._catalog(
-            "sampler", hookspecs.Sampler, "llamaloom-samplers"
-        )
-        self.drafters: Catalog[hookspecs.Drafter] = self._catalog(
-            "drafter", hookspecs.Drafter, "llamaloom-core"
-        )
-        self.chat_formats: Catalog[hookspecs.ChatFormat] = self._catalog(
-            "chat format", hookspecs.ChatFormat, "llamaloom-architectures"
-        )
-        self.chat_templates: Catalog[hookspecs.NamedTemplate] = self._catalog(
-            "chat template", hookspecs.NamedTemplate
-        )
-        self.steps: Catalog[hookspecs.Step] = self._catalog(
-            "step", hookspecs.Step, "llamaloom-core"
-        )
-        self.commands: Catalog[hookspecs.Command] = self._catalog("command", hookspecs.Command)
-        self.routes: Catalog[hookspecs.Route] = self._catalog("route", hookspecs.Route)
+        self.quant_rules = add("quant rule", hookspecs.QuantRules)
+        self.samplers = add("sampler", hookspecs.Sampler, "samplers")
+        self.drafters = add("drafter", hookspecs.Drafter, "core")
+        self.chat_formats = add("chat format", hookspecs.ChatFormat, "architectures")
+        self.chat_templates = add("chat template", hookspecs.NamedTemplate)
+        self.steps = add("step", hookspecs.Step, "core")
+        self.commands = add("command", hookspecs.Command)
+        self.routes = add("route", hookspecs.Route)
         self._entry_points = list(entry_points)
         for entry_point in self._entry_points:
             try:
@@ -196,8 +179,10 @@ class Plugins:
         """The files of a checkpoint that the tokenizer converters read."""
         return {file for _, one in self.tokenizer_converters.usable([]) for file in one.files}
 
-    def _catalog(self, kind: str, base: type, usual: str = "a plugin for it") -> Catalog[Any]:
-        self._catalogs.append(Catalog(kind, base, usual, self.failures))
+    def _catalog(self, kind: str, base: Callable[..., _T], usual: str = "") -> Catalog[_T]:
+        """`usual` is the distribution of ours that has this kind, without `llamaloom-`."""
+        remedy = f"llamaloom-{usual}" if usual else "a plugin for it"
+        self._catalogs.append(Catalog(kind, cast(type, base), remedy, self.failures))
         return self._catalogs[-1]
 
     def _ask(

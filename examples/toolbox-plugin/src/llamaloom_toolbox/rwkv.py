@@ -2,7 +2,8 @@
 
 import ast
 
-from llamaloom.hookspecs import NamedTemplate, TokenizerConverter, TokenKind
+from llamaloom.hookspecs import NamedTemplate, TokenKind
+from llamaloom_tokenizers.conversion import VocabularyConverter
 
 VOCABULARY = "rwkv_vocab_v20230424.txt"
 
@@ -16,12 +17,12 @@ class WorldTemplate(NamedTemplate):
     stop = ("\n\nUser:",)
 
 
-class WorldConverter(TokenizerConverter):
+class WorldConverter(VocabularyConverter):
     """Each line of the file has an id, a Python literal of the token, and its length in bytes."""
 
     files = (VOCABULARY,)
 
-    def convert(self, checkpoint, tokens):
+    def read_vocabulary(self, checkpoint, tokens):
         if not (checkpoint.folder / VOCABULARY).exists():
             return None
         tokens.put(0, "<s>", TokenKind.CONTROL)

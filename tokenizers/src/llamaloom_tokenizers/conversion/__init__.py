@@ -1,8 +1,9 @@
 """Converts the tokenizers that transformers saves: tokenizer.json and tokenizer.model."""
 
+import abc
 from typing import Any
 
-from llamaloom.hookspecs import CheckpointFiles, TokenizerConverter, TokenSink
+from llamaloom.hookspecs import CheckpointFiles, TokenizerConverter
 
 from .definition import (
     from_byte_fallback,
@@ -12,18 +13,51 @@ from .definition import (
     is_wordpiece,
 )
 from .sentencepiece import from_sentencepiece
+from .special import special_keys, stripping_keys
+from .table import TokenTable
 from .unigram import from_unigram, is_unigram
 
 _DEFINITION, _MODEL = "tokenizer.json", "tokenizer.model"
 
 
-class TransformersConverter(TokenizerConverter):
+class VocabularyConverter(TokenizerConverter):
+    """A base for converters, which applies transformers' files of added and special tokens."""
+
+    @abc.abstractmethod
+    def read_vocabulary(
+        self, checkpoint: CheckpointFiles, tokens: TokenTable
+    ) -> dict[str, Any] | None:
+        """Fill `tokens` and return the other keys, or None if the files are not of its kind."""
+
+    def convert(self, checkpoint: CheckpointFiles, vocab_size: int) -> dict[str, Any] | None:
+        table = TokenTable(vocab_size, checkpoint.folder)
+        if (keys := self.read_vocabulary(checkpoint, table)) is None:
+            return None
+        # Each of these files says more about a token than the one before it.
+        with checkpoint.interpreting("added_tokens.json"):
+            for text, id in checkpoint.read_json("added_tokens.json").items():
+                table.add(id, text, special=False)
+        with checkpoint.interpreting(_DEFINITION):
+            definition = checkpoint.read_json(_DEFINITION)
+            for token in definition.get("added_tokens") or []:
+                table.add(token["id"], token["content"], special=token.get("special", False))
+            keys |= stripping_keys(definition, vocab_size)
+        with checkpoint.interpreting("tokenizer_config.json"):
+            added = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+            for id, token in added.items():
+                table.add(int(id), token["content"], special=token.get("special", False))
+        return special_keys(checkpoint, table) | keys | table.to_gguf()
+
+
+class TransformersConverter(VocabularyConverter):
     """The converter of BPE, WordPiece, Unigram and SentencePiece tokenizers."""
 
     files = (_DEFINITION, _MODEL)
 
-    def convert(self, checkpoint: CheckpointFiles, tokens: TokenSink) -> dict[str, Any] | None:
-        keys = _read_vocabulary(checkpoint, tokens)
+    def read_vocabulary(
+        self, checkpoint: CheckpointFiles, tokens: TokenTable
+    ) -> dict[str, Any] | None:
+        keys = _read_model(checkpoint, tokens)
         if keys and keys["model"] == "llama":
             tokens.raw_spaces = True
             prefix = checkpoint.read_json("tokenizer_config.json").get("add_prefix_space")
@@ -32,7 +66,7 @@ class TransformersConverter(TokenizerConverter):
         return keys
 
 
-def _read_vocabulary(checkpoint: CheckpointFiles, tokens: TokenSink) -> dict[str, Any] | None:
+def _read_model(checkpoint: CheckpointFiles, tokens: TokenTable) -> dict[str, Any] | None:
     path, model = checkpoint.folder / _DEFINITION, checkpoint.folder / _MODEL
     definition = checkpoint.read_json(_DEFINITION)
     with checkpoint.interpreting(_DEFINITION):

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llamaloom.hookspecs import TokenKind, TokenSink
-from llamaloom.hookspecs import unsupported_tokenizer as unsupported
+from llamaloom.hookspecs import TokenKind
 
 from .pretokenizers import recognise
+from .table import TokenTable, unsupported
 
 SPACE = "▁"
 """How SentencePiece spells a space."""
@@ -17,12 +17,12 @@ BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def steps(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
-    """A normalizer or a pre-tokenizer, with its sequences flattened."""
+    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
     if not stage:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    inner = stage.get("normalizers") or stage.get("pretokenizers") or []
+    inner = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []
     return [step for part in inner for step in steps(part)]
 
 
@@ -30,7 +30,7 @@ def is_byte_level(definition: Mapping[str, Any]) -> bool:
     return any(step["type"] == "ByteLevel" for step in steps(definition.get("pre_tokenizer")))
 
 
-def from_byte_level(definition: Mapping[str, Any], table: TokenSink, path: Path) -> dict[str, Any]:
+def from_byte_level(definition: Mapping[str, Any], table: TokenTable, path: Path) -> dict[str, Any]:
     model = _bpe_model(definition, path)
     for step in (normalizers := steps(definition.get("normalizer"))):
         if step["type"] != "NFC":
@@ -50,7 +50,7 @@ def from_byte_level(definition: Mapping[str, Any], table: TokenSink, path: Path)
 
 
 def from_byte_fallback(
-    definition: Mapping[str, Any], table: TokenSink, path: Path
+    definition: Mapping[str, Any], table: TokenTable, path: Path
 ) -> dict[str, Any]:
     model = _bpe_model(definition, path)
     if not model.get("byte_fallback"):
@@ -106,7 +106,7 @@ def is_wordpiece(definition: Mapping[str, Any]) -> bool:
     return "max_input_chars_per_word" in definition.get("model", {})
 
 
-def from_wordpiece(definition: Mapping[str, Any], table: TokenSink, path: Path) -> dict[str, Any]:
+def from_wordpiece(definition: Mapping[str, Any], table: TokenTable, path: Path) -> dict[str, Any]:
     model = definition["model"]
     match steps(definition.get("normalizer")) + steps(definition.get("pre_tokenizer")):
         case [

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from llamaloom.hookspecs import TokenKind, TokenSink
-from llamaloom.hookspecs import unsupported_tokenizer as unsupported
+from llamaloom.hookspecs import TokenKind
+
+from .table import TokenTable, unsupported
 
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def from_sentencepiece(data: bytes, table: TokenSink, path: Path) -> dict[str, Any]:
+def from_sentencepiece(data: bytes, table: TokenTable, path: Path) -> dict[str, Any]:
     fields = list(_fields(data))
     pieces = [dict(_fields(value)) for number, value in fields if number == 1]
     if not pieces or 2 not in dict(fields):

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llamaloom.hookspecs import TokenKind, TokenSink
-from llamaloom.hookspecs import unsupported_tokenizer as unsupported
+from llamaloom.hookspecs import TokenKind
 
 from .definition import BYTE, adds_space, show, steps
+from .table import TokenTable, unsupported
 
 
 def is_unigram(definition: Mapping[str, Any]) -> bool:
@@ -16,7 +16,7 @@ def is_unigram(definition: Mapping[str, Any]) -> bool:
     return bool(model.get("type", "Unigram" if "unk_id" in model else "") == "Unigram")
 
 
-def from_unigram(definition: Mapping[str, Any], table: TokenSink, path: Path) -> dict[str, Any]:
+def from_unigram(definition: Mapping[str, Any], table: TokenTable, path: Path) -> dict[str, Any]:
     model = definition["model"]
     if model.get("unk_id") is None:
         raise unsupported(path, "a Unigram model without an unknown token")

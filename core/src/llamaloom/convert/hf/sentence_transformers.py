@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ...config.validation import describe
 from ...errors import ConversionError
 from ...modelfile.embedding import RERANK_TEMPLATE, EmbeddingSettings
-from ..tokenizer.templates import template_keys
+from .chat_templates import template_keys
 from .files import interpreting, read_json
 from .pooling import RANK, includes_prompt
 

@@ -25,7 +25,8 @@ def make_speculator(
         return None
     if not options.draft_max:
         return None
-    if options.lookup is None and runner.batch_invariant and not plan.kv_cache.states:
+    automatic = options.lookup is None and "lookup" in plugins.drafters.offers
+    if automatic and runner.batch_invariant and not plan.kv_cache.states:
         wanted.insert(0, ("lookup", None))
     drafters = [
         _start(

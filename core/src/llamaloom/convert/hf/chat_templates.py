@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..hf.files import TEMPLATE_FOLDER, interpreting, read_json, read_text
+from .files import TEMPLATE_FOLDER, interpreting, read_json, read_text
 
 
 def template_keys(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

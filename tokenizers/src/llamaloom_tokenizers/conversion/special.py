@@ -1,12 +1,12 @@
 """Reads the special tokens, such as BOS and EOS, and which are added to a text."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ...hookspecs import unsupported_tokenizer
-from ..hf.files import interpreting, read_json
-from .table import TokenTable
+from llamaloom.hookspecs import CheckpointFiles
+
+from .definition import steps
+from .table import TokenTable, unsupported
 
 # transformers' name for each role, and GGUF's, whose misspelling is part of the format.
 _ROLES = {
@@ -20,18 +20,14 @@ _ROLES = {
 _FURTHER_ENDS = ("eot", "eom")
 
 
-def special_keys(
-    folder: Path,
-    table: TokenTable,
-    hf_config: Mapping[str, Any],
-    definition: Mapping[str, Any],
-    settings: Mapping[str, Any],
-) -> dict[str, Any]:
+def special_keys(checkpoint: CheckpointFiles, table: TokenTable) -> dict[str, Any]:
     """Keys without `tokenizer.ggml.`. The tokenizer's own files outrank the model's configs."""
     ids: dict[str, int] = {}
-    older = read_json(folder / "special_tokens_map.json")
+    definition, hf_config = checkpoint.read_json("tokenizer.json"), checkpoint.config
+    settings = checkpoint.read_json("tokenizer_config.json")
+    older = checkpoint.read_json("special_tokens_map.json")
     for name, names in (("tokenizer_config.json", settings), ("special_tokens_map.json", older)):
-        with interpreting(folder / name):
+        with checkpoint.interpreting(name):
             for role, key in _ROLES.items():
                 token = names.get(f"{role}_token")
                 text = token["content"] if isinstance(token, dict) else token
@@ -39,13 +35,13 @@ def special_keys(
                     ids[key] = id
                     table.add(id, text, special=True)
 
-    path = folder / "tokenizer.json"
-    with interpreting(path):
+    path = checkpoint.folder / "tokenizer.json"
+    with checkpoint.interpreting(path.name):
         # Without a tokenizer.json this is SentencePiece, which starts a text with its token.
         added = _framing(definition) if definition else {"bos": []}
     keys: dict[str, Any] = {}
     displaced: list[int] = []
-    configs = (read_json(folder / "generation_config.json"), hf_config)
+    configs = (checkpoint.read_json("generation_config.json"), hf_config)
     for role, key in _ROLES.items():
         framing = added.get(role, [])
         candidates = framing + [id for config in configs for id in _ids(config, role, table.size)]
@@ -60,9 +56,7 @@ def special_keys(
                 # GGUF can append only its EOS. As in llama.cpp, the tokenizer's own ends a turn.
                 displaced, ids[key] = [ids[key]], framing[0]
             if add and framing and framing != [ids[key]]:
-                raise unsupported_tokenizer(
-                    path, f"a post-processor that adds {framing} as the {role} token"
-                )
+                raise unsupported(path, f"a post-processor that adds {framing} as the {role} token")
             keys[f"add_{role}_token"] = add and key in ids
 
     listed = [id for config in configs for id in _ids(config, "eos", table.size)]
@@ -87,17 +81,10 @@ def _ids(config: Mapping[str, Any], role: str, size: int) -> list[int]:
     return [id for id in listed if type(id) is int and 0 <= id < size]
 
 
-def _processors(stage: Mapping[str, Any] | None) -> list[Mapping[str, Any]]:
-    """A post-processor, with its sequences flattened."""
-    if stage and stage["type"] == "Sequence":
-        return [step for part in stage.get("processors") or [] for step in _processors(part)]
-    return [stage] if stage else []
-
-
 def _framing(definition: Mapping[str, Any]) -> dict[str, list[int]]:
     """The ids that the post-processor puts before a text, under "bos", and after it."""
     added: dict[str, list[int]] = {}
-    for step in _processors(definition.get("post_processor")):
+    for step in steps(definition.get("post_processor")):
         if step["type"] in ("RobertaProcessing", "BertProcessing"):
             added = {"bos": [int(step["cls"][1])], "eos": [int(step["sep"][1])]}
         elif step["type"] == "TemplateProcessing":

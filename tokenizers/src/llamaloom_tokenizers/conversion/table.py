@@ -5,12 +5,20 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ...errors import ConversionError
-from ...modelfile import TokenKind
+from llamaloom.errors import ConversionError
+from llamaloom.hookspecs import TokenKind
 
 # Checkpoints often fail to mark these as special, and llama.cpp does it for them.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 _NO_SCORE = -10000.0
+
+
+def unsupported(path: Path, what: str) -> ConversionError:
+    """The error for a tokenizer that GGUF cannot express exactly."""
+    return ConversionError(
+        f"{path} has {what}, which llamaloom cannot convert: another in its place would split "
+        "text wrongly. Use a GGUF file of this model."
+    )
 
 
 class TokenTable:
@@ -18,7 +26,9 @@ class TokenTable:
 
     def __init__(self, size: int, folder: Path) -> None:
         self.size = size
-        self.has_scores = self.raw_spaces = False
+        self.has_scores = False
+        self.raw_spaces = False
+        """Set it if the tokenizer looks for added tokens before it turns spaces into `▁`."""
         self._folder = folder
         self._texts = [f"[PAD{id}]" for id in range(size)]
         self._kinds = [TokenKind.UNUSED] * size
