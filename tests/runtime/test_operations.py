@@ -269,3 +269,13 @@ def test_a_faulty_step_is_named(tiny_file, monkeypatch, members, uses, message):
     with_logits(monkeypatch, layer, lambda m, x: five_times(sum(m.own(x) for _ in range(uses))))
     with pytest.raises(LlamaloomError, match=message), loaded(tiny_file) as model:
         run(model, [1, 2, 3])
+
+
+def test_a_layer_refuses_rows_that_are_not_the_tokens(tiny_file, monkeypatch):
+    def logits(model, x):
+        doubled = model.own(nn.ggml("concat", x, x, 1))
+        return five_times(nn.view(doubled, x.shape))
+
+    with_logits(monkeypatch, Average(), logits)
+    with pytest.raises(LlamaloomError, match="a row for each"), loaded(tiny_file):
+        pass

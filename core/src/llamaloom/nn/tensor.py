@@ -232,10 +232,10 @@ class Operation:
 
 
 def operation(
-    shape: Callable[..., Shape] = same_shape, **traits: bool
+    shape: Callable[..., Shape] = same_shape, *, row_wise: bool = False
 ) -> Callable[[Callable[..., Tensor]], Operation]:
     """Declare an operation whose lowering is the decorated function. See `Operation`."""
-    return lambda lowering: Operation(lowering.__name__.strip("_"), shape, lowering, **traits)
+    return lambda lower: Operation(lower.__name__.strip("_"), shape, lower, row_wise=row_wise)
 
 
 def require(fits: bool, operation: str, *operands: Operand) -> None:

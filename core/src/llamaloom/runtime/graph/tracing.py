@@ -1,7 +1,7 @@
 """Traces a model's forward pass for one batch shape, without the work that no output needs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...nn import Operation, Tensor, attention, functions, layers
 from ...nn.module import calls
 from ...nn.tensor import ForwardError
 from ..ops.imatrix import activation_sums_for
-from .expansion import ancestors
+from .expansion import PRIMITIVES, ancestors
 
 select = Operation("select", lambda x, rows: (rows, *x.shape[1:]))
 """The rows of the tokens whose outputs are wanted."""
@@ -70,7 +70,7 @@ def trace(
 ) -> Trace:
     """Trace the named results. With no names, trace an encoder-decoder's encoder."""
     if not names:
-        operations = ancestors(_run(model, model.encode, tokens))
+        operations = _operations(_run(model, model.encode, tokens), tokens)
         return Trace(operations, [tensor for tensor in operations if tensor.op.stores], [])
     named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
     stores = [tensor for tensor in operations if tensor.op.stores]
@@ -101,10 +101,21 @@ def _forward(
         raise PluginError(
             f"The forward pass of {_family(model)} gave {result!r}, not logits of {expected}."
         )
-    operations = ancestors(named.values())
+    operations = _operations(named.values(), tokens)
     if projections := [tensor for tensor in operations if tensor.op is layers.projection]:
         named.setdefault("embeddings", projections[-1].inputs[0])
     return (_by_path(model, noted) if modules else {}) | named, operations
+
+
+def _operations(results: Iterable[Tensor], tokens: int) -> list[Tensor]:
+    """All that the results depend on. The runtime's rules need a row for each token."""
+    operations = ancestors(results)
+    for node in operations:
+        if node.shape[0] != tokens and not (node.op.lowering or node.op in PRIMITIVES):
+            nn.require(
+                False, f"{node.op.name}, which needs a row for each of {tokens} tokens,", node
+            )
+    return operations
 
 
 def _run(model: nn.Model, forward: Callable[[nn.Inputs], Any], tokens: int) -> Any:
