@@ -204,6 +204,13 @@ def test_arguments_may_be_named(evaluate):
     np.testing.assert_allclose(found, x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5), rtol=1e-5)
 
 
+def test_calls_that_look_alike_keep_their_own_arguments(evaluate):
+    scaled = nn.operation()(lambda x, factors: x * factors[0])
+    x, y = np.random.default_rng(0).normal(size=(2, 3, 4))
+    found = evaluate(lambda x, y: x * x + x * y + scaled(x, [2]) + scaled(x, [5]), x, y)
+    np.testing.assert_allclose(found, x * x + x * y + 7 * x, atol=1e-5)
+
+
 def test_a_lowering_may_be_of_any_size(evaluate):
     long = declared(lambda x: sum([x] * 5000))
     assert (evaluate(long, np.ones((2, 2))) == 5000).all()

@@ -29,7 +29,7 @@ shift = Operation("shift")
 
 @operation(row_wise=True)
 def weighted_rms_norm(x: Tensor, norm: "RMSNorm") -> Tensor:
-    return ggml("rms_norm", x, norm.epsilon) * norm.weight
+    return ggml("mul", ggml("rms_norm", x, norm.epsilon), norm.weight)
 
 
 @operation(normalized_shape, row_wise=True)

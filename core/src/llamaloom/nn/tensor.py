@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from .ggml_shapes import SIGNATURES, Shape, broadcasts
 
 _serials = itertools.count()
 _MAX_AXES = 4
+_NUMBERS = int, float, np.integer, np.floating
 
 
 class ForwardError(PluginError):
@@ -139,13 +139,17 @@ class Tensor(Operand):
 
     def __init__(self, op: "Operation", arguments: tuple[Any, ...], shape: Shape) -> None:
         self.op, self.arguments, self.shape = op, arguments, shape
-        self.inputs = tuple([one for one in arguments if isinstance(one, Tensor)])
-        others = tuple([one for one in arguments if not isinstance(one, Tensor)])
-        self.subject: Any = others[0] if len(others) == 1 else others
+        inputs, others, constant = [], [], True
+        for one in arguments:
+            if isinstance(one, Tensor):
+                inputs.append(one)
+                constant = constant and one.is_constant
+            else:
+                others.append(one)
+        self.inputs = tuple(inputs)
+        self.subject: Any = others[0] if len(others) == 1 else tuple(others)
         """The argument that is no tensor, such as a layer or a number, or a tuple of them."""
-        self.is_constant: bool = (
-            all(x.is_constant for x in self.inputs) if self.inputs else op.constant
-        )
+        self.is_constant: bool = constant if inputs else op.constant
         """Whether it follows from weights and constants alone, and so has no axis of tokens."""
         self.serial = next(_serials)
         """Greater than that of each input, so sorting by it gives an order to compute in."""
@@ -214,14 +218,11 @@ class Operation:
             call.apply_defaults()
             arguments = tuple(call.arguments.values())
         arguments = tuple([_stored(one) if isinstance(one, Weight) else one for one in arguments])
-        if self.lowering and not any(isinstance(one, Tensor) for one in arguments):
+        result = Tensor(self, arguments, ())
+        if not (inputs := result.inputs) and self.lowering:
             raise ForwardError(f"{self.name} needs a tensor, and was given {arguments!r:.80}.")
-        result = Tensor(self, arguments, tuple(self.shape(*arguments)))
-        shape, inputs = result.shape, result.inputs
-        if not (
-            0 < len(shape) <= _MAX_AXES
-            and all(isinstance(n, int | np.integer) and n > 0 for n in shape)
-        ):
+        shape = result.shape = tuple(self.shape(*arguments))
+        if not (0 < len(shape) <= _MAX_AXES and min(shape) > 0 and type(sum(shape)) is not float):
             require(False, f"{self.name}, which would give {shape} (1 to 4 axes fit),", *inputs)
         for x in inputs:
             if x.op.integers and (self.lowering or self in (ggml, strided_view)):
@@ -260,7 +261,7 @@ def _is_operand(value: object) -> bool:
 
 
 def _number(value: Any) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, _NUMBERS):
         raise ForwardError(
             f"The forward pass computes with a {type(value).__name__}, which is no tensor, weight "
             "or number. Make an array a tensor with nn.constant."
@@ -277,13 +278,17 @@ def _stored(x: Any) -> Tensor:
     return Tensor(weight, (x,), x.shape)
 
 
+def _letter(argument: object) -> str:
+    return "t" if isinstance(argument, Tensor) else "n" if isinstance(argument, _NUMBERS) else "?"
+
+
 def _ggml_shape(name: str, *arguments: Any) -> Shape:
     if name not in SIGNATURES:
         raise ForwardError(f"nn.ggml has no {name!r}. It has {', '.join(sorted(SIGNATURES))}.")
     (kinds, rule), shape = SIGNATURES[name], None
-    given = "".join("t" if isinstance(one, Tensor) else "n" for one in arguments)
+    given = "".join([_letter(one) for one in arguments])
     values = [x.shape if isinstance(x, Tensor) else x for x in arguments]
-    if given == kinds and all(isinstance(x, Tensor | Real) for x in arguments):
+    if given == kinds:
         with contextlib.suppress(ValueError, IndexError, TypeError):  # The wrong number of axes.
             shape = rule(*values)
     if shape is None:
@@ -321,6 +326,8 @@ def elementwise(name: str, function: str = "") -> Operation:
 
 def _binary(name: str, *, commutes: bool = False) -> Operation:
     def shape(a: Tensor, b: Tensor) -> Shape:
+        if a.shape == b.shape:
+            return a.shape
         pairs = itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1)
         whole = tuple(map(max, pairs))[::-1]
         require(broadcasts(a.shape, whole) and broadcasts(b.shape, whole), name, a, b)

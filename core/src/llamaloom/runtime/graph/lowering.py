@@ -82,9 +82,19 @@ def declared(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
     """The rule that follows the operation's own lowering."""
     if node.op.lowering is None:
         raise ForwardError(f"The operation {node.op.name} has no lowering in this kind of model.")
-    return expand(node.op.name, [node], node.inputs).build(
-        g, zip(node.inputs, inputs, strict=True)
-    )[0]
+    # Layers repeat, so an operation is expanded once for all calls that look alike.
+    alike = [
+        (x.shape, x.is_constant, node.inputs.index(x)) if isinstance(x, Tensor) else x
+        for x in node.arguments
+    ]
+    key: object = node.op, *alike
+    try:
+        first, expansion = g.shared.get(key, (node, None))
+    except TypeError:  # An argument cannot be hashed.
+        key, first, expansion = node, node, None
+    if expansion is None:
+        g.shared[key] = first, (expansion := expand(node.op.name, [node], node.inputs))
+    return expansion.build(g, zip(first.inputs, inputs, strict=True))[0]
 
 
 def _product(
