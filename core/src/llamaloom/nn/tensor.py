@@ -314,7 +314,7 @@ strided_view = Operation("view", _view_shape)
 broadcast = Operation("broadcast", lambda x, shape: shape)
 
 
-def view(x: Tensor, shape: Shape, strides: Shape = (), offset: int = 0) -> Tensor:
+def view(x: Operand, shape: Shape, strides: Shape = (), offset: int = 0) -> Tensor:
     """Some of x's values, along any axis. `strides` count values, and leave out the last axis."""
     return strided_view(x, tuple(shape), tuple(strides), offset)
 
