@@ -98,6 +98,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="llamaloom",
         description="Run GGUF language models. `llamaloom COMMAND --help` lists a command's flags.",
+        epilog="`llamaloom plugins` lists the commands that plugins add.",
     )
     vars(parser)["color"] = False  # Python 3.14's colours would be escaped like any others.
     parser.add_argument("--version", action="version", version=f"llamaloom {__version__}")
@@ -105,11 +106,12 @@ def _dispatch(argv: Sequence[str]) -> int:
     asked, arguments = argv[0] if argv else None, None
     summaries = COMMANDS
     plugin: Any = None
-    if asked not in (*COMMANDS, "--version"):  # A built-in command starts without discovery.
-        from .plugin_commands import PluginCommand, plugin_summaries
+    if asked and asked not in COMMANDS and not asked.startswith("-"):
+        from ..plugins import installed_plugins  # Only now, because discovery is slow.
+        from .plugin_commands import PluginCommand
 
-        summaries = COMMANDS | plugin_summaries(COMMANDS)
-        plugin = PluginCommand(asked) if asked and asked in summaries else None
+        summaries = dict.fromkeys(installed_plugins().commands.names, "") | COMMANDS
+        plugin = PluginCommand(asked) if asked in summaries else None
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name == asked:

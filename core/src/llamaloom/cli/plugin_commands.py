@@ -2,19 +2,10 @@
 
 import argparse
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from ..errors import LlamaloomError
 from ..plugins import installed_plugins
-
-
-def plugin_summaries(built_in: Collection[str]) -> dict[str, str]:
-    """Each command's line in `llamaloom --help`. A plugin cannot replace a built-in command."""
-    catalog = installed_plugins().commands
-    summaries = dict.fromkeys(catalog.names, "(cannot be used: see `llamaloom plugins`)")
-    for name, command in catalog.usable([]):
-        summaries[name] = (command.__doc__ or "").strip().partition("\n")[0].replace("%", "%%")
-    return {name: summary for name, summary in summaries.items() if name not in built_in}
 
 
 class PluginCommand:

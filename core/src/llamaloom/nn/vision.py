@@ -147,7 +147,10 @@ class PatchEmbedding(Module):
     def __call__(self, pixels: Tensor) -> Tensor:
         width, *patch = self.weight.shape
         require(pixels.shape[2:] == (math.prod(patch),), f"patches of {patch}", pixels)
-        kernel = view(sum(self._frames[1:], self.weight * 1), (width, pixels.shape[2]))
+        summed: Tensor = self.weight * 1
+        for frame in self._frames[1:]:
+            summed = summed + frame
+        kernel = view(summed, (width, pixels.shape[2]))
         x = ggml("mul_mat", kernel, view(pixels, (math.prod(pixels.shape[:2]), pixels.shape[2])))
         return x + self.bias if self.bias else x
 
