@@ -204,6 +204,22 @@ def test_arguments_may_be_named(evaluate):
     np.testing.assert_allclose(found, x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5), rtol=1e-5)
 
 
+def test_a_shape_rule_gets_the_lowerings_defaults():
+    @nn.operation(lambda x, times: (x.shape[0], x.shape[1] * times))
+    def repeated(x, times=2):
+        return nn.ggml("concat", x, x, 0)
+
+    assert repeated(nn.constant(np.ones((3, 4)))).shape == (3, 8)
+    with pytest.raises(LlamaloomError, match="keyword-only"):
+        nn.operation()(lambda x, *, eps: x)
+
+
+def test_recur_refuses_a_number_that_it_would_not_pass_on():
+    x = nn.constant(np.ones((3, 4)))
+    with pytest.raises(LlamaloomError, match="Keep numbers on the layer"):
+        nn.Recurrent().recur(x.shape, x, 0.5)
+
+
 def test_calls_that_look_alike_keep_their_own_arguments(evaluate):
     scaled = nn.operation()(lambda x, factors: x * factors[0])
     x, y = np.random.default_rng(0).normal(size=(2, 3, 4))

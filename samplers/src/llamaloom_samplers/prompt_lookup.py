@@ -32,7 +32,7 @@ class ContextLookup(Drafter):
         end, length = longest_match(text)
         draft: Draft = []
         chance = 1.0
-        while length and len(draft) < request.max_tokens and chance >= min_chance:
+        while length and len(draft) < request.max_draft_tokens and chance >= min_chance:
             kind = _BY_LENGTH[min(length + len(draft), _LONGEST)]
             draft.append((tokens[end + len(draft) % (len(tokens) - end)], kind))
             chance *= request.acceptance_rate(kind)

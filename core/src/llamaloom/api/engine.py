@@ -241,10 +241,13 @@ class Engine:
         return await self._arun(lambda: self._scores(text, context))
 
     def tokenize(self, text: str | Messages, **options: Any) -> list[int]:
-        """The tokens that `generate` would start from, or for messages those that `chat` would."""
-        if isinstance(text, str | bytes) and not options:
-            return self._inputs.text_prompt(text).tokens
+        """The tokens that `generate` would start from, or for messages those that `chat` would.
+
+        A text that comes with chat options is a user's message.
+        """
         given = {name: value for name, value in options.items() if value is not None}
+        if isinstance(text, str | bytes) and not given:
+            return self._inputs.text_prompt(text).tokens
         chatting = validate(ChatOptions, {**self._inputs.defaults.chatting, **given})
         return self._inputs.chat_prompt(text, chatting).tokens
 

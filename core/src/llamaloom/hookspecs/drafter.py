@@ -23,7 +23,7 @@ Draft = list[tuple[int, DraftKind]]
 class DraftRequest(Protocol):
     """A running request. It is the same hashable object until `Drafter.release`."""
 
-    max_tokens: int
+    max_draft_tokens: int
     """How many tokens may be drafted in this step."""
 
     @property

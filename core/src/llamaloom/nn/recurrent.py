@@ -32,6 +32,8 @@ class Recurrent(Module):
 
     def recur(self, shape: Shape, *inputs: Operand) -> Tensor:
         """Run the layer over each sequence's tokens, for a result of this shape."""
+        if not all(isinstance(one, Operand) for one in inputs):
+            raise ForwardError("recur takes only tensors and weights. Keep numbers on the layer.")
         whole = recurrence(self, shape, *inputs)
         rows = [x.shape for x in whole.inputs if not x.is_constant]
         fits = bool(rows) and all(len(one) <= 3 and one[0] == shape[0] for one in (shape, *rows))

@@ -210,10 +210,13 @@ class Operation:
     def __post_init__(self) -> None:
         if self.lowering:  # It gives the docstring and the signature.
             functools.update_wrapper(self, self.lowering, updated=())
+            parameters = inspect.signature(self.lowering).parameters.values()
+            if any(one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) for one in parameters):
+                raise ForwardError(f"The operation {self.name} has a keyword-only parameter.")
         self.__name__ = self.name
 
     def __call__(self, *arguments: Any, **named: Any) -> Tensor:
-        if named:
+        if named or getattr(self.lowering, "__defaults__", None):
             call = inspect.signature(self).bind(*arguments, **named)
             call.apply_defaults()
             arguments = tuple(call.arguments.values())

@@ -31,7 +31,7 @@ EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream"
 """The OpenAPI description of a route that can stream."""
 
 
-class Answers:
+class GenerationCall:
     """The generations of one HTTP request. Building them is too slow for the event loop."""
 
     def __init__(
@@ -191,7 +191,7 @@ class ResponseFormatter(abc.ABC):
     named = False
     """Whether each event's type is also its name."""
 
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: GenerationCall) -> None:
         self.answers = answers
 
     @abc.abstractmethod

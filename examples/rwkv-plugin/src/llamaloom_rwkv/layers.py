@@ -10,7 +10,8 @@ def same_shapes(a: nn.Tensor, b: nn.Tensor) -> tuple[int, ...]:
 
 @nn.operation(same_shapes, row_wise=True)
 def maximum(a: nn.Tensor, b: nn.Tensor) -> nn.Tensor:
-    return (a + b + nn.ggml("abs", a - b)) / 2
+    greater = nn.ggml("step", a - b)
+    return greater * a + (1 - greater) * b
 
 
 class WKV(nn.Recurrent):
@@ -31,6 +32,7 @@ class WKV(nn.Recurrent):
     def step(self, state: nn.Tensor, *inputs: nn.Tensor) -> tuple[nn.Tensor, nn.Tensor]:
         k, v, decay = inputs
         above, below, peak = state.split(*[k.shape[1]] * 3)
+        peak = peak - 1e30 * (1 - nn.ggml("step", below))  # A new state is zeros, and has no peak.
 
         def with_token(past: nn.Tensor, key: nn.Tensor) -> tuple[nn.Tensor, ...]:
             top = maximum(past, key)

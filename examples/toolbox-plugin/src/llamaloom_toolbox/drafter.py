@@ -24,4 +24,7 @@ class PredictedOutput(Drafter):
     def propose(self, requests, budget):
         for request in requests:
             start = self.after.get(tuple(request.tokens[-2:]), len(self.tokens))
-            yield [(token, PREDICTED) for token in self.tokens[start : start + request.max_tokens]]
+            yield [
+                (token, PREDICTED)
+                for token in self.tokens[start : start + request.max_draft_tokens]
+            ]

@@ -78,7 +78,10 @@ class ModelDrafter(Drafter):
                     drafts[entry].append(drafted := _likeliest(logits))
                     chances[entry] *= (chance := entry.acceptance_rate(drafted[1]))
                     typical = (chance + entry.acceptance_rate(_CONFIDENCE[7])) / 2
-                    if len(drafts[entry]) < entry.max_tokens and chances[entry] * typical > needed:
+                    if (
+                        len(drafts[entry]) < entry.max_draft_tokens
+                        and chances[entry] * typical > needed
+                    ):
                         going.append(entry)
                 last = {-self._followers[entry].sequence: [drafts[entry][-1][0]] for entry in going}
                 rows = dict(zip(going, self._run(last, wanted=last), strict=True))
@@ -100,7 +103,7 @@ class ModelDrafter(Drafter):
         plan, parts, ready = self._runner.plan, {}, {}
         room = plan.batch
         for entry in entries:
-            if len(entry.tokens) + entry.max_tokens > plan.context:
+            if len(entry.tokens) + entry.max_draft_tokens > plan.context:
                 continue
             follower = self._follower(entry)
             if count := min(follower.left, room):

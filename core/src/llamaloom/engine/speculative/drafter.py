@@ -42,7 +42,7 @@ class SpeculatedRequest:
 
     request: Request
     acceptance: AcceptanceRate
-    max_tokens: int = 0
+    max_draft_tokens: int = 0
     drafts: list[Draft] = field(default_factory=list)
     """The latest drafts, verified or not. They follow the first `drafted_at` tokens."""
     drafted_at: int = 0
@@ -80,7 +80,7 @@ class CheckedDrafter:
         started, drafts = time.perf_counter(), list[Draft]()
         try:
             for entry, draft in zip(entries, self._drafter.propose(entries, budget), strict=True):
-                drafts.append(self._checked(draft, entry.max_tokens))
+                drafts.append(self._checked(draft, entry.max_draft_tokens))
         except BaseException as error:
             cause = error if isinstance(error, LlamaloomError) else self._blame(error)
             raise DraftFailure(entries[min(len(drafts), len(entries) - 1)].request) from cause

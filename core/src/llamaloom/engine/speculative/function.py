@@ -25,7 +25,7 @@ class FunctionDrafter(Drafter):
         for entry in cast(Sequence[SpeculatedRequest], requests):
             known = np.array(entry.request.vocabulary_tokens(), np.intc)
             tokens = self._checked(self._function(known))
-            kinds = (_BY_INDEX[min(n, len(_BY_INDEX) - 1)] for n in range(entry.max_tokens))
+            kinds = (_BY_INDEX[min(n, len(_BY_INDEX) - 1)] for n in range(entry.max_draft_tokens))
             yield list(zip(tokens, kinds, strict=False))
 
     def _checked(self, result: Any) -> list[int]:

@@ -23,7 +23,7 @@ class CorpusLookup(Drafter):
         draft: Draft = []
         before, last = [-1, *request.tokens[-2:]][-2:]
         chance = 1.0
-        while len(draft) < request.max_tokens and chance >= min_chance:
+        while len(draft) < request.max_draft_tokens and chance >= min_chance:
             if not (found := self._table.get((before, last))):
                 break
             before, (last, count, total) = last, found

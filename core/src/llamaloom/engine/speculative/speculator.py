@@ -91,7 +91,7 @@ class Speculator:
                 entry.acceptance.note(kind, token == actual)
                 if token != actual:
                     break
-        entry.max_tokens, entry.drafts = max_tokens, []
+        entry.max_draft_tokens, entry.drafts = max_tokens, []
         entry.drafted_at = len(entry.request.tokens)
         return entry
 

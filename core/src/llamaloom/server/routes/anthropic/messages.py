@@ -14,7 +14,7 @@ from ....errors import InputError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
 from ...fields import GenerationBody
-from ...generation import EVENTS, Answers, ResponseFormatter, answer
+from ...generation import EVENTS, GenerationCall, ResponseFormatter, answer
 from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
 from ...served_model import ServedModel
@@ -43,7 +43,7 @@ class MessagesBody(GenerationBody):
 async def messages(body: MessagesBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
         prompt, params = _translate(ctx, served, body)
-        return _MessageFormatter(Answers(ctx, served, body, [prompt], params))
+        return _MessageFormatter(GenerationCall(ctx, served, body, [prompt], params))
 
     return await answer(ctx, body, prepare)
 
@@ -176,7 +176,7 @@ def _text(content: Any, where: str) -> str:
 class _MessageFormatter(ResponseFormatter):
     named = True
 
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: GenerationCall) -> None:
         super().__init__(answers)
         self._blocks, self._begun = ContentBlocks(), False
 

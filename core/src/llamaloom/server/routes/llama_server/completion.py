@@ -12,7 +12,14 @@ from ....engine.requests.generation import Prompt
 from ....engine.results import Chunk, TokenLogprob
 from ... import prompts
 from ...fields import GenerationBody, read_params
-from ...generation import EVENTS, Answers, ResponseFormatter, answer, check_count, check_total
+from ...generation import (
+    EVENTS,
+    GenerationCall,
+    ResponseFormatter,
+    answer,
+    check_count,
+    check_total,
+)
 from ...http.context import ContextDependency, Items, RequestContext, make_router
 from ...served_model import ServedModel
 
@@ -76,7 +83,7 @@ def _formatter(
     ctx: RequestContext, served: ServedModel, body: _Native, asked: list[Prompt]
 ) -> ResponseFormatter:
     params, n = read_params(served, body.rest), max(body.n, body.n_cmpl)
-    return _NativeFormatter(Answers(ctx, served, body, asked, params, n=n), body)
+    return _NativeFormatter(GenerationCall(ctx, served, body, asked, params, n=n), body)
 
 
 def _infill_prompt(served: ServedModel, body: InfillBody) -> Prompt:
@@ -112,7 +119,7 @@ def _last(tokens: list[int], count: int) -> list[int]:
 
 
 class _NativeFormatter(ResponseFormatter):
-    def __init__(self, answers: Answers, body: _Native) -> None:
+    def __init__(self, answers: GenerationCall, body: _Native) -> None:
         super().__init__(answers)
         self._body, self._model = body, answers.served.model
         # Each result repeats the biases.

@@ -17,7 +17,14 @@ from ....engine.results import Chunk, Completion
 from ....errors import InputError, UnsupportedError
 from ... import prompts
 from ...fields import MAX_LOGPROBS, GenerationBody, read_params
-from ...generation import EVENTS, Answers, ResponseFormatter, answer, check_count, is_progress
+from ...generation import (
+    EVENTS,
+    GenerationCall,
+    ResponseFormatter,
+    answer,
+    check_count,
+    is_progress,
+)
 from ...http.context import ContextDependency, Items, Json, Objects, make_router
 from ...http.errors import unsupported
 from ...served_model import ServedModel
@@ -67,7 +74,7 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
         prompt, params = prompts.read_chat(ctx, served, body.messages, body.rest)
         top = (body.top_logprobs or body.n_probs) if body.logprobs or body.top_logprobs else None
-        answers = Answers(ctx, served, body, [prompt], params, n=body.n, logprobs=top)
+        answers = GenerationCall(ctx, served, body, [prompt], params, n=body.n, logprobs=top)
         return _ChatFormatter(answers, body)
 
     return await answer(ctx, body, prepare)
@@ -101,7 +108,7 @@ async def completions(body: CompletionBody, ctx: ContextDependency) -> Response:
         if top is None and n > body.n:
             top = 0
         params = read_params(served, body.rest)
-        answers = Answers(
+        answers = GenerationCall(
             ctx, served, body, asked, params, n=n, logprobs=top, prompt_logprobs=echoed
         )
         return _TextFormatter(answers, texts, body)
@@ -124,7 +131,7 @@ class _OpenAIFormatter(ResponseFormatter):
     _empty_choice: ClassVar[dict[str, Any]]
     """The fields of a streamed choice that only reports progress."""
 
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: GenerationCall) -> None:
         super().__init__(answers)
         self._common: dict[str, Any] = {"system_fingerprint": __version__}
 
@@ -160,7 +167,7 @@ class _OpenAIFormatter(ResponseFormatter):
 class _ChatFormatter(_OpenAIFormatter):
     _empty_choice: ClassVar = {"delta": {}}
 
-    def __init__(self, answers: Answers, body: ChatBody) -> None:
+    def __init__(self, answers: GenerationCall, body: ChatBody) -> None:
         super().__init__(answers)
         tokenizer, name = answers.served.model.tokenizer, answers.served.name
         self._functions = old = bool(body.rest.get("functions"))
@@ -189,7 +196,7 @@ class _ChatFormatter(_OpenAIFormatter):
 class _TextFormatter(_OpenAIFormatter):
     _empty_choice: ClassVar = {"text": "", "logprobs": None}
 
-    def __init__(self, answers: Answers, texts: list[str], body: CompletionBody) -> None:
+    def __init__(self, answers: GenerationCall, texts: list[str], body: CompletionBody) -> None:
         super().__init__(answers)
         tokenizer, name = answers.served.model.tokenizer, answers.served.name
         each = [text for text in texts for _ in range(body.n)]

@@ -17,7 +17,7 @@ from ....errors import ContextOverflowError, UnsupportedError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
 from ...fields import MAX_LOGPROBS, GenerationBody
-from ...generation import EVENTS, Answers, ResponseFormatter, answer
+from ...generation import EVENTS, GenerationCall, ResponseFormatter, answer
 from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
 from ...http.errors import unsupported
@@ -53,7 +53,9 @@ async def responses(body: ResponsesBody, ctx: ContextDependency) -> Response:
     def prepare(served: ServedModel) -> ResponseFormatter:
         prompt, params = _translate(ctx, served, body)
         top = body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None
-        return _ResponsesFormatter(Answers(ctx, served, body, [prompt], params, logprobs=top), body)
+        return _ResponsesFormatter(
+            GenerationCall(ctx, served, body, [prompt], params, logprobs=top), body
+        )
 
     return await answer(ctx, body, prepare)
 
@@ -164,7 +166,7 @@ def _status(whole: Completion) -> str:
 class _ResponsesFormatter(ResponseFormatter):
     named = True
 
-    def __init__(self, answers: Answers, body: ResponsesBody) -> None:
+    def __init__(self, answers: GenerationCall, body: ResponsesBody) -> None:
         super().__init__(answers)
         self._blocks, self._numbers = ContentBlocks(), itertools.count()
         self._begun = False
