@@ -1,7 +1,8 @@
 """The exceptions. Each message says what was wrong, where, and what to do."""
 
 import difflib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 
 
 class LlamaloomError(Exception):
@@ -69,6 +70,17 @@ class ComputeError(LlamaloomError, RuntimeError):
 
 class LlamaloomWarning(UserWarning):
     """Something asked for was not possible, and the work goes on without it."""
+
+
+def warn(message: str, *, stacklevel: int = 2) -> None:
+    """Issue a `LlamaloomWarning`. `stacklevel` counts from the function that calls this one."""
+    warnings.warn(message, LlamaloomWarning, stacklevel=stacklevel + 1)
+
+
+def abridged(items: Sequence[str], limit: int = 8) -> str:
+    """A list for a message: its first items, and how many more there are."""
+    more = f"; and {len(items) - limit} more" if len(items) > limit else ""
+    return "; ".join(items[:limit]) + more
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

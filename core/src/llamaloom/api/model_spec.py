@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +17,8 @@ from ..config.options import GenerationOptions
 from ..config.server import ServingOptions
 from ..config.validation import validate
 from ..engine.decoding.sampler_chain import configure_samplers, sampler_types
-from ..errors import InputError, LlamaloomWarning, PluginError, did_you_mean
-from ..hub import find_model, is_repository
+from ..errors import InputError, PluginError, did_you_mean, warn
+from ..hub.fetch import find_model, is_repository
 from ..hub.local import split_folder
 from ..modelfile import ModelFile
 from ..plugins import Plugins, installed_plugins
@@ -106,7 +105,7 @@ def checked_sampling(plugins: Plugins, sampling: Settings) -> dict[str, Any]:
     """The same options, as their models read them."""
     given = dict(sampling)
     if not given.get("context_shift") and given.pop("keep", 0):
-        warnings.warn("keep has no effect without context_shift.", LlamaloomWarning, stacklevel=2)
+        warn("keep has no effect without context_shift.")
     own = validate(GenerationOptions, among(GenerationOptions.model_fields, given))
     stages = {name: value for name, value in given.items() if name not in own.model_fields_set}
     others, checked = GenerationOptions.model_fields, own.model_dump(exclude_unset=True)

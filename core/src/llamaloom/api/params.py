@@ -1,6 +1,5 @@
 """A call's parameters: keyword options, read once into typed values over a model's defaults."""
 
-import warnings
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +13,7 @@ from ..engine.decoding.suppression import with_suppression
 from ..engine.model import LoadedModel
 from ..engine.requests.generation import SamplingParams
 from ..engine.requests.pooling_request import Pooling
-from ..errors import InputError, LlamaloomWarning
+from ..errors import InputError, warn
 from .callbacks import make_callbacks
 
 Settings = Mapping[str, Any]
@@ -108,8 +107,7 @@ def _without_aliases(options: Settings) -> dict[str, Any]:
     given = {k: value for k, value in options.items() if value is not None and k not in aliases}
     if (limit := options.get("max_completion_tokens")) is not None:
         if given.get("max_tokens", -1) not in (-1, limit):
-            message = "max_tokens has no effect beside max_completion_tokens."
-            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+            warn("max_tokens has no effect beside max_completion_tokens.")
         given["max_tokens"] = limit
     for old, new in CHAT_ALIASES.items():
         if value := options.get(old):

@@ -7,11 +7,10 @@ the prompt, the marker is then replaced by the texts and tiles of the image's la
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..errors import InputError, UnsupportedError, warn
 from ..hookspecs import Message
 
 MARK, _TILE_MARK = (str(10**39 + secrets.randbits(128)) for _ in range(2))
@@ -63,8 +62,7 @@ def _source(part: Any, where: str) -> Any:
     inner = part.get("image_url") or part.get("source")
     fields = {**part, **inner} if isinstance(inner, Mapping) else {"url": inner, **part}
     if fields.get("detail") not in (None, "auto"):
-        message = "detail has no effect: the model's own rules size an image."
-        warnings.warn(message, LlamaloomWarning, stacklevel=2)
+        warn("detail has no effect: the model's own rules size an image.")
     for key in "url", "image", "path", "data", "base64":
         if (source := fields.get(key)) is not None:
             return f"data:;base64,{source}" if key in ("data", "base64") else source

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +10,10 @@ from ..config.chat import ChatOptions
 from ..errors import (
     ChatTemplateError,
     InputError,
-    LlamaloomWarning,
     PluginError,
     UnsupportedError,
     did_you_mean,
+    warn,
 )
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
 from ..modelfile import ModelFile
@@ -190,7 +189,7 @@ class Chat:
             try:
                 form = self._formats.load(name)
             except PluginError as error:
-                warnings.warn(f"{error} Chat goes on without it.", LlamaloomWarning, stacklevel=2)
+                warn(f"{error} Chat goes on without it.")
                 continue
             if all(sign in source.replace('\\"', '"') for sign in form.signs):
                 fitting.append(form)
@@ -203,8 +202,7 @@ class Chat:
         if opener in template.source or closer in template.source or self._is_token(opener):
             return form.reasoning
         if options.reasoning or options.reasoning_budget:
-            message = "reasoning and reasoning_budget have no effect: this model does not reason."
-            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+            warn("reasoning and reasoning_budget have no effect: this model does not reason.")
         return None
 
     def _marks(self, form: type[ChatFormat]) -> set[str]:
@@ -247,10 +245,7 @@ def _variables(template: ChatTemplate, options: ChatOptions) -> dict[str, Any]:
         variables["reasoning_effort"] = options.reasoning_effort
     for name in variables.keys() - {"enable_thinking"}:
         if not re.search(rf"\b{re.escape(name)}\b", template.source):
-            message = (
-                f"{name} has no effect: the chat template of {template.origin} never reads it."
-            )
-            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+            warn(f"{name} has no effect: the chat template of {template.origin} never reads it.")
     off = options.reasoning_budget == 0 or options.reasoning_effort == "none"
     if (thinks := False if off else options.reasoning) is not None:
         variables = {"enable_thinking": thinks, "thinking": thinks} | variables

@@ -46,7 +46,7 @@ def add_hub_flags(parser: argparse.ArgumentParser, *, files: bool = True) -> Non
 
 
 def hub_access(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `with_companions`."""
+    """The keywords for downloading, from their flags."""
     given = {"token": arguments.hf_token, "offline": arguments.offline, "progress": True}
     return given | {"revision": arguments.revision}
 
@@ -61,15 +61,8 @@ def find_model(
     """The GGUF file that -m or -hf means, downloaded and converted if need be."""
     plugins = plugins or getattr(arguments, "plugins", None) or ()
     if repo is not None:
-        return fetch_model(
-            repo,
-            filename=arguments.hf_file,
-            token=arguments.hf_token,
-            revision=arguments.revision,
-            offline=arguments.offline,
-            plugins=plugins,
-            progress=True,
-        )
+        access = hub_access(arguments)
+        return fetch_model(repo, filename=arguments.hf_file, plugins=plugins, **access)
     if arguments.hf_file or arguments.revision:
         raise InputError("--hf-file and --revision choose within a repository. Name one with -hf.")
     return local_model(path or "", plugins=plugins, progress=True)

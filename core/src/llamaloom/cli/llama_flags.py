@@ -5,12 +5,11 @@ A flag that ends in = takes a value. A command that has a flag of the same name 
 
 import argparse
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from .. import __version__
-from ..errors import LlamaloomWarning, UnsupportedError
+from ..errors import UnsupportedError, warn
 
 _ALWAYS_SO = """--jinja -kvu --kv-unified --no-warmup --no-log-jsonl --no-escape --perf --simple-io
     -ndio --no-direct-io --no-skip-chat-parsing --reasoning-preserve"""
@@ -162,7 +161,7 @@ def _inverse(text: str) -> float:
 class _Idle(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         if self.const:
-            warnings.warn(f"{flag} has no effect: {self.const}.", LlamaloomWarning, stacklevel=1)
+            warn(f"{flag} has no effect: {self.const}.")
 
 
 class _Refused(argparse.Action):

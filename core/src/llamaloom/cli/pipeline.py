@@ -26,7 +26,7 @@ from ..config.records import InputOptions, OutputOptions
 from ..config.validation import validate
 from ..convert.gguf.output import atomic_outputs
 from ..errors import InputError
-from ..hub import model_at_hand
+from ..hub.fetch import model_at_hand
 from ..pipeline.checking import check_models
 from ..pipeline.cluster import Cluster
 from ..pipeline.definition import SAMPLING_NEEDS, Definition, Pipeline
@@ -121,10 +121,8 @@ def _records(count: int) -> str:
 
 
 def _check(pipeline: Pipeline, options: InputOptions | None) -> int:
-    paths = {
-        name: model_at_hand(offer.source, offer.load.plugins)
-        for name, offer in pipeline.specs.items()
-    }
+    specs = pipeline.specs
+    paths = {name: model_at_hand(spec.source, spec.load.plugins) for name, spec in specs.items()}
     check_models(pipeline, paths)
     for name in (name for name, path in paths.items() if path is None):
         say(f"models.{name} has yet to be downloaded or converted, so it was not looked at")

@@ -2,10 +2,9 @@
 
 import argparse
 import re
-import warnings
 from typing import Any
 
-from ..errors import LlamaloomWarning
+from ..errors import warn
 
 _CONTENT = re.compile(r"PATH|FILE|FOLDER|MODEL|REPO|TEXT|JSON|GBNF|PATTERN")
 """The metavars of values that are data, as against settings."""
@@ -26,8 +25,7 @@ def watch_repeats(parser: argparse.ArgumentParser) -> None:
                 if self.choices is None and _CONTENT.match(str(self.metavar or "TEXT")):
                     cause = "is given twice, and one would be dropped. Give one, or join the two"
                     raise argparse.ArgumentError(self, cause)
-                message = f"{flag} is given twice, and only the last value holds."
-                warnings.warn(message, LlamaloomWarning, stacklevel=1)
+                warn(f"{flag} is given twice, and only the last value holds.")
             setattr(namespace, self.dest, value)
 
     parser.register("action", None, StoreOnce)

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -22,7 +21,7 @@ from ..engine.requests import state_transfer
 from ..engine.requests.pooling_request import Pooling
 from ..engine.state.format import State
 from ..engine.state.prompt_cache import PromptCache
-from ..errors import InputError, LlamaloomWarning, UnsupportedError
+from ..errors import InputError, UnsupportedError, warn
 from ..hub import fetch_model, local_model
 from .arguments import named, passed_on
 from .context import Context
@@ -96,8 +95,7 @@ class TokenModel:
                 "Leave it out. type_k and type_v choose narrower ones."
             )
         if lora_base:
-            message = "lora_base has no effect: an adapter is never merged into the weights."
-            warnings.warn(message, LlamaloomWarning, stacklevel=2)
+            warn("lora_base has no effect: an adapter is never merged into the weights.")
         if lora_path and "lora" in kwargs:
             raise InputError("lora_path is one adapter, and lora several. Give one of the two.")
         given = {

@@ -2,13 +2,12 @@
 
 import argparse
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from ..errors import InputError, LlamaloomWarning
+from ..errors import InputError, warn
 from .command_line import add_options, given_options
 
 _PREFIX = "LLAMA_ARG_"
@@ -61,8 +60,7 @@ def flags_in(
         opposite, truth = "--no-" + flag[2:], _TRUTHS.get(value.strip().lower())
         if flag not in actions and opposite not in actions:
             if whole:
-                message = f"{name} has no effect: there is no flag {flag}."
-                warnings.warn(message, LlamaloomWarning, stacklevel=1)
+                warn(f"{name} has no effect: there is no flag {flag}.")
         elif not value and flag != "--api-key":  # An empty key must not open the server.
             continue
         elif flag in actions and actions[flag].nargs != 0 and not denied:

@@ -4,14 +4,7 @@ Finding a cached model is part of every start, so the modules that import huggin
 converter are imported only when there is work for them.
 """
 
-from .fetch import fetch_model, find_model, find_projector, is_repository, model_at_hand
+from .fetch import fetch_model, find_model, find_projector, is_hub_model
 from .local import local_model
 
-__all__ = [
-    "fetch_model",
-    "find_model",
-    "find_projector",
-    "is_repository",
-    "local_model",
-    "model_at_hand",
-]
+__all__ = ["fetch_model", "find_model", "find_projector", "is_hub_model", "local_model"]

@@ -1,13 +1,12 @@
 """Converts a checkpoint once, and again when it or the converter changes."""
 
 import tempfile
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConversionError, LlamaloomError, LlamaloomWarning
+from ..errors import ConversionError, LlamaloomError, warn
 from .records import Record, cache_name, records_of
 
 if TYPE_CHECKING:
@@ -91,11 +90,9 @@ class Conversion:
         return self.output
 
     def warn_outdated(self, advice: str) -> None:
-        warnings.warn(
+        warn(
             f"{self.output} may lack settings of its checkpoint, such as max_seq_length and the "
-            f"sampling defaults. {advice}",
-            LlamaloomWarning,
-            stacklevel=2,
+            f"sampling defaults. {advice}"
         )
 
     @property

@@ -1,6 +1,7 @@
 """Downloads a model, an mmproj file or a checkpoint, and records it in the cache."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import ModelNotFoundError
@@ -49,6 +50,17 @@ def download_checkpoint(request: HubRequest) -> Path:
         folder = _download_checkpoint(request, repository)
         request.record.save([folder / "config.json"])  # By which `llamaloom cache` knows of it.
         return folder
+
+    return from_repository(request, take)
+
+
+def download_files(request: HubRequest, files: Sequence[str]) -> Path:
+    def take(repository: Repository) -> Path:
+        for file in files:
+            if file not in repository.files:
+                raise ModelNotFoundError(f"{request.source} has no {file}.")
+        request.record.save(paths := [repository.get(file) for file in files])
+        return paths[0].parent
 
     return from_repository(request, take)
 

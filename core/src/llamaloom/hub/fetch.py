@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from typing_extensions import Unpack
+
 from . import names
-from .conversions import conversion_pins
 from .local import convert_folder, list_folder, local_model, split_folder
 from .projectors import if_encoder
-from .request import HubRequest, absolute, own_cache
+from .request import HubAccess, HubRequest, absolute
 from .upgrades import upgrade_conversion
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)(:\w+)?")
@@ -20,53 +21,46 @@ def is_repository(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name))
 
 
-def find_model(
-    model: str | os.PathLike[str],
-    *,
-    token: str | None = None,
-    offline: bool = False,
-    plugins: Sequence[str] = (),
-    progress: bool = False,
-) -> Path:
-    """The GGUF file for a path, or for a repository's name if no such path exists.
+def is_hub_model(name: str | os.PathLike[str]) -> bool:
+    """Whether a model's name means a repository: it has that form, and no such path exists."""
+    return isinstance(name, str) and is_repository(name) and not os.path.lexists(name)
 
-    Here and below, `plugins` are pins, which choose the plugins that convert a checkpoint.
-    """
-    if isinstance(model, str) and is_repository(model) and not os.path.lexists(model):
-        model = fetch_model(model, token=token, offline=offline, plugins=plugins, progress=progress)
-    return local_model(model, plugins=plugins, progress=progress)
+
+def find_model(model: str | os.PathLike[str], **access: Unpack[HubAccess]) -> Path:
+    """The GGUF file for a path or a repository's name."""
+    if is_hub_model(model):
+        model = fetch_model(str(model), **access)
+    return local_model(model, **access)
 
 
 def model_at_hand(model: str, plugins: Sequence[str] = ()) -> Path | None:
     """What `find_model` would give, if that takes no download and no conversion."""
-    if os.path.lexists(model) or not is_repository(model):
+    if not is_hub_model(model):
         return Path(model) if os.path.isfile(model) else None
-    return HubRequest.make(*names.split_quant(model), pins=conversion_pins(plugins)).record.load()
+    return HubRequest.make(*names.split_quant(model), plugins=plugins).record.load()
 
 
-def fetch_checkpoint(
-    repo: str,
-    *,
-    revision: str | None,
-    token: str | None,
-    offline: bool,
-    plugins: Sequence[str] = (),
-    progress: bool,
-) -> Path:
+def fetch_checkpoint(repo: str, **access: Unpack[HubAccess]) -> Path:
     """The folder of a repository's safetensors, in the download cache."""
     from .download import download_checkpoint
 
-    return download_checkpoint(
-        HubRequest.make(
-            repo,
-            "safetensors",
-            revision=revision,
-            token=token,
-            offline=offline,
-            pins=conversion_pins(plugins),
-            progress=progress,
-        )
-    )
+    return download_checkpoint(HubRequest.make(repo, "safetensors", **access))
+
+
+def list_files(repo: str, **access: Unpack[HubAccess]) -> Collection[str]:
+    """A repository's files, from the hub or, if that does not answer, from the download cache."""
+    from .repository import from_repository
+
+    request = HubRequest.make(repo, None, **access)
+    return from_repository(request, lambda repository: repository.files, quiet=True)
+
+
+def fetch_files(repo: str, files: Sequence[str], **access: Unpack[HubAccess]) -> Path:
+    """The folder in the download cache that holds these files of a repository."""
+    from .download import download_files
+
+    # `llamaloom cache` knows of it by its record, which must not pass for a model's.
+    return download_files(HubRequest.make(repo, "files", **access), files)
 
 
 def fetch_model(
@@ -74,13 +68,9 @@ def fetch_model(
     *,
     filename: str | None = None,
     additional_files: Sequence[str] = (),
-    revision: str | None = None,
     cache_dir: Path | None = None,
     local_dir: Path | None = None,
-    token: str | None = None,
-    offline: bool = False,
-    plugins: Sequence[str] = (),
-    progress: bool = False,
+    **access: Unpack[HubAccess],
 ) -> Path:
     """The GGUF file, or first shard, of `repo[:quant]` or `folder[:quant]`.
 
@@ -95,26 +85,16 @@ def fetch_model(
         if shards := names.choose(files, quant, filename, source=str(folder)):
             return folder / shards[0]
         return convert_folder(
-            folder,
-            files,
-            quant,
-            cache=own_cache(cache_dir),
-            local_dir=local_dir,
-            plugins=plugins,
-            progress=progress,
+            folder, files, quant, access, cache_dir=cache_dir, local_dir=local_dir
         )
 
     request = HubRequest.make(
         *names.split_quant(name),
         filename=filename or None,
         additional_files=tuple(additional_files),
-        revision=revision,
         cache_dir=cache_dir,
         local_dir=local_dir,
-        token=token,
-        offline=offline,
-        pins=conversion_pins(plugins),
-        progress=progress,
+        **access,
     )
     if request.settled and (path := request.record.load()):
         upgrade_conversion(request, path)
@@ -125,15 +105,7 @@ def fetch_model(
     return download_model(request)
 
 
-def find_projector(
-    source: str | os.PathLike[str],
-    *,
-    token: str | None = None,
-    revision: str | None = None,
-    offline: bool = False,
-    plugins: Sequence[str] = (),
-    progress: bool = False,
-) -> Path | None:
+def find_projector(source: str | os.PathLike[str], **access: Unpack[HubAccess]) -> Path | None:
     """The mmproj file of `repo[:quant]` or `folder[:quant]`, or None without a usable encoder.
 
     As with `fetch_model`, the hub is asked only the first time, or if `revision` names a branch.
@@ -143,30 +115,12 @@ def find_projector(
         files = list_folder(folder)
         if not names.has_safetensors(files):
             return folder / found if (found := names.choose_projector(files, quant)) else None
-        return if_encoder(
-            folder,
-            lambda: convert_folder(
-                folder,
-                files,
-                names.projector_type(quant),
-                cache=own_cache(),
-                mmproj=True,
-                plugins=plugins,
-                progress=progress,
-            ),
-        )
-    if not (isinstance(source, str) and is_repository(source)) or os.path.lexists(source):
+        kind = names.projector_type(quant)
+        return if_encoder(folder, lambda: convert_folder(folder, files, kind, access, mmproj=True))
+    if not is_hub_model(source):
         return None
 
-    request = HubRequest.make(
-        *names.split_quant(source),
-        mmproj=True,
-        revision=revision,
-        token=token,
-        offline=offline,
-        pins=conversion_pins(plugins),
-        progress=progress,
-    )
+    request = HubRequest.make(*names.split_quant(str(source)), mmproj=True, **access)
     if request.settled and ((path := request.record.load()) or request.text_only.exists()):
         return path
 

@@ -2,21 +2,21 @@
 
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from typing_extensions import Unpack
 
 from ..errors import ModelFileError
 from .conversions import Conversion, conversion_pins, pinned_plugins
 from .names import DEFAULT_CONVERSION, gguf_models, has_safetensors, listing, split_quant
-from .request import own_cache
+from .request import HubAccess, own_cache
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".model", ".jinja")
 
 
-def local_model(
-    path: str | os.PathLike[str], *, plugins: Sequence[str] = (), progress: bool = False
-) -> Path:
+def local_model(path: str | os.PathLike[str], **access: Unpack[HubAccess]) -> Path:
     """The GGUF file for a path: itself, or for `folder[:quant]` the converted checkpoint."""
     folder, quant = split_folder(os.fspath(path))
     if folder is None:
@@ -26,9 +26,7 @@ def local_model(
         raise ModelFileError(
             f"{folder} is a folder of GGUF files: {listing(models)}. Pass the path of one of them."
         )
-    return convert_folder(
-        folder, files, quant, cache=own_cache(), plugins=plugins, progress=progress
-    )
+    return convert_folder(folder, files, quant, access)
 
 
 def split_folder(name: str) -> tuple[Path | None, str | None]:
@@ -53,21 +51,20 @@ def convert_folder(
     folder: Path,
     files: list[str],
     quant: str | None,
+    access: HubAccess,
     *,
-    cache: Path,
+    cache_dir: Path | None = None,
     local_dir: Path | None = None,
     mmproj: bool = False,
-    plugins: Sequence[str],
-    progress: bool,
 ) -> Path:
     conversion = Conversion(
         name=folder.resolve().name,
         origin=str(folder.resolve()),
         quant=quant or DEFAULT_CONVERSION,
-        cache=cache,
+        cache=own_cache(cache_dir),
         local_dir=local_dir,
         mmproj=mmproj,
-        pins=conversion_pins(plugins),
+        pins=conversion_pins(access.get("plugins", ())),
     )
     state = _folder_state(folder, files, pinned_plugins(conversion.pins).tokenizer_files())
 
@@ -77,6 +74,7 @@ def convert_folder(
         noted = isinstance(old, dict) and all(state.get(file) == old[file] for file in old)
         return noted and all(file in old or time <= made for file, (_, time) in state.items())
 
+    progress = access.get("progress", False)
     return conversion.make(state, lambda: folder, progress=progress, unchanged=unchanged)
 
 

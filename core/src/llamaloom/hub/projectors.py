@@ -1,11 +1,10 @@
 """Detects a checkpoint's vision encoder, and falls back to text only if it is unsupported."""
 
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import LlamaloomError, LlamaloomWarning
+from ..errors import LlamaloomError, warn
 
 
 def describes_encoder(folder: Path) -> bool:
@@ -31,9 +30,7 @@ def if_encoder(folder: Path, convert: Callable[[], Path]) -> Path | None:
 
 def warn_of_unusable_encoder(cause: LlamaloomError) -> None:
     """Warn that a model goes on without a vision encoder that nobody asked for by name."""
-    warnings.warn(
+    warn(
         f"The model takes text only, because its image encoder cannot be used: {cause} "
-        "--no-mmproj leaves the encoder out without this warning.",
-        LlamaloomWarning,
-        stacklevel=2,
+        "--no-mmproj leaves the encoder out without this warning."
     )

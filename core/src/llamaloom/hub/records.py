@@ -9,12 +9,11 @@ import hashlib
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import LlamaloomWarning
+from ..errors import warn
 from ..system.locks import lock
 
 VERSION = 1
@@ -74,11 +73,9 @@ class Record:
         except OSError as error:
             if not files:
                 return  # That of the model's own record is warning enough.
-            warnings.warn(
+            warn(
                 f"{self.path.parent} cannot be written ({error.strerror}), so {files[0].name} will "
-                "be looked up again at each start. Set LLAMALOOM_CACHE to a writable folder.",
-                LlamaloomWarning,
-                stacklevel=2,
+                "be looked up again at each start. Set LLAMALOOM_CACHE to a writable folder."
             )
         finally:
             with contextlib.suppress(OSError):

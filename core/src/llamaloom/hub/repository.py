@@ -4,7 +4,6 @@ import abc
 import contextlib
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +11,10 @@ from typing import Any, TypeVar
 import huggingface_hub
 from huggingface_hub import constants
 
-from ..errors import DownloadError, InputError, LlamaloomWarning, ModelNotFoundError
+from ..errors import DownloadError, InputError, ModelNotFoundError, warn
 from .failures import NoAnswerError, check_request, explained, offline_error, retried
 from .request import HubRequest, is_commit
-from .stderr import download_output, hub_logging
+from .stderr import bar_class, hub_logging
 
 _CONNECT_SECONDS = 5
 _NEVER_PAGES = (".gguf", ".safetensors", ".json", ".model", ".jinja")
@@ -92,7 +91,7 @@ class RemoteRepository(Repository):
 
     def _fetch(self, file: str, local_dir: Path | None, *, anew: bool = False) -> Path:
         request = self._request
-        with download_output(shown=request.progress) as options:
+        with hub_logging(shown=request.progress):
             path = huggingface_hub.hf_hub_download(
                 request.repo,
                 file,
@@ -102,7 +101,7 @@ class RemoteRepository(Repository):
                 cache_dir=request.downloads,
                 local_dir=local_dir,
                 force_download=anew,  # Or it would link the same blob of its shared store again.
-                **options,
+                tqdm_class=bar_class(shown=request.progress),
             )
         return Path(path)
 
@@ -163,10 +162,9 @@ def from_repository(
         if remote and not taken:  # The hub has listed something, and then failed to send it.
             raise
         if not (request.offline or quiet):
-            warnings.warn(
+            warn(
                 f"{error.cause} The copy of {request.repo} in the cache is used, which may not be "
                 "the latest.",
-                LlamaloomWarning,
                 stacklevel=4,
             )
         return taken

@@ -2,14 +2,27 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..system.host import cache_folder
+from .conversions import conversion_pins
 from .records import Record
 
 DEFAULT_REVISION = "main"
+
+
+class HubAccess(TypedDict, total=False):
+    """The keywords that say how to fetch a model. A local one needs only the last two."""
+
+    revision: str | None
+    token: str | None
+    offline: bool
+    plugins: Sequence[str]
+    """Pins, which choose the plugins that convert a checkpoint."""
+    progress: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +59,14 @@ class HubRequest:
         cache_dir: Path | None = None,
         token: str | None = None,
         offline: bool = False,
+        plugins: Sequence[str] = (),
         **others: Any,
     ) -> "HubRequest":
         offline = offline or _is_offline()
         return cls(
             repo=repo,
             quant=quant,
+            pins=conversion_pins(plugins),
             revision=revision or DEFAULT_REVISION,
             settled=offline or not revision or is_commit(revision),
             endpoint=_endpoint(),

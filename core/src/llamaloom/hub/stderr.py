@@ -28,14 +28,12 @@ def hub_logging(*, shown: bool) -> Iterator[None]:
             handler.removeFilter(passes)
 
 
-@contextlib.contextmanager
-def download_output(*, shown: bool) -> Iterator[dict[str, Any]]:
-    """Yield further arguments for `hf_hub_download`."""
+def bar_class(*, shown: bool) -> type[tqdm]:
+    """The `tqdm_class` for `hf_hub_download`."""
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options |= {"disable": not shown, "mininterval": 0.1 if sys.stderr.isatty() else 5}
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
-    with hub_logging(shown=shown):
-        yield {"tqdm_class": Bar}
+    return Bar

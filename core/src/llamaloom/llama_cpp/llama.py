@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from importlib import import_module
@@ -28,7 +27,7 @@ from ..engine.requests.base import Floats
 from ..engine.requests.embedding_inputs import Truncation
 from ..engine.requests.pooling_request import POOLINGS, PoolingRequest
 from ..engine.state.format import State
-from ..errors import InputError, LlamaloomWarning, UnsupportedError, did_you_mean
+from ..errors import InputError, UnsupportedError, did_you_mean, warn
 from ..memory import common_length
 from ..modelfile import ModelFile
 from ._state import LlamaState
@@ -91,7 +90,7 @@ class Llama(TextModel):
         known = {*_DEFAULTS, *EngineOptions.model_fields}
         given = {name: value for name, value in kwargs.items() if value is not None}
         for name in given.keys() - known - _STALE:
-            _warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")
+            warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")
         self._given = {name: value for name, value in given.items() if name in known}
         if {"n_parts", "f16_kv"} <= given.keys():  # LangChain always passes these two.
             for name in _unwanted_rope_arguments(model_path, given):
@@ -303,7 +302,7 @@ class Llama(TextModel):
         cut = Truncation(context, "right") if truncate else False  # As in the original.
         requests = self._inputs.embeddings(inputs, normalize=normalize, truncate=cut)
         if long := sum(isinstance(one, Sized) and len(one) > context for one in inputs):
-            _warn(f"{long} of {len(inputs)} texts were cut to the context of {context} tokens.")
+            warn(f"{long} of {len(inputs)} texts were cut to the context of {context} tokens.")
         return requests
 
 
@@ -330,7 +329,3 @@ def _spelled(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return f"{value:f}" if isinstance(value, float) else str(value)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, LlamaloomWarning, stacklevel=3)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..errors import ModelFileError
+from ..errors import ModelFileError, abridged
 from ..ggml.types import dequantize
 from ..system.host import default_threads
 from ..system.progress import progress_bar
@@ -12,7 +12,6 @@ from .header import TensorInfo
 from .model import ModelFile
 
 _VALUES_PER_PIECE = 1 << 18
-_MAX_NAMED = 8
 
 
 def find_damage(file: ModelFile, *, progress: bool = False) -> dict[str, str]:
@@ -33,10 +32,8 @@ def find_damage(file: ModelFile, *, progress: bool = False) -> dict[str, str]:
 
 def refuse_damage(file: ModelFile) -> None:
     if damage := [f"{name} has {finding}" for name, finding in find_damage(file).items()]:
-        more = f"; and {len(damage) - _MAX_NAMED} more" if len(damage) > _MAX_NAMED else ""
         raise ModelFileError(
-            f"{file.path} is damaged: {'; '.join(damage[:_MAX_NAMED])}{more}. "
-            "Download or convert it again."
+            f"{file.path} is damaged: {abridged(damage)}. Download or convert it again."
         )
 
 

@@ -9,19 +9,18 @@ The shapes are in numpy's order.
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import ModelFileError, ModelNotFoundError, UnsupportedError
+from ..errors import ModelFileError, ModelNotFoundError, UnsupportedError, abridged
 from ..ggml.types import dequantize
 from .header import TensorInfo
 from .model import ModelFile
 
 EMBEDDING = "token_embd.weight"
 TYPE_NAMES = ("F32", "F16", "BF16", "Q8_0")
-_MAX_NAMED = 8
 _NORM = "_norm.weight"
 
 
@@ -65,13 +64,14 @@ class LoraFile(ModelFile):
         if (own := str(self.metadata.get("general.architecture"))) != architecture:
             findings.append(f"Its architecture is {own!r:.60}, and the model's {architecture!r}.")
         if absent := [name for name in self.pairs if name not in shapes]:
-            findings.append(f"The model lacks {len(absent)} of its tensors: {listed(absent)}.")
+            findings.append(f"The model lacks {len(absent)} of its tensors: {abridged(absent)}.")
         if unfit := [
             f"{name} is {changed} in the adapter and {tuple(shapes[name])} in the model"
             for name, pair in self.pairs.items()
             if name in shapes and not _same(changed := _changed_shape(name, pair), shapes[name])
         ]:
-            findings.append(f"{len(unfit)} of its tensors are of another shape: {listed(unfit)}.")
+            count = len(unfit)
+            findings.append(f"{count} of its tensors are of another shape: {abridged(unfit)}.")
         if findings:
             raise ModelFileError(
                 f"The LoRA adapter {self.path} does not fit this model. {' '.join(findings)} "
@@ -92,7 +92,7 @@ class LoraFile(ModelFile):
         if changed := [n for n in self.tensors if n.endswith(_NORM) and not is_unchanged(n)]:
             raise UnsupportedError(
                 f"The LoRA adapter {self.path} replaces norm weights, which is not supported: "
-                f"{listed(changed)}. Use the fine-tuned model that it was extracted from, or merge "
+                f"{abridged(changed)}. Use the fine-tuned model that it was extracted from, or merge "
                 "it with PEFT and convert the result."
             )
 
@@ -124,13 +124,13 @@ class LoraFile(ModelFile):
         halves = {name: t for name, t in self.tensors.items() if not name.endswith(_NORM)}
         if strays := [name for name in halves if not name.endswith((".lora_a", ".lora_b"))]:
             raise UnsupportedError(
-                f"{self.path} has tensors that are neither lora_a nor lora_b: {listed(strays)}. "
+                f"{self.path} has tensors that are neither lora_a nor lora_b: {abridged(strays)}. "
                 "Use a plain LoRA adapter."
             )
         odd = [f"{n} is {t.type.name}" for n, t in halves.items() if t.type.name not in TYPE_NAMES]
         if odd:
             raise UnsupportedError(
-                f"In {self.path}, {listed(odd)}. Convert the adapter to one of "
+                f"In {self.path}, {abridged(odd)}. Convert the adapter to one of "
                 f"{', '.join(TYPE_NAMES)}."
             )
         pairs = {}
@@ -154,11 +154,6 @@ class LoraFile(ModelFile):
 def is_flipped(name: str) -> bool:
     """Whether this weight's pair has the embedding's layout."""
     return name.endswith(EMBEDDING)
-
-
-def listed(items: Sequence[str]) -> str:
-    more = f"; and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
-    return "; ".join(items[:_MAX_NAMED]) + more
 
 
 def _can_multiply(name: str, a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.cluster import ClusterOptions
-from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning
+from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning, warn
 from ..remote.ray import Share, connected, share_out
 from .checking import check_models
 from .definition import Definition, Pipeline
@@ -47,7 +47,7 @@ class Cluster:
             for number, answer in zip(range(total), packed, strict=True):
                 answered, outcomes, said = pickle.loads(answer)
                 for message in said:
-                    warnings.warn(message, LlamaloomWarning, stacklevel=1)
+                    warn(message)
                 if isinstance(outcomes, str):
                     raise ComputeError(f"On a Ray worker: {outcomes}")
                 if answered != number:

@@ -5,14 +5,13 @@ import contextlib
 import json
 import queue
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ..engine.model import LoadedModel
-from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning
+from ..errors import ComputeError, InputError, LlamaloomError, warn
 from ..hookspecs.cells import Fields
 from ..hookspecs.templates import reads_only_blanks
 from .definition import Pipeline, Stage
@@ -50,11 +49,10 @@ class Flow:
         for stage in pipeline.stages:
             seeded = stage.sampling.get("seed") is not None
             if seeded and not runners[stage.model or ""].batch_invariant:
-                message = (
+                warn(
                     f"models.{stage.model} does not run on batch-invariant kernels. Despite the "
                     "seed, rounding may make an answer depend on the records beside it."
                 )
-                warnings.warn(message, LlamaloomWarning, stacklevel=2)
         plans = (runner.plan for runner in runners.values())
         sizes = (4 * plan.parallel if plan.model.causal else plan.batch // 4 for plan in plans)
         self._window = max([_MIN_WINDOW, *sizes])

@@ -1,10 +1,9 @@
 """Starts backend plugins."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..errors import LlamaloomError, LlamaloomWarning, PluginError
+from ..errors import LlamaloomError, PluginError, warn
 from ..ggml.devices import Device, load_devices
 from ..ggml.rpc import is_remote
 from ..hookspecs import Backend
@@ -89,5 +88,5 @@ def find_cpu(plugins: Plugins) -> tuple[str, Backend, Device]:
     """The first backend that has a CPU device. Those that fail are reported and passed over."""
     started, failures = start_backends(plugins, gpus=False)
     for failure in failures:
-        warnings.warn(str(failure), LlamaloomWarning, stacklevel=2)
+        warn(str(failure))
     return next((name, b, d) for name, b, devices in started for d in devices if d.is_cpu)

@@ -13,7 +13,7 @@ from ..config.options import SERVING_OPTIONS, LoadOptions
 from ..config.validation import PathName, validate
 from ..engine.model import LoadedModel
 from ..errors import InputError, UnsupportedError
-from ..hub import find_model, is_repository
+from ..hub import find_model, is_hub_model
 from ..memory import Batch
 from ..system.text import read_text
 
@@ -40,9 +40,15 @@ def find_pinned(name: PathName, options: Mapping[str, Any], *, progress: bool) -
 def find_base(name: PathName, options: Mapping[str, Any], *, progress: bool) -> Path:
     """A folder or a repository stands for F16 here, unless it is followed by `:QUANT`."""
     text = os.fspath(name)
-    remote = isinstance(name, str) and is_repository(name) and not os.path.lexists(name)
-    unspecified = os.path.isdir(text) or (remote and ":" not in text)
+    unspecified = os.path.isdir(text) or (is_hub_model(name) and ":" not in text)
     return find_pinned(f"{text}:F16" if unspecified else name, options, progress=progress)
+
+
+def load_unbatched(name: PathName, options: Mapping[str, Any], *, progress: bool) -> LoadedModel:
+    if idle := [option for option in SERVING_OPTIONS if option in options]:
+        raise InputError(f"{idle[0]} has no effect here. Leave it out.")
+    checked = validate(LoadOptions, {**options, "n_parallel": 1})
+    return LoadedModel(find_model(name, plugins=checked.plugins, progress=progress), checked)
 
 
 def load(
@@ -50,10 +56,7 @@ def load(
 ) -> contextlib.closing[LoadedModel]:
     if chunk_size < _MIN_CHUNK_SIZE:
         raise InputError(f"A chunk (-c) needs at least {_MIN_CHUNK_SIZE} tokens, not {chunk_size}.")
-    if idle := [name for name in SERVING_OPTIONS if name in options]:
-        raise InputError(f"{idle[0]} has no effect here. Leave it out.")
-    checked = validate(LoadOptions, {**options, "n_ctx": chunk_size, "n_parallel": 1})
-    loaded = LoadedModel(find_model(model, plugins=checked.plugins, progress=progress), checked)
+    loaded = load_unbatched(model, {**options, "n_ctx": chunk_size}, progress=progress)
     plan = loaded.runner.plan
     most = plan.context if plan.model.causal else min(plan.context, plan.batch)
     if plan.model.encodes or most < chunk_size:

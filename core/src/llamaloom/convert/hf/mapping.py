@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ... import nn
-from ...errors import ConversionError, PluginError
+from ...errors import ConversionError, PluginError, abridged
 from .family import Family
 from .safetensors import FLOAT_TYPES, StoredTensor
 
@@ -163,5 +163,4 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def _list(kind: str, items: list[str]) -> str:
-    more = f"; and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
-    return f"{len(items)} {kind}: {'; '.join(items[:_MAX_LISTED])}{more}."
+    return f"{len(items)} {kind}: {abridged(items, _MAX_LISTED)}."

@@ -4,16 +4,15 @@ import dataclasses
 import functools
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ... import nn
-from ...errors import ConversionError, LlamaloomWarning, UnsupportedError
+from ...errors import ConversionError, UnsupportedError, abridged, warn
 from ...ggml.types import F32
-from ...modelfile.lora import EMBEDDING, listed
+from ...modelfile.lora import EMBEDDING
 from ..gguf.tensors import TensorSource, Values
 from ..hf.family import Family
 from ..hf.mapping import possible_sources
@@ -87,21 +86,21 @@ def adapter_sources(adapter: PeftAdapter, family: Family, *, base: str) -> list[
                 mixed.append(module)
     unfit += _check_others(adapter, model, uses, has_tables=bool({EMBEDDING, _OUTPUT} & {*parts}))
     if absent or unfit:
-        lacks = f" It has no module named {listed(absent)}." if absent else ""
+        lacks = f" It has no module named {abridged(absent)}." if absent else ""
         raise ConversionError(
             f"The adapter in {adapter.folder} does not fit the {family.architecture} model {base}."
-            f"{lacks}{f' {listed(unfit)}.' if unfit else ''} "
+            f"{lacks}{f' {abridged(unfit)}.' if unfit else ''} "
             "Name the model that it was trained on with --base, or merge the two with PEFT."
         )
     if mixed or not parts:
         raise UnsupportedError(
-            f"{adapter.folder} adapts {listed(mixed or idle)}, which a GGUF adapter of a "
+            f"{adapter.folder} adapts {abridged(mixed or idle)}, which a GGUF adapter of a "
             f"{family.architecture} model cannot. {MERGE_INSTEAD}"
         )
     if idle:
-        _warn(f"{len(idle)} modules that the base's GGUF file lacks are left out: {listed(idle)}.")
+        warn(f"{len(idle)} modules that the base's GGUF file lacks are left out: {abridged(idle)}.")
     if family.hf_config.get("tie_word_embeddings") and {EMBEDDING, _OUTPUT} & {*parts}:
-        _warn(
+        warn(
             "The base's output is its embedding, and llama.cpp cannot adapt one without the other. "
             "To run this adapter there, use `llamaloom merge-lora`."
         )
@@ -206,7 +205,7 @@ def _check_others(
     if whole and not unfit:
         raise UnsupportedError(
             f"{adapter.folder} has whole tensors, which a GGUF adapter cannot hold: "
-            f"{listed(whole)}. {MERGE_INSTEAD}"
+            f"{abridged(whole)}. {MERGE_INSTEAD}"
         )
     return unfit
 
@@ -235,7 +234,3 @@ def _pair(parts: Sequence[_Part], alpha: float) -> Iterator[TensorSource]:
     for half, shape in shapes.items():
         name = f"{use.name}.lora_{half}"
         yield TensorSource.whole(name, shape, F32, functools.partial(load, half), origin=origin)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, LlamaloomWarning, stacklevel=2)

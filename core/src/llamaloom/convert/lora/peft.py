@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from ...config.validation import describe
-from ...errors import ConversionError, ModelNotFoundError, UnsupportedError
-from ...modelfile.lora import listed
+from ...errors import ConversionError, ModelNotFoundError, UnsupportedError, abridged
 from ..hf.files import interpreting, read_json
 from ..hf.safetensors import FLOAT_TYPES, StoredTensor, list_tensors
 
@@ -121,7 +120,7 @@ def _read_settings(path: Path) -> Settings:
         used.append(f"a base whose weights were changed (init_lora_weights is {start!r:.40})")
     if used:
         raise UnsupportedError(
-            f"{path} asks for {listed(used)}, which a GGUF adapter cannot hold. {MERGE_INSTEAD}"
+            f"{path} asks for {abridged(used)}, which a GGUF adapter cannot hold. {MERGE_INSTEAD}"
         )
     try:
         settings = Settings.model_validate(given)

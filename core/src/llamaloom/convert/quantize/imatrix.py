@@ -6,7 +6,6 @@ GGUF   NAME.in_sum2 (experts, columns) and NAME.counts (experts, 1), with imatri
 """
 
 import struct
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import BinaryIO, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError, LlamaloomWarning
+from ...errors import InputError, abridged, warn
 from ...ggml.types import F32
 from ...modelfile import ModelFile
 from ..gguf.file_kinds import IMPORTANCE_MATRIX, check_gguf_kind, check_kind
@@ -71,11 +70,9 @@ class ImportanceMatrix:
         for name, entry in other.entries.items():
             self.add(name, entry)
         if mismatched:  # No error, because a .dat file may leave out experts that were not chosen.
-            warnings.warn(
+            warn(
                 f"The importance matrices may be for different models: {len(lone)} tensors, such "
-                f"as {lone[0]}, are in only one.",
-                LlamaloomWarning,
-                stacklevel=1,
+                f"as {lone[0]}, are in only one."
             )
         self.datasets += other.datasets
         self.chunks += other.chunks
@@ -93,10 +90,9 @@ class ImportanceMatrix:
             else:
                 fitted[name] = entry.means.astype(np.float32).reshape(-1, tensor.shape[-1])
         if problems:
-            more = f"; and {len(problems) - _MAX_NAMED} more" if problems[_MAX_NAMED:] else ""
             raise InputError(
                 f"{origin} is the importance matrix of another model: "
-                f"{'; '.join(problems[:_MAX_NAMED])}{more}. Make one with `llamaloom imatrix`."
+                f"{abridged(problems, _MAX_NAMED)}. Make one with `llamaloom imatrix`."
             )
         return fitted
 

@@ -1,12 +1,11 @@
 """Turns the quantization options into each tensor's type and imatrix weights."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, LlamaloomWarning
+from ...errors import InputError, warn
 from ...ggml.types import TensorType
 from ...plugins import Plugins
 from ..gguf.tensors import OutputTensor, TensorSource, Values
@@ -105,10 +104,10 @@ def _importance(
     fitted = matrix.for_model(sources, origin=recipe.imatrix)
     matrices = (s.name for s in sources if is_quantizable(s.name, s.shape) and not s.fixed)
     if absent := [name for name in matrices if name.startswith("blk.") and name not in fitted]:
-        _warn(f"{recipe.imatrix} has nothing on {len(absent)} matrices, such as {absent[0]}.")
+        warn(f"{recipe.imatrix} has nothing on {len(absent)} matrices, such as {absent[0]}.")
     for part in *recipe.include, *recipe.exclude:
         if not any(part in name for name in fitted):
-            _warn(f"{part!r} has no effect: it is in no name in {recipe.imatrix}.")
+            warn(f"{part!r} has no effect: it is in no name in {recipe.imatrix}.")
     fitted = {
         name: values
         for name, values in fitted.items()
@@ -129,9 +128,9 @@ def _warn_of_idle(
 ) -> None:
     for pattern, _ in overrides.patterns:
         if not any(pattern.search(source.name) for source in free):
-            _warn(f"{pattern.pattern!r} has no effect: it names no tensor that is quantized.")
+            warn(f"{pattern.pattern!r} has no effect: it names no tensor that is quantized.")
     if overrides.output and overrides.embedding and "output.weight" not in roles:
-        _warn("--output-tensor-type has no effect: this model's output is its embedding.")
+        warn("--output-tensor-type has no effect: this model's output is its embedding.")
 
 
 def _refuse_requantizing(recipe: QuantPlan, changed: Sequence[TensorSource]) -> None:
@@ -160,7 +159,7 @@ def _refuse_unguided(recipe: QuantPlan, changed: Sequence[OutputTensor], *, dry_
             message = f"{name} would be {kind.name}, which needs an importance matrix. {remedy}"
             if not dry_run:
                 raise InputError(message)
-            _warn(message)
+            warn(message)
             return
 
 
@@ -169,7 +168,3 @@ def _nearest_quant(tensors: Sequence[OutputTensor]) -> Quant:
     return max(
         QUANTS.values(), key=lambda quant: sum(t.nbytes for t in tensors if t.type is quant.bulk)
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, LlamaloomWarning, stacklevel=2)

@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Query, Request, Response
 from starlette.types import Message
 
-from ...errors import LlamaloomError, LlamaloomWarning, PluginError
+from ...errors import LlamaloomError, PluginError, warn
 from ...hookspecs import Route
 from ...plugins import Plugins
 from ..http.context import Json, RequestContext, dump, make_router, parse
@@ -49,7 +48,7 @@ def plugin_router(plugins: Plugins, built_in: Sequence[APIRouter]) -> APIRouter:
             _add(router, path, load_route(plugins, path, built_in))
         except Exception as error:  # FastAPI may refuse its fields.
             cause = error if isinstance(error, PluginError) else plugins.routes.broken(path, error)
-            warnings.warn(f"{path} is not served. {cause}", LlamaloomWarning, stacklevel=2)
+            warn(f"{path} is not served. {cause}")
     return router
 
 

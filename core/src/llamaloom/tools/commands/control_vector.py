@@ -8,8 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ...config.options import SERVING_OPTIONS, LoadOptions
-from ...config.validation import PathName, checked, validate
+from ...config.validation import PathName, checked
 from ...convert.gguf.file_kinds import CONTROL_VECTOR, check_gguf_kind
 from ...convert.gguf.header import I32, encode
 from ...convert.gguf.output import check_output, within
@@ -19,9 +18,9 @@ from ...engine.model import LoadedModel
 from ...engine.requests.pooling_request import PoolingRequest
 from ...errors import ComputeError, InputError, UnsupportedError
 from ...ggml.types import F32
-from ...hub import find_model
 from ...runtime.loading.model_loader import architecture_name
 from ...system.progress import progress_bar
+from ..chunks import load_unbatched
 
 USUAL_OUTPUT = "control_vector.gguf"
 
@@ -70,13 +69,8 @@ def control_vector(
             f"There are {len(positive)} positive prompts and {len(negative)} negative ones. "
             "Give at least one pair, and as many of each."
         )
-    if idle := [name for name in SERVING_OPTIONS if name in options]:
-        raise InputError(f"{idle[0]} has no effect here. Leave it out.")
-    settings = validate(LoadOptions, {**options, "n_parallel": 1})
     path = within(output, USUAL_OUTPUT)
-    with contextlib.closing(
-        LoadedModel(find_model(model, plugins=settings.plugins, progress=progress), settings)
-    ) as loaded:
+    with contextlib.closing(load_unbatched(model, options, progress=progress)) as loaded:
         check_output(path, loaded.file.files)
         check_gguf_kind(path, CONTROL_VECTOR)
         pairs = [_tokens(loaded, *pair) for pair in enumerate(zip(positive, negative, strict=True))]
@@ -90,12 +84,8 @@ def control_vector(
         count: encode(count, len(directions), I32),
     }
     # As in llama-cvector-generator, what one block gave is added after the next.
-    sources = [
-        TensorSource.whole(
-            f"direction.{number}", row.shape, F32, row.copy, origin=f"direction.{number}"
-        )
-        for number, row in enumerate(directions, 1)
-    ]
+    rows = {f"direction.{number}": row for number, row in enumerate(directions, 1)}
+    sources = [TensorSource.whole(n, row.shape, F32, row.copy, origin=n) for n, row in rows.items()]
     shards = make_shards(metadata, [OutputTensor(source, F32) for source in sources])
     return write_gguf(Destination(path), shards, label="Writing")
 
@@ -124,12 +114,9 @@ def _directions(
     layers = [_Differences(shapes[name][-1], pca=pca) for name in names]
     with progress_bar("Running", len(pairs), "pair", shown=progress) as advance:
         for pair in pairs:
-            model.run(
-                requests := [PoolingRequest(tokens, range(len(tokens)), names) for tokens in pair]
-            )
-            for layer, plus, minus in zip(
-                layers, *(request.results for request in requests), strict=True
-            ):
+            positive, negative = (PoolingRequest(one, range(len(one)), names) for one in pair)
+            model.run([positive, negative])
+            for layer, plus, minus in zip(layers, positive.results, negative.results, strict=True):
                 if not (np.isfinite(plus).all() and np.isfinite(minus).all()):
                     raise ComputeError("The model's results are not numbers. Try --check-tensors.")
                 layer.add(plus - minus)

@@ -1,8 +1,6 @@
 """`convert` and `quantize`: write a checkpoint as GGUF, or a GGUF model in other types."""
 
-import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,8 +16,9 @@ from ...convert.gguf.writer import Destination, Written, make_shards, share_out,
 from ...convert.quantize.quant_plan import QuantPlan, apply_recipe
 from ...convert.quantize.quant_rules import Overrides
 from ...convert.quantize.quant_types import find_quant, find_type
-from ...errors import InputError, LlamaloomWarning
-from ...hub.fetch import fetch_checkpoint, is_repository
+from ...errors import InputError, warn
+from ...hub.fetch import fetch_checkpoint, is_hub_model
+from ...hub.request import HubAccess
 from ...plugins import installed_plugins
 
 Threads = Annotated[int, Field(ge=0, le=1024)]
@@ -64,16 +63,11 @@ def convert(
     target = None if quant.lower() == "auto" else find_quant(quant)
     most_bytes, folder = byte_count(split_max_size), Path(checkpoint)
     home, stem = folder, folder.resolve().name
-    if isinstance(checkpoint, str) and is_repository(checkpoint) and not os.path.lexists(folder):
+    if is_hub_model(checkpoint):
         home, name = Path(), name or stem
-        folder = fetch_checkpoint(
-            checkpoint,
-            revision=revision,
-            token=token,
-            offline=offline,
-            plugins=plugins,
-            progress=progress,
-        )
+        access = HubAccess(revision=revision, token=token, offline=offline, progress=progress)
+        access["plugins"] = plugins
+        folder = fetch_checkpoint(str(checkpoint), **access)
     elif revision:
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     pinned = installed_plugins().pinned(plugins)
@@ -81,10 +75,8 @@ def convert(
         folder, target, name=name, plugins=pinned, weights=not vocab_only, mmproj=mmproj
     )
     kind = model.quant.name
-    named = with_type(output, kind)
-    path = within(
-        named or home, f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
-    )
+    usual = f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
+    path = within(with_type(output, kind) or home, usual)
     recipe = QuantPlan(model.quant, imatrix=_path(imatrix), plugins=pinned)
     to = Destination(
         path, [*model.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
@@ -163,11 +155,9 @@ def quantize(
             path, [*file.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
         )
         if leave_output_tensor and _OUTPUT not in file.tensors:
-            warnings.warn(
+            warn(
                 "--leave-output-tensor has no effect: this model's output is its embedding. "
-                "Use --token-embedding-type.",
-                LlamaloomWarning,
-                stacklevel=1,
+                "Use --token-embedding-type."
             )
         sources = [
             TensorSource.in_file(file, tensor, fixed=leave_output_tensor and tensor.name == _OUTPUT)

@@ -1,14 +1,12 @@
 """`convert_adapter`: writes a PEFT LoRA adapter as GGUF."""
 
 import contextlib
-import functools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...config.validation import PathName, checked
 from ...convert.gguf.output import within
@@ -20,13 +18,11 @@ from ...convert.lora.adapter import adapter_sources
 from ...convert.lora.peft import CONFIG, WEIGHTS, PeftAdapter, read_peft
 from ...convert.quantize.quant_types import QUANTS, fit
 from ...errors import ConversionError, DownloadError, InputError, ModelNotFoundError
-from ...hub import is_repository
+from ...hub.fetch import fetch_files, is_hub_model, list_files
+from ...hub.request import HubAccess
 from ...modelfile.lora import TYPE_NAMES
 from ...plugins import Plugins, installed_plugins
 from .convert import Threads, with_type
-
-if TYPE_CHECKING:
-    from ...hub.files import RepositoryFiles
 
 _BASE_CONFIG = "config.json"
 
@@ -41,8 +37,8 @@ def is_adapter(
 ) -> bool:
     """Whether a folder or a repository holds a PEFT adapter, and no whole model."""
     names: Collection[str] = ()
-    if _is_remote(folder):
-        names = _repository(str(folder), revision, token=token, offline=offline).names
+    if is_hub_model(folder):
+        names = list_files(str(folder), revision=revision, token=token, offline=offline)
     with contextlib.suppress(OSError, ValueError):
         names = os.listdir(folder)
     whole = _BASE_CONFIG in names and any(re.match(r"model\b.*\.safetensors", n) for n in names)
@@ -74,15 +70,15 @@ def convert_adapter(
         raise InputError(
             f"An adapter cannot be {quant!r:.40}. Choose one of {', '.join(TYPE_NAMES)}."
         )
-    repository = functools.partial(_repository, token=token, offline=offline, progress=progress)
+    access = HubAccess(revision=revision, token=token, offline=offline, progress=progress)
     home = folder = Path(adapter)
     stem = folder.resolve().name
-    if _is_remote(adapter):
-        home, folder = Path(), repository(str(adapter), revision).fetch(CONFIG, WEIGHTS)
+    if is_hub_model(adapter):
+        home, folder = Path(), fetch_files(str(adapter), [CONFIG, WEIGHTS], **access)
     elif revision:
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     peft = read_peft(folder)
-    label, config = _find_base(peft, base, repository)
+    label, config = _find_base(peft, base, access)
     family = _read_base(config, label, installed_plugins().pinned(plugins))
     sources = adapter_sources(peft, family, base=label)
     if (kind := quant.upper()) == "AUTO":
@@ -96,39 +92,22 @@ def convert_adapter(
         "adapter.lora.alpha": peft.settings.lora_alpha,
     }
     tensors = [OutputTensor(one, fit(QUANTS[kind].bulk, one.shape[-1])) for one in sources]
-    named = with_type(output, kind)
-    path = within(named or home, f"{stem}-LoRA-{kind}.gguf")
+    path = within(with_type(output, kind) or home, f"{stem}-LoRA-{kind}.gguf")
     to = Destination(path, [folder / CONFIG, folder / WEIGHTS, config], threads, progress, dry_run)
     return write_gguf(to, make_shards(metadata, tensors), label="Converting")
 
 
-def _is_remote(name: PathName) -> bool:
-    return isinstance(name, str) and is_repository(name) and not os.path.lexists(name)
-
-
-def _repository(
-    name: str, revision: str | None, *, token: str | None, offline: bool, progress: bool = False
-) -> "RepositoryFiles":
-    from ...hub.files import RepositoryFiles
-
-    return RepositoryFiles(name, revision=revision, token=token, offline=offline, progress=progress)
-
-
-def _find_base(
-    peft: PeftAdapter,
-    given: PathName | None,
-    repository: Callable[[str, str | None], "RepositoryFiles"],
-) -> tuple[str, Path]:
+def _find_base(peft: PeftAdapter, given: PathName | None, access: HubAccess) -> tuple[str, Path]:
     """What to call it, and its config.json."""
     base = given or peft.settings.base_model_name_or_path
     if base and os.path.isdir(base):
         return str(base), Path(base, _BASE_CONFIG)
     remedy = "Name the base model's folder or repository with --base."
     # The oldest repositories, such as gpt2, have no owner.
-    if isinstance(base, str) and _is_remote(base if "/" in base else f"owner/{base}"):
+    if isinstance(base, str) and is_hub_model(base if "/" in base else f"owner/{base}"):
         try:
-            files = repository(base, None if given else peft.settings.revision)
-            return base, files.fetch(_BASE_CONFIG) / _BASE_CONFIG
+            access = access | {"revision": None if given else peft.settings.revision}
+            return base, fetch_files(base, [_BASE_CONFIG], **access) / _BASE_CONFIG
         except (ModelNotFoundError, DownloadError) as error:
             raise type(error)(f"The base's config.json is needed. {error} {remedy}") from error
     if given:
