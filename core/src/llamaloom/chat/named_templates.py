@@ -14,12 +14,10 @@ def named_template(
     name: str, metadata: Mapping[str, object], plugins: Plugins
 ) -> tuple[str, Sequence[str]]:
     """A name's Jinja and stop strings. `chat_template.NAME` is one in the model's metadata."""
-    own, catalog = (
-        metadata.get(f"tokenizer.{name}".removesuffix(".default")),
-        plugins.chat_templates,
-    )
+    own = metadata.get(f"tokenizer.{name}".removesuffix(".default"))
     if name.startswith("chat_template.") and isinstance(own, str):
         return own, ()
+    catalog = plugins.chat_templates
     if name not in catalog.offers:
         raise UnknownFormatError(
             f"The chat format {name!r:.40} is not supported.{did_you_mean(name, catalog.names)} "

@@ -14,10 +14,8 @@ from ..hookspecs.schemas import Schema, resolve, subschemas
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
-_LABEL, _BYTE = (
-    "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?",
-    "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])",
-)
+_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_BYTE = "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])"
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -64,15 +62,14 @@ MAX_VISITS = 200_000
 """The limit on visits to the parts of a chat's tool schemas, which references can multiply."""
 
 
-def ways(schema: Any, root: Schema, visits: Iterator[int] | None = None) -> list[Schema]:
+def ways(
+    schema: Any, root: Schema, visits: Iterator[int] | None = None, depth: int = 0
+) -> list[Schema]:
     """A schema's alternatives. Each has a `const`, or one `type` and only the keywords for that.
 
     Calls that are given the same `visits` share that limit on their work.
     """
-    return _ways(schema, root, 0, visits or iter(range(MAX_VISITS)))
-
-
-def _ways(schema: Any, root: Schema, depth: int, visits: Iterator[int]) -> list[Schema]:
+    visits = visits or iter(range(MAX_VISITS))
     size = len(schema) + len(schema.get("enum", ())) if isinstance(schema, dict) else 0
     if next(itertools.islice(visits, size, None), None) is None:
         raise ConstraintError("it has too many alternatives")
@@ -91,7 +88,7 @@ def _ways(schema: Any, root: Schema, depth: int, visits: Iterator[int]) -> list[
     elif len(own.get("allOf", ())) == 1:
         options = own.pop("allOf")
     if options is not None:
-        return [w for one in options for w in _ways(_merged(own, one), root, depth + 1, visits)]
+        return [w for one in options for w in ways(_merged(own, one), root, visits, depth + 1)]
     refuse_others(own, allowed=_KEYWORDS - {"allOf", "not", "if"})
     kinds = own.get("type", [kind for kind in _RULES if kind != "integer"])
     kinds = [kinds] if isinstance(kinds, str) else kinds

@@ -178,11 +178,8 @@ class Chat:
         return str(self._sources[0])
 
     def _load(self, source: str) -> tuple[ChatTemplate, TemplateCaps, type[ChatFormat]]:
-        if source not in self._loaded:
-            self._loaded[source] = self._compile(source)
-        return self._loaded[source]
-
-    def _compile(self, source: str) -> tuple[ChatTemplate, TemplateCaps, type[ChatFormat]]:
+        if source in self._loaded:
+            return self._loaded[source]
         template = ChatTemplate(source, self._tokenizer, origin=self._origin)
         fitting: list[type[ChatFormat]] = []
         for name in self._formats.names:
@@ -193,7 +190,9 @@ class Chat:
                 continue
             if all(sign in source.replace('\\"', '"') for sign in form.signs):
                 fitting.append(form)
-        return template, TemplateCaps(template), max(fitting, key=_specificity, default=ChatFormat)
+        most_specific = max(fitting, key=lambda form: len(form.signs), default=ChatFormat)
+        self._loaded[source] = template, TemplateCaps(template), most_specific
+        return self._loaded[source]
 
     def _reasoning(
         self, template: ChatTemplate, form: type[ChatFormat], options: ChatOptions
@@ -212,10 +211,6 @@ class Chat:
 
     def _is_token(self, text: str) -> bool:
         return len(self._tokenizer.encode(text, special=True)) == 1
-
-
-def _specificity(form: type[ChatFormat]) -> int:
-    return len(form.signs)
 
 
 def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> list[str]:

@@ -28,7 +28,6 @@ from ..convert.gguf.output import atomic_outputs
 from ..errors import InputError
 from ..hub.fetch import model_at_hand
 from ..pipeline.checking import check_models
-from ..pipeline.cluster import Cluster
 from ..pipeline.definition import SAMPLING_NEEDS, Definition, Pipeline
 from ..pipeline.job import PipelineJob, output_file
 from ..pipeline.outputs import failures_of
@@ -87,7 +86,7 @@ def execute(arguments: argparse.Namespace) -> int:
         report=lambda message: _tell(f"failed: {message}"),
         restart=arguments.restart,
         progress=not (arguments.quiet or crowded),
-        cluster=Cluster(cluster) if cluster.ray else None,
+        cluster=cluster if cluster.ray else None,
     )
     if arguments.check:
         job.check_output()
@@ -96,17 +95,17 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError("There is no input. Name a file with --input, or pipe records in.")
     if crowded and format_of(output) == "parquet":
         raise InputError("Parquet is not for a terminal. Name a file with --output.")
-    tally = job.run()
-    summary = f"{_records(tally.written)} written"
-    if tally.left_out:
-        summary += f", {tally.left_out:,} filtered out"
-    if tally.failed:
+    counts = job.run()
+    summary = f"{_records(counts.written)} written"
+    if counts.left_out:
+        summary += f", {counts.left_out:,} filtered out"
+    if counts.failed:
         path = output_file(output)
-        summary += f", {tally.failed:,} failed" + (f" (see {failures_of(path)})" if path else "")
-    if tally.cut:
-        summary += f", {tally.cut:,} answer{'s' if tally.cut > 1 else ''} cut off by max_tokens"
+        summary += f", {counts.failed:,} failed" + (f" (see {failures_of(path)})" if path else "")
+    if counts.cut:
+        summary += f", {counts.cut:,} answer{'s' if counts.cut > 1 else ''} cut off by max_tokens"
     say(summary)
-    return _SOME_FAILED if tally.failed else 0
+    return _SOME_FAILED if counts.failed else 0
 
 
 def _tell(message: str) -> None:

@@ -75,18 +75,15 @@ def execute(arguments: argparse.Namespace) -> int:
     options = _model_options(arguments)
     sampling = command_line.given_options(arguments, sampling_models())
 
-    def listed_specs(file: ConfigFile | None = None) -> Sequence[ModelSpec]:
-        return model_specs_of(
-            file or _read_models(arguments), options, sampling, defaults=_DEFAULTS
-        )
+    def listed_specs(file: ConfigFile | None = None) -> list[ModelSpec]:
+        file = file or _read_models(arguments)
+        return model_specs_of(file, options, sampling, defaults=_DEFAULTS)
 
     if arguments.config is None and arguments.models_dir is None:
         server, reread = validate(ServerOptions, given), None
         if server.models_memory or server.models_max:
             raise InputError("--models-memory and --models-max need --config or --models-dir.")
-        specs: Sequence[ModelSpec] = [
-            flags.lone_model_spec(arguments, _DEFAULTS | options, sampling)
-        ]
+        specs = [flags.lone_model_spec(arguments, _DEFAULTS | options, sampling)]
     else:
         flags.refuse_hub_flags(arguments)
         file, reread = _read_models(arguments), listed_specs

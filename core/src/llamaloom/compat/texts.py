@@ -203,9 +203,8 @@ class TextModel(TokenModel):
             raise UnsupportedError("Images are not supported with a tokenizer of your own.")
         # The user's tokenizer gets the text between the template's own control tokens.
         again: list[int] = []
-        for control, run in itertools.groupby(
-            prompt.tokens, self._model.tokenizer.control_tokens.__contains__
-        ):
+        controls = self._model.tokenizer.control_tokens
+        for control, run in itertools.groupby(prompt.tokens, controls.__contains__):
             some = list(run)
             again += some if control else self.tokenize(self._model.decode(some), add_bos=False)
         return replace(prompt, tokens=again)

@@ -98,14 +98,13 @@ class TokenModel:
             warn("lora_base has no effect: an adapter is never merged into the weights.")
         if lora_path and "lora" in kwargs:
             raise InputError("lora_path is one adapter, and lora several. Give one of the two.")
+        split = split_mode if isinstance(split_mode, str) else named("split_mode", split_mode)
         given = {
             "lora": lora_path or None,
             "lora_scale": lora_scale,
             "draft_model": draft_model,
             "n_gpu_layers": n_gpu_layers or 0,
-            "split_mode": split_mode
-            if isinstance(split_mode, str)
-            else named("split_mode", split_mode),
+            "split_mode": split,
             "main_gpu": 0 if main_gpu in (None, -1) else main_gpu,
             "tensor_split": tensor_split,
             "rpc": kwargs.pop("rpc_servers", None),  # Its name in older llama-cpp-python.
@@ -340,9 +339,8 @@ class TokenModel:
             return bytes(
                 self._own_tokenizer.detokenize(tokens, prev_tokens=before, special=special)
             )
-        return (self._model.decode if before is None else self._model.pieces)(
-            tokens, special=special
-        )
+        decode = self._model.decode if before is None else self._model.pieces
+        return decode(tokens, special=special)
 
     def _sizes(self) -> tuple[int, int]:
         """The context and the width. With `vocab_only`, what the arguments and the file say."""

@@ -1,11 +1,22 @@
 """The options of the HTTP server, and of each model that it serves."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from .base import Options, option
+
+
+def _split_commas(value: Any) -> Any:
+    """A list may be given as one text, or as several. Anything else is left to be refused."""
+    parts = [value] if isinstance(value, str) else value
+    if not (isinstance(parts, list) and all(isinstance(part, str) for part in parts)):
+        return value
+    return [piece.strip() for part in parts for piece in part.split(",")]
+
+
+_CommaList = Annotated[list[str], BeforeValidator(_split_commas)]
 
 
 class ServerOptions(Options):
@@ -21,7 +32,7 @@ class ServerOptions(Options):
     api_prefix: str = option(
         "", "--api-prefix", "a path that all routes are under", metavar="/PATH"
     )
-    api_key: list[str] = option(
+    api_key: _CommaList = option(
         [], "--api-key", "keys, of which a request needs one", metavar="KEY,...", repr=False
     )
     api_key_file: str | None = option(
@@ -34,10 +45,10 @@ class ServerOptions(Options):
         None, "--ssl-cert-file", "serve HTTPS with this PEM certificate", metavar="PATH"
     )
     ssl_key_file: str | None = option(None, "--ssl-key-file", "its private key", metavar="PATH")
-    allowed_host: list[str] = option(
+    allowed_host: _CommaList = option(
         [], "--allowed-host", "names that the Host header may have, or *", metavar="NAME,..."
     )
-    allowed_origin: list[str] = option(
+    allowed_origin: _CommaList = option(
         [],
         "--allowed-origin --cors-origins",
         "origins that CORS allows, or *",
@@ -72,7 +83,7 @@ class ServerOptions(Options):
     media_path: str | None = option(
         None, "--media-path", "a folder whose images file:// URLs may name", metavar="PATH"
     )
-    media_host: list[str] = option(
+    media_host: _CommaList = option(
         [], "--media-host", "hosts that images may be fetched from, or *", metavar="NAME[:PORT],..."
     )
     slots: bool = option(True, "--slots", "serve GET /slots")
@@ -88,11 +99,6 @@ class ServerOptions(Options):
         0, "--models-memory", "MiB for all loaded models, of several; 0 is what is free", ge=0
     )
     models_max: int = option(0, "--models-max", "most models loaded at once; 0 is no limit", ge=0)
-
-    @field_validator("api_key", "allowed_host", "allowed_origin", "media_host", mode="before")
-    @classmethod
-    def _split_texts(cls, value: Any) -> Any:
-        return split_commas(value)
 
     @field_validator("allowed_host")
     @classmethod
@@ -132,7 +138,7 @@ class ServerOptions(Options):
 class ServingOptions(Options):
     """The options of one served model, beside those of loading, chat and sampling."""
 
-    alias: list[str] = option([], "-a --alias", "the model's names in the API", metavar="NAME,...")
+    alias: _CommaList = option([], "-a --alias", "the model's names in the API", metavar="NAME,...")
     chat_template: str | None = option(
         None, "--chat-template", "a format's name or Jinja, in place of the model's", metavar="NAME"
     )
@@ -150,21 +156,8 @@ class ServingOptions(Options):
     )
     spm_infill: bool = option(False, "--spm-infill", "put the suffix before the prefix")
 
-    @field_validator("alias", mode="before")
-    @classmethod
-    def _split_names(cls, value: Any) -> Any:
-        return split_commas(value)
-
     @model_validator(mode="after")
     def _one_template(self) -> "ServingOptions":
         if self.chat_template is not None and self.chat_template_file is not None:
             raise ValueError("chat_template and chat_template_file exclude each other")
         return self
-
-
-def split_commas(value: Any) -> Any:
-    """A list may be given as one text, or as several. Anything else is left to be refused."""
-    parts = [value] if isinstance(value, str) else value
-    if not (isinstance(parts, list) and all(isinstance(part, str) for part in parts)):
-        return value
-    return [piece.strip() for part in parts for piece in part.split(",")]

@@ -70,9 +70,7 @@ class Jinja2ChatFormatter:
     def to_chat_handler(self) -> LlamaChatCompletionHandler:
         """A handler that treats the template as a model's own, with tools and escaping."""
         marks = f"{{% set bos_token, eos_token = {self.bos_token!r}, {self.eos_token!r} %}}"
-        more: dict[str, Any] = (
-            {} if self.add_generation_prompt else {"add_generation_prompt": False}
-        )
+        more = {} if self.add_generation_prompt else {"add_generation_prompt": False}
         return _handler(marks + self.template, [self.eos_token], self._criteria, more)
 
 

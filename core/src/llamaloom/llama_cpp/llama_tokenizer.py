@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from ..api.input_processor import as_text
@@ -40,8 +41,6 @@ class LlamaHFTokenizer(BaseLlamaTokenizer):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str) -> "LlamaHFTokenizer":
-        from importlib import import_module
-
         try:
             transformers = import_module("transformers")
         except ImportError as error:

@@ -70,8 +70,7 @@ class LoraFile(ModelFile):
             for name, pair in self.pairs.items()
             if name in shapes and not _same(changed := _changed_shape(name, pair), shapes[name])
         ]:
-            count = len(unfit)
-            findings.append(f"{count} of its tensors are of another shape: {abridged(unfit)}.")
+            findings.append(f"{len(unfit)} of its tensors are of another shape: {abridged(unfit)}.")
         if findings:
             raise ModelFileError(
                 f"The LoRA adapter {self.path} does not fit this model. {' '.join(findings)} "
@@ -92,8 +91,8 @@ class LoraFile(ModelFile):
         if changed := [n for n in self.tensors if n.endswith(_NORM) and not is_unchanged(n)]:
             raise UnsupportedError(
                 f"The LoRA adapter {self.path} replaces norm weights, which is not supported: "
-                f"{abridged(changed)}. Use the fine-tuned model that it was extracted from, or merge "
-                "it with PEFT and convert the result."
+                f"{abridged(changed)}. Use the fine-tuned model that it was extracted from, or "
+                "merge it with PEFT and convert the result."
             )
 
     def _read_alpha(self) -> float:

@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,32 +27,31 @@ _MAX_CHUNK = 128
 _MAX_RETRIES = 5
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """Runs a pipeline's records on a Ray cluster."""
-
-    options: ClusterOptions
-
-    def outcomes(
-        self, pipeline: Pipeline, identity: JobIdentity, rows: Iterator[Row], count: int
-    ) -> Generator[tuple[Row, Outcome], None, None]:
-        with connected(self.options) as ray, tempfile.TemporaryDirectory() as folder:
-            share, spool, total = share_out(ray, self.options), _Spool(folder), 0
-            size = max(1, min(_MAX_CHUNK, count // (4 * share.workers)))
-            while chunk := list(itertools.islice(rows, size)):
-                spool.write(total, chunk)
-                total += 1
-            arguments = pipeline.definition, identity, share.cpus, _served_here(ray, folder)
-            packed = _mapped(ray, share, total, arguments)
-            for number, answer in zip(range(total), packed, strict=True):
-                answered, outcomes, said = pickle.loads(answer)
-                for message in said:
-                    warn(message)
-                if isinstance(outcomes, str):
-                    raise ComputeError(f"On a Ray worker: {outcomes}")
-                if answered != number:
-                    raise ComputeError("Ray Data gave records out of order. Run the job again.")
-                yield from zip(spool.read(number), outcomes, strict=True)
+def outcomes_on_ray(
+    options: ClusterOptions,
+    pipeline: Pipeline,
+    identity: JobIdentity,
+    rows: Iterator[Row],
+    count: int,
+) -> Generator[tuple[Row, Outcome], None, None]:
+    """Like `Flow.outcomes`, for `count` rows on a Ray cluster."""
+    with connected(options) as ray, tempfile.TemporaryDirectory() as folder:
+        share, spool, total = share_out(ray, options), _Spool(folder), 0
+        size = max(1, min(_MAX_CHUNK, count // (4 * share.workers)))
+        while chunk := list(itertools.islice(rows, size)):
+            spool.write(total, chunk)
+            total += 1
+        arguments = pipeline.definition, identity, share.cpus, _served_here(ray, folder)
+        packed = _mapped(ray, share, total, arguments)
+        for number, answer in zip(range(total), packed, strict=True):
+            answered, outcomes, said = pickle.loads(answer)
+            for message in said:
+                warn(message)
+            if isinstance(outcomes, str):
+                raise ComputeError(f"On a Ray worker: {outcomes}")
+            if answered != number:
+                raise ComputeError("Ray Data gave records out of order. Run the job again.")
+            yield from zip(spool.read(number), outcomes, strict=True)
 
 
 def _served_here(ray: Any, folder: str) -> Any:

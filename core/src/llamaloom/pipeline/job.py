@@ -5,14 +5,16 @@ import hashlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
+from ..config.cluster import ClusterOptions
 from ..config.records import InputOptions, OutputOptions
 from ..convert.gguf.output import check_output
 from ..errors import InputError
 from ..system.progress import progress_bar
 from ..system.terminal import escaped_bytes
 from .checking import check_models
+from .cluster import outcomes_on_ray
 from .definition import Pipeline
 from .flow import Flow, Outcome
 from .identity import JobIdentity, identify
@@ -22,10 +24,7 @@ from .records.reading import RecordSource, Tell
 from .records.values import Row, as_json, encoded
 from .records.writing import format_of, make_writer
 
-if TYPE_CHECKING:
-    from .cluster import Cluster
-
-Outcomes = Iterator[tuple[Row, Outcome]]
+Outcomes = Generator[tuple[Row, Outcome], None, None]
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
 _EMPTY = hashlib.sha256().hexdigest()
 
@@ -61,7 +60,7 @@ class PipelineJob:
     """For each record that fails."""
     restart: bool = False
     progress: bool = False
-    cluster: "Cluster | None" = None
+    cluster: ClusterOptions | None = None
 
     def check_output(self) -> None:
         pipeline, path, form = self.pipeline, output_file(self.output), format_of(self.output)
@@ -98,10 +97,10 @@ class PipelineJob:
     ) -> JobSummary:
         form, path = format_of(self.output), outputs.path
         changed = "" if self.restart else journal.changes(identity, source.digest)
-        if not (self.restart or changed) and (tally := _finished(journal, outputs, form)):
+        if not (self.restart or changed) and (summary := _finished(journal, outputs, form)):
             self.tell(f"{path} is up to date; --restart makes it again")
             journal.renew(identity)
-            return tally
+            return summary
         if self.restart or not journal.resumable:
             written = outputs.digests() if self.restart else _written(journal, outputs)
             outputs.check_replaceable(written, begun=self.restart or journal.begun)
@@ -110,7 +109,7 @@ class PipelineJob:
         if changed and path.exists():
             self.tell(f"the {changed} changed, so {path} is made again")
 
-        def outcomes() -> Generator[tuple[Row, Outcome], None, None]:
+        def outcomes() -> Outcomes:
             rows, known = source.rows(), 0
             for pair in journal.replay(rows, self.pipeline.columns):
                 known += 1
@@ -128,23 +127,23 @@ class PipelineJob:
             outputs.unfinished(outputs.failures) as failed,
             contextlib.closing(outcomes()) as pairs,
         ):
-            tally = self._write(source, pairs, file, failed.write)
+            summary = self._write(source, pairs, file, failed.write)
             source.check_unchanged()
         output, failures = outputs.publish(journal.replaceable)
-        summary = {"format": form, "output": output, "failures": failures, "records": asdict(tally)}
-        journal.finish(summary)
+        files = {"format": form, "output": output, "failures": failures}
+        journal.finish(files | {"records": asdict(summary)})
         journal.renew(identity)
-        return tally
+        return summary
 
     def _computed(
         self, source: RecordSource, rows: Iterator[Row], identity: JobIdentity | None, known: int
-    ) -> Generator[tuple[Row, Outcome], None, None]:
+    ) -> Outcomes:
         if source.count == known:
             return
         with contextlib.ExitStack() as stack:
             if self.cluster and identity:
                 left = (source.count or 0) - known
-                pairs = self.cluster.outcomes(self.pipeline, identity, rows, left)
+                pairs = outcomes_on_ray(self.cluster, self.pipeline, identity, rows, left)
             else:
                 flow = stack.enter_context(contextlib.closing(Flow(self.pipeline)))
                 pairs = flow.outcomes(rows, live=source.count is None)
@@ -160,7 +159,7 @@ class PipelineJob:
         self, source: RecordSource, pairs: Outcomes, file: BinaryIO, keep: Callable[[bytes], object]
     ) -> JobSummary:
         """`keep` gets a line for each record that failed."""
-        tally, form = JobSummary(), format_of(self.output)
+        summary, form = JobSummary(), format_of(self.output)
         with contextlib.closing(make_writer(form, file, source, self.pipeline.columns)) as writer:
             for row, (columns, error, cut) in pairs:
                 if columns is not None:
@@ -169,33 +168,28 @@ class PipelineJob:
                     except InputError as refusal:
                         error = str(refusal)
                 if error is not None:
-                    tally.failed += 1
+                    summary.failed += 1
                     self.report(f"{source.name}, {source.unit} {row.line}: {error}")
                     note = {"line": row.line, "error": error, "record": row.values}
                     keep(encoded(as_json(note) + "\n"))
                 else:
-                    tally.written += columns is not None
-                    tally.left_out += columns is None
-                    tally.cut += cut
+                    summary.written += columns is not None
+                    summary.left_out += columns is None
+                    summary.cut += cut
                     file.flush()
             writer.finish()
-        return tally
+        return summary
 
 
 def _finished(journal: Journal, outputs: Outputs, form: str) -> JobSummary | None:
-    """The tally of the job that has ended here, if its output is still as it was written."""
+    """The summary of the job that has ended here, if its output is still as it was written."""
     done = journal.summary or {}
     if done.get("format") == form and outputs.path.exists():
         same = (content_digest(outputs.path) or _EMPTY) == (done.get("output") or _EMPTY)
         match done.get("records") if same else None:
-            case {
-                "written": int(written),
-                "left_out": int(left_out),
-                "failed": int(failed),
-                **rest,
-            }:
+            case {"written": int(written), "left_out": int(left), "failed": int(failed), **rest}:
                 cut = rest.get("cut")
-                return JobSummary(written, left_out, failed, cut if isinstance(cut, int) else 0)
+                return JobSummary(written, left, failed, cut if isinstance(cut, int) else 0)
     return None
 
 

@@ -155,10 +155,8 @@ class Plugins:
             return self
         from .pins import pinned_distributions
 
-        chosen, narrowed = (
-            pinned_distributions(pins, self._entry_points),
-            Plugins(self._entry_points),
-        )
+        chosen = pinned_distributions(pins, self._entry_points)
+        narrowed = Plugins(self._entry_points)
         if broken := [one for one in narrowed.failures if one.distribution in chosen]:
             raise PluginError(str(broken[0]))
         narrowed.versions = chosen

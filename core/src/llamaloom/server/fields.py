@@ -101,7 +101,7 @@ def _option_names() -> frozenset[str]:
     return frozenset({*names, *SAMPLING_ALIASES, "lora", "draft_max"})
 
 
-def set_aside(fields: Mapping[str, Any]) -> None:
+def report_unread(fields: Mapping[str, Any]) -> None:
     """Refuse or report the fields that nothing reads. Empty ones pass silently."""
     said = {name for name, value in fields.items() if value not in (None, "", [], {})} - _LABELS
     asked = {name for name in said if fields[name] or name not in {*_OFF_HERE, *_REFUSED}}
@@ -113,11 +113,11 @@ def set_aside(fields: Mapping[str, Any]) -> None:
 def read_params(
     served: ServedModel, fields: Mapping[str, Any], *, chat: bool = False
 ) -> RequestParams:
-    """Translate a body's undeclared fields. Those that are no options go to `set_aside`."""
+    """Translate a body's undeclared fields. Those that are no options go to `report_unread`."""
     given = _renamed(fields)
     chat_names = {*ChatOptions.model_fields, *CHAT_ALIASES} if chat else set()
     unknown = given.keys() - _option_names() - chat_names
-    set_aside(among(unknown, given))
+    report_unread(among(unknown, given))
     options = _sampling_options(served, among(_option_names(), given))
     if chat:
         options |= _chat_options(served, among(chat_names, given))

@@ -243,13 +243,13 @@ class _EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         formatter, group, unsent = self._formatter, self._group, bytearray()
+        served = formatter.answers.served
 
         def add(events: Iterable[Any]) -> None:
             for event in events:
                 name = b"event: %s\n" % event["type"].encode() if formatter.named else b""
-                unsent.extend(
-                    b"%sdata: %s\n\n" % (name, event if isinstance(event, bytes) else dump(event))
-                )
+                data = event if isinstance(event, bytes) else dump(event)
+                unsent.extend(b"%sdata: %s\n\n" % (name, data))
 
         async def flush(*, more: bool) -> None:
             await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})
@@ -257,9 +257,7 @@ class _EventStream(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
-            async with contextlib.aclosing(
-                group.events(rest=formatter.answers.served.rest)
-            ) as chunks:
+            async with contextlib.aclosing(group.events(rest=served.rest)) as chunks:
                 async for chunk in chunks:
                     add(formatter.events(chunk))
                     if not group.pending or len(unsent) > 1 << 16:
@@ -268,7 +266,7 @@ class _EventStream(Response):
         except ClientDisconnected:
             raise
         except Exception as error:
-            unloaded = isinstance(error, InputError) and formatter.answers.served.model.loop.closed
+            unloaded = isinstance(error, InputError) and served.model.loop.closed
             failure = HTTPError(503, _UNLOADED) if unloaded else as_http_error(error)
             add([formatter.failure(failure.body(scope["path"]))])
         await flush(more=False)

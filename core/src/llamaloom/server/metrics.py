@@ -10,6 +10,19 @@ from .registry import ModelRegistry
 from .served_model import ServedModel
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
+_COUNTERS = {
+    "prefilled": ("llamacpp:prompt_tokens", "Tokens of prompts that were computed"),
+    "prefill_time": ("llamacpp:prompt_seconds", "Time until first tokens"),
+    "decoded": ("llamacpp:tokens_predicted", "Tokens that were generated"),
+    "decode_time": ("llamacpp:tokens_predicted_seconds", "Time after first tokens"),
+    "steps": ("llamacpp:n_decode", "Steps of the model"),
+    "sequences": ("llamaloom:step_sequences", "Sequences in all those steps"),
+    "cached": ("llamacpp:prompt_tokens_cached", "Tokens of prompts that were reused"),
+    "drafted": ("llamacpp:spec_decode_num_draft_tokens", "Draft tokens verified"),
+    "accepted": ("llamacpp:spec_decode_num_accepted_tokens", "Draft tokens accepted"),
+    "hits": ("llamaloom:cache_hits", "Answers that reused some of their prompt"),
+    "misses": ("llamaloom:cache_misses", "Answers that reused none"),
+}
 
 
 class Metrics:
@@ -35,23 +48,7 @@ class Metrics:
         def ratio(above: str, below: str) -> Callable[[], float]:
             return lambda: self._sums[above] / (self._sums[below] or 1)
 
-        self._counters = {
-            "prefilled": counter("llamacpp:prompt_tokens", "Tokens of prompts that were computed"),
-            "prefill_time": counter("llamacpp:prompt_seconds", "Time until first tokens"),
-            "decoded": counter("llamacpp:tokens_predicted", "Tokens that were generated"),
-            "decode_time": counter("llamacpp:tokens_predicted_seconds", "Time after first tokens"),
-            "steps": counter("llamacpp:n_decode", "Steps of the model"),
-            "sequences": counter("llamaloom:step_sequences", "Sequences in all those steps"),
-            "cached": counter(
-                "llamacpp:prompt_tokens_cached", "Tokens of prompts that were reused"
-            ),
-            "drafted": counter("llamacpp:spec_decode_num_draft_tokens", "Draft tokens verified"),
-            "accepted": counter(
-                "llamacpp:spec_decode_num_accepted_tokens", "Draft tokens accepted"
-            ),
-            "hits": counter("llamaloom:cache_hits", "Answers that reused some of their prompt"),
-            "misses": counter("llamaloom:cache_misses", "Answers that reused none"),
-        }
+        self._counters = {key: counter(*described) for key, described in _COUNTERS.items()}
         self._sums = dict.fromkeys(self._counters, 0.0)
         self._longest = 0
         self._answers = counter("llamaloom:answers", "Answers that have ended", "finish_reason")

@@ -72,9 +72,8 @@ class ServedModel(Engine):
 
     def rest(self) -> float:
         """Seconds between a stream's parts. With no core to spare, each part stalls a step."""
-        return _REST_SECONDS * (
-            min(self.batch_scheduler.running, _MAX_RESTS) if self._crowded else 1
-        )
+        count = min(self.batch_scheduler.running, _MAX_RESTS) if self._crowded else 1
+        return _REST_SECONDS * count
 
     def retry_after_fault(self) -> None:
         """Run one token if the last step failed, since a load balancer would send nothing more."""

@@ -50,10 +50,9 @@ class Slots:
     def of(self, caller: str) -> list[Slot]:
         return self._tables.setdefault(caller, [Slot()] * self.count)
 
-    def check(self, number: int) -> int:
+    def check(self, number: int) -> None:
         if not 0 <= number < self.count:
             raise InputError(f"There is no slot {number}. Use 0 to {self.count - 1}.")
-        return number
 
     def take(
         self, caller: str, request: GenerationRequest, wanted: int, settings: dict[str, Any]

@@ -73,11 +73,8 @@ class _Checks:
         self._generated = [generated_rows(model, one) for one in self.samples]
         self.encoder, self.context = not model.can_generate(), max(_CONTEXT, 2 * length)
         self._two_parts, self._folder = config.is_encoder_decoder, folder
-        self._load: dict[str, Any] = {
-            "n_ctx": self.context,
-            "n_threads": 1,
-            "n_gpu_layers": 0,
-        } | load
+        defaults: dict[str, Any] = {"n_ctx": self.context, "n_threads": 1, "n_gpu_layers": 0}
+        self._load = defaults | load
         self.path = folder / "model.gguf"
         convert_checkpoint(folder / "checkpoint", self.path, quant="F32")
 
@@ -90,11 +87,8 @@ class _Checks:
             with self._open(self.path) as engine:
                 texts = [one.tokens for one in self.samples]
                 both = engine.embed(texts, pooling="none", normalize=False)
-                yield (
-                    "two at once",
-                    np.concatenate(both),
-                    np.concatenate([one.rows for one in self.samples]),
-                )
+                rows = np.concatenate([one.rows for one in self.samples])
+                yield "two at once", np.concatenate(both), rows
                 if first.scores is not None:
                     yield "scores", engine.embed(texts[:1], pooling="rank"), first.scores
             return

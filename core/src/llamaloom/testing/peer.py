@@ -40,9 +40,8 @@ def _rows(path: Path, tokens: list[int], context: int, embeddings: bool) -> Floa
     api = library("llama_cpp")
     api.llama_backend_init()
     with contextlib.ExitStack() as stack:
-        if not (
-            model := api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-        ):
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        if not model:
             raise ModelFileError("It refuses the file.")
         stack.callback(api.llama_model_free, model)
         options = api.llama_context_default_params()

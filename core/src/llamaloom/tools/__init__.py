@@ -4,19 +4,32 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..convert.gguf.writer import TensorSummary, Written
-    from ..hub.cache import CacheEntry, clear_cache, list_cache
-    from .commands.compare import Candidate, compare
-    from .commands.control_vector import control_vector
-    from .commands.convert import convert, quantize
-    from .commands.convert_adapter import convert_adapter, is_adapter
-    from .commands.imatrix import Collected, imatrix
-    from .commands.inspect import Description, Memory, inspect
-    from .commands.lookup_create import Counted, lookup_create
-    from .commands.merge_lora import merge_lora
-    from .commands.perplexity import perplexity
-    from .commands.split import edit_metadata, merge, split
-    from .scores import Divergence, Perplexity
+    from ..convert.gguf.writer import TensorSummary as TensorSummary
+    from ..convert.gguf.writer import Written as Written
+    from ..hub.cache import CacheEntry as CacheEntry
+    from ..hub.cache import clear_cache as clear_cache
+    from ..hub.cache import list_cache as list_cache
+    from .commands.compare import Candidate as Candidate
+    from .commands.compare import compare as compare
+    from .commands.control_vector import control_vector as control_vector
+    from .commands.convert import convert as convert
+    from .commands.convert import quantize as quantize
+    from .commands.convert_adapter import convert_adapter as convert_adapter
+    from .commands.convert_adapter import is_adapter as is_adapter
+    from .commands.imatrix import Collected as Collected
+    from .commands.imatrix import imatrix as imatrix
+    from .commands.inspect import Description as Description
+    from .commands.inspect import Memory as Memory
+    from .commands.inspect import inspect as inspect
+    from .commands.lookup_create import Counted as Counted
+    from .commands.lookup_create import lookup_create as lookup_create
+    from .commands.merge_lora import merge_lora as merge_lora
+    from .commands.perplexity import perplexity as perplexity
+    from .commands.split import edit_metadata as edit_metadata
+    from .commands.split import merge as merge
+    from .commands.split import split as split
+    from .scores import Divergence as Divergence
+    from .scores import Perplexity as Perplexity
 
 _MODULES = {
     "..convert.gguf.writer": "TensorSummary Written",
@@ -33,34 +46,8 @@ _MODULES = {
     ".commands.perplexity": "perplexity",
     ".commands.control_vector": "control_vector",
 }
-__all__ = [
-    "CacheEntry",
-    "Candidate",
-    "Collected",
-    "Counted",
-    "Description",
-    "Divergence",
-    "Memory",
-    "Perplexity",
-    "TensorSummary",
-    "Written",
-    "clear_cache",
-    "compare",
-    "control_vector",
-    "convert",
-    "convert_adapter",
-    "edit_metadata",
-    "imatrix",
-    "inspect",
-    "is_adapter",
-    "list_cache",
-    "lookup_create",
-    "merge",
-    "merge_lora",
-    "perplexity",
-    "quantize",
-    "split",
-]
+if not TYPE_CHECKING:  # mypy would take a computed list for an empty one.
+    __all__ = sorted(name for names in _MODULES.values() for name in names.split())
 
 
 def __getattr__(name: str) -> object:

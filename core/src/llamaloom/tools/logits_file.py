@@ -51,9 +51,8 @@ def write_row(file: Output, row: Row) -> None:
     least = max(row.min(), row.max() + FLOOR)
     step = (row.max() - least) / _STEPS
     steps = np.rint((row - least) / (step or 1)).clip(0, _STEPS).astype("<u2")
-    file.write(
-        (struct.pack("<ff", step, least) + steps.tobytes()).ljust(_row_size(len(row)), b"\0")
-    )
+    data = struct.pack("<ff", step, least) + steps.tobytes()
+    file.write(data.ljust(_row_size(len(row)), b"\0"))
 
 
 class SavedLogits:
@@ -68,9 +67,8 @@ class SavedLogits:
             raise self._damaged("it is not a file of logits")
         if _HEADER.size + 4 * chunk_size * count > size:
             raise self._damaged("it is truncated")
-        self.chunks: TokenChunks = np.frombuffer(file.read(4 * chunk_size * count), "<i4").reshape(
-            count, -1
-        )
+        tokens = np.frombuffer(file.read(4 * chunk_size * count), "<i4")
+        self.chunks: TokenChunks = tokens.reshape(count, -1)
         if file_size(self.chunks, self.vocabulary) > size:
             raise self._damaged("it is truncated")
 

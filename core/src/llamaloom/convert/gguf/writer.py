@@ -86,15 +86,15 @@ class Shard:
             yield _constant(bytes(-tensor.nbytes % alignment_of(self.metadata)))
 
 
-def share_out(
-    sizes: Sequence[int], *, most_tensors: int = 0, most_bytes: int = 0, bare_first: bool = False
+def shard_counts(
+    sizes: Sequence[int], *, max_tensors: int = 0, max_bytes: int = 0, bare_first: bool = False
 ) -> list[int]:
     """How many tensors each shard gets. One that is over the limit gets a shard to itself."""
-    if most_tensors and most_bytes:
+    if max_tensors and max_bytes:
         raise InputError("Shards are limited by their size or by their tensors. Give one limit.")
     counts, filled = [0], 0
     for size in sizes:
-        full = 0 < most_tensors <= counts[-1] or 0 < most_bytes < filled + size
+        full = 0 < max_tensors <= counts[-1] or 0 < max_bytes < filled + size
         if full and counts[-1]:
             counts.append(0)
             filled = 0

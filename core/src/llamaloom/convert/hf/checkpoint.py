@@ -13,7 +13,7 @@ from ...nn.config import NAMESPACES
 from ...plugins import Plugins, installed_plugins
 from ..gguf.tensors import TensorSource, Values
 from ..gguf.writer import Destination, make_shards, write_gguf
-from ..quantize.quant_plan import QuantPlan, apply_recipe
+from ..quantize.quant_plan import QuantPlan, apply_plan
 from ..quantize.quant_types import QUANTS, Quant, find_quant
 from ..tokenizer import tokenizer_metadata
 from .family import Family, read_family
@@ -53,7 +53,7 @@ def convert_checkpoint(
         Path(folder), find_quant(quant), name=name, plugins=plugins, mmproj=mmproj
     )
     to, keys = Destination(Path(output), model.files, progress=progress), model.metadata
-    keys, tensors = apply_recipe(
+    keys, tensors = apply_plan(
         QuantPlan(model.quant, plugins=plugins), model.sources, keys, to, stored=keys
     )
     write_gguf(to, make_shards(keys, tensors), label="Converting")
@@ -117,13 +117,9 @@ def _own_metadata(family: Family, folder: Path, plugins: Plugins) -> dict[str, A
             "clip.projector_type": model.projector_type,
             **{f"clip.{'' if k.startswith('use_') else 'vision.'}{k}": v for k, v in keys.items()},
         }
+    prefix, unprefixed = f"{family.architecture}.", ("tokenizer.", *NAMESPACES)
     return {
-        **{
-            key
-            if key.startswith(("tokenizer.", *NAMESPACES))
-            else f"{family.architecture}.{key}": value
-            for key, value in keys.items()
-        },
+        **{k if k.startswith(unprefixed) else prefix + k: value for k, value in keys.items()},
         **tokenizer_metadata(folder, family.hf_config, model.config.vocab_size, plugins),
         **generation_metadata(folder, model.config.vocab_size),
         **embedding_metadata(folder, model.config),

@@ -52,22 +52,17 @@ def read_family(
     with interpreting(path):
         # A model that sees images too has its language model's settings in a table of their own.
         outer = {key: value for key, value in hf_config.items() if value is not None}
-        hf_config |= (
-            (hf_config.get("text_config") or {}) | outer | (modules := read_pooling(folder))
-        )
+        modules = read_pooling(folder)
+        hf_config |= (hf_config.get("text_config") or {}) | outer | modules
         hf_config["_name_or_path"] = name or folder.resolve().name
         hf_config["_card_title"] = card_title(folder)
         if modules and not hf_config.get("tie_word_embeddings"):
             hf_config["tie_word_embeddings"] = None  # An embedding model need not have an output.
-        quantization = hf_config.get("quantization_config")
-        if (
-            quantization
-            and quantization.get("quant_method") != "mxfp4"
-            and not is_fp8(quantization)
-        ):
+        quantized = hf_config.get("quantization_config")
+        if quantized and quantized.get("quant_method") != "mxfp4" and not is_fp8(quantized):
             raise ConversionError(
                 f"{path} describes a checkpoint that is already quantized "
-                f"({quantization.get('quant_method', 'quantization_config')}). "
+                f"({quantized.get('quant_method', 'quantization_config')}). "
                 "Use the original F32, F16, BF16 or FP8 checkpoint, or a GGUF file of this model."
             )
         if (folder / ROTATION_MANIFEST).exists():

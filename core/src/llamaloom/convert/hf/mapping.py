@@ -126,10 +126,8 @@ class _Source:
     change: Callable[[nn.Values, Any], nn.Values] | None
 
     def names(self, experts: int) -> list[str]:
-        return [
-            self.name.replace(_EXPERT, str(n))
-            for n in range(experts if _EXPERT in self.name else 1)
-        ]
+        count = experts if _EXPERT in self.name else 1
+        return [self.name.replace(_EXPERT, str(n)) for n in range(count)]
 
 
 def possible_sources(name: str, hf_names: nn.Names) -> list[_Source]:

@@ -41,11 +41,8 @@ def join_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     for stored, blocks in tensors.items():
         name = stored.removesuffix("_blocks")
         if name != stored and (scales := joined.pop(f"{name}_scales", None)):
-            if (blocks.dtype, scales.dtype, len(scales.shape)) != (
-                "U8",
-                "U8",
-                3,
-            ) or blocks.shape != (*scales.shape, 16):
+            in_bytes = blocks.dtype == scales.dtype == "U8"
+            if not in_bytes or len(scales.shape) != 3 or blocks.shape != (*scales.shape, 16):
                 raise ConversionError(f"{stored} in {blocks.path} is not MXFP4. {DOWNLOAD_AGAIN}")
             experts, outputs, count = scales.shape
             shape = experts, 32 * count, outputs

@@ -27,9 +27,8 @@ def read_pooling(folder: Path) -> dict[str, Any]:
                 found["pooling_type"] = _number(folder / Path(module["path"]).name / "config.json")
             elif kind == "Dense":
                 settings = read_json(folder / Path(module["path"]).name / "config.json")
-                if settings.get("bias") or "Identity" not in settings.get(
-                    "activation_function", ""
-                ):
+                activation = settings.get("activation_function", "")
+                if settings.get("bias") or "Identity" not in activation:
                     raise ConversionError(
                         f"{path} has a Dense module with a bias or an activation, which is not "
                         "supported. Use another model."

@@ -13,7 +13,7 @@ from ..gguf.writer import Destination, make_shards
 from .imatrix import read_importance
 from .quant_rules import Overrides, choose_types, is_quantizable, role_of, roles_of
 from .quant_types import QUANTS, TOO_COARSE, Quant, fit
-from .target_size import spend
+from .target_size import types_for_size
 
 _QUANTIZATION_VERSION = 2
 
@@ -33,8 +33,8 @@ class QuantPlan:
     plugins: Plugins | None = None
 
 
-def apply_recipe(
-    recipe: QuantPlan,
+def apply_plan(
+    plan: QuantPlan,
     sources: Sequence[TensorSource],
     settings: Mapping[str, Any],
     to: Destination,
@@ -46,12 +46,12 @@ def apply_recipe(
 
     `settings` is the metadata as plain values, and `stored` is the same as it is to be written.
     """
-    importance, notes = _importance(recipe, sources)
+    importance, notes = _importance(plan, sources)
     metadata = {k: value for k, value in stored.items() if not k.startswith("quantize.imatrix.")}
     metadata |= notes | {"general.quantization_version": _QUANTIZATION_VERSION}
     shapes = {source.name: source.shape for source in sources}
     free = [s for s in sources if is_quantizable(s.name, s.shape) and not s.fixed]
-    _warn_of_idle(recipe.overrides, free, roles_of(shapes))
+    _warn_of_idle(plan.overrides, free, roles_of(shapes))
 
     def outputs(types: Mapping[str, TensorType]) -> list[OutputTensor]:
         return [
@@ -61,15 +61,15 @@ def apply_recipe(
             for s in sources
         ]
 
-    if isinstance(quant := recipe.target, Quant):
+    if isinstance(quant := plan.target, Quant):
         types = choose_types(
             quant,
             shapes,
             settings,
             guided=bool(importance),
-            pure=recipe.pure,
-            overrides=recipe.overrides,
-            plugins=recipe.plugins,
+            pure=plan.pure,
+            overrides=plan.overrides,
+            plugins=plan.plugins,
         )
         tensors = outputs(types)
     else:
@@ -77,45 +77,45 @@ def apply_recipe(
         types = {
             s.name: fit(kind, s.shape[-1])
             for s in free
-            if (kind := recipe.overrides.find(s.name, is_output=roles[s.name] == "output"))
+            if (kind := plan.overrides.find(s.name, is_output=roles[s.name] == "output"))
         }
         free = [source for source in free if source.name not in types]
-        _refuse_requantizing(recipe, free)
+        _refuse_requantizing(plan, free)
         draft = make_shards(metadata | {"general.file_type": 0}, outputs(types), shards)
-        tensors = outputs(types | spend(quant, draft, free, importance, to))
+        tensors = outputs(types | types_for_size(quant, draft, free, importance, to))
         quant = _nearest_quant(tensors)
     changed = [t for t in tensors if t.type is not t.source.type]
-    _refuse_requantizing(recipe, [tensor.source for tensor in changed])
-    _refuse_unguided(recipe, changed, dry_run=to.dry_run)
+    _refuse_requantizing(plan, [tensor.source for tensor in changed])
+    _refuse_unguided(plan, changed, dry_run=to.dry_run)
     return metadata | {"general.file_type": quant.file_type}, tensors
 
 
 def _importance(
-    recipe: QuantPlan, sources: Sequence[TensorSource]
+    plan: QuantPlan, sources: Sequence[TensorSource]
 ) -> tuple[dict[str, Values], dict[str, Any]]:
-    if not recipe.imatrix:
-        if isinstance(recipe.target, int) or recipe.include or recipe.exclude:
+    if not plan.imatrix:
+        if isinstance(plan.target, int) or plan.include or plan.exclude:
             raise InputError(
                 "--target-size, --include-weights and --exclude-weights need an importance "
                 "matrix. Make one with `llamaloom imatrix`, and pass it with --imatrix."
             )
         return {}, {}
-    matrix = read_importance(recipe.imatrix)
-    fitted = matrix.for_model(sources, origin=recipe.imatrix)
+    matrix = read_importance(plan.imatrix)
+    fitted = matrix.for_model(sources, origin=plan.imatrix)
     matrices = (s.name for s in sources if is_quantizable(s.name, s.shape) and not s.fixed)
     if absent := [name for name in matrices if name.startswith("blk.") and name not in fitted]:
-        warn(f"{recipe.imatrix} has nothing on {len(absent)} matrices, such as {absent[0]}.")
-    for part in *recipe.include, *recipe.exclude:
+        warn(f"{plan.imatrix} has nothing on {len(absent)} matrices, such as {absent[0]}.")
+    for part in *plan.include, *plan.exclude:
         if not any(part in name for name in fitted):
-            warn(f"{part!r} has no effect: it is in no name in {recipe.imatrix}.")
+            warn(f"{part!r} has no effect: it is in no name in {plan.imatrix}.")
     fitted = {
         name: values
         for name, values in fitted.items()
-        if any(part in name for part in recipe.include or [""])
-        and not any(part in name for part in recipe.exclude)
+        if any(part in name for part in plan.include or [""])
+        and not any(part in name for part in plan.exclude)
     }
     notes = {
-        "file": recipe.imatrix.name,
+        "file": plan.imatrix.name,
         "dataset": matrix.datasets and Path(matrix.datasets[0]).name,
         "entries_count": len(fitted),
         "chunks_count": matrix.chunks,
@@ -133,8 +133,8 @@ def _warn_of_idle(
         warn("--output-tensor-type has no effect: this model's output is its embedding.")
 
 
-def _refuse_requantizing(recipe: QuantPlan, changed: Sequence[TensorSource]) -> None:
-    for source in () if recipe.requantize else changed:
+def _refuse_requantizing(plan: QuantPlan, changed: Sequence[TensorSource]) -> None:
+    for source in () if plan.requantize else changed:
         if source.type.block > 1:
             raise InputError(
                 f"{source.origin} is {source.type.name} already, and quantizing it again would add "
@@ -142,20 +142,20 @@ def _refuse_requantizing(recipe: QuantPlan, changed: Sequence[TensorSource]) -> 
             )
 
 
-def _refuse_unguided(recipe: QuantPlan, changed: Sequence[OutputTensor], *, dry_run: bool) -> None:
-    coarse = (*TOO_COARSE, "Q2_K") if recipe.target is QUANTS["Q2_K_S"] else TOO_COARSE
+def _refuse_unguided(plan: QuantPlan, changed: Sequence[OutputTensor], *, dry_run: bool) -> None:
+    coarse = (*TOO_COARSE, "Q2_K") if plan.target is QUANTS["Q2_K_S"] else TOO_COARSE
     for tensor in changed:
         name, kind = tensor.source.name, tensor.type
         is_table = role_of(name) in ("embedding", "output")
         if tensor.importance is None and (
             kind.needs_importance or (kind.name in coarse and not is_table)
         ):
-            if not recipe.imatrix:
+            if not plan.imatrix:
                 remedy = "Make one with `llamaloom imatrix`, and pass it with --imatrix."
             elif is_table:
                 remedy = "Give it another type with --token-embedding-type or --output-tensor-type."
             else:
-                remedy = f"{recipe.imatrix} has none for it. Give it a type with --tensor-type."
+                remedy = f"{plan.imatrix} has none for it. Give it a type with --tensor-type."
             message = f"{name} would be {kind.name}, which needs an importance matrix. {remedy}"
             if not dry_run:
                 raise InputError(message)

@@ -41,7 +41,7 @@ class _Trial(NamedTuple):
     unweighted: NDArray[np.float64]
 
 
-def spend(
+def types_for_size(
     budget: int,
     draft: Sequence[Shard],
     free: Sequence[TensorSource],

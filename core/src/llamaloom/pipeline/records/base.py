@@ -2,20 +2,15 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
-
-class InputSchema(Protocol):
-    """The input's field names and Arrow schema, which a `RecordSource` learns as it reads."""
-
-    fields: dict[str, None]
-    schema: Any
+from .reading import RecordSource
 
 
 class Writer(abc.ABC):
     """Writes records to a file in one format."""
 
-    def __init__(self, file: BinaryIO, source: InputSchema, columns: Sequence[str]) -> None:
+    def __init__(self, file: BinaryIO, source: RecordSource, columns: Sequence[str]) -> None:
         """`columns` names the fields that the steps add."""
         self._file, self._source, self._columns = file, source, columns
 

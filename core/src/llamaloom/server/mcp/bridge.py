@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import logging
 import re
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -13,10 +12,9 @@ import anyio
 
 from ...errors import InputError, did_you_mean
 from ...system.extras import require_extra
+from ..http.errors import log
 from .config import McpServer
 from .connection import McpConnection, McpConnectionError
-
-logger = logging.getLogger("llamaloom.server")
 
 _SEPARATOR = "__"
 _LONGEST_NAME = 128
@@ -85,11 +83,11 @@ class Bridge:
             tools = {_public_name(prefix, tool): tool for tool in found}
             if name not in tools:
                 raise InputError(f"There is no MCP tool {name!r:.140}.{did_you_mean(name, tools)}")
-            logger.info("MCP call: server %r, tool %r", server, tools[name])
+            log.info("MCP call: server %r, tool %r", server, tools[name])
             return await link.call(tools[name], arguments)
         except McpConnectionError as error:
             # Not the reason: a server's message may quote the arguments.
-            logger.warning("MCP call failed: server %r, name %.140r", server, name)
+            log.warning("MCP call failed: server %r, name %.140r", server, name)
             return {"content": f"The MCP server {server!r} failed: {error}", "is_error": True}
 
 

@@ -2,19 +2,17 @@
 
 import asyncio
 import importlib
-import logging
 import math
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from ...errors import LlamaloomError, did_you_mean
+from ..http.errors import log
 from .config import McpServer
 
 if TYPE_CHECKING:
     from .sdk import Session
-
-logger = logging.getLogger("llamaloom.server")
 
 Tools = dict[str, dict[str, Any]]
 
@@ -59,15 +57,15 @@ class McpConnection:
             try:
                 return await self._allowed(self._session)
             except Exception as error:
-                logger.warning("MCP server %r: %s", self.server.name, self._explain(error))
+                log.warning("MCP server %r: %s", self.server.name, self._explain(error))
         await self._disconnect()
         try:
             tools = await self._allowed(await self._connect())
         except Exception as error:
             reason = self._explain(error)
-            logger.warning("MCP server %r is not available: %s", self.server.name, reason)
+            log.warning("MCP server %r is not available: %s", self.server.name, reason)
             return reason
-        logger.info("MCP server %r offers %d tools", self.server.name, len(tools))
+        log.info("MCP server %r offers %d tools", self.server.name, len(tools))
         return tools
 
     async def _allowed(self, session: "Session") -> Tools:
@@ -78,7 +76,7 @@ class McpConnection:
         for name in self.server.tools:
             if name not in tools:
                 hint = did_you_mean(name, tools)
-                logger.warning("MCP server %r has no tool %r.%s", self.server.name, name, hint)
+                log.warning("MCP server %r has no tool %r.%s", self.server.name, name, hint)
         return {name: tool for name, tool in tools.items() if name in self.server.tools}
 
     async def _connect(self) -> "Session":

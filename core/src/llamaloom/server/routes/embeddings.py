@@ -92,7 +92,7 @@ async def embedding(body: EmbeddingBody, ctx: ContextDependency) -> Response:
 @router.post("/rerank", include_in_schema=False)
 @router.post("/reranking", include_in_schema=False)
 async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     given = body.texts if body.documents is None else body.documents
     _check_count(ctx, len(given or ()), "documents")
     texts: list[Any] = [one.get("text") if isinstance(one, dict) else one for one in given or ()]
@@ -125,13 +125,10 @@ async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
         else:
             document = {"document": text} if text else {}
             results.append({"index": index, "relevance_score": scores[index]} | document)
-    whole = {
-        "model": served.name,
-        "object": "list",
-        "usage": embedding_usage(requests),
-        "results": results,
-    }
-    return Json(results if body.documents is None else whole)
+    if body.documents is None:
+        return Json(results)
+    usage = embedding_usage(requests)
+    return Json({"model": served.name, "object": "list", "usage": usage, "results": results})
 
 
 async def _run_pooling(
@@ -140,16 +137,15 @@ async def _run_pooling(
     requests = await ctx.prepare(prepare)
     started = time.perf_counter()
     await run(ctx, served, requests)
-    ctx.server.metrics.prefilled(
-        embedding_usage(requests)["total_tokens"], time.perf_counter() - started
-    )
+    seconds = time.perf_counter() - started
+    ctx.server.metrics.prefilled(embedding_usage(requests)["total_tokens"], seconds)
     return requests
 
 
 def _embedding_requests(
     ctx: RequestContext, served: ServedModel, body: EmbeddingBody
 ) -> list[PoolingRequest]:
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     model, pooling = served.model, served.inputs.pooling()
     if (given := body.content if body.input is None else body.input) is None:
         raise InputError("input is missing. Give a text, tokens, or a list of either.")
@@ -171,9 +167,8 @@ def _embedding_requests(
 def _vectors(served: ServedModel, body: EmbeddingBody, request: PoolingRequest) -> Floats:
     """A request's embedding, or one for each token. Only pooled embeddings are normalized."""
     rows: Floats = np.atleast_2d(request.results[0])[:, : body.dimensions]
-    norm = (
-        served.spec.serving.embd_normalize if body.embd_normalize is None else body.embd_normalize
-    )
+    default = served.spec.serving.embd_normalize
+    norm = default if body.embd_normalize is None else body.embd_normalize
     if norm >= 0 and served.inputs.pooling() not in ("none", "rank"):
         size = float(np.linalg.norm(rows[0].astype(np.float64), norm or np.inf))
         rows = (rows / max(size, 1e-12) * (1 if norm else _INT16_PEAK)).astype(np.float32)

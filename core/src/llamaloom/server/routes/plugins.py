@@ -64,9 +64,8 @@ def _add(router: APIRouter, path: str, route: type[Route]) -> None:
                 500, f"The plugin of {path} failed with {type(error).__name__}."
             ) from error
 
-    respond.__annotations__["fields"] = Annotated[
-        route, Query() if route.method == "GET" else Body()
-    ]
+    source = Query() if route.method == "GET" else Body()
+    respond.__annotations__["fields"] = Annotated[route, source]
     summary = inspect.cleandoc(route.__doc__ or "")
     router.add_api_route(
         path, respond, methods=[route.method], name=route.__name__, description=summary

@@ -26,18 +26,14 @@ _CAPABILITIES = "tools tool_calls parallel_tool_calls system_role string_content
 @router.head("/health", include_in_schema=False)
 @router.get("/v1/health", include_in_schema=False)
 async def health(ctx: ContextDependency, fail_on_no_slot: str = "") -> Response:
-    model_registry = ctx.server.model_registry
-    if model_registry.starting:
+    registry = ctx.server.model_registry
+    if registry.starting:
         return _unhealthy("loading model", "Loading model")
-    total = sum(served.slots.count for served in model_registry.loaded)
-    busy = sum(
-        min(served.batch_scheduler.running, served.slots.count) for served in model_registry.loaded
-    )
+    total = sum(served.slots.count for served in registry.loaded)
+    busy = sum(min(one.batch_scheduler.running, one.slots.count) for one in registry.loaded)
     counts = {"slots_idle": total - busy, "slots_processing": busy}
-    for fault in filter(
-        None,
-        (model_registry.recover(), *(one.executor.fault for one in model_registry.loaded)),
-    ):
+    faults = [registry.recover(), *(one.executor.fault for one in registry.loaded)]
+    for fault in filter(None, faults):
         shown = isinstance(fault, LlamaloomError) and not ctx.server.keys.needed
         cause = fault if shown else type(fault).__name__
         return _unhealthy("error", f"The engine has failed: {cause}", **counts)
@@ -63,18 +59,16 @@ async def metrics(ctx: ContextDependency) -> Response:
 async def props(ctx: ContextDependency, model: str | None = None) -> Response:
     served, options = await ctx.borrow(model, working=False), ctx.server.options
     tokenizer = served.model.tokenizer
-    settings = fields.settings_of(
-        served, served.inputs.params({}).sampling, fields.GenerationBody()
-    )
+    defaults = served.inputs.params({}).sampling
+    settings = fields.settings_of(served, defaults, fields.GenerationBody())
     try:
         template = served.inputs.chat.source
     except ChatTemplateError:
         template = ""
 
     def spelled(token: int | None) -> str:
-        return (
-            "" if token is None else tokenizer.piece(token, special=True).decode(errors="replace")
-        )
+        piece = b"" if token is None else tokenizer.piece(token, special=True)
+        return piece.decode(errors="replace")
 
     return Json(
         {
@@ -122,7 +116,7 @@ async def model(name: str, ctx: ContextDependency) -> Response:
 
 @router.post("/models/load")
 async def load(body: Body, ctx: ContextDependency) -> Response:
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     await ctx.borrow(_named(ctx, body), working=False)
     return Json({"success": True})
 
@@ -130,7 +124,7 @@ async def load(body: Body, ctx: ContextDependency) -> Response:
 @router.post("/models/unload")
 async def unload(body: Body, ctx: ContextDependency) -> Response:
     """Unload a model. The next request for it loads it again."""
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     await ctx.server.model_registry.unload(ctx.server.model_registry.find(_named(ctx, body)))
     return Json({"success": True})
 

@@ -44,9 +44,9 @@ def run_test(engine: Engine, test: BatchedBenchCase) -> dict[str, Any]:
         engine.generate(some, max_tokens=tokens, ignore_eos=True)
         return time.perf_counter() - started
 
-    reading = timed(prompts, 1)
+    prefill = timed(prompts, 1)
     hit = timed(prompts[:1], 1)
-    writing = timed(prompts * (test.requests if test.shared else 1), test.generate)
+    decode = timed(prompts * (test.requests if test.shared else 1), test.generate)
     generated = test.generate * test.requests
     return {
         "is_pp_shared": int(test.shared),
@@ -54,11 +54,11 @@ def run_test(engine: Engine, test: BatchedBenchCase) -> dict[str, Any]:
         "tg": test.generate,
         "pl": test.requests,
         "n_kv": test.prompt_tokens + generated,
-        "t_pp": reading,
-        "speed_pp": test.prompt_tokens / reading,
-        "t_tg": writing,
-        "speed_tg": generated / writing,
-        "t": reading + writing,
-        "speed": (test.prompt_tokens + generated) / (reading + writing),
+        "t_pp": prefill,
+        "speed_pp": test.prompt_tokens / prefill,
+        "t_tg": decode,
+        "speed_tg": generated / decode,
+        "t": prefill + decode,
+        "speed": (test.prompt_tokens + generated) / (prefill + decode),
         "t_hit": hit,
     }

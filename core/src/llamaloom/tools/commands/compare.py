@@ -101,15 +101,8 @@ def compare(
         for one in candidates:
             path = paths.get(one) or Path(keep or scratch, _file_name(base, one))
             if one in made:
-                target = _target(str(one))
-                quantize(
-                    base,
-                    path,
-                    **target,
-                    imatrix=imatrix,
-                    plugins=options.get("plugins", ()),
-                    progress=progress,
-                )
+                target, pins = _target(str(one)), options.get("plugins", ())
+                quantize(base, path, **target, imatrix=imatrix, plugins=pins, progress=progress)
             with load(path, n_ctx, options, progress=progress) as model:
                 check_alike(model, keys, base)
                 against = saved_base(logits_file.SavedLogits(saved, logits))

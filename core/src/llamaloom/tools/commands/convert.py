@@ -12,8 +12,8 @@ from ...config.validation import PathName, byte_count, checked
 from ...convert.gguf.metadata import Value, changed_metadata, open_model, read_metadata
 from ...convert.gguf.output import within
 from ...convert.gguf.tensors import OutputTensor, TensorSource
-from ...convert.gguf.writer import Destination, Written, make_shards, share_out, write_gguf
-from ...convert.quantize.quant_plan import QuantPlan, apply_recipe
+from ...convert.gguf.writer import Destination, Written, make_shards, shard_counts, write_gguf
+from ...convert.quantize.quant_plan import QuantPlan, apply_plan
 from ...convert.quantize.quant_rules import Overrides
 from ...convert.quantize.quant_types import find_quant, find_type
 from ...errors import InputError, warn
@@ -61,7 +61,7 @@ def convert(
             "A vision encoder has no vocabulary or importance matrix. Give --mmproj alone."
         )
     target = None if quant.lower() == "auto" else find_quant(quant)
-    most_bytes, folder = byte_count(split_max_size), Path(checkpoint)
+    max_bytes, folder = byte_count(split_max_size), Path(checkpoint)
     home, stem = folder, folder.resolve().name
     if is_hub_model(checkpoint):
         home, name = Path(), name or stem
@@ -77,15 +77,15 @@ def convert(
     kind = model.quant.name
     usual = f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"
     path = within(with_type(output, kind) or home, usual)
-    recipe = QuantPlan(model.quant, imatrix=_path(imatrix), plugins=pinned)
+    plan = QuantPlan(model.quant, imatrix=_path(imatrix), plugins=pinned)
     to = Destination(
-        path, [*model.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
+        path, [*model.files, *filter(None, [plan.imatrix])], threads, progress, dry_run
     )
-    keys, tensors = apply_recipe(recipe, model.sources, model.metadata, to, stored=model.metadata)
-    counts = share_out(
+    keys, tensors = apply_plan(plan, model.sources, model.metadata, to, stored=model.metadata)
+    counts = shard_counts(
         [tensor.nbytes for tensor in tensors],
-        most_tensors=split_max_tensors,
-        most_bytes=most_bytes,
+        max_tensors=split_max_tensors,
+        max_bytes=max_bytes,
         bare_first=no_tensor_first_split,
     )
     keys = changed_metadata(keys, metadata or {})
@@ -135,7 +135,7 @@ def quantize(
         output=find_type(output_tensor_type) if output_tensor_type else None,
         embedding=find_type(token_embedding_type) if token_embedding_type else None,
     )
-    recipe = QuantPlan(
+    plan = QuantPlan(
         byte_count(label) if quant is None else find_quant("F32" if label == "COPY" else label),
         imatrix=_path(imatrix),
         include=include_weights,
@@ -152,7 +152,7 @@ def quantize(
             raise InputError(f"{file.path} holds no weights. Pass the whole model.")
         path = within(output or file.path.parent, f"ggml-model-{label}.gguf")
         to = Destination(
-            path, [*file.files, *filter(None, [recipe.imatrix])], threads, progress, dry_run
+            path, [*file.files, *filter(None, [plan.imatrix])], threads, progress, dry_run
         )
         if leave_output_tensor and _OUTPUT not in file.tensors:
             warn(
@@ -170,9 +170,7 @@ def quantize(
         if label == "COPY":
             tensors = [OutputTensor(source, source.type) for source in sources]
         else:
-            keys, tensors = apply_recipe(
-                recipe, sources, file.metadata, to, stored=keys, shards=counts
-            )
+            keys, tensors = apply_plan(plan, sources, file.metadata, to, stored=keys, shards=counts)
             keys = changed_metadata(keys, metadata or {})  # The user's word is the last.
         return write_gguf(to, make_shards(keys, tensors, counts), label="Quantizing")
 

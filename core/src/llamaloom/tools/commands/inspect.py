@@ -61,10 +61,8 @@ def inspect(
 ) -> Description:
     """Describe a model without loading it. The memory is for these `options` of loading."""
     settings = validate(LoadOptions, options)
-    with ModelFile(
-        find_model(model, plugins=settings.plugins, progress=progress),
-        overrides=settings.kv_overrides,
-    ) as file:
+    path = find_model(model, plugins=settings.plugins, progress=progress)
+    with ModelFile(path, overrides=settings.kv_overrides) as file:
         memory = reason = None
         try:
             memory = _memory(measured_plan(file, settings).plan)

@@ -15,7 +15,7 @@ from ...convert.gguf.metadata import open_model, read_metadata
 from ...convert.gguf.output import within
 from ...convert.gguf.tensors import OutputTensor, Rows, TensorSource, Values
 from ...convert.gguf.writer import Destination, Written, make_shards, write_gguf
-from ...convert.quantize.quant_plan import QuantPlan, apply_recipe
+from ...convert.quantize.quant_plan import QuantPlan, apply_plan
 from ...convert.quantize.quant_types import QUANTS, find_quant
 from ...errors import InputError, ModelFileError, UnsupportedError
 from ...ggml.types import F16, dequantize
@@ -52,7 +52,7 @@ def merge_lora(
     if imatrix and not quant:
         raise InputError("An importance matrix guides quantizing. Choose a type with --outtype.")
     matrix = Path(imatrix) if imatrix else None
-    recipe = QuantPlan(find_quant(quant), imatrix=matrix, requantize=True) if quant else None
+    plan = QuantPlan(find_quant(quant), imatrix=matrix, requantize=True) if quant else None
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open_model(model))
         if not file.tensors or str(file.metadata.get("general.type", "model")) != "model":
@@ -77,8 +77,8 @@ def merge_lora(
         path = within(output or Path(), f"ggml-lora-merged-{(quant or 'f16').lower()}.gguf")
         to = Destination(path, [*inputs, *filter(None, [matrix])], threads, progress, dry_run)
         keys: dict[str, Any] = read_metadata(file)
-        if recipe:
-            keys, outputs = apply_recipe(recipe, sources, file.metadata, to, stored=keys)
+        if plan:
+            keys, outputs = apply_plan(plan, sources, file.metadata, to, stored=keys)
         else:
             outputs = [OutputTensor(source, source.type) for source in sources]
             if any(new.type is not old.type for new, old in zip(sources, tensors, strict=True)):

@@ -71,10 +71,8 @@ def perplexity(
         against: Base | None = None
         if saved:
             _check_saved(saved, token_chunks, loaded, base_logits)
-            token_chunks, against = (
-                saved.chunks[: chunks if chunks > 0 else None],
-                saved_base(saved),
-            )
+            token_chunks = saved.chunks[: chunks if chunks > 0 else None]
+            against = saved_base(saved)
         elif base:
             base = find_base(base, options, progress=progress)
             other = stack.enter_context(load(base, chunk_size, options, progress=progress))
@@ -85,9 +83,8 @@ def perplexity(
         output = None
         if save_logits:
             check_output(path := Path(save_logits), inputs)
-            output = _logits_output(
-                path, logits_file.file_size(token_chunks, loaded.vocab_size), stack
-            )
+            size = logits_file.file_size(token_chunks, loaded.vocab_size)
+            output = _logits_output(path, size, stack)
         return score(loaded, token_chunks, base=against, save=output, progress=progress)
 
 
@@ -105,9 +102,8 @@ def score(
     with progress_bar("Scoring", len(token_chunks), "chunk", shown=progress) as advance:
         for chunk in token_chunks:
             theirs = base(chunk) if base else itertools.repeat(None)
-            for row, token, other in zip(
-                predict(model, chunk), targets(chunk), theirs, strict=False
-            ):
+            ours = predict(model, chunk)
+            for row, token, other in zip(ours, targets(chunk), theirs, strict=False):
                 scores.add(normalize(row), token, other)
                 if save:
                     logits_file.write_row(save, row)

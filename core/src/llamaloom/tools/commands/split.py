@@ -9,7 +9,7 @@ from ...config.validation import PathName, byte_count, checked
 from ...convert.gguf.metadata import Value, changed_metadata, open_model, read_metadata
 from ...convert.gguf.output import within
 from ...convert.gguf.tensors import OutputTensor, TensorSource
-from ...convert.gguf.writer import Destination, Written, make_shards, share_out, write_gguf
+from ...convert.gguf.writer import Destination, Written, make_shards, shard_counts, write_gguf
 from ...errors import InputError
 from ...modelfile import ModelFile
 
@@ -28,12 +28,12 @@ def split(
     progress: bool = False,
 ) -> Written:
     """Write OUTPUT-00001-of-0000N.gguf and the rest, by default with 128 tensors each."""
-    most_bytes = byte_count(split_max_size)
+    max_bytes = byte_count(split_max_size)
     with open_model(model) as file:
-        counts = share_out(
+        counts = shard_counts(
             [tensor.nbytes for tensor in file.tensors.values()],
-            most_tensors=split_max_tensors or (0 if most_bytes else _USUAL_TENSORS),
-            most_bytes=most_bytes,
+            max_tensors=split_max_tensors or (0 if max_bytes else _USUAL_TENSORS),
+            max_bytes=max_bytes,
             bare_first=no_tensor_first_split,
         )
         shards = make_shards(read_metadata(file), _copies(file), counts)

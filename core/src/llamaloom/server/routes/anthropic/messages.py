@@ -74,9 +74,7 @@ def _tool_options(body: MessagesBody) -> dict[str, Any]:
     tools = []
     for tool in body.tools:
         if tool.get("type") in (None, "custom"):
-            function = {
-                key: tool.get(key) for key in ("name", "description", "strict") if key in tool
-            }
+            function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
             tools.append(function | {"parameters": tool.get("input_schema")})
         else:
             notes.note(f"Tools of the type {tool['type']!r:.40} are not supported, and left out.")
@@ -98,10 +96,8 @@ def _thinking_options(body: MessagesBody) -> dict[str, Any]:
     options = {"reasoning_effort": body.output_config.get("effort")}
     match body.thinking.get("type"):
         case "enabled":
-            return options | {
-                "reasoning": True,
-                "reasoning_budget": body.thinking.get("budget_tokens"),
-            }
+            budget = body.thinking.get("budget_tokens")
+            return options | {"reasoning": True, "reasoning_budget": budget}
         case "disabled":
             return options | {"reasoning": False}
         case None | "adaptive":
@@ -127,13 +123,8 @@ def _turns(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
                     {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
                 )
             case {"type": "tool_use"}:
-                calls.append(
-                    {
-                        "id": block.get("id"),
-                        "name": block.get("name"),
-                        "arguments": block.get("input"),
-                    }
-                )
+                call = {key: block.get(key) for key in ("id", "name")}
+                calls.append(call | {"arguments": block.get("input")})
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "redacted_thinking"}:

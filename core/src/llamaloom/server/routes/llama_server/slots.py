@@ -53,7 +53,7 @@ async def act_on_slot(
     model: str | None = None,
 ) -> Response:
     body = body or SlotBody()
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     served, started = await ctx.borrow(body.model or model), time.perf_counter()
     served.slots.check(id_slot)
     path = None if action == "erase" else _path(ctx, body.filename)

@@ -36,7 +36,7 @@ class TemplateBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, ctx: ContextDependency) -> Response:
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     served = await ctx.borrow(body.model, working=False)
     model = served.model
 
@@ -60,7 +60,7 @@ async def tokenize(body: TokenizeBody, ctx: ContextDependency) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, ctx: ContextDependency) -> Response:
-    fields.set_aside(body.rest)
+    fields.report_unread(body.rest)
     check_total(len(body.tokens))
     model = (await ctx.borrow(body.model, working=False)).model
     text = await ctx.prepare(lambda: model.pieces(body.tokens, special=True))
