@@ -26,6 +26,7 @@ __all__ = [
     "build_sdist",
     "build_wheel",
     "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
     "get_requires_for_build_wheel",
     "prepare_metadata_for_build_editable",
     "prepare_metadata_for_build_wheel",
@@ -42,6 +43,10 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     recipe.check_platform()
     find_compilers()
     return [*recipe.build_requires(Path.cwd()), *tool_requires(), *download_requires()]
+
+
+def get_requires_for_build_sdist(config_settings: Settings = None) -> list[str]:
+    return list(download_requires()) if "llamaloom" in _tool_tables() else []
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:

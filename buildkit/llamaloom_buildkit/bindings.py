@@ -13,11 +13,7 @@ _IN_BACKENDS = {"ggml_backend_score"}
 
 
 def fitted(declarations: str, include: Path) -> str:
-    """Settle what differs among versions of ggml, by the headers in `include`.
-
-    `NAME = ...` gets the headers' number. A line that ends in `// if PATTERN` stays only if the
-    headers match that regular expression.
-    """
+    """Give each `NAME = ...` its number from the headers in `include`."""
     headers = "".join((include / name).read_text(encoding="utf-8") for name in _HEADERS[1:])
 
     def number(match: re.Match[str]) -> str:
@@ -26,10 +22,7 @@ def fitted(declarations: str, include: Path) -> str:
             raise BuildError(f"ggml's headers give no number for {match[1]} of declarations.h.")
         return f"{match[1]} = {found[1]}"
 
-    def line(match: re.Match[str]) -> str:
-        return match[0] if re.search(match[1], headers) else ""
-
-    return re.sub(r"(\w+) = \.\.\.", number, re.sub(r".*// if (.+)\n", line, declarations))
+    return re.sub(r"(\w+) = \.\.\.", number, declarations)
 
 
 def _parse(declarations: str) -> cffi.FFI:

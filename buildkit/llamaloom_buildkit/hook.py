@@ -1,4 +1,4 @@
-"""The hatchling hook: compiled libraries go into wheels, and buildkit into sdists."""
+"""The hatchling hook: compiled libraries go into wheels, and buildkit and ggml into sdists."""
 
 import shutil
 import tempfile
@@ -9,6 +9,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 from .native import build_native
 from .recipe import Recipe
+from .source import CARRIED, pinned_tree
 from .toolchain import platform_tag
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -25,16 +26,19 @@ def dynamic_dependencies(tools: dict[str, Any], root: Path) -> list[str]:
 
 class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        tools = self.metadata.config["tool"]
+        table = tools.get("llamaloom", {}).get("native")
         if self.target_name == "sdist":
             for path in _PACKAGE.iterdir():
                 if path.is_file():
                     build_data["force_include"][str(path)] = f"buildkit/{_PACKAGE.name}/{path.name}"
             build_data["force_include"][str(_LICENSE)] = _LICENSE.name
+            if table:
+                build_data["force_include"][str(pinned_tree())] = f"buildkit/{CARRIED.name}"
             return
         build_data["extra_metadata"][str(_LICENSE)] = _LICENSE.name
-        tools = self.metadata.config["tool"]
         build_data["dependencies"] += dynamic_dependencies(tools, Path(self.root))
-        if table := tools.get("llamaloom", {}).get("native"):
+        if table:
             self._add_native(Recipe(**table), build_data, editable=version == "editable")
 
     def _add_native(self, recipe: Recipe, build_data: dict[str, Any], *, editable: bool) -> None:

@@ -1,7 +1,8 @@
-"""Finds the ggml source: the pinned download, an offline copy of it, or another tree."""
+"""Finds the ggml source: the pinned tree, downloaded or carried by our sdist, or another tree."""
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -9,10 +10,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from filelock import FileLock
+
 from . import pin
 from .support import BuildError, cache_folder
 
 VARIABLE = "LLAMALOOM_GGML_SOURCE"
+CARRIED = Path(__file__).resolve().parent.with_name("ggml")
+"""Where our sdists have the pinned tree. A clone has nothing there."""
 
 
 @dataclass(frozen=True)
@@ -30,28 +35,41 @@ class Source:
 
 
 def download_requires() -> tuple[str, ...]:
-    at_hand = os.environ.get(VARIABLE) or _pinned_tree().is_dir()
+    at_hand = os.environ.get(VARIABLE) or CARRIED.is_dir() or _cached_tree().is_dir()
     return () if at_hand else pin.DOWNLOAD_REQUIRES
 
 
 def find_source() -> Source:
     named = os.environ.get(VARIABLE)
-    tree = _named_tree(Path(named)) if named else _pinned_tree()
-    if not tree.is_dir():
-        with tempfile.TemporaryDirectory() as folder:
-            _unpack(_download(Path(folder)), tree)
+    tree = _named_tree(Path(named)) if named and not Path(named).is_file() else pinned_tree()
     return Source(tree, _digest(tree))
 
 
-def _pinned_tree() -> Path:
+def pinned_tree() -> Path:
+    """The pinned tree in the cache. Its path lasts, so that CMake can reuse its build folders."""
+    named = os.environ.get(VARIABLE)
+    archive = Path(named) if named and Path(named).is_file() else None
+    if archive:
+        _check_archive(archive)
+    tree = _cached_tree()
+    # uv builds the distributions side by side, and one download serves them all.
+    with FileLock(tree.with_suffix(".lock")):
+        if not tree.is_dir():
+            with tempfile.TemporaryDirectory(dir=tree.parent) as staging:
+                staged = Path(staging, "tree")
+                if CARRIED.is_dir():
+                    shutil.copytree(CARRIED, staged)
+                else:
+                    _unpack(archive or _download(Path(staging)), staged)
+                staged.rename(tree)
+    return tree
+
+
+def _cached_tree() -> Path:
     return cache_folder() / f"ggml-{pin.SHA256[:16]}"
 
 
 def _named_tree(path: Path) -> Path:
-    if path.is_file():
-        tree = _pinned_tree()
-        _unpack(path, tree)
-        return tree
     if not (path / "include" / "ggml.h").is_file():
         raise BuildError(
             f"{VARIABLE}={path} is neither a ggml tree (a folder with include/ggml.h) nor a file. "
@@ -79,32 +97,27 @@ def _download(folder: Path) -> Path:
     return next(folder.glob("*.tar.gz"))
 
 
-def _unpack(archive: Path, tree: Path) -> None:
+def _check_archive(archive: Path) -> None:
     found = hashlib.sha256(archive.read_bytes()).hexdigest()
     if found != pin.SHA256:
         raise BuildError(
             f"{archive} is not the {pin.REQUIREMENT} sdist: its SHA-256 is {found}, not "
             f"{pin.SHA256}. Download it again, or set {VARIABLE} to an unpacked ggml tree."
         )
-    if tree.is_dir():
-        return
-    with tempfile.TemporaryDirectory(dir=tree.parent) as staging, tarfile.open(archive) as tar:
-        unpacked = Path(staging, "tree")
-        parents_licence = PurePosixPath(pin.TREE).with_name("LICENSE")
+
+
+def _unpack(archive: Path, tree: Path) -> None:
+    """Write out ggml's folder alone, with the licence from the folder above it."""
+    licence = PurePosixPath(pin.TREE).with_name("LICENSE")
+    with tarfile.open(archive) as tar:
         for member in tar:
             inner = PurePosixPath(*PurePosixPath(member.name).parts[1:])
+            if inner == licence:
+                inner = PurePosixPath(pin.TREE, "LICENSE")
             if inner.is_relative_to(pin.TREE) and (content := tar.extractfile(member)):
-                target = unpacked / inner.relative_to(pin.TREE)
+                target = tree / inner.relative_to(pin.TREE)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(content.read())
-            elif inner == parents_licence and (content := tar.extractfile(member)):
-                Path(staging, "LICENSE").write_bytes(content.read())
-        (unpacked / "LICENSE").write_text(Source(unpacked, "").licence(), encoding="utf-8")
-        try:
-            unpacked.rename(tree)
-        except OSError:
-            if not tree.is_dir():  # Otherwise a build beside this one got there first.
-                raise
 
 
 def _digest(tree: Path) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,27 +124,46 @@ def test_declarations_compile_only_against_headers_that_agree(tmp_path, old, new
     assert (subprocess.run(command, capture_output=True).returncode == 0) == (old == new)
 
 
-@pytest.mark.parametrize(
-    ("header", "fields"), [("COUNT = 4,", []), ("COUNT= 4, mapped", ["mapped;"])]
-)
-def test_declarations_take_their_form_from_the_headers(tmp_path, header, fields):
+def test_declarations_take_their_numbers_from_the_headers(tmp_path):
     for name in ("", "-alloc", "-backend", "-cpu", "-rpc"):
-        (tmp_path / f"ggml{name}.h").write_text("" if name else header)
-    fitted = bindings.fitted("COUNT = ...;\nmapped; // if map+ed\nlast;\n", tmp_path)
-    assert re.sub("//.*", "", fitted).split() == ["COUNT", "=", "4;", *fields, "last;"]
+        (tmp_path / f"ggml{name}.h").write_text("" if name else "COUNT= 4,")
+    assert bindings.fitted("COUNT = ...;", tmp_path) == "COUNT = 4;"
     with pytest.raises(BuildError, match="no number for SIZE"):
         bindings.fitted("SIZE = ...", tmp_path)
 
 
-@pytest.mark.parametrize("folder", ["vendor/ggml", "vendor"])
-def test_the_source_has_its_own_licence_or_its_parents(tmp_path, monkeypatch, folder):
+@pytest.fixture
+def pinned_archive(tmp_path, monkeypatch):
+    """Stands in for the pinned sdist: ggml inside another project, which has the licence."""
     (tmp_path / "sdist/vendor/ggml/include").mkdir(parents=True)
     (tmp_path / "sdist/vendor/ggml/include/ggml.h").touch()
-    (tmp_path / "sdist" / folder / "LICENSE").write_text("Terms")
+    (tmp_path / "sdist/vendor/llama.h").touch()
+    (tmp_path / "sdist/vendor/LICENSE").write_text("Terms")
     archive = Path(shutil.make_archive(tmp_path / "sdist", "gztar", tmp_path, "sdist"))
     monkeypatch.setattr(source.pin, "TREE", "vendor/ggml")
     monkeypatch.setattr(source.pin, "SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
     monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path / "cache"))
-    for named in archive, tmp_path / "sdist/vendor/ggml":
+    monkeypatch.delenv(source.VARIABLE, raising=False)
+    return archive
+
+
+def test_the_source_has_its_parents_licence(pinned_archive, tmp_path, monkeypatch):
+    for named in pinned_archive, tmp_path / "sdist/vendor/ggml":
         monkeypatch.setenv(source.VARIABLE, str(named))
         assert source.find_source().licence() == "Terms"
+
+
+def test_builds_side_by_side_download_once_and_keep_ggml_alone(pinned_archive, monkeypatch):
+    downloads = []
+    monkeypatch.setattr(source, "_download", lambda to: downloads.append(to) or pinned_archive)
+    with ThreadPoolExecutor(4) as pool:
+        [tree] = {found.tree for found in pool.map(lambda _: source.find_source(), range(4))}
+    assert len(downloads) == 1
+    assert {path.name for path in tree.rglob("*")} == {"include", "ggml.h", "LICENSE"}
+
+
+def test_an_sdist_builds_from_the_tree_that_it_carries(pinned_archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "CARRIED", tmp_path / "sdist/vendor/ggml")
+    monkeypatch.setattr(source, "_download", lambda _: pytest.fail("It downloaded ggml."))
+    assert source.download_requires() == ()
+    assert (source.find_source().tree / "include/ggml.h").is_file()

@@ -14,13 +14,8 @@ from .types import TYPES, TYPES_BY_NAME, TensorType
 Shape = tuple[int, ...]
 _TENSOR_BYTES = lib.ggml_tensor_overhead()
 _MAX_SOURCES = 9
-_BLOCK, _SPARE = (
-    2048,
-    8,
-)  # The tensors of a growing arena's context, and the most that a call makes.
-# These differ among versions of ggml. See declarations.h.
-_set_precision = getattr(lib, "ggml_prec_set_acc", None) or lib.ggml_flash_attn_ext_set_prec
-_ONE_SNAPSHOT = (1,) * (ffi.typeof(lib.ggml_ssm_scan).args[-1].kind == "primitive")
+# The tensors of a growing arena's context, and the most that a call makes.
+_BLOCK, _SPARE = 2048, 8
 _EVERY_THREAD = -1
 
 
@@ -183,13 +178,13 @@ class Arena:
         alibi: float = 0,
     ) -> Handle:
         result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, alibi, soft_cap)
-        _set_precision(result, lib.GGML_PREC_F32)
+        lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
         lib.ggml_flash_attn_ext_add_sinks(result, sinks or ffi.NULL)
         return result
 
     def scan(self, *operands: Handle) -> Handle:
         """Mamba's selective scan: the outputs, and then the last states."""
-        return lib.ggml_ssm_scan(self.context, *operands, *_ONE_SNAPSHOT)
+        return lib.ggml_ssm_scan(self.context, *operands, 1)  # Keep only the last state.
 
     def graph(self, roots: Iterable[Handle], outputs: Iterable[Handle], *, size: int) -> Handle:
         """The graph of all that roots and outputs need: at most `size` tensors, of any arena."""

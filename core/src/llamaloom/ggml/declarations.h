@@ -1,5 +1,5 @@
 // The part of ggml's API that we call. The build checks each line against ggml's own headers.
-// It fills in each `= ...` from them, and keeps a line marked "if PATTERN" only where they match it.
+// It fills in each `= ...` from them.
 
 enum ggml_type { GGML_TYPE_F32 = 0, GGML_TYPE_F16 = 1, GGML_TYPE_I32 = 26, GGML_TYPE_I64 = 27, GGML_TYPE_COUNT = ... };
 enum ggml_op { GGML_OP_NONE = 0 };
@@ -73,7 +73,7 @@ struct ggml_backend_dev_caps {
     bool host_buffer;
     bool buffer_from_host_ptr;
     bool events;
-    bool mmap_support; // if mmap_support
+    bool mmap_support;
 };
 
 struct ggml_backend_dev_props {
@@ -162,8 +162,7 @@ struct ggml_tensor * ggml_permute(struct ggml_context *, struct ggml_tensor *, i
 struct ggml_tensor * ggml_soft_max_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_rope_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int, int, int, float, float, float, float, float, float);
 struct ggml_tensor * ggml_flash_attn_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
-void ggml_flash_attn_ext_set_prec(struct ggml_tensor *, enum ggml_prec); // if ggml_flash_attn_ext_set_prec\(
-bool ggml_prec_set_acc(struct ggml_tensor *, enum ggml_prec); // if ggml_prec_set_acc\(
+bool ggml_prec_set_acc(struct ggml_tensor *, enum ggml_prec);
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 void ggml_soft_max_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_tanh(struct ggml_context *, struct ggml_tensor *);
@@ -188,9 +187,7 @@ struct ggml_tensor * ggml_div(struct ggml_context *, struct ggml_tensor *, struc
 struct ggml_tensor * ggml_geglu_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_geglu_erf_split(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_add_id(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
-struct ggml_tensor * ggml_ssm_scan(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *
-    , int64_t // if ggml_ssm_scan\([^)]*int64_t
-);
+struct ggml_tensor * ggml_ssm_scan(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int64_t);
 struct ggml_tensor * ggml_swiglu_oai(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_scale_bias(struct ggml_context *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_repeat_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t);
