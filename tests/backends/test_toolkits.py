@@ -1,5 +1,6 @@
-"""What the CUDA and Vulkan builds decide before they compile, on invented toolkits."""
+"""What the builds of the GPU backends decide before they compile, on invented toolkits."""
 
+import runpy
 import shutil
 import subprocess
 import sys
@@ -154,6 +155,110 @@ def test_vulkan_says_what_is_wrong_before_compiling(
     monkeypatch.chdir(ROOT / "backends/vulkan")
     with pytest.raises(BuildError, match=message + ".*VULKAN_SDK"):
         backend.get_requires_for_build_wheel()
+
+
+def prepare(name):
+    return runpy.run_path(str(ROOT / "backends" / name / "toolkit.py"))["prepare"]()
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.fixture
+def rocm(tmp_path, monkeypatch):
+    version = "#define HIP_VERSION_MAJOR 6\n#define HIP_VERSION_MINOR 4\n"
+    write(tmp_path / "include/hip/hip_version.h", version)
+    write(tmp_path / "include/hipblas/hipblas.h")
+    write(tmp_path / "include/rocblas/rocblas.h")
+    program(tmp_path / "bin/hipconfig", tmp_path / "llvm/bin")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    monkeypatch.setenv("LLAMALOOM_HIP_ARCHITECTURES", "gfx1030, GFX90a")
+    monkeypatch.delenv("HIPCXX", raising=False)
+    return tmp_path
+
+
+def test_hip_compiles_for_a_stated_list_with_rocms_clang(rocm, monkeypatch):
+    options = prepare("hip").options
+    assert options["GPU_TARGETS"] == "gfx1030;gfx90a"
+    assert options["CMAKE_HIP_COMPILER"] == str(rocm / "llvm/bin/clang++")
+    monkeypatch.setenv("LLAMALOOM_HIP_ARCHITECTURES", "rdna3")
+    with pytest.raises(BuildError, match="not a list such as"):
+        prepare("hip")
+
+
+def test_hip_says_what_is_wrong_with_rocm_before_compiling(rocm):
+    header = rocm / "include/hip/hip_version.h"
+    header.write_text(header.read_text().replace("MINOR 4", "MINOR 2"))
+    with pytest.raises(BuildError, match=r"is release 6\.2"):
+        prepare("hip")
+    (rocm / "include/hipblas/hipblas.h").unlink()
+    with pytest.raises(BuildError, match="has no hipblas/hipblas"):
+        prepare("hip")
+    header.unlink()
+    with pytest.raises(BuildError, match="ROCm was not found"):
+        prepare("hip")
+
+
+def test_a_card_that_hip_was_not_compiled_for_is_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "backends/hip/src")
+    from llamaloom_backend_hip.backend import check_build, read_cards
+
+    for name in "HSA_OVERRIDE_GFX_VERSION", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES":
+        monkeypatch.delenv(name, raising=False)
+    for node, version in enumerate([0, 90010, 110003]):
+        write(tmp_path / str(node) / "properties", f"simd_count 4\ngfx_target_version {version}\n")
+    cards = read_cards(tmp_path)
+    assert cards == ["gfx90a", "gfx1103"]
+    with pytest.raises(PluginError, match="a card here is gfx1103"):
+        check_build(cards, ["gfx90a"])
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    check_build(cards, ["gfx90a"])
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    assert read_cards(tmp_path) == ["gfx1100"] * 2
+
+
+def test_sycl_needs_intels_compiler_and_onemkl(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("MKLROOT", str(tmp_path / "mkl"))
+    monkeypatch.delenv("DNNLROOT", raising=False)
+    with pytest.raises(BuildError, match="icpx is not on PATH"):
+        prepare("sycl")
+    program(tmp_path / "bin/icpx", "")
+    with pytest.raises(BuildError, match="Set MKLROOT"):
+        prepare("sycl")
+    write(tmp_path / "mkl/include/oneapi/mkl.hpp")
+    options = prepare("sycl").options
+    assert options["CMAKE_CXX_COMPILER"] == str(tmp_path / "bin/icpx")
+    assert options["GGML_SYCL_DNN"] == "OFF"
+
+
+def test_sycl_is_not_loaded_without_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "backends/sycl/src")
+    from llamaloom_backend_sycl import check_for_gpu
+
+    with pytest.raises(PluginError, match="oneAPI is no longer in"):
+        check_for_gpu(tmp_path)
+    program(tmp_path / "bin/sycl-ls", "[opencl:cpu][opencl:0] Intel(R) OpenCL")
+    with pytest.raises(PluginError, match="finds no GPU"):
+        check_for_gpu(tmp_path)
+    program(tmp_path / "bin/sycl-ls", "[level_zero:gpu][level_zero:0] Intel(R) Arc(TM) A770")
+    check_for_gpu(tmp_path)
+
+
+@pytest.mark.parametrize(("cpu", "adreno"), [("x86_64", "OFF"), ("aarch64", "ON"), ("ARM64", "ON")])
+def test_opencl_has_adrenos_kernels_only_on_arm(tmp_path, monkeypatch, cpu, adreno):
+    monkeypatch.setattr("platform.machine", lambda: cpu)
+    monkeypatch.delenv("LLAMALOOM_OPENCL_GPU", raising=False)
+    monkeypatch.setenv("OPENCL_ROOT", str(tmp_path))
+    with pytest.raises(BuildError, match="no OpenCL headers"):
+        prepare("opencl")
+    write(tmp_path / "include/CL/cl.h")
+    assert prepare("opencl").options["GGML_OPENCL_USE_ADRENO_KERNELS"] == adreno
+    monkeypatch.setenv("LLAMALOOM_OPENCL_GPU", "mali")
+    with pytest.raises(BuildError, match="neither adreno nor intel"):
+        prepare("opencl")
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="it builds here")

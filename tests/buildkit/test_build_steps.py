@@ -1,6 +1,7 @@
 """The steps of a build that need no compiling of ggml. test_install.py has the whole."""
 
 import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -32,7 +33,7 @@ def test_a_clone_points_pip_at_its_siblings(tmp_path, monkeypatch):
         f"llamaloom-core[mcp,parquet] @ {(ROOT / 'core').as_uri()}",
         at("cpu"),
         at("metal") + " ; sys_platform == 'darwin' and platform_machine == 'arm64'",
-        *(f"{at(name)} ; extra == '{name}'" for name in ("cpu", "cuda", "metal", "rpc", "vulkan")),
+        *(f"{at(name)} ; extra == '{name}'" for name in sorted(os.listdir(ROOT / "backends"))),
         "ray[data,serve]>=2.61; extra == 'ray'",
     }
 

@@ -115,7 +115,7 @@ def release(tmp_path_factory):
 
 def test_a_releases_sdists_install(release, scripts, answers):
     assert len(list(release.glob("*.tar.gz"))) == 10
-    gpu = re.compile("cuda|metal|vulkan")
+    gpu = re.compile("cuda|hip|metal|opencl|sycl|vulkan")
     sdists = [path for path in release.glob("*.tar.gz") if not gpu.search(path.name)]
     call(scripts / "pip", "install", "--no-cache-dir", *sdists)
     assert "llamaloom-backend-rpc" in answers()
