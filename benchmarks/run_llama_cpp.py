@@ -17,13 +17,16 @@ class Peer:
         self._quiet = c.llama_log_callback(lambda *_: None)
         c.llama_log_set(self._quiet, None)
         os.environ.update(settings["options"].get("environment", {}))
+        on_gpu = settings["options"].get("gpu")
+        # The GPU kit's llama.cpp has its GPU backend in a library of its own.
+        if on_gpu and (backend := os.environ.get("GGML_BACKEND_PATH")):
+            c.llama_cpp._lib.ggml_backend_load(os.fsencode(backend))
         c.llama_backend_init()
         loading = c.llama_model_default_params()
-        if settings["options"].get("gpu"):
-            loading.n_gpu_layers, loading.split_mode = 999, c.LLAMA_SPLIT_MODE_NONE
+        if on_gpu:
             if not c.llama_supports_gpu_offload():
-                print("llama.cpp has no GPU here, so the ratios mean nothing.", file=sys.stderr)
-                loading = c.llama_model_default_params()
+                raise SystemExit("This llama.cpp finds no GPU.")
+            loading.n_gpu_layers, loading.split_mode = 999, c.LLAMA_SPLIT_MODE_NONE
         model = c.llama_model_load_from_file(settings["path"].encode(), loading)
         self.vocabulary = c.llama_model_get_vocab(model)
         options = c.llama_context_default_params()

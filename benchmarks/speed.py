@@ -62,7 +62,7 @@ def report(cases: Iterable[Case], limits: Limits, *, threads: int, rounds: int, 
                     _print_row(case, steps, name, rates, limits)
 
 
-def start(case: Case, name: str, threads: int) -> Worker:
+def start(case: Case, name: str, threads: int, peer: str | None = None) -> Worker:
     settings = {
         "path": str(model_path(case.model)),
         "threads": threads,
@@ -71,9 +71,8 @@ def start(case: Case, name: str, threads: int) -> Worker:
     }
     if name in _OURS:
         return Worker(sys.executable, "run_llamaloom.py", options=_OURS[name], **settings)
-    return Worker(
-        peer_python(), "run_llama_cpp.py", options={"flash_attn": name == "on"}, **settings
-    )
+    options = {"flash_attn": name == "on"}
+    return Worker(peer or peer_python(), "run_llama_cpp.py", options=options, **settings)
 
 
 def alternate(

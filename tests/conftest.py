@@ -51,6 +51,7 @@ def pytest_configure():
 def pytest_addoption(parser):
     parser.addoption("--device", help="devices for tests/conformance, in place of two RPC workers")
     parser.addoption("--if-present", action="store_true", help="skip if they are not there")
+    parser.addoption("--models", type=Path, help="keep the tiny models of tests/conformance here")
     parser.addoption("--part", choices=("quick", "slow"), help="leave out SLOW, or all else")
 
 

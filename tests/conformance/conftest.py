@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 
@@ -84,11 +85,30 @@ def encoder_file():
 
 
 @pytest.fixture(scope="session")
-def recurrent_file(request):
-    pytest.importorskip("torch")
-    if not hasattr(pytest.importorskip("transformers"), "Qwen3_5TextConfig"):
-        pytest.skip("this transformers has no Qwen3.5")
-    return request.getfixturevalue("hybrid_file")
+def kept(request):
+    """From a name and a function that makes a model with torch, to its file.
+
+    With --models, a file that is there is not made again, so the suite runs without torch.
+    """
+    folder = request.config.getoption("--models")
+
+    def find(name, make):
+        path = folder and folder / f"{name.replace(' ', '-')}.gguf"
+        if path and path.exists():
+            return path
+        pytest.importorskip("torch")
+        pytest.importorskip("transformers")
+        if not path:
+            return make()
+        folder.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(make(), path)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def recurrent_file(request, kept):
+    return kept("hybrid", lambda: request.getfixturevalue("hybrid_file"))
 
 
 @pytest.fixture(scope="session", params=["small_file", "real_file"])

@@ -41,12 +41,12 @@ def results(path, **options):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("name", [*DENSE, *SPARSE, *SIZES])
-def test_a_family_gives_the_cpus_numbers(name, target, tmp_path):
-    name, sizes = SIZES.get(name, (name, {}))
+@pytest.mark.parametrize("case", [*DENSE, *SPARSE, *SIZES])
+def test_a_family_gives_the_cpus_numbers(case, target, kept, tmp_path):
+    name, sizes = SIZES.get(case, (case, {}))
     if name in SPARSE and target.description.startswith("llvmpipe (LLVM 15"):
         pytest.skip("Mesa 22's llvmpipe crashes on ggml's products by experts")
-    _, path = prepared(name, tmp_path, **sizes)
+    path = kept(case, lambda: prepared(name, tmp_path, **sizes)[1])
     found, expected = results(path, **target.options), results(path, device="none")
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     # Rounding may swap the experts of a token or two.
