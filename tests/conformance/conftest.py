@@ -1,4 +1,3 @@
-import shutil
 from collections import Counter
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from llamaloom.errors import DownloadError, InputError
 from llamaloom.hub import fetch_model
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.planning.devices import open_machine
+from tests.conformance.skeletons import restore_skeleton, save_skeleton
 from tests.conftest import MINILM, SMOLLM
 from tests.introspection import operations
 
@@ -85,23 +85,23 @@ def encoder_file():
 
 
 @pytest.fixture(scope="session")
-def kept(request):
+def kept(request, tmp_path_factory):
     """From a name and a function that makes a model with torch, to its file.
 
-    With --models, a file that is there is not made again, so the suite runs without torch.
+    With --models, each is kept there as a skeleton, and then the suite needs no torch.
     """
     folder = request.config.getoption("--models")
 
     def find(name, make):
-        path = folder and folder / f"{name.replace(' ', '-')}.gguf"
-        if path and path.exists():
-            return path
-        pytest.importorskip("torch")
-        pytest.importorskip("transformers")
-        if not path:
-            return make()
-        folder.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(make(), path)
+        skeleton = folder and folder / f"{name.replace(' ', '-')}.xz"
+        if not (skeleton and skeleton.exists()):
+            pytest.importorskip("torch")
+            pytest.importorskip("transformers")
+            if not skeleton:
+                return make()
+            folder.mkdir(parents=True, exist_ok=True)
+            save_skeleton(make(), skeleton)
+        return restore_skeleton(skeleton, tmp_path_factory.mktemp("kept") / "model.gguf")
 
     return find
 
