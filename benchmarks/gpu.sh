@@ -44,7 +44,8 @@ pack() {
     du -sh --exclude work "$kit"
 }
 
-pip() { "$python" "$kit"/wheels/pip-*.whl/pip install --quiet "$@"; }
+# From its wheel, since Debian's and Ubuntu's Python comes without ensurepip.
+pip() { "$python" "$(echo "$kit"/wheels/pip-*.whl)/pip" install --quiet "$@"; }
 
 step_install() {
     mkdir -p "$sources"
