@@ -176,7 +176,7 @@ def test_a_connection_may_break_at_any_moment(small_file, workers, mode):
     [
         (b"", "cannot be used"),
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "not in ggml's RPC protocol"),
-        (b"\x1c" + bytes(7) + b"\x0a\x00\x02" + bytes(25), "version 10.0.2 of the protocol"),
+        (b"\x1c" + bytes(7) + b"\x04\x00\x01" + bytes(25), "version 4.0.1 of the protocol"),
     ],
 )
 def test_another_kind_of_server_is_named_and_refused(small_file, reply, message):

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from ..errors import ComputeError
 from . import protocol
+from .graphs import GRAPH_ID, RemoteGraphs
 from .protocol import Address, Connection
 
-_CONNECT_SECONDS, _GREETING_SECONDS = 10, 30
+_CONNECT_SECONDS, _GREETING_SECONDS, _PARTING_SECONDS = 10, 30, 2
 _MAX_BUFFERED_BYTES = 1 << 15
 # Answers that ggml's client accepts from a lost worker. Most others are zeros.
 _EXCUSES = {protocol.ALIGNMENT: 64, protocol.LARGEST: 1 << 40, protocol.BASE: 1 << 12}
@@ -29,16 +30,17 @@ class Link(threading.Thread):
     def __init__(self, address: Address) -> None:
         super().__init__(name=f"llamaloom link to {address}", daemon=True)
         self.address = address
-        self._worker = _connect(address)
+        self._worker, self._greeting = _connect(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._local = self._listener.getsockname()
         self.endpoint = f"127.0.0.1:{self._local[1]}#{next(_numbers)}"
         """ggml reads no further than the port, but tells servers apart by the whole text."""
         self._client: Connection | None = None
-        self._buffers: set[bytes] = set()  # The worker's pointers to them.
+        self._graphs: dict[int, RemoteGraphs] = {}  # By device.
         self._failure = ""
         self._talking = threading.Lock()  # Held while an answer is awaited.
         self._computing = self._closed = False
+        self._unconfirmed = 0  # The bytes sent since the last answer.
         self.start()
 
     def check(self) -> None:
@@ -66,14 +68,21 @@ class Link(threading.Thread):
                 self._worker.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """ggml must have freed all that it had on the worker."""
-        if not self._closed:
-            self._closed = True
-            for connection in filter(None, (self._client, self._worker)):
-                with contextlib.suppress(OSError):
-                    connection.socket.shutdown(socket.SHUT_RDWR)
-            with contextlib.suppress(OSError):  # Wakes the thread, if it is still there.
-                socket.create_connection(self._local).close()
+        """ggml must have freed all that it had on the worker.
+
+        ggml does not wait for that, so this does: the next load is planned with the free memory.
+        """
+        if self._closed:
+            return
+        self._closed = True
+        if client := self._client:
+            with contextlib.suppress(OSError):
+                client.socket.shutdown(socket.SHUT_RD)
+        with contextlib.suppress(OSError):  # Wakes the thread, if it is still there.
+            socket.create_connection(self._local).close()
+        if threading.current_thread() is not self:
+            self.join(_PARTING_SECONDS)
+        self.hang_up()
 
     def run(self) -> None:
         # ggml connects anew for each question, for as long as it has no buffer on the worker.
@@ -81,39 +90,63 @@ class Link(threading.Thread):
             while not self._closed:
                 with contextlib.suppress(OSError), self._listener.accept()[0] as peer:
                     self._client = Connection(peer)
-                    while not self._closed:
+                    self._graphs.clear()
+                    while True:
                         self._relay(self._client)
+                if self._unconfirmed:
+                    self._ask(protocol.DEVICE_COUNT, b"")
 
     def _relay(self, client: Connection) -> None:
         command, size = client.next_request()
-        if command == protocol.WRITE:
-            self._send(command, size, client.pieces(size))
+        if command in (protocol.WRITE, protocol.WRITE_2D):
+            tensor = client.receive(protocol.TENSOR_BYTES)
+            # Reading no bytes waits for a GPU, as the write will.
+            self._await_worker(size, protocol.READ, tensor + bytes(16))
+            start = protocol.header(command, size) + tensor
+            self._send(itertools.chain([start], client.pieces(size - len(tensor))))
             return
         body = client.receive(size)
-        if command == protocol.COMPUTE:
-            body = protocol.disown_foreign(body, self._buffers)
-        if command in protocol.UNANSWERED:
-            self._send(command, size, [body])
-            self._computing = True
-            return
-        answer = protocol.GREETING if command == protocol.HELLO else self._ask(command, body)
-        if command == protocol.ALLOCATE:
-            self._buffers.add(answer[:8])
-        elif command == protocol.FREE:
-            self._buffers.discard(body)
-        client.answer(answer)
+        if command in (protocol.COMPUTE, protocol.RECOMPUTE):
+            self._compute(command, body)
+        elif command in protocol.UNANSWERED:
+            self._tell(command, body)
+            for graphs in self._graphs.values() if command == protocol.FREE else ():
+                graphs.dropped()
+        elif command == protocol.HELLO:
+            client.answer(self._greeting)
+        elif command == protocol.COMM_INIT:  # ggml then adds up partial results through here.
+            client.answer(protocol.NO)
+        else:
+            client.answer(self._ask(command, body))
 
-    def _send(self, command: int, size: int, pieces: Iterable[bytes]) -> None:
-        if self._computing and size > _MAX_BUFFERED_BYTES:
-            # Data that a busy worker leaves unread would look like a dead network.
-            self._ask(protocol.DEVICE_COUNT, b"")
-        for piece in itertools.chain([protocol.header(command, size)], pieces):
+    def _compute(self, command: int, body: bytes) -> None:
+        device, uid = GRAPH_ID.unpack_from(body)
+        if device not in self._graphs:
+            self._graphs[device] = RemoteGraphs(device, self._tell)
+        if command == protocol.COMPUTE:
+            self._graphs[device].compute(uid, body[GRAPH_ID.size :])
+        else:
+            self._graphs[device].recompute(uid)
+        self._computing = True
+
+    def _tell(self, command: int, body: bytes) -> None:
+        self._await_worker(len(body), protocol.DEVICE_COUNT, b"")
+        self._send([protocol.header(command, len(body)) + body])
+
+    def _await_worker(self, size: int, command: int, body: bytes) -> None:
+        """Ask this before sending much: data that a busy worker leaves unread would time out."""
+        if self._computing and self._unconfirmed + size > _MAX_BUFFERED_BYTES:
+            self._ask(command, body)
+
+    def _send(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self._unconfirmed += len(piece)
             with self._noting_loss():
                 if not self._failure:
                     self._worker.socket.sendall(piece)
 
     def _ask(self, command: int, body: bytes) -> bytes:
-        self._computing = False
+        self._computing, self._unconfirmed = False, 0
         with self._noting_loss(), self._talking:
             if not self._failure:
                 return self._worker.ask(command, body)
@@ -129,7 +162,8 @@ class Link(threading.Thread):
             self._failure = protocol.reason(error)
 
 
-def _connect(address: Address) -> Connection:
+def _connect(address: Address) -> tuple[Connection, bytes]:
+    """The connection, and the greeting to pass on to ggml's client."""
     protocol.check_ggml()
     try:
         worker = Connection(socket.create_connection(address, _CONNECT_SECONDS))
@@ -140,8 +174,8 @@ def _connect(address: Address) -> Connection:
         ) from None
     try:
         worker.socket.settimeout(_GREETING_SECONDS)
-        version = tuple(worker.ask(protocol.HELLO, protocol.NO_CAPABILITIES)[:3])
-        if version != protocol.VERSION:
+        greeting = worker.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+        if (version := tuple(greeting[:3])) != protocol.VERSION:
             theirs, ours = map(protocol.spelled, (version, protocol.VERSION))
             raise OSError(f"it speaks version {theirs} of the protocol, and this is {ours}")
     except OSError as error:
@@ -153,4 +187,4 @@ def _connect(address: Address) -> Connection:
             "`llamaloom rpc-worker` of this release, and see its log."
         ) from None
     worker.socket.settimeout(None)
-    return worker
+    return worker, protocol.greeting(hashes=protocol.wants_hashes(greeting))

@@ -5,32 +5,35 @@ A request is a command byte, a 64-bit size and that many bytes. An answer is a s
 
 import socket
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import InputError, PluginError
 from ..ggml.rpc import PROTOCOL
 
-VERSION = (4, 0, 1)
+VERSION = (10, 0, 2)
 """The last number changes with the numbering of ggml's operations, so all three must agree."""
 DEFAULT_PORT = 50052
 ALLOCATE, ALIGNMENT, LARGEST, BASE, FREE, CLEAR, WRITE, WRITE_BY_HASH, READ = range(9)
 COPY, COMPUTE, MEMORY, INITIALIZE, ALLOCATION_SIZE, HELLO, DEVICE_COUNT, RECOMPUTE = range(9, 17)
-UNANSWERED = {WRITE, COMPUTE, RECOMPUTE}
+MEMSET, WRITE_2D, READ_2D, COMM_INIT = range(17, 21)
+"""COMM_INIT would have servers listen on every interface and connect to each other, past the
+relays. Both relays decline it, so the two commands that may follow it are unknown here."""
+LARGE = {WRITE, WRITE_2D, COMPUTE}
+UNANSWERED = LARGE | {RECOMPUTE, FREE, CLEAR, INITIALIZE, MEMSET}
 ANSWER_SIZES = {
-    **dict.fromkeys((FREE, CLEAR, INITIALIZE), 0),
-    **dict.fromkeys((WRITE_BY_HASH, COPY), 1),
+    **dict.fromkeys((WRITE_BY_HASH, COPY, COMM_INIT), 1),
     DEVICE_COUNT: 4,
     **dict.fromkeys((ALIGNMENT, LARGEST, BASE, ALLOCATION_SIZE), 8),
     **dict.fromkeys((ALLOCATE, MEMORY), 16),
 }
 NO_CAPABILITIES = bytes(24)
 """What each side sends with HELLO to stay on TCP."""
-GREETING = bytes([*VERSION, 0]) + NO_CAPABILITIES
-"""The answer to HELLO."""
+YES, NO = b"\1", b"\0"
+TENSOR_BYTES = 296
+"""The size of a tensor's description, with which the body of a read or a write starts."""
 
 _HEADER, _SIZE = struct.Struct("<BQ"), struct.Struct("<Q")
-_TENSOR_BYTES, _BUFFER_AT, _DATA_AT = 296, 12, 220
 _PIECE_BYTES = 1 << 20
 _MAX_SMALL_BYTES = 1 << 16
 # A machine that goes silent counts as lost after about half a minute, or one if data is under way.
@@ -72,13 +75,15 @@ class Connection:
     def next_request(self) -> tuple[int, int]:
         """The next request's command, and the size of its body."""
         command, size = _HEADER.unpack(self.receive(_HEADER.size))
-        known = command in UNANSWERED or command in ANSWER_SIZES or command in (HELLO, READ)
-        if not known or (command not in UNANSWERED and size > _MAX_SMALL_BYTES):
+        if command > COMM_INIT or (command not in LARGE and size > _MAX_SMALL_BYTES):
             raise OSError("it does not speak ggml's RPC protocol")
         return command, size
 
-    def ask(self, command: int, body: bytes = b"") -> bytes:
+    def tell(self, command: int, body: bytes) -> None:
         self.socket.sendall(header(command, len(body)) + body)
+
+    def ask(self, command: int, body: bytes = b"") -> bytes:
+        self.tell(command, body)
         [size] = _SIZE.unpack(self.receive(_SIZE.size))
         if size != answer_size(command, body):
             raise OSError("its answer is not in ggml's RPC protocol")
@@ -121,22 +126,19 @@ def header(command: int, size: int) -> bytes:
 def answer_size(command: int, body: bytes) -> int:
     if command == READ:
         return int.from_bytes(body[-8:], "little")
-    return len(GREETING) if command == HELLO else ANSWER_SIZES[command]
+    if command == READ_2D:
+        size, count, _ = struct.unpack("<QQQ", body[-24:])
+        return int(size * count)
+    return len(greeting(hashes=False)) if command == HELLO else ANSWER_SIZES[command]
 
 
-def disown_foreign(graph: bytes, buffers: Container[bytes]) -> bytes:
-    """The body of COMPUTE, with no memory for tensors that are not in one of these buffers.
+def greeting(*, hashes: bool) -> bytes:
+    """The answer to HELLO. With `hashes`, the client tries WRITE_BY_HASH for large weights."""
+    return bytes([*VERSION, hashes]) + NO_CAPABILITIES
 
-    ggml's client lists a view of another worker's tensor with that worker's pointers. There is
-    nothing to compute for it, but the server would hang up.
-    """
-    edited = bytearray(graph)
-    start = 12 + 8 * int.from_bytes(graph[4:8], "little")  # The device, the nodes, and two counts.
-    for tensor in range(start, len(graph), _TENSOR_BYTES):
-        if graph[tensor + _BUFFER_AT : tensor + _BUFFER_AT + 8] not in buffers:
-            for field in tensor + _BUFFER_AT, tensor + _DATA_AT:
-                edited[field : field + 8] = bytes(8)
-    return bytes(edited)
+
+def wants_hashes(greeting: bytes) -> bool:
+    return bool(greeting[3] & 1)
 
 
 def reason(error: Exception) -> str:

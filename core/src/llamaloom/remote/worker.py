@@ -119,7 +119,7 @@ class RpcWorker:
                 server = session.enter_context(contextlib.closing(process.connect()))
                 buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
                 session.callback(self._release, buffers)
-                client.answer(protocol.GREETING)
+                client.answer(protocol.greeting(hashes=False))
                 self._report(f"{origin} connected")
                 while True:
                     self._relay(client, server, buffers)
@@ -131,21 +131,26 @@ class RpcWorker:
         self, client: Connection, server: Connection, buffers: dict[bytes, tuple[int, int]]
     ) -> None:
         command, size = client.next_request()
-        if command in protocol.UNANSWERED:
+        if command in protocol.LARGE:
             server.socket.sendall(protocol.header(command, size))
             for piece in client.pieces(size):
                 server.socket.sendall(piece)
             return
         body = client.receive(size)
-        if command == protocol.ALLOCATE:
-            answer = self._allocate(server, body, buffers)
-        else:
-            answer = server.ask(command, body)
-        if command == protocol.FREE and body in buffers:
-            self._release({body: buffers.pop(body)})
+        if command in protocol.UNANSWERED:
+            server.tell(command, body)
+            if command == protocol.FREE and body in buffers:
+                server.ask(protocol.DEVICE_COUNT)  # Only then is the memory free for others.
+                self._release({body: buffers.pop(body)})
+        elif command == protocol.ALLOCATE:
+            client.answer(self._allocate(server, body, buffers))
         elif command == protocol.MEMORY:
-            answer = self._room(int.from_bytes(body, "little"), *_PAIR.unpack(answer))
-        client.answer(answer)
+            free, total = _PAIR.unpack(server.ask(command, body))
+            client.answer(self._room(int.from_bytes(body, "little"), free, total))
+        elif command == protocol.COMM_INIT:
+            client.answer(protocol.NO)
+        else:
+            client.answer(server.ask(command, body))
 
     def _allocate(
         self, server: Connection, body: bytes, buffers: dict[bytes, tuple[int, int]]
