@@ -5,6 +5,8 @@ from .compaction import PhysicalPageMap
 from .page_table import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
 from .prefix_cache import PrefixCache, common_length
 from .sliding_window import SlidingWindowPool
+from .state_pool import StatePool
+from .swap import Transfer
 
 __all__ = [
     "BLANK_STATE",
@@ -17,6 +19,8 @@ __all__ = [
     "PrefixCache",
     "PreparedBatch",
     "SlidingWindowPool",
+    "StatePool",
+    "Transfer",
     "common_length",
     "pages_for",
 ]

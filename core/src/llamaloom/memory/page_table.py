@@ -8,6 +8,7 @@ from .block_allocator import BlockAllocator
 
 if TYPE_CHECKING:
     from .sliding_window import SlidingWindowPool
+    from .state_pool import StatePool
 
 PAGE_SIZE = 16
 BLANK_STATE = 0
@@ -43,6 +44,8 @@ class PageTable:
         self.recurrent = states > 0
         self.states = BlockAllocator(1 + states)
         self.states.take()  # BLANK_STATE
+        self.state_pool: StatePool | None = None
+        """Without it, each state's number is its row in the KV cache."""
         self.windows: SlidingWindowPool | None = None
         self._pages: dict[int, list[int]] = {}
         self._lengths: dict[int, int] = {}

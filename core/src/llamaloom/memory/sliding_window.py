@@ -1,24 +1,24 @@
 """The KV cache of sliding window attention layers."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import ContextOverflowError, InputError
-from .block_allocator import BlockAllocator
 from .page_table import PAGE_SIZE, PageTable, pages_for
+from .swap import SwappingPool
 
 
-class SlidingWindowPool:
+class SlidingWindowPool(SwappingPool):
     """The small KV cache of sliding window layers.
 
     A logical page has a physical page here while it is in a running sequence's window. Those that
-    are `kept` for the prefix cache stay longer, as far as there is room.
+    are `kept` for the prefix cache stay longer, as far as there is room. After that, up to
+    `swap_pages` of them are swapped out to host memory.
     """
 
-    def __init__(self, table: PageTable, size: int, capacity: int) -> None:
-        self._table, self._size = table, size
-        self.allocator = BlockAllocator(capacity)
-        self._physical: dict[int, int] = {}  # By logical page.
+    def __init__(self, table: PageTable, size: int, capacity: int, *, swap_pages: int = 0) -> None:
+        super().__init__(capacity)
+        self._table, self._size, self._swap_pages = table, size, swap_pages
         self._kept: OrderedDict[int, None] = OrderedDict()  # Least recent first.
         table.allocator.on_free = self._drop
 
@@ -30,14 +30,8 @@ class SlidingWindowPool:
         """The index of the first page in the window of the token that follows `length` tokens."""
         return max(0, length - self._size + 1) // PAGE_SIZE
 
-    def physical(self, pages: Iterable[int]) -> list[int]:
-        return [self._physical[page] for page in pages]
-
-    def logical(self, physical: Container[int]) -> set[int]:
-        return {page for page, own in self._physical.items() if own in physical}
-
     def holds(self, pages: Iterable[int]) -> bool:
-        return all(page in self._physical for page in pages)
+        return all(page in self._physical or page in self.swapped for page in pages)
 
     def usable(self, pages: Sequence[int], length: int) -> int:
         """The longest start of a prefix whose sliding window is still here."""
@@ -52,7 +46,7 @@ class SlidingWindowPool:
         for page in reversed(
             pages[self.first_page(length - length % PAGE_SIZE) : pages_for(length)]
         ):
-            if page in self._physical:
+            if page in self._physical or page in self.swapped:
                 self._kept[page] = None
                 self._kept.move_to_end(page)
 
@@ -68,7 +62,7 @@ class SlidingWindowPool:
 
         Return `copies` as physical pages. With `blank`, the caller will fill the whole window.
         """
-        wanted = [target for _, target in copies]
+        wanted, absent = [target for _, target in copies], set[int]()
         for sequence, start in starts.items():
             pages, first = self._table.pages(sequence), self.first_page(start)
             old = first if blank else pages_for(start)
@@ -76,10 +70,19 @@ class SlidingWindowPool:
             read = {*pages[first:old], *(source for source, _ in copies)}.difference(wanted)
             if not self.holds(read):
                 raise InputError("A sliding window cannot be wound back so far. Start again.")
-        if wanted:
-            self._make_room(len(wanted), starts, {source for source, _ in copies})
+            if self.swapped:
+                absent |= read & self.swapped.keys()
+        if wanted or absent:
+            self._make_room(len(wanted) + len(absent), starts, {source for source, _ in copies})
+            self._swap_in(sorted(absent))
             self._physical.update((page, self.allocator.take()) for page in wanted)
         return [(self._physical[source], self._physical[target]) for source, target in copies]
+
+    def fetch(self, pages: Sequence[int]) -> None:
+        """Swap in those of a running sequence's window that are in host memory."""
+        if absent := [page for page in pages if page in self.swapped]:
+            self._make_room(len(absent), {}, set(pages))
+            self._swap_in(absent)
 
     def _make_room(self, count: int, starts: Mapping[int, int], needed: set[int]) -> None:
         table = self._table
@@ -89,18 +92,27 @@ class SlidingWindowPool:
                     self.first_page(starts.get(sequence, table.length(sequence))) :
                 ]
             )
-        for page in self._physical.keys() - needed - self._kept.keys():
+        for page in (self._physical.keys() | self.swapped.keys()) - needed - self._kept.keys():
             self._drop(page)
         if self.allocator.free < count:
-            spare = [page for page in self._kept if page not in needed]
-            for page in spare[: count - self.allocator.free]:
-                self._drop(page)
+            self._evict(count, [page for page in self._kept if page not in needed])
         if self.allocator.free < count:
             raise ContextOverflowError(
                 "The sliding windows do not fit. Raise the number of sequences (-np, n_parallel)."
             )
 
-    def _drop(self, page: int) -> None:
-        self._kept.pop(page, None)
-        if page in self._physical:
-            self.allocator.release(self._physical.pop(page))
+    def _evict(self, count: int, spare: list[int]) -> None:
+        """Free `count` physical pages. `spare` are the pages that may go, least recent first."""
+        resident = [page for page in spare if page in self._physical]
+        short = count - self.allocator.free
+        # Each swap waits for the GPU and copies whole blocks, so a window's pages leave together.
+        leaving = resident[: max(short, min(pages_for(self._size), self._swap_pages))]
+        on_host = {*self.swapped, *leaving}
+        excess = max(0, len(on_host) - self._swap_pages)
+        for page in [page for page in spare if page in on_host][:excess]:
+            self._drop(page)
+        self._swap_out([page for page in leaving if page in self._physical])
+
+    def _drop(self, block: int) -> None:
+        self._kept.pop(block, None)
+        super()._drop(block)

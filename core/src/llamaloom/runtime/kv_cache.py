@@ -16,11 +16,31 @@ from ..ggml.arena import Arena
 from ..ggml.devices import Device
 from ..ggml.library import Handle
 from ..ggml.types import TensorType, dequantize, quantize
-from ..memory import PAGE_SIZE, PageTable, PhysicalPageMap, Prefix, SlidingWindowPool
+from ..memory import (
+    PAGE_SIZE,
+    PageTable,
+    PhysicalPageMap,
+    Prefix,
+    SlidingWindowPool,
+    StatePool,
+    Transfer,
+)
 from .attention.base import BLOCK, BLOCK_PAGES, Bytes, hadamard, whole_blocks
 from .planning.plan import KVCachePlan
 
 _SCRUBBED_PAGES = 256  # At a time.
+_SwappedPage = dict[nn.Attention, list[Bytes]]  # Each sliding window layer's views of one page.
+_SwappedState = list[Bytes]  # Each recurrent layer's row.
+
+
+def make_page_table(plan: KVCachePlan) -> PageTable:
+    table = PageTable(plan.cells // PAGE_SIZE, states=plan.states + plan.swap_states)
+    if plan.swap_states:
+        table.state_pool = StatePool(table, plan.states)
+    if plan.window:
+        pages = plan.window_cells // PAGE_SIZE
+        table.windows = SlidingWindowPool(table, plan.window, pages, swap_pages=plan.swap_pages)
+    return table
 
 
 @dataclass(frozen=True)
@@ -49,13 +69,18 @@ class _Tensor:
     """(pieces, bytes), if it is on the host."""
 
     def download(self, pieces: NDArray[np.intp]) -> Bytes:
-        """Copy pieces from a GPU."""
+        """Copy pieces into new host memory."""
+        if self.data is not None:
+            return self.data[pieces]
         copy = np.empty((len(pieces), self.piece_bytes), np.uint8)
         for run, offset in self._runs(pieces):
             buffers.read_part(self.handle, copy[run], offset)
         return copy
 
     def upload(self, pieces: NDArray[np.intp], data: Bytes) -> None:
+        if self.data is not None:
+            self.data[pieces] = data
+            return
         for run, offset in self._runs(pieces):
             buffers.write_part(self.handle, data[run], offset)
 
@@ -75,17 +100,13 @@ class KVCache:
         self,
         plan: KVCachePlan,
         page_map: PhysicalPageMap,
-        windows: SlidingWindowPool | None,
+        table: PageTable,
         resources: ExitStack,
         *,
         synchronize: Callable[[], None],
     ) -> None:
-        self._plan, self._page_map, self._windows, self._synchronize = (
-            plan,
-            page_map,
-            windows,
-            synchronize,
-        )
+        self._plan, self._page_map, self._synchronize = plan, page_map, synchronize
+        self._windows, self._state_pool = table.windows, table.state_pool
         self._arenas: list[Arena] = []
         self._tensors: dict[nn.Module, list[_Tensor]] = {layer: [] for layer in plan.tensors}
         self._views: dict[nn.Attention, list[Bytes]] = {}  # Of the layers on the host, by page.
@@ -101,6 +122,13 @@ class KVCache:
             if data := [t.data for t in self._tensors[layer] if t.data is not None]:
                 self._views[layer] = attention.by_page(layer, data)
         self._recurrent = [layer for layer in plan.tensors if layer not in plan.attentions]
+        for pool, transfer in (
+            (self._windows, Transfer(self._download_windows, self._upload_windows)),
+            (self._state_pool, Transfer(self._download_states, self._upload_states)),
+        ):
+            if pool:
+                pool.transfer = transfer
+                resources.callback(pool.swapped.clear)
 
     def move_on_host(
         self, sources: Sequence[int], targets: Sequence[int], *, windowed: bool
@@ -115,13 +143,13 @@ class KVCache:
         self._synchronize()
         plan, parts = self._plan, []
         if prefix.length:
+            if self._windows:
+                self._windows.fetch(prefix.pages[self._windows.first_page(prefix.length) :])
             for layer, attention in plan.attentions.items():
                 with self._pages(layer, prefix, writes=False) as (views, where):
                     both = attention.to_rows(layer, [view[where] for view in views])
                 parts += [rows[: self._rows(layer, prefix.length)].reshape(-1) for rows in both]
-            for other in self._recurrent:
-                [states], row = self._tensors[other], np.array([prefix.state])
-                parts += list(states.download(row) if states.data is None else states.data[row])
+            parts += self._read_state(prefix.state)
         self._synchronize()
         types = plan.attention.key_type, plan.attention.value_type
         return KVSnapshot(prefix.length, self._needs_whole_length(prefix.length), *types, parts)
@@ -150,13 +178,11 @@ class KVCache:
             with self._pages(layer, prefix, writes=True) as (views, where):
                 for view, new in zip(views, attention.from_rows(layer, keys, values), strict=True):
                     view[where] = new.reshape(-1, *view.shape[2:])
-        for other in self._recurrent:
-            [states] = self._tensors[other]
-            if states.data is None:
-                states.upload(np.array([prefix.state]), next(parts)[None])
-            else:
-                states.data[prefix.state] = next(parts)
-        self._synchronize()
+        rows_of_state = [prefix.state]
+        if self._state_pool:
+            self._state_pool.place([], rows_of_state)
+            rows_of_state = self._state_pool.physical(rows_of_state)
+        self._upload_states(rows_of_state, [list(parts)])
 
     def scrub(self, table: PageTable) -> tuple[set[int], set[int]]:
         """Zero the pages that hold NaN or infinity. Return them, and the states that hold any."""
@@ -168,24 +194,83 @@ class KVCache:
             for start in range(0, used, _SCRUBBED_PAGES):
                 physical = self._scrub(layer, range(start, min(start + _SCRUBBED_PAGES, used)))
                 pages |= (windows or self._page_map).logical(physical)
+        pool = self._state_pool
+        rows = np.arange((pool.allocator if pool else table.states).peak)
         for other in self._recurrent:
-            [tensor], rows = self._tensors[other], np.arange(table.states.peak)
-            data = tensor.download(rows) if tensor.data is None else tensor.data[: len(rows)]
+            data = self._tensors[other][0].download(rows)
             states.update(rows[~np.isfinite(data.view(np.float32)).all(axis=1)].tolist())
+        if pool:
+            states = pool.logical(states)
+            for state, copy in pool.swapped.items():
+                if not all(np.isfinite(row.view(np.float32)).all() for row in copy):
+                    states.add(state)
         self._synchronize()
-        return pages, states
+        return pages | self._scrub_swapped_pages(), states
 
     def _scrub(self, layer: nn.Attention, physical: range) -> set[int]:
-        attention, finite = self._plan.attentions[layer], np.ones(len(physical), np.bool_)
         with self._physical_pages(layer, physical, writes=False) as (views, where):
-            both = attention.to_rows(layer, [view[where] for view in views])
-        for rows, kind in zip(both, (attention.key_type, attention.value_type), strict=True):
-            finite &= np.isfinite(dequantize(rows, kind)).reshape(len(physical), -1).all(axis=1)
+            finite = self._finite(layer, [view[where] for view in views])
         if damaged := list(itertools.compress(physical, ~finite)):
             with self._physical_pages(layer, damaged, writes=True) as (views, where):
                 for view in views:
                     view[where] = 0
         return set(damaged)
+
+    def _scrub_swapped_pages(self) -> set[int]:
+        damaged = set()
+        for page, copy in self._windows.swapped.items() if self._windows else ():
+            for layer, views in copy.items():
+                if not self._finite(layer, [view[None] for view in views]).all():
+                    damaged.add(page)
+                    copy[layer] = list(map(np.zeros_like, views))
+        return damaged
+
+    def _finite(self, layer: nn.Attention, pages: list[Bytes]) -> NDArray[np.bool_]:
+        """Whether each page is free of NaN and infinity, given the pages of each view."""
+        attention, finite = self._plan.attentions[layer], np.ones(len(pages[0]), np.bool_)
+        both = attention.to_rows(layer, pages)
+        for rows, kind in zip(both, (attention.key_type, attention.value_type), strict=True):
+            finite &= np.isfinite(dequantize(rows, kind)).reshape(len(finite), -1).all(axis=1)
+        return finite
+
+    def _read_state(self, state: int) -> _SwappedState:
+        if not (pool := self._state_pool):
+            return self._download_states([state])[0]
+        copy: _SwappedState | None = pool.swapped.get(state)
+        return copy or self._download_states(pool.physical([state]))[0]
+
+    def _download_states(self, rows: Sequence[int]) -> list[_SwappedState]:
+        self._synchronize()
+        tensors = [self._tensors[layer][0] for layer in self._recurrent]
+        copies = [[tensor.download(np.array([row]))[0] for tensor in tensors] for row in rows]
+        self._synchronize()
+        return copies
+
+    def _upload_states(self, rows: Sequence[int], copies: Sequence[_SwappedState]) -> None:
+        self._synchronize()
+        for row, copy in zip(rows, copies, strict=True):
+            for layer, data in zip(self._recurrent, copy, strict=True):
+                self._tensors[layer][0].upload(np.array([row]), data[None])
+        self._synchronize()
+
+    def _download_windows(self, physical: Sequence[int]) -> list[_SwappedPage]:
+        self._synchronize()
+        copies: list[_SwappedPage] = [{} for _ in physical]
+        for layer in (one for one, own in self._plan.attentions.items() if own.windowed):
+            with self._physical_pages(layer, physical, writes=False) as (views, where):
+                for copy, *place in zip(copies, *where, strict=True):
+                    copy[layer] = [view[tuple(place)].copy() for view in views]
+        self._synchronize()
+        return copies
+
+    def _upload_windows(self, physical: Sequence[int], copies: Sequence[_SwappedPage]) -> None:
+        self._synchronize()
+        for layer in copies[0]:
+            with self._physical_pages(layer, physical, writes=True) as (views, where):
+                for copy, *place in zip(copies, *where, strict=True):
+                    for view, data in zip(views, copy[layer], strict=True):
+                        view[tuple(place)] = data
+        self._synchronize()
 
     def _pages(
         self, layer: nn.Attention, prefix: Prefix, *, writes: bool

@@ -14,7 +14,7 @@ from ..errors import InputError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
 from ..ggml.workspace import Workspace
-from ..memory import PAGE_SIZE, Batch, PageTable, PhysicalPageMap, PreparedBatch, SlidingWindowPool
+from ..memory import Batch, PhysicalPageMap, PreparedBatch
 from ..modelfile import ModelFile
 from ..modelfile.write_guard import WriteGuard
 from .attention.base import BLOCK_PAGES
@@ -23,7 +23,7 @@ from .attention.paged import PagedAttentionBackend
 from .base_runner import Runner
 from .graph.cache import GraphCache
 from .graph.compiler import MOVES, GraphCompiler, GraphKey, PageMoves
-from .kv_cache import KVCache
+from .kv_cache import KVCache, make_page_table
 from .ops.imatrix import ActivationSums
 from .planning.devices import Machine
 from .planning.scheduler import PlannedModel
@@ -50,11 +50,7 @@ class ModelRunner(Runner):
         self.companion_guards: list[WriteGuard] = []
         """The guards of the files that the vision encoder and the draft model have mapped."""
         self.vocab_size: int = plan.model.config.vocab_size
-        self.pages = PageTable(cache.cells // PAGE_SIZE, states=cache.states)
-        if cache.window:
-            self.pages.windows = SlidingWindowPool(
-                self.pages, cache.window, cache.window_cells // PAGE_SIZE
-            )
+        self.pages = make_page_table(cache)
         self.abort_flag = AbortFlag()
         self._page_map = PhysicalPageMap(self.pages, block=BLOCK_PAGES)
         self._masked = any(
@@ -70,7 +66,7 @@ class ModelRunner(Runner):
         with self._loading(file, resources, abort_flag, beside) as weights:
             synchronize = functools.partial(_synchronize, self._executor, self.machine)
             self.kv_cache = KVCache(
-                cache, self._page_map, self.pages.windows, resources, synchronize=synchronize
+                cache, self._page_map, self.pages, resources, synchronize=synchronize
             )
             resources.callback(self._executor.wait)
             self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | weights)
@@ -163,6 +159,8 @@ class ModelRunner(Runner):
             batch = replace(batch, scales=[self.scales] * len(batch.tokens))
         step = PreparedBatch(batch, self.pages)
         try:
+            if self.pages.state_pool:
+                step.place_states(self.pages.state_pool)
             if self.pages.windows and (copies := step.allocate_windows(self.pages.windows)):
                 self._move(copies, windowed=True)
             if step.copies:

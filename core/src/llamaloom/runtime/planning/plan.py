@@ -114,9 +114,17 @@ class KVCachePlan:
     window_cells: int = 0
     states: int = 0
     """The recurrent states that it holds, or 0 if the model has none."""
+    swap_states: int = 0
+    """The cached recurrent states that host memory holds, beside those on a GPU."""
+    swap_pages: int = 0
+    """The same for pages of sliding windows."""
     prefix_cache_bytes: int = 0
     """The most that the prefix cache may keep, over all pools."""
     units: CacheUnits = field(default_factory=CacheUnits)
+
+    @property
+    def swap_bytes(self) -> int:
+        return self.swap_states * self.units.state + self.swap_pages * self.units.window_page
 
     def cells_of(self, attention: AttentionBackend) -> int:
         return self.window_cells if attention.windowed else self.cells
@@ -190,6 +198,7 @@ class Plan:
         for layer, specs in self.kv_cache.tensors.items():
             for spec in specs:
                 kv_cache.update(_bytes_by_device(spec, self.kv_cache.devices[layer], {}))
+        kv_cache[self.cpu] += self.kv_cache.swap_bytes
         for device, size in self.compute_buffers.items():
             buffers.update(dict.fromkeys(members(device), size))
         devices = sorted(weights + kv_cache + buffers, key=lambda device: device.is_cpu)
