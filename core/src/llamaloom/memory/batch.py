@@ -90,13 +90,15 @@ class PreparedBatch:
         self.members = [SequenceRows(s, own, table.pages(s)) for s, own in rows.items()]
         recurrent = rows if table.recurrent else ()
         self.old_states = array("i", map(table.state, recurrent))
-        self.new_states = self._taken = array("i", [table.states.take() for _ in recurrent])
+        self.new_states = array("i", [table.states.take() for _ in recurrent])
+        self.old_rows, self.new_rows = self.old_states, self.new_states
+        """Those states' rows in the KV cache."""
 
     def place_states(self, pool: StatePool) -> None:
-        """Make `old_states` and `new_states` rows of the pool."""
-        pool.place(self.old_states, self._taken)
-        self.old_states = array("i", pool.physical(self.old_states))
-        self.new_states = array("i", pool.physical(self._taken))
+        """Give the states rows of a pool that swaps, where their numbers are not their rows."""
+        pool.place(self.old_states, self.new_states)
+        self.old_rows = array("i", pool.physical(self.old_states))
+        self.new_rows = array("i", pool.physical(self.new_states))
 
     def allocate_windows(self, windows: SlidingWindowPool) -> list[tuple[int, int]]:
         """Set `windowed`. The caller must copy the returned physical pages, as with `copies`."""
@@ -193,14 +195,14 @@ class PreparedBatch:
             yield rows, by_page.reshape(-1), np.asarray(self.positions)[rows, None]
 
     def commit(self, table: PageTable) -> None:
-        for member, state in zip(self.members, self._taken, strict=False):
+        for member, state in zip(self.members, self.new_states, strict=False):
             table.set_state(member.sequence, state)
 
     def undo(self, table: PageTable) -> None:
         """Free the cells, because the step did not run to its end."""
         for member in self.members:
             table.release_pages_after(member.sequence, self.positions[member.rows[0]])
-        for state in self._taken:
+        for state in self.new_states:
             table.states.release(state)
 
 

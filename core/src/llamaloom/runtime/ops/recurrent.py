@@ -38,7 +38,7 @@ def _recur(g: GraphBuilder, node: Tensor, *inputs: Handle) -> list[Handle]:
         check_shape(f"For its result, {name}", result, (sequences, tokens, *node.shape[1:]))
         check_shape(f"For its state, {name}", new_state, state.shape)
 
-        old, new = (_rows(g, side, member, sequences) for side in ("old_states", "new_states"))
+        old, new = (_rows(g, side, member, sequences) for side in ("old_rows", "new_rows"))
         given = dict(zip(node.inputs, inputs, strict=True))
         given[state] = g.reshape(g.op("get_rows", pool, old), state.shape)
         rows, states = expand(name, [result, new_state], given).build(g, given.items())
