@@ -28,3 +28,19 @@ def hadamard(x):
         a, b = np.split(runs, 2, axis)
         runs = np.concatenate([a + b, a - b], axis)
     return runs.reshape(x.shape) * (1 / np.sqrt(np.float32(run)))
+
+
+def _fp8_values():
+    """E4M3 in the Open Compute Project's specification: a bias of 7, and no infinity."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, (8 + fraction) * 2.0 ** (exponent - 10), fraction / 512)
+    values[127] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
+FP8_VALUES = _fp8_values()
+
+
+def rounded_to_fp8(x):
+    step = 2.0 ** (np.frexp(np.maximum(np.abs(x), 2**-6))[1] - 4)
+    return (np.round(x / step) * step).clip(-448, 448).astype(np.float32)

@@ -64,8 +64,10 @@ def test_every_tensor_has_llama_quantizes_type(tmp_path, shape):
         family = "llama" if shape == "tied" else shape
         write_random_model(path, family, settings, "F16", tied=shape == "tied")
     tools.imatrix(path, text=TEXT, output=matrix, n_ctx=64, chunks=1)
-    # llama-quantize has no fallback from Q1_0.
-    for quant in (name for name in QUANTS if (name, shape) != ("Q1_0", "odd")):
+    # llama-quantize has no fallback from Q1_0, and does not write F8_E4M3.
+    for quant in (
+        name for name in QUANTS if (name, shape) != ("Q1_0", "odd") and name != "F8_E4M3"
+    ):
         for guide in matrix, None:
             ours = tools.quantize(path, quant=quant, imatrix=guide, dry_run=True)
             theirs = peers_types(*["--imatrix", guide] * bool(guide), path, quant)

@@ -10,6 +10,7 @@ from tests.cli import llamaloom
 from tests.convert.helpers import Converted, edit_json
 from tests.models import logits_of
 from tests.tools import TEXT, as_json
+from tests.tools.test_q2_0_and_fp8 import fp8_values
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -62,6 +63,12 @@ def test_fp8_gives_torchs_values(folder, out, dtype, block, suffix):
     expected = save_fp8(folder, dtype, block, suffix)
     tools.convert(folder, out, "F32")
     np.testing.assert_array_equal(Converted(out).values("blk.0.ffn_up.weight"), expected)
+
+
+def test_fp8_with_one_scale_keeps_its_bits(folder, out):
+    expected = save_fp8(folder, "float8_e4m3fn", (96, 64), "_scale")
+    tools.convert(folder, out, "F8_E4M3")
+    np.testing.assert_array_equal(fp8_values(out)["blk.0.ffn_up.weight"], expected)
 
 
 def test_fp8_without_its_scales_is_refused(folder, out):

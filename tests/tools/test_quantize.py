@@ -20,7 +20,8 @@ from tests.tools import OTHER_TEXT, as_json, types_of
 UP, VALUE = "blk.0.ffn_up.weight", "blk.0.attn_v.weight"
 
 
-@pytest.mark.parametrize("quant", QUANTS)
+# The gguf package cannot open these two. test_q2_0_and_fp8.py has them.
+@pytest.mark.parametrize("quant", [name for name in QUANTS if name not in ("Q2_0", "F8_E4M3")])
 def test_every_quantization_errs_no_more_than_its_bits_explain(model, matrix, out, quant):
     written = tools.quantize(model, out, quant, imatrix=matrix)
     before, after = Converted(model), Converted(out)

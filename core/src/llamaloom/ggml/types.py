@@ -53,6 +53,7 @@ def _read_types() -> dict[int, TensorType]:
 TYPES = _read_types()
 TYPES_BY_NAME = {kind.name: kind for kind in TYPES.values()}
 F32, F16, I8, I32, I64 = (TYPES_BY_NAME[name] for name in ("F32", "F16", "I8", "I32", "I64"))
+F8_E4M3 = TYPES_BY_NAME["F8_E4M3"]
 
 
 def quantize(

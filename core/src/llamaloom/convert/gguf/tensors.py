@@ -38,6 +38,8 @@ class TensorSource:
     """From the first byte and a count, if it is stored in `type` already."""
     fixed: bool = False
     """It is never quantized."""
+    fp8_scales: Callable[[], Values] | None = None
+    """If a checkpoint has it in F8_E4M3 with one scale, or one for each expert: those."""
 
     @classmethod
     def in_file(cls, file: ModelFile, tensor: TensorInfo, *, fixed: bool = False) -> "TensorSource":

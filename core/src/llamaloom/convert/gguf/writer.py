@@ -106,14 +106,14 @@ def shard_counts(
 def make_shards(
     metadata: Mapping[str, Any], tensors: Sequence[OutputTensor], counts: Sequence[int] = ()
 ) -> list[Shard]:
-    """With no counts, it is one plain file."""
+    """With no counts, it is one plain file. The last shard takes any tensors beyond them."""
     keys = {k: encode(k, value) for k, value in metadata.items() if not k.startswith("split.")}
     if not counts:
         return [Shard(keys, tensors)]
     if len(counts) > _MAX_SHARDS:
         raise InputError(f"A model cannot have {len(counts):,} shards. Make each larger.")
     shards, rest = [], iter(tensors)
-    for number, count in enumerate(counts):
+    for number, count in enumerate([*counts[:-1], None]):
         own = {"split.no": (number, U16), "split.tensors.count": (len(tensors), I32)}
         own["split.count"] = len(counts), U16
         marks = {key: encode(key, *value) for key, value in own.items()}

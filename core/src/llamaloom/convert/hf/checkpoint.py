@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..quantize.quant_types import QUANTS, Quant, find_quant
 from ..tokenizer import tokenizer_metadata
 from .family import Family, read_family
 from .files import interpreting, settings_files, weight_files
-from .fp8 import join_fp8
+from .fp8 import join_fp8, whole_scales
 from .generation_config import generation_metadata
 from .mapping import Match, match_tensors
 from .model_card import card_metadata
@@ -149,7 +149,8 @@ def _sources(family: Family, stored: dict[str, Match], quant: Quant) -> list[Ten
         load = functools.partial(_load, family.model, name, match, shape)
         kind, origin = TYPES_BY_NAME["MXFP4"] if packed else F32, f"{first.name} in {first.path}"
         fixed = packed or weights[name].exact
-        sources.append(TensorSource.whole(name, shape, kind, load, origin=origin, fixed=fixed))
+        source = TensorSource.whole(name, shape, kind, load, origin=origin, fixed=fixed)
+        sources.append(replace(source, fp8_scales=whole_scales(match.tensors)))
     return sources
 
 

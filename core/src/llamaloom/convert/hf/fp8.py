@@ -6,7 +6,7 @@ NAME_scale or NAME_scale_inv    one factor for the tensor, for each row, or for 
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,18 @@ class _Scaled(StoredTensor):
                 for band, factors in enumerate(grids[index % len(grids)]):
                     matrix[band * height : (band + 1) * height] *= factors.repeat(width)[:columns]
         return values
+
+
+def whole_scales(tensors: Sequence[StoredTensor]) -> Callable[[], NDArray[np.float32]] | None:
+    """A reader of their scales, if each is in F8_E4M3 with a single one."""
+    scales = [
+        one.scales
+        for one in tensors
+        if isinstance(one, _Scaled) and one.dtype == "F8_E4M3" and math.prod(one.scales.shape) == 1
+    ]
+    if len(scales) < len(tensors):
+        return None
+    return lambda: np.concatenate([one.read().reshape(1) for one in scales])
 
 
 def is_fp8(quantization: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from ...ggml.types import TensorType
 from ...plugins import Plugins
 from ..gguf.tensors import OutputTensor, TensorSource, Values
 from ..gguf.writer import Destination, make_shards
+from .fp8_scales import with_fp8_scales
 from .imatrix import read_importance
 from .quant_rules import Overrides, choose_types, is_quantizable, role_of, roles_of
 from .quant_types import QUANTS, TOO_COARSE, Quant, fit
@@ -54,12 +55,14 @@ def apply_plan(
     _warn_of_idle(plan.overrides, free, roles_of(shapes))
 
     def outputs(types: Mapping[str, TensorType]) -> list[OutputTensor]:
-        return [
-            OutputTensor(
-                s, s.type if s.fixed else types.get(s.name, s.type), importance.get(s.name)
-            )
-            for s in sources
-        ]
+        return with_fp8_scales(
+            [
+                OutputTensor(
+                    s, s.type if s.fixed else types.get(s.name, s.type), importance.get(s.name)
+                )
+                for s in sources
+            ]
+        )
 
     if isinstance(quant := plan.target, Quant):
         types = choose_types(

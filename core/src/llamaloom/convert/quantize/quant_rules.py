@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import PluginError
-from ...ggml.types import TYPES_BY_NAME, TensorType
+from ...ggml.types import F8_E4M3, TYPES_BY_NAME, TensorType
 from ...hookspecs import QuantRules
 from ...plugins import Plugins, installed_plugins
 from .quant_types import QUANTS, Quant, fit
@@ -49,7 +49,7 @@ _RULES: dict[str, list[tuple[str, str, str]]] = {
     "embedding": [
         (_TINY, "", "Q2_K"),
         (f"{_SMALL} IQ3_XXS", "", "IQ3_S"),
-        ("TQ1_0 TQ2_0", "", "Q4_K"),
+        ("TQ1_0 TQ2_0 Q2_0", "", "Q4_K"),
     ],
     "value": [
         (_LOW, "grouped", "Q4_K"),
@@ -183,7 +183,9 @@ def choose_types(
             continue
         role, width = roles[name], shapes[name][-1]
         kind = overrides.find(name, is_output=role == "output") if overrides else None
-        if not (kind or pure or quant.bulk.block == 1):
+        if quant.bulk is F8_E4M3 and role == "output" and not (kind or pure):
+            kind = TYPES_BY_NAME["BF16"]  # As in FP8 checkpoints.
+        elif not (kind or pure or quant.bulk.block == 1):
             if role == "value":
                 facts = _place_facts(seen[role], totals[role])
             else:

@@ -138,7 +138,7 @@ def _check_recipe(recipe: str, base: Path, imatrix: PathName | None) -> None:
     if not imatrix and (not is_quant(recipe) or find_quant(recipe).needs_matrix):
         raise InputError(f"{recipe} needs an importance matrix. Pass one with --imatrix.")
     with ModelFile(base) as file:
-        if any(tensor.type.block > 1 for tensor in file.tensors.values()):
+        if any(t.type.holds_weights and t.type.bits < 16 for t in file.tensors.values()):
             raise InputError(
                 f"{base} is quantized already, so {recipe} is not made of it. "
                 "Use a base in F16 or BF16."

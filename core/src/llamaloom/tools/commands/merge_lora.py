@@ -131,7 +131,7 @@ def _merged(base: TensorSource, adapters: Sequence[_Scaled]) -> TensorSource:
     own = [(file, scale) for file, scale in adapters if scale and base.name in file.pairs]
     if not own:
         return base
-    kind = F16 if base.type.block > 1 else base.type
+    kind = F16 if base.type.bits < F16.bits else base.type
     opened = functools.partial(_open, base, own)
     return TensorSource(base.name, base.shape, kind, f"{base.origin}, with its adapters", opened)
 
