@@ -131,7 +131,7 @@ def test_a_bad_request_is_refused_and_the_next_one_works(tiny, arguments, error,
     ("arguments", "message"),
     [
         ({"attention_type": 2}, r"attention_type=2 .* 1 \(non-causal\)"),
-        ({"f16_kv": False}, "F16 is their widest type"),
+        ({"f16_kv": False}, "pass type_k=0"),
         ({"n_cxt": 5}, "n_cxt is not an option"),
         ({"n_ctx": -5}, "n_ctx is -5"),
         ({"rope_scaling_type": 3}, "rope_scaling_type=3"),

@@ -136,8 +136,8 @@ def test_an_encoder(encoder_file, target):
 
 @pytest.mark.parametrize("mode", ["row", "tensor"])
 def test_devices_that_share_each_layer(small_file, gpus, mode):
-    if len(gpus.names) != 2 or (mode == "row" and not gpus.names[0].startswith(("CUDA", "SYCL"))):
-        pytest.skip("it needs two devices, and for rows CUDA or SYCL")
+    if len(gpus.names) != 2 or (mode == "row" and not gpus.names[0].startswith("SYCL")):
+        pytest.skip("it needs two devices, and for rows SYCL")
     tokens = random_tokens(300)
     with loaded(small_file, **CPU) as cpu:
         expected = run(cpu, tokens)

@@ -5,10 +5,13 @@ quantizing does, which for 8 bits is about 2%. So reading is compared on the sam
 and writing in the first layer, whose inputs are the same.
 """
 
+from typing import get_args
+
 import numpy as np
 import pytest
 
 from llamaloom import Engine
+from llamaloom.config.options import CacheType
 from llamaloom.ggml.types import dequantize
 from tests.checkpoints import relative_error
 from tests.conformance.conftest import CPU
@@ -45,7 +48,7 @@ def test_the_devices_write_it_as_the_cpu_does(file, gpus):
             assert relative_error(ours, theirs) < LIMIT
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("kind", [kind for kind in get_args(CacheType) if kind != "f16"])
 def test_moving_a_page_keeps_its_values(small_file, gpus, kind):
     with loaded(small_file, **gpus.options, **SIZES, cache_type_k=kind, cache_type_v=kind) as model:
         pages = model.runner.pages

@@ -78,8 +78,8 @@ def test_four_bit_memory_costs_no_more_here_than_on_ggmls_kernels(tiny_file):
 def test_memory_that_cannot_be_had_is_refused_by_name(tiny_file, tmp_path):
     with pytest.raises(UnsupportedError, match="Q8_0 values need flash attention"):
         Llama(tiny_file, type_v=8, flash_attn=False)
-    with pytest.raises(UnsupportedError, match="type_k=6 is not supported"):
-        Llama(tiny_file, type_k=6)
+    with pytest.raises(UnsupportedError, match="type_k=12 is not supported"):
+        Llama(tiny_file, type_k=12)
     save_checkpoint(tmp_path, head_dim=48)
     with pytest.raises(UnsupportedError, match=r"multiple of 32 values.* have 48"):
         Llama(converted(tmp_path, tmp_path / "model.gguf"), type_k=2)

@@ -286,9 +286,9 @@ def test_no_option_is_silently_ignored(small_file, free, options, message):
         ({"override_tensor": "ffn=GPU2"}, InputError, "There are: CPU, GPU0, GPU1"),
         ({"override_tensor": "ffn"}, InputError, "PATTERN=DEVICE"),
         ({"override_tensor": "(=CPU"}, InputError, "no regular expression"),
-        ({"split_mode": "row"}, UnsupportedError, "needs CUDA or SYCL"),
+        ({"split_mode": "row"}, UnsupportedError, "only among SYCL.*mode tensor"),
         ({"split_mode": "tensor", "n_gpu_layers": 2}, UnsupportedError, "part of the layers"),
-        ({"split_mode": "tensor", "cache_type_k": "q8_0"}, UnsupportedError, "quantized"),
+        ({"split_mode": "tensor", "cache_type_k": "q8_0"}, UnsupportedError, "not F16"),
     ],
 )
 def test_bad_options_are_refused(small_file, options, error, message):

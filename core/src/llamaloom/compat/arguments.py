@@ -1,14 +1,19 @@
 """Translates llama-cpp-python's arguments."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from ..config.options import CacheType
 from ..engine.requests.pooling_request import POOLINGS
 from ..errors import UnsupportedError
+from ..ggml.types import TYPES_BY_NAME
 
-_CACHE_TYPES = {None: "f16", 1: "f16", 8: "q8_0", 2: "q4_0"}
+_CACHE_TYPES = {
+    None: "f16",
+    **{TYPES_BY_NAME[name.upper()].id: name for name in get_args(CacheType)},
+}
 _NUMBERED: Mapping[str, Mapping[Any, str | None]] = {
     "rope_scaling_type": {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"},
     "pooling_type": {None: None, -1: None, **dict(enumerate(POOLINGS))},

@@ -91,8 +91,8 @@ class TokenModel:
         """
         if not kwargs.pop("f16_kv", True):
             raise UnsupportedError(
-                "f16_kv=False asks for keys and values in F32, and F16 is their widest type. "
-                "Leave it out. type_k and type_v choose narrower ones."
+                "f16_kv=False is no longer an argument. For a KV cache in F32, pass type_k=0 and "
+                "type_v=0."
             )
         if lora_base:
             warn("lora_base has no effect: an adapter is never merged into the weights.")

@@ -9,7 +9,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from .adapters import AdapterOptions, Selection, read_selection
 from .base import Options, option
 
-CacheType = Literal["f16", "q8_0", "q4_0"]
+CacheType = Literal[
+    "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
+]
 MAX_CONTEXT = 1 << 30
 _WORDS = ("temp", "typ", "tfs")  # Names of stages that their letters could spell.
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)

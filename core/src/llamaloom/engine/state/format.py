@@ -32,6 +32,9 @@ _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
 _CHECKSUM_BYTES = 32
 _MAX_HEADER_BYTES = 256 << 20
+_TypeName = Literal[
+    "F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1"
+]
 
 
 class NewerFormatError(StateError):
@@ -51,8 +54,8 @@ class Header(BaseModel):
     length: NonNegativeInt
     """How many of the tokens the KV snapshot covers."""
     recurrent: bool
-    key_type: Literal["F16", "Q8_0", "Q4_0"]
-    value_type: Literal["F16", "Q8_0", "Q4_0"]
+    key_type: _TypeName
+    value_type: _TypeName
     sizes: list[NonNegativeInt] = Field(max_length=1 << 16, fail_fast=True)
     seed: NonNegativeInt | None = None
     short_rope: bool = False

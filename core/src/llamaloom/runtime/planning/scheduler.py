@@ -221,7 +221,8 @@ def _row_split_main_gpu(
     if not main.row_buffer_type(fractions):
         raise UnsupportedError(
             f"--split-mode row is not supported on {', '.join(gpu.name for gpu in fractions)}: "
-            "it needs CUDA or SYCL devices alone. Use layer or tensor."
+            "ggml splits rows only among SYCL devices. Use --split-mode tensor, in which the "
+            "devices also share each layer, or layer."
         )
     return main
 
@@ -233,7 +234,8 @@ def _check_tensor_options(options: LoadOptions, *, whole: bool) -> None:
         "--override-tensor": options.override_tensor,
         "--lora": options.lora,
         "--flash-attn off": options.flash_attn is False,
-        "a quantized KV cache": (options.cache_type_k, options.cache_type_v) != ("f16", "f16"),
+        "a KV cache that is not F16": (options.cache_type_k, options.cache_type_v)
+        != ("f16", "f16"),
     }
     if given := [name for name, value in against.items() if value]:
         raise UnsupportedError(f"--split-mode tensor is not supported with {given[0]}. Use layer.")
