@@ -22,8 +22,8 @@ def allocated(runner):
     """The memory that the devices have allocated, to compare with the plan's `usage`."""
     plan, weights, cache, compute = runner.plan, {}, {}, Counter()
     for placement, tensor in (pair for one in runner._weights for pair in one._loaded.items()):
-        if placement.mapped:  # Its buffer is the whole file.
-            weights[plan.cpu, tensor] = placement.tensor.nbytes
+        if placement.mapped:  # Its buffer has more of the file.
+            weights[placement.device or plan.cpu, tensor] = placement.tensor.nbytes
         else:
             weights[placement.device or plan.cpu, tensor.buffer] = _buffer_size(tensor)
     for layer, device in plan.kv_cache.devices.items():

@@ -61,9 +61,15 @@ class Device:
 
     def bus_address(self) -> str:
         """The same for one card under two backends, or empty."""
-        properties = ffi.new("struct ggml_backend_dev_props *")
-        lib.ggml_backend_dev_get_props(self.handle, properties)
-        return text(properties.device_id) if properties.device_id else ""
+        address = self._properties().device_id
+        return text(address) if address else ""
+
+    def maps_files(self) -> bool:
+        """Whether it can compute on a memory-mapped file where that lies, as Metal can."""
+        if self.remote or not self.handle:
+            return False
+        properties = self._properties()
+        return bool(properties.caps.buffer_from_host_ptr and properties.caps.mmap_support)
 
     def runs(self, node: Handle) -> bool:
         return bool(lib.ggml_backend_dev_supports_op(self.handle, node))
@@ -99,6 +105,11 @@ class Device:
         for device, share in shares.items():
             numbers[device.index] = share
         return make(self.index, numbers)
+
+    def _properties(self) -> Handle:
+        properties = ffi.new("struct ggml_backend_dev_props *")
+        lib.ggml_backend_dev_get_props(self.handle, properties)
+        return properties
 
 
 @functools.cache

@@ -30,6 +30,9 @@ class Runner:
     def __init__(self, planned: PlannedModel) -> None:
         self.definition, self.machine, self.plan = planned
         self._process = os.getpid() if self.plan.uses_gpus else None
+        self._gpu_reads_file = any(
+            p.mapped and p.device for p in self.plan.weights.placements.values()
+        )
 
     @contextmanager
     def _loading(
@@ -71,6 +74,8 @@ class Runner:
         self._executor.wait()
         compiled.graph.fill_inputs(inputs)
         threads = compiled.graph.threads
+        # Writers are held off only within `reading`, so a GPU must be done with the file by then.
+        wait = wait or (self._gpu_reads_file and any(g.blocks_writers for g in self.guards))
         with reading(self.guards):
             if not self._executor.compute(compiled.work, workspace, threads=threads, wait=wait):
                 raise Cancelled

@@ -1,6 +1,7 @@
 """Loads each weight onto the device, and into the layout, that the plan gives it."""
 
 import math
+import mmap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from ...ggml.arena import Arena, Shape
 from ...ggml.buffers import DeviceBuffer, HostBuffer
 from ...ggml.devices import Device
 from ...ggml.library import Handle
+from ...ggml.mapped_range import MappedRange
 from ...ggml.types import F32, TensorType, dequantize
 from ...hookspecs.kernels import Products
 from ...modelfile import ModelFile, TensorInfo
@@ -35,7 +37,7 @@ class Placement:
     device: Device | None = None
     """The GPU that holds it, if the host does not."""
     mapped: bool = False
-    """Whether it is memory-mapped from the file. Otherwise it is read into a buffer."""
+    """Whether it is memory-mapped from the file, for the CPU or for `device`, and not copied."""
     buffer_type: Handle | None = None
     """The CPU's buffer type that repacks it, or the GPU's that splits it by rows."""
     panel: int = 0
@@ -49,6 +51,11 @@ class Placement:
             return self.shape
         *experts, rows, columns = self.shape
         return (*experts, rows + -rows % self.panel, columns)
+
+    @property
+    def in_host_memory(self) -> bool:
+        """A mapped weight is there even if a GPU computes on it."""
+        return self.mapped or not self.device
 
     @property
     def by_rows(self) -> bool:
@@ -80,13 +87,14 @@ class Weights:
         distinct = list(dict.fromkeys(placements.values()))
         self.guards: list[WriteGuard] = []
         """The guards of the mapped files. Compute only within their `reading`."""
+        mapped, distinct = [p for p in distinct if p.mapped], [p for p in distinct if not p.mapped]
         # First, because it is here that memory is most likely to run out.
         for device, own in {(p.device, p.buffer_type) for p in distinct if p.device}:
             group = [p for p in distinct if (p.device, p.buffer_type) == (device, own)]
             self._upload(group, own or device.buffer_type())
         distinct = [p for p in distinct if not p.device]
-        self._map([p for p in distinct if p.mapped])
-        self._copy([p for p in distinct if not (p.mapped or p.panel or p.buffer_type)])
+        self._map(mapped)
+        self._copy([p for p in distinct if not (p.panel or p.buffer_type)])
         if products:
             self._pack([p for p in distinct if p.panel], products, threads)
         for buffer_type in {p.buffer_type for p in distinct} - {None}:
@@ -97,7 +105,7 @@ class Weights:
     def lock(self) -> None:
         try:
             for placement, tensor in self._loaded.items():
-                if not placement.device:
+                if placement.in_host_memory:
                     buffers.lock(tensor)
         except OSError as error:
             warnings.warn(
@@ -124,9 +132,16 @@ class Weights:
             self.guards.append(guard := self._file.guards[path].duplicate())
             self._resources.callback(guard.close)
         for p in placements:
-            mappings[p.tensor.path].mark_as_weights()
-            mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
             mappings[p.tensor.path].advise("WILLNEED", p.tensor.offset, p.tensor.nbytes)
+            if not p.device:
+                mappings[p.tensor.path].mark_as_weights()
+                mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
+        for device, path in dict.fromkeys(
+            (p.device, p.tensor.path) for p in placements if p.device
+        ):
+            for run in _runs(p for p in placements if (p.device, p.tensor.path) == (device, path)):
+                weights = [(self._loaded[p], p.tensor.offset) for p in run]
+                self._resources.callback(MappedRange(device, mappings[path], weights).close)
 
     def _allocate(self, placements: list[Placement]) -> list[NDArray[np.uint8]]:
         """Allocate zeroed host memory for each placement."""
@@ -177,6 +192,18 @@ class Weights:
         for p in sorted(placements, key=lambda p: -p.tensor.nbytes):
             buffers.write(self._loaded[p], self._read(p))
             self._check()
+
+
+def _runs(placements: Iterable[Placement]) -> list[list[Placement]]:
+    """Group the weights that are neighbours in a file. A GPU must not pin what lies between."""
+    runs: list[list[Placement]] = []
+    end = -math.inf
+    for p in sorted(placements, key=lambda p: p.tensor.offset):
+        if p.tensor.offset > end + mmap.PAGESIZE:
+            runs.append([])
+        runs[-1].append(p)
+        end = max(end, p.tensor.offset + p.tensor.nbytes)
+    return runs
 
 
 @contextmanager
