@@ -1,6 +1,8 @@
 """Files of random weights, made with no network. Speed does not depend on their values."""
 
 import functools
+import os
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,8 +57,13 @@ def write_random_model(
     *,
     gain: float = 0.64,
     tied: bool = False,
+    optional: Container[str] = (),
+    holes: bool = False,
 ) -> None:
-    """`settings` are the fields of its config."""
+    """`settings` are the fields of its config, and `optional` names such weights that it has.
+
+    With `holes` the file is sparse and has no vocabulary, which is enough to plan it.
+    """
     family = installed_plugins().architectures.load(architecture)
     model, writer = family(family.config_type(**settings)), gguf.GGUFWriter(path, architecture)
     for key, value in model.config.to_gguf().items():
@@ -65,10 +72,15 @@ def write_random_model(
             value,
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
         )
-    _add_tokenizer(writer, model.config.vocab_size)
+    if not holes:
+        _add_tokenizer(writer, model.config.vocab_size)
 
-    model.drop_absent(lambda _: False)
-    weights = {n: w for n, w in model.weights() if not (w.optional or (tied and w.tied_to))}
+    model.drop_absent(lambda name: name in optional)
+    weights = {
+        name: weight
+        for name, weight in model.weights()
+        if name in optional or not (weight.optional or (tied and weight.tied_to))
+    }
     shapes = {name: weight.shape for name, weight in weights.items()}
     keys = {f"{architecture}.{key}": value for key, value in model.config.to_gguf().items()}
     chosen = choose_types(QUANTS[quant], shapes, keys | {"general.architecture": architecture})
@@ -79,6 +91,11 @@ def write_random_model(
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
+    if holes:
+        writer.close()
+        sizes = [os.path.getsize(path), *(types[n].nbytes(shape) for n, shape in shapes.items())]
+        os.truncate(path, sum(size + -size % writer.data_alignment for size in sizes))
+        return
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         if len(shape) == 1:

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..api.companions import with_companions
 from ..config import command_line
-from ..config.options import LoadOptions
+from ..config.engine import EngineOptions
 from ..config.validation import validate
 from ..errors import InputError, ModelFileError
 from ..modelfile import ModelFile
@@ -40,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--remove", action="append", default=[], metavar="KEY", help="(may be repeated, as --set)")
     add("--chat-template-file", metavar="PATH", help="set the chat template")
-    command_line.add_options(parser, "loading, for the memory and --plan", [LoadOptions])
+    command_line.add_options(parser, "loading, for the memory and --plan", [EngineOptions])
     flags.add_hub_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    given = command_line.given_options(arguments, [LoadOptions])
-    options = validate(LoadOptions, given)
+    given = command_line.given_options(arguments, [EngineOptions])
+    options = validate(EngineOptions, given)
     path = arguments.path or arguments.model
     editing = arguments.output or arguments.set or arguments.remove or arguments.chat_template_file
     if not (editing and path and Path(path).is_dir()):  # Editing refuses a checkpoint.
@@ -70,6 +71,8 @@ def execute(arguments: argparse.Namespace) -> int:
             rows = list(model.damage.items()) or [("Every tensor is sound.", "")]
             reports.print_table(rows, title="Check")
     if arguments.plan:
+        source = arguments.hf_repo or arguments.path or arguments.model
+        options = with_companions(options, source, **flags.hub_access(arguments))
         with ModelFile(path, overrides=options.kv_overrides) as file:
             _show_plan(file, options)
     if model.damage:
@@ -129,7 +132,7 @@ def _abridged(value: Any) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value).lower()
 
 
-def _show_plan(file: ModelFile, options: LoadOptions) -> None:
+def _show_plan(file: ModelFile, options: EngineOptions) -> None:
     _, machine, plan = measured_plan(file, options)
     reports.print_table(plan_report.plugin_rows(plan, machine, file, options), title="Plugins")
     reports.print_table(plan_report.placement_rows(plan), title="Placement")

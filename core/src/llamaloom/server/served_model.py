@@ -10,12 +10,12 @@ from ..api.input_processor import InputProcessor
 from ..api.model_spec import ModelSpec
 from ..config.engine import EngineOptions
 from ..engine.model import LoadedModel
+from ..engine.planning import plan_model
 from ..engine.requests.base import Request, RequestGroup
 from ..engine.requests.pooling_request import PoolingRequest
 from ..errors import LlamaloomError
 from ..modelfile import ModelFile
 from ..plugins import installed_plugins
-from ..runtime.planning.scheduler import make_plan
 from ..system.host import usable_cpus
 from .slots import Slots
 
@@ -35,7 +35,7 @@ def fit(path: Path, load: EngineOptions, budget: float) -> tuple[EngineOptions, 
     with ModelFile(path, overrides=load.kv_overrides) as file:
         options, plugins = load, installed_plugins().pinned(load.plugins)
         while True:
-            _, machine, plan = make_plan(file, plugins, options, must_fit=False)
+            _, machine, plan = plan_model(file, plugins, options, must_fit=False)
             machine.close()
             size = extra + sum(used.total for used in plan.usage().values())
             if not options.n_ctx:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ... import nn
 from ...config.engine import EngineOptions
-from ...errors import InputError, UnsupportedError
+from ...errors import InputError, LlamaloomWarning, UnsupportedError
 from ...hookspecs import Tokenizer
 from ...modelfile import ModelFile
 from ...modelfile.images import read_image
@@ -57,6 +58,8 @@ class VisionEncoder:
         self.path = os.fspath(path)
         with ModelFile(path) as file:
             planned = plan_encoder(file, plugins, runner.machine, options)
+            for message in planned.plan.notes.warnings:
+                warnings.warn(message, LlamaloomWarning, stacklevel=2)
             _check_fit(self.path, planned.definition.model, runner, tokenizer.vocabulary.source)
             self._runner = VisionRunner(file, planned, runner.abort_flag)
         runner.companions.callback(self._runner.close)

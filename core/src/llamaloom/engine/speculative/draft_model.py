@@ -15,27 +15,21 @@ from typing import cast
 import numpy as np
 
 from ...config.engine import EngineOptions
-from ...config.options import LoadOptions
-from ...config.validation import validate
 from ...errors import ContextOverflowError, InputError, UnsupportedError
 from ...hookspecs import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
 from ...hub import find_model
 from ...memory import Batch
 from ...modelfile import ModelFile, TokenKind, Vocabulary
 from ...plugins import Plugins
-from ...runtime.planning.scheduler import make_plan
 from ...runtime.runner import ModelRunner
 from ..kv_cache_manager import KVCacheManager, RunningSequence
+from ..planning import plan_draft_model
 from ..requests.base import Floats, Request
 from .drafter import SpeculatedRequest
 
 _CONFIDENCE = [DraftKind(("model", tenths), 0.25 + 0.07 * tenths) for tenths in range(11)]
 _MAX_PADDING = 256  # Vocabularies of one family are rounded up differently.
 _FEW = 8
-_SHARED = (
-    *("n_batch", "n_ubatch", "n_threads", "n_threads_batch", "kernels", "repack"),
-    *("use_mmap", "use_mlock", "check_tensors", "numa", "fit_target"),
-)
 
 
 @dataclass(frozen=True)
@@ -168,20 +162,9 @@ def _load_draft_model(context: EngineContext) -> ModelRunner:
     if target.plan.model.encodes:
         raise UnsupportedError("An encoder-decoder cannot have a draft model. Use --lookup.")
     path = str(find_model(str(context.argument), plugins=options.plugins))
-    layers, remote = options.draft_gpu_layers, any(d.remote for d in target.machine.gpus)
-    default_layers = 0 if options.n_gpu_layers == 0 else "auto"
-    own = {name: getattr(options, name) for name in options.model_fields_set & {*_SHARED}} | {
-        "n_ctx": options.draft_ctx or options.n_ctx,
-        "n_parallel": min(2 * options.n_parallel, 4096),  # Each request has two sequences.
-        "cache_ram": options.cache_ram // 4,
-        "backends": options.backends,
-        "n_gpu_layers": default_layers if layers is None else layers,
-        # A remote node serves one model at a time.
-        "device": options.draft_device or ([] if remote else options.device),
-    }
     with ModelFile(path) as file:
         _check_vocabulary(Vocabulary(file.metadata, source=path), context.tokenizer.vocabulary)
-        planned = make_plan(file, plugins, validate(LoadOptions, own))
+        planned = plan_draft_model(file, plugins, options, target.plan, target.machine)
         if not planned.plan.continues_text:
             planned.machine.close()
             raise InputError(f"{path} does not continue texts, so it cannot be a draft model.")

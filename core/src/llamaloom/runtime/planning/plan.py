@@ -167,6 +167,8 @@ class Plan:
     """The size of the top-k that the output's GPU can compute, or 0 if it cannot."""
     compute_buffers: Mapping[Device, int] = field(default_factory=dict)
     """Their bytes, which are measured only where a GPU is in use."""
+    companions: Mapping[str, Mapping[Device, MemoryUsage]] = field(default_factory=dict)
+    """The memory that fitting left for the vision encoder and the draft model, by those names."""
     notes: Notes = field(default_factory=Notes)
 
     @functools.cached_property

@@ -15,18 +15,17 @@ from ..attention.base import BLOCK, whole_blocks
 from ..definition import ModelDefinition
 from ..graph.tracing import trace_signature
 from ..loading.model_loader import architecture_name
-from .auto_fit import LayerSize, OffloadChoice
+from .auto_fit import Demand, LayerSize, OffloadChoice
 from .devices import Machine
 from .partition import batch_shares, divide
 from .placement import Placer, cache_layout
 from .plan import CacheUnits, KVCachePlan, ModelTraits, Notes, Plan, TensorSpec, WeightPlan, members
+from .pools import Pools
 
 _MIN_FITTED_CONTEXT = 4096
 # A GPU's KV cache is allocated whole at load, so by default sequences share no more than this.
 _MAX_SHARED_GPU_CELLS = 32768
 _MIN_ENCODER_CELLS = 2048  # Short texts fill their pages badly.
-_MIN_KEPT_STATES, _MAX_KEPT_STATES = 4, 256
-_KEPT_WINDOWS = 2
 _MIN_PAGE_BYTES = 1 << 14  # A cached page counts as this much, for its bookkeeping.
 _TOP_K = 128
 _Stateful = nn.Attention | nn.Recurrent
@@ -71,10 +70,21 @@ class PlanBuilder:
         if whole or self._window >= (options.n_ctx or self._own_context):
             self._window = 0
         self._window_bytes = self._bytes_per_token(attention_layers, windowed=True)
+        room = self._room(tensor.nbytes for tensor in file.tensors.values())
+        apart = machine.gpus and not any(
+            gpu.kind == "integrated" or gpu.maps_files() for gpu in machine.gpus
+        )
+        self._host_pools = Pools(
+            slots=options.n_parallel,
+            batch=self._placer.batch,
+            window=self._window,
+            window_bytes=self._window_bytes,
+            state_bytes=self._state_bytes,
+            cache_bytes=options.cache_ram << 20,
+            host_bytes=(self._room(()) if apart else room) / 4,
+        )
         # On a GPU the KV cache is allocated at load, and the fitter makes room for it.
-        room = math.inf if machine.gpus else self._room(t.nbytes for t in file.tensors.values())
-        self._parallel = self._fit_parallel(room / 2)
-        self._states = self._count_states(room / 4)
+        self._parallel = self._fit_parallel(math.inf if machine.gpus else room / 2)
         self.plan = functools.cache(self._plan)
 
     def sizes(self) -> list[LayerSize]:
@@ -82,41 +92,45 @@ class PlanBuilder:
         for layer in self.parts.layers:
             free = [weight for weight in layer.weights if weight.name not in self._placer.overrides]
             stateful = layer.stateful if self._options.offload_kqv else []
-            states = sum(m.state_size for m in stateful if isinstance(m, nn.Recurrent))
-            fixed = sum(tensors[weight.name].nbytes for weight in free if weight not in experts)
             sizes.append(
                 LayerSize(
-                    fixed=fixed + 4 * states * (1 + self._states),
-                    experts=sum(
-                        tensors[weight.name].nbytes for weight in free if weight in experts
-                    ),
-                    per_token=self._bytes_per_token(stateful),
+                    fixed=sum(tensors[w.name].nbytes for w in free if w not in experts),
+                    experts=sum(tensors[w.name].nbytes for w in free if w in experts),
+                    kv_cache=functools.partial(self._bytes_on_gpu, stateful),
                 )
             )
         return sizes
 
-    def cells_on(self, gpus: list[Device]) -> tuple[int, int]:
-        """The KV cells that are wanted on these GPUs, and the fewest that will do."""
-        if self._options.n_ctx:
-            return self._options.n_ctx, self._options.n_ctx
+    def demand_on(self, gpus: list[Device], slots: int | None = None) -> Demand:
+        """The KV cache that is wanted on these GPUs, by default for the options' slots."""
+        options, slots = self._options, slots or self._parallel
+        costly = (self._state_bytes or self._window) and self._traits.causal and options.offload_kqv
+        least_slots = 1 if costly and "n_parallel" not in options.model_fields_set else slots
+        if cells := options.n_ctx:
+            return Demand(cells, cells, cells, slots, least_slots)
         own = min(self._own_context, MAX_CONTEXT)
-        wanted = max(own, min(own * self._parallel, _MAX_SHARED_GPU_CELLS))
-        least = min(wanted, _MIN_FITTED_CONTEXT)
-        layers = self._model.layers_of(nn.Attention)
-        while wanted > least and not all(
-            self._holds_cache(d, m, wanted) for d in gpus for m in layers
+        cells = max(own, min(own * slots, _MAX_SHARED_GPU_CELLS))
+        least = min(own, _MIN_FITTED_CONTEXT)
+        layers, pools = self._model.layers_of(nn.Attention), self._pools(slots, on_gpu=True)
+        while cells > least and not all(
+            self._holds_cache(d, m, cells, pools) for d in gpus for m in layers
         ):
-            wanted = max(least, wanted // 2 // BLOCK * BLOCK)
-        return wanted, least
+            cells = max(least, cells // 2 // BLOCK * BLOCK)
+        return Demand(cells, min(own, cells), least, slots, least_slots)
 
     def _plan(self, choice: OffloadChoice) -> Plan:
         options, signature = self._options, self.signature
         offloader = self._offload_device if choice.op_offload else None
         weights, refusals = self._placer.place(choice, offloader, self._shares)
         cache_devices = self._cache_devices(choice, refusals)
-        on_host = {p.tensor.name: p.tensor for p in weights.placements.values() if not p.device}
+        on_gpu = any(
+            not device.is_cpu and (isinstance(layer, nn.Recurrent) or self._is_windowed(layer))
+            for layer, device in cache_devices.items()
+        )
+        pools = self._pools(choice.slots, on_gpu=on_gpu)
+        on_host = {p.tensor.name: p.tensor for p in weights.placements.values() if p.in_host_memory}
         room = self._room(tensor.nbytes for tensor in on_host.values())
-        context, cells = self._context(choice, cache_devices, room)
+        context, cells = self._context(choice, cache_devices, pools, room)
         if len(members(weights.layer_devices[-1])) > 1:  # ggml cannot read a partial sum.
             signature = dataclasses.replace(signature, shapes=signature.final_shapes)
         fewer = (
@@ -128,26 +142,26 @@ class PlanBuilder:
             model=self._traits,
             signature=signature,
             weights=weights,
-            kv_cache=self._kv_cache(cache_devices, cells),
+            kv_cache=self._kv_cache(cache_devices, cells, pools),
             cpu=self._machine.cpu,
             threads=self._placer.threads,
             context=min(context, signature.limits.get("positions", context)),
             batch=self._placer.batch,
-            parallel=self._parallel,
+            parallel=pools.slots,
             top=_TOP_K if self._supports_top_k(weights) else 0,
             notes=Notes(reasons, warnings=list(dict.fromkeys(refusals))),
         )
 
     def _cache_devices(self, choice: OffloadChoice, refusals: list[str]) -> dict[_Stateful, Device]:
         """A layer's cache goes to the layer's GPU. If that cannot have it, `refusals` says so."""
-        devices = {}
+        devices, pools = {}, self._pools(choice.slots, on_gpu=True)
         for layer, gpu in zip(self.parts.layers, choice.layer_devices, strict=True):
             for module in layer.stateful:
                 devices[module] = self._machine.cpu
                 if (
                     gpu
                     and self._options.offload_kqv
-                    and self._holds_cache(gpu, module, choice.cells)
+                    and self._holds_cache(gpu, module, choice.cells, pools)
                 ):
                     devices[module] = gpu
                 elif gpu and self._options.offload_kqv:
@@ -159,14 +173,16 @@ class PlanBuilder:
                     refusals.append(f"{gpu.name} {cause}, so it stays on the CPU.")
         return devices
 
-    def _kv_cache(self, devices: Mapping[_Stateful, Device], cells: int) -> KVCachePlan:
+    def _kv_cache(
+        self, devices: Mapping[_Stateful, Device], cells: int, pools: Pools
+    ) -> KVCachePlan:
         attentions, tensors = {}, dict[nn.Module, list[TensorSpec]]()
         for layer, device in devices.items():
             attention = self._placer.attention(device, self._is_windowed(layer))
             if isinstance(layer, nn.Attention):
                 attentions[layer] = attention
-            own = self._layer_cells(layer, cells)
-            layout = enumerate(cache_layout(layer, attention, cells=own, states=self._states))
+            own = self._layer_cells(layer, cells, pools)
+            layout = enumerate(cache_layout(layer, attention, cells=own, states=pools.states))
             tensors[layer] = [TensorSpec(f"{self.parts.paths[layer]}{n}", *t) for n, t in layout]
         return KVCachePlan(
             attention=[self._placer.attention(self._machine.cpu, False), *attentions.values()][-1],
@@ -175,8 +191,10 @@ class PlanBuilder:
             tensors=tensors,
             cells=self._main_cells(cells),
             window=self._window,
-            window_cells=self._window_cells(cells, self._parallel),
-            states=self._states,
+            window_cells=pools.window_cells(cells),
+            states=pools.states,
+            swap_states=pools.swap_states,
+            swap_pages=pools.swap_pages(cells),
             prefix_cache_bytes=self._options.cache_ram << 20,
             units=CacheUnits(
                 page=max(_MIN_PAGE_BYTES, PAGE_SIZE * self._bytes_per_token(attentions)),
@@ -186,7 +204,11 @@ class PlanBuilder:
         )
 
     def _context(
-        self, choice: OffloadChoice, cache_devices: Mapping[_Stateful, Device], room: float
+        self,
+        choice: OffloadChoice,
+        cache_devices: Mapping[_Stateful, Device],
+        pools: Pools,
+        room: float,
     ) -> tuple[int, int]:
         """The context size of one sequence, and the KV cells of all together.
 
@@ -199,8 +221,8 @@ class PlanBuilder:
         cells = min(own, MAX_CONTEXT)
         if room < math.inf:
             on_host = [layer for layer, device in cache_devices.items() if device.is_cpu]
-            fitting = max(_MIN_FITTED_CONTEXT, self._cells_within(room, on_host))
-            cells = min(own * self._parallel, MAX_CONTEXT, fitting)
+            fitting = max(_MIN_FITTED_CONTEXT, self._cells_within(room, on_host, pools))
+            cells = min(own * pools.slots, MAX_CONTEXT, fitting)
         # With a GPU the largest graphs are reserved at load, and they grow with the KV cache.
         offloads = choice.op_offload and self._offload_device in self._machine.gpus
         if any(choice.layer_devices) or offloads:
@@ -212,12 +234,12 @@ class PlanBuilder:
         free = self._machine.free
         return math.inf if free is None else 0.8 * (free - sum(weights))
 
-    def _cells_within(self, room: float, layers: list[_Stateful]) -> int:
+    def _cells_within(self, room: float, layers: list[_Stateful], pools: Pools) -> int:
         """The most tokens for which these layers' pages, sliding windows and states have room."""
-        room -= self._states * _state_bytes(layers)
+        room -= pools.states * _state_bytes(layers)
         whole, windowed = (self._bytes_per_token(layers, windowed=w) for w in (False, True))
         # The sliding window pool grows with the main one, up to a limit of its own.
-        largest = self._window_cells(MAX_CONTEXT, self._parallel)
+        largest = pools.window_cells(MAX_CONTEXT)
         if room < largest * (whole + windowed):
             return int(room // max(1, whole + windowed))
         return int((room - largest * windowed) // max(1, whole))
@@ -227,20 +249,26 @@ class PlanBuilder:
         options = self._options
 
         def fits(count: int) -> bool:
-            cells = self._window_cells(options.n_ctx or count * self._own_context, count)
+            pools = dataclasses.replace(self._host_pools, slots=count)
+            cells = pools.window_cells(options.n_ctx or count * self._own_context)
             return cells * self._window_bytes + 2 * count * self._state_bytes <= max(room, 0)
 
         if "n_parallel" in options.model_fields_set:
             return options.n_parallel
         return next(filter(fits, range(options.n_parallel, 1, -1)), 1)
 
-    def _count_states(self, room: float) -> int:
-        """Two recurrent states for each running sequence, and some for the prefix cache."""
-        if not (size := self._state_bytes):
-            return 0
-        fitting = max(_MIN_KEPT_STATES, room / size)
-        kept = min(_MAX_KEPT_STATES, (self._options.cache_ram << 20) / size, fitting)
-        return 2 * self._parallel + int(kept)
+    def _pools(self, slots: int | None, *, on_gpu: bool) -> Pools:
+        # The slots do not limit how many sequences an encoder's step has.
+        swaps = on_gpu and self._traits.causal
+        return dataclasses.replace(self._host_pools, slots=slots or self._parallel, swaps=swaps)
+
+    def _bytes_on_gpu(self, layers: list[_Stateful], cells: int, slots: int) -> int:
+        pools = self._pools(slots, on_gpu=True)
+        return (
+            self._bytes_per_token(layers) * cells
+            + self._bytes_per_token(layers, windowed=True) * pools.window_cells(cells)
+            + _state_bytes(layers) * (1 + pools.states)
+        )
 
     def _supports_top_k(self, weights: WeightPlan) -> bool:
         size, output = self._model.config.vocab_size, weights.layer_devices[-1]
@@ -251,21 +279,15 @@ class PlanBuilder:
         moved = any(weights.placements[w].device != output for w in self.parts.layers[-1].weights)
         return not moved and probes.finds_top(output, _TOP_K, size)
 
-    def _holds_cache(self, gpu: Device, module: _Stateful, cells: int) -> bool:
-        cells = self._layer_cells(module, cells)
-        return self._placer.holds_cache(gpu, module, cells=cells, states=self._states)
+    def _holds_cache(self, gpu: Device, module: _Stateful, cells: int, pools: Pools) -> bool:
+        cells = self._layer_cells(module, cells, pools)
+        return self._placer.holds_cache(gpu, module, cells=cells, states=pools.states)
 
-    def _layer_cells(self, module: nn.Module, cells: int) -> int:
-        windowed = self._is_windowed(module)
-        return self._window_cells(cells, self._parallel) if windowed else self._main_cells(cells)
+    def _layer_cells(self, module: nn.Module, cells: int, pools: Pools) -> int:
+        return pools.window_cells(cells) if self._is_windowed(module) else self._main_cells(cells)
 
     def _is_windowed(self, module: nn.Module) -> bool:
         return isinstance(module, nn.Attention) and bool(self._window and module.window)
-
-    def _window_cells(self, cells: int, parallel: int) -> int:
-        """Cells for each running sequence's sliding window, one batch, and the prefix cache."""
-        windows = (parallel + _KEPT_WINDOWS) * (self._window + 3 * PAGE_SIZE)
-        return whole_blocks(min(cells, windows + self._placer.batch)) if self._window else 0
 
     def _main_cells(self, cells: int) -> int:
         return whole_blocks(cells if self._traits.causal else max(cells, _MIN_ENCODER_CELLS))

@@ -6,7 +6,9 @@ Planning reads no weight and allocates nothing.
 import dataclasses
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ...config.options import LoadOptions
@@ -18,7 +20,7 @@ from ...errors import (
     PluginError,
     UnsupportedError,
 )
-from ...ggml.devices import Device
+from ...ggml.devices import Device, DeviceMemory
 from ...ggml.tensor_parallel import make_tensor_parallel_group
 from ...hookspecs import Tokenizer
 from ...modelfile import ModelFile, Vocabulary
@@ -31,9 +33,13 @@ from .auto_fit import Fitter, OffloadChoice, headroom
 from .devices import Machine, open_machine
 from .memory_estimate import Measurement, measure
 from .option_warnings import ineffective_options, remedies
-from .plan import Notes, Plan, members
+from .plan import MemoryUsage, Notes, Plan, members
 from .plan_builder import PlanBuilder
 from .tensor_parallel import cut_tensors
+
+Companion = Callable[[int, int], Mapping[Device, MemoryUsage]]
+"""The memory of a model that is loaded beside this one, given this one's KV cells and slots."""
+Companions = Mapping[str, Companion]
 
 
 class PlannedModel(NamedTuple):
@@ -60,19 +66,34 @@ def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -
         raise plugins.tokenizers.broken(name, error) from error
 
 
-def make_plan(
-    file: ModelFile, plugins: Plugins, options: LoadOptions, *, must_fit: bool = True
-) -> PlannedModel:
-    """Plan for this machine as it is. Close the `machine` after use, as a runner does."""
+def define_model(file: ModelFile, plugins: Plugins, options: LoadOptions) -> ModelDefinition:
     model = bind_model(file, plugins, options.config_overrides())
     adapters, directions = read_adapters(model, file, options), read_control_vectors(model, options)
-    definition = ModelDefinition(model, adapters, directions)
+    return ModelDefinition(model, adapters, directions)
+
+
+def make_plan(
+    file: ModelFile,
+    plugins: Plugins,
+    options: LoadOptions,
+    *,
+    must_fit: bool = True,
+    companions: Callable[[Machine], AbstractContextManager[Companions]] = lambda _: nullcontext({}),
+    rooms: Mapping[Device, DeviceMemory] | None = None,
+) -> PlannedModel:
+    """Plan for this machine as it is. Close the `machine` after use, as a runner does.
+
+    `rooms` stand in for what those GPUs report of their memory.
+    """
+    definition = define_model(file, plugins, options)
     machine = open_machine(plugins, options)
+    if rooms:
+        gpus = {gpu: rooms.get(gpu, room) for gpu, room in machine.gpus.items()}
+        machine = dataclasses.replace(machine, gpus=gpus)
     try:
-        with blaming(file):
-            plan = schedule(
-                definition, file, machine, options, lambda plan: measure(definition, machine, plan)
-            )
+        with companions(machine) as others, blaming(file):
+            measuring = functools.partial(measure, definition, machine)
+            plan = schedule(definition, file, machine, options, measuring, others)
         for message in (*machine.problems, *plan.notes.warnings):
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
         if must_fit:
@@ -89,62 +110,115 @@ def schedule(
     machine: Machine,
     options: LoadOptions,
     measure: Callable[[Plan], Measurement],
+    companions: Companions | None = None,
 ) -> Plan:
     """Make a plan, which may not fit. This knows the machine only through its arguments."""
-    shares = _shares(machine, options)
-    mode = options.split_mode if len(shares) > 1 else "layer"
-    fractions = _fractions(shares, machine) if mode in ("row", "tensor") else {}
-    builder = PlanBuilder(
-        definition, file, machine, options, row_shares=fractions if mode == "row" else {}
-    )
-    if not shares:
+    return LoadScheduler(definition, file, machine, options, measure).plan(companions or {})
+
+
+class LoadScheduler:
+    """Searches the plans of one model on one machine, and measures each only once."""
+
+    def __init__(
+        self,
+        definition: ModelDefinition,
+        file: ModelFile,
+        machine: Machine,
+        options: LoadOptions,
+        measure: Callable[[Plan], Measurement],
+    ) -> None:
+        self._file, self._machine, self._options, self._measure = file, machine, options, measure
+        shares = _shares(machine, options)
+        mode = self._mode = options.split_mode if len(shares) > 1 else "layer"
+        fractions = _fractions(shares, machine) if mode in ("row", "tensor") else {}
+        builder = self._builder = PlanBuilder(
+            definition, file, machine, options, row_shares=fractions if mode == "row" else {}
+        )
+        layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
+        if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
+            layers = len(builder.parts.layers)
+        if mode == "row":
+            shares = {_row_split_main_gpu(fractions, machine, options): 1}
+        elif mode == "tensor":
+            _check_tensor_options(options, whole=(layers or 0) >= len(builder.parts.layers))
+            paths, result = builder.parts.paths, builder.signature.result
+            sizes = list(fractions.values())
+            cuts = cut_tensors(definition.model, file, paths, sizes, result=result)
+            shares = {make_tensor_parallel_group(tuple(fractions), cuts): 1}
+        self._shares, self._layers = shares, layers
+        self._measurements: dict[OffloadChoice, Measurement] = {}
+
+    def plan(self, companions: Companions) -> Plan:
+        """The plan that puts most on the GPUs, and leaves room there for `companions`."""
+        file, machine, options = self._file, self._machine, self._options
+        shares, layers, mode = self._shares, self._layers, self._mode
+        if not shares:
+            return self._on_cpu()
+        demand = self._builder.demand_on(list(shares))
+        choice, reasons = self._fitter(companions).choose(demand, layers=layers)
+        if companions and layers is None and not any(choice.layer_devices):
+            companions = {}  # They must not take the GPUs from the model altogether.
+            choice, reasons = self._fitter(companions).choose(demand, layers=layers)
+        plan, (buffers, fallbacks) = self._builder.plan(choice), self._measured(choice)
+        lacking = [f"{d.name} lacks the operation {op}, which falls back" for d, op in fallbacks]
+        if mode == "tensor" and (causes := [*lacking, *plan.notes.warnings]):
+            raise UnsupportedError(f"--split-mode tensor is not supported here. {causes[0]}")
+        messages = [*plan.notes.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
+        if mode != options.split_mode != "none" and options.split_mode != "layer":
+            messages.append(f"--split-mode {options.split_mode} has no effect with one device.")
+        messages += ineffective_options(plan, file, machine, options)
+        reasons = [*_explain(layers, len(choice.layer_devices), shares, machine, options), *reasons]
+        return dataclasses.replace(
+            plan,
+            compute_buffers=buffers,
+            companions={name: one(choice.cells, plan.parallel) for name, one in companions.items()},
+            notes=Notes(reasons, messages, list(remedies(plan, options))),
+        )
+
+    def usage_as_asked(self, cells: int, slots: int) -> Mapping[Device, MemoryUsage]:
+        """The memory use with no layer given up, and a KV cache of about `cells` unless told."""
+        demand = self._builder.demand_on(list(self._shares), slots)
+        cells = max(demand.least_cells, min(cells, demand.cells))
+        choice = self._fitter({}).as_asked(cells, slots, layers=self._layers)
+        buffers = self._measured(choice).compute_buffers
+        return dataclasses.replace(self._builder.plan(choice), compute_buffers=buffers).usage()
+
+    def _on_cpu(self) -> Plan:
+        builder, machine, options = self._builder, self._machine, self._options
         plan = builder.plan(OffloadChoice((None,) * len(builder.parts.layers), 0, 0))
         unwanted = options.n_gpu_layers == 0 or options.device
         reasons = ["No GPU was asked for." if unwanted else "No installed backend has a GPU."]
         if machine.accelerator and not plan.weights.offloaded:
             reasons.append(f"{machine.accelerator.name} takes batches only with --op-offload on.")
-        messages = list(ineffective_options(plan, file, machine, options))
+        messages = list(ineffective_options(plan, self._file, machine, options))
         return dataclasses.replace(plan, notes=Notes([*reasons, *plan.notes.reasons], messages))
 
-    layers = options.n_gpu_layers if isinstance(options.n_gpu_layers, int) else None
-    if options.n_gpu_layers == "all" or (layers is None and mode == "tensor"):
-        layers = len(builder.parts.layers)
-    if mode == "row":
-        shares = {_row_split_main_gpu(fractions, machine, options): 1}
-    elif mode == "tensor":
-        _check_tensor_options(options, whole=(layers or 0) >= len(builder.parts.layers))
-        paths, result = builder.parts.paths, builder.signature.result
-        cuts = cut_tensors(definition.model, file, paths, list(fractions.values()), result=result)
-        shares = {make_tensor_parallel_group(tuple(fractions), cuts): 1}
+    def _fitter(self, companions: Companions) -> Fitter:
+        builder = self._builder
 
-    @functools.cache
-    def measured(choice: OffloadChoice) -> Measurement:
-        plan = builder.plan(choice)
-        return measure(plan) if plan.uses_gpus else Measurement({})
+        @functools.cache
+        def buffers(choice: OffloadChoice) -> Mapping[Device, int]:
+            own = self._measured(choice).compute_buffers
+            sizes = Counter({m: size for device, size in own.items() for m in members(device)})
+            for companion in companions.values():
+                usage = companion(choice.cells, builder.plan(choice).parallel)
+                sizes.update({device: used.total for device, used in usage.items()})
+            return sizes
 
-    fitter = Fitter(
-        builder.sizes(),
-        machine.gpus,
-        shares,
-        options,
-        stored=lambda c: {d: used.total for d, used in builder.plan(c).usage().items()},
-        buffers=lambda c: {
-            m: n for d, n in measured(c).compute_buffers.items() for m in members(d)
-        },
-    )
-    wanted, least = builder.cells_on(list(shares))
-    choice, reasons = fitter.choose(wanted=wanted, least=least, layers=layers)
-    plan, (buffers, fallbacks) = builder.plan(choice), measured(choice)
-    lacking = [f"{d.name} lacks the operation {name}, which falls back" for d, name in fallbacks]
-    if mode == "tensor" and (causes := [*lacking, *plan.notes.warnings]):
-        raise UnsupportedError(f"--split-mode tensor is not supported here. {causes[0]}")
-    messages = [*plan.notes.warnings, *(f"{one} to the CPU and is slower." for one in lacking)]
-    if mode != options.split_mode != "none" and options.split_mode != "layer":
-        messages.append(f"--split-mode {options.split_mode} has no effect with one device.")
-    messages += ineffective_options(plan, file, machine, options)
-    reasons = [*_explain(layers, len(choice.layer_devices), shares, machine, options), *reasons]
-    notes = Notes(reasons, messages, list(remedies(plan, options)))
-    return dataclasses.replace(plan, compute_buffers=buffers, notes=notes)
+        return Fitter(
+            builder.sizes(),
+            self._machine.gpus,
+            self._shares,
+            self._options,
+            stored=lambda c: {d: used.total for d, used in builder.plan(c).usage().items()},
+            buffers=buffers,
+        )
+
+    def _measured(self, choice: OffloadChoice) -> Measurement:
+        if choice not in self._measurements:
+            plan = self._builder.plan(choice)
+            self._measurements[choice] = self._measure(plan) if plan.uses_gpus else Measurement({})
+        return self._measurements[choice]
 
 
 def check_fit(plan: Plan, machine: Machine) -> None:

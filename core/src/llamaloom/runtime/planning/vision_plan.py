@@ -1,9 +1,7 @@
 """Plans a vision encoder (an mmproj file), as a model that has no KV cache."""
 
-import warnings
-
 from ...config.engine import EngineOptions
-from ...errors import InputError, LlamaloomWarning, ModelFileError
+from ...errors import InputError, ModelFileError
 from ...modelfile import ModelFile
 from ...plugins import Plugins
 from ..definition import ModelDefinition
@@ -13,7 +11,7 @@ from .auto_fit import OffloadChoice
 from .devices import Machine
 from .partition import divide
 from .placement import Placer
-from .plan import KVCachePlan, ModelTraits, Plan, Threads
+from .plan import KVCachePlan, ModelTraits, Notes, Plan, Threads
 from .scheduler import PlannedModel
 
 _MAX_TOKENS = 1 << 16
@@ -43,8 +41,6 @@ def plan_encoder(
     options = options.model_copy(update=_LANGUAGE_MODEL_ONLY)
     placer = Placer(file, parts, machine, options, row_shares={})
     weights, refusals = placer.place(OffloadChoice((gpu,) * len(parts.layers), 0, 0), None, {})
-    for message in dict.fromkeys(refusals):
-        warnings.warn(message, LlamaloomWarning, stacklevel=2)
     plan = Plan(
         model=ModelTraits(encoder.projector_type, encoder.config, causal=False),
         signature=ModelSignature(
@@ -56,5 +52,6 @@ def plan_encoder(
         threads=Threads(placer.threads.prefill, placer.threads.prefill, None),
         context=encoder.most_tokens,
         batch=encoder.most_tokens,
+        notes=Notes(warnings=list(dict.fromkeys(refusals))),
     )
     return PlannedModel(ModelDefinition(encoder), machine, plan)

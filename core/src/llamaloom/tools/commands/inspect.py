@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ...config.engine import EngineOptions
 from ...config.options import LoadOptions
 from ...config.validation import PathName, checked, validate
 from ...convert.gguf.writer import TensorSummary
+from ...engine.planning import plan_model
 from ...errors import LlamaloomError
 from ...hub import find_model
 from ...modelfile import ModelFile
@@ -19,7 +21,7 @@ from ...modelfile.damage import find_damage
 from ...plugins import installed_plugins
 from ...runtime.planning.memory_estimate import measure
 from ...runtime.planning.plan import Plan
-from ...runtime.planning.scheduler import PlannedModel, make_plan
+from ...runtime.planning.scheduler import PlannedModel
 
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -60,7 +62,7 @@ def inspect(
     model: PathName, *, check_tensors: bool = False, progress: bool = False, **options: Any
 ) -> Description:
     """Describe a model without loading it. The memory is for these `options` of loading."""
-    settings = validate(LoadOptions, options)
+    settings = validate(EngineOptions, options)
     path = find_model(model, plugins=settings.plugins, progress=progress)
     with ModelFile(path, overrides=settings.kv_overrides) as file:
         memory = reason = None
@@ -88,7 +90,8 @@ def inspect(
 
 def measured_plan(file: ModelFile, options: LoadOptions) -> PlannedModel:
     """A plan with its compute buffers measured. It may not fit, and its machine is closed."""
-    planned = make_plan(file, installed_plugins().pinned(options.plugins), options, must_fit=False)
+    plugins = installed_plugins().pinned(options.plugins)
+    planned = plan_model(file, plugins, options, must_fit=False)
     with contextlib.closing(planned.machine):
         sizes = planned.plan.compute_buffers or measure(*planned).compute_buffers
     return planned._replace(plan=dataclasses.replace(planned.plan, compute_buffers=sizes))
