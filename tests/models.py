@@ -16,6 +16,7 @@ PATHS = {
     "own products": {"flash_attn": False},
     "own attention": {"repack": False},
     "ggml flash": {"kernels": False, "flash_attn": True},
+    "ggml masked": {"kernels": False, "flash_attn": True, "kv_rows": False},
     "ggml plain": {"kernels": False, "flash_attn": False},
 }
 """The options that select each way to run a model."""

@@ -11,6 +11,9 @@ def attention(layer, q, k, v, sinks=None):
         scores = layer.soft_cap * np.tanh(scores / layer.soft_cap)
     behind = np.arange(len(q))[:, None] - np.arange(len(q))
     hidden = (layer.causal & (behind < 0)) | (np.abs(behind) >= (layer.window or len(q)))
+    if layer.alibi:  # For a number of heads that is a power of two.
+        slopes = 2.0 ** (-layer.alibi * np.arange(1, layer.heads + 1) / layer.heads)
+        scores -= slopes[:, None, None] * np.abs(behind)
     scores[:, hidden] = -np.inf
     peaks = scores.max(-1, keepdims=True)
     weights = np.exp(scores - peaks)
@@ -20,9 +23,9 @@ def attention(layer, q, k, v, sinks=None):
     return (weights / totals @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(q), -1)
 
 
-def hadamard(x):
+def hadamard(x, run=None):
     """Of each head. In F32 and by butterflies, so that a rounding to 4 bits falls alike."""
-    run = x.shape[-1] & -x.shape[-1]
+    run = run or x.shape[-1] & -x.shape[-1]
     runs = x.reshape(-1, *[2] * (run.bit_length() - 1))
     for axis in range(runs.ndim - 1, 0, -1):
         a, b = np.split(runs, 2, axis)

@@ -69,14 +69,14 @@ def test_a_state_loads_under_other_kernels_and_types(any_file, saving, loading):
 
 
 @pytest.mark.parametrize("memory", ["F16", "Q8_0", "Q4_0"])
-def test_version_1_is_as_the_docs_describe_it(tiny_file, memory):
+def test_the_format_is_as_the_docs_describe_it(tiny_file, memory):
     """Read with the gguf package. The first layer's values are a projection of the embeddings."""
     with Engine(tiny_file, cache_type_v=memory.lower()) as engine:
         data = bytes(engine.save_state(TOKENS))
         values = engine.intermediates(TOKENS[:-1], "blk.0.attn_v")["blk.0.attn_v"]
     magic, version, size = struct.unpack_from("<8sII", data)
     header = json.loads(data[16 : 16 + size])
-    assert (magic, version, data[-32:]) == (b"LLOOMSTA", 1, hashlib.sha256(data[:-32]).digest())
+    assert (magic, version, data[-32:]) == (b"LLOOMSTA", 2, hashlib.sha256(data[:-32]).digest())
     assert (header["tokens"], header["length"], header["value_type"]) == (TOKENS, 44, memory)
     assert len(data) == 16 + size + sum(header["sizes"]) + 32
     stored = np.frombuffer(data, np.uint8, header["sizes"][1], 16 + size + header["sizes"][0])

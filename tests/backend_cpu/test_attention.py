@@ -22,9 +22,8 @@ class Layer:
         self.g, self.kernels, self.layer = g, CpuAttention(library), layer
         self.types = [TYPES_BY_NAME[name] for name in types]
         assert self.kernels.supports(layer, *self.types)
-        size = sum(
-            kind.nbytes((PAGES * 16, layer.kv_heads, layer.head_size)) for kind in self.types
-        )
+        kinds = self.types[:1] if layer.latent else self.types
+        size = sum(kind.nbytes((PAGES * 16, layer.kv_heads, layer.head_size)) for kind in kinds)
         self.pool = Node.of(np.zeros(size, np.uint8))
         self.table = PageTable(PAGES)
         self.sinks = None if sinks is None else Node.of(sinks)
@@ -42,7 +41,8 @@ class Layer:
             longest=max(positions) + 1,
         )
         q, k = (Heads(node=Node.of(x), **rope) for x in (q, k))
-        stored = self.kernels.remember(self.g, self.layer, pages, k, Node.of(v))
+        v = None if self.layer.latent else Node.of(v)
+        stored = self.kernels.remember(self.g, self.layer, pages, k, v)
         return self.kernels.attend(self.g, self.layer, pages, q, self.sinks, stored).values
 
 
@@ -52,9 +52,9 @@ def inputs(layer, tokens, seed=0):
     return [1.5 * random.standard_normal((tokens, n, layer.head_size), np.float32) for n in counts]
 
 
-def stored(x, name):
+def stored(x, name, run=None):
     kind = gguf.GGMLQuantizationType[name]
-    turn = np.asarray if name == "F16" else hadamard
+    turn = np.asarray if name == "F16" else lambda x: hadamard(x, run)
     rounded = gguf.dequantize(gguf.quantize(turn(x), kind), kind).astype(np.float16)
     return turn(rounded.astype(np.float32))
 
@@ -102,6 +102,26 @@ def test_quantized_memory_rounds_as_ggml_does(g, library, types, size):
     q, k, v = inputs(layer, 70)
     ours = Layer(g, library, layer, types).step([0] * 70, q, k, v)
     assert_close(ours, attention(layer, q, stored(k, types[0]), stored(v, types[1])))
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize(("size", "values", "run"), [(576, 512, 64), (128, 96, 32)])
+def test_latent_values_are_the_start_of_the_keys(g, library, kind, size, values, run):
+    layer = nn.Attention(14, 2, size, value_size=values, latent=True)
+    q, k, _ = inputs(layer, 150)
+    ours = Layer(g, library, layer, (kind, "F16")).step([0] * 150, q, k, None)
+    k = stored(k, kind, run)
+    assert_close(ours, attention(layer, q, k, k[..., :values]))
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("where", [0, 63])
+def test_a_latent_nan_reaches_exactly_the_tokens_that_see_it(g, library, kind, where):
+    layer = nn.Attention(1, 1, 64, value_size=32, window=5, latent=True)
+    q, k, _ = inputs(layer, 30)
+    k[19, 0, where] = np.nan
+    ours = Layer(g, library, layer, [kind] * 2).step([0] * 30, q, k, None)
+    assert np.flatnonzero(np.isnan(ours).any(1)).tolist() == [19, 20, 21, 22, 23]
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -5,6 +5,10 @@ import pytest
 
 from llamaloom.config.options import LoadOptions
 from llamaloom.errors import DownloadError, InputError
+from llamaloom.ggml.arena import operation_name
+from llamaloom.ggml.library import lib
+from llamaloom.ggml.probes import FlashShape
+from llamaloom.ggml.types import F16
 from llamaloom.hub import fetch_model
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.planning.devices import open_machine
@@ -22,8 +26,10 @@ class Target:
     names: list[str]
     has_memory: bool
     description: str = ""
+    row_lists: bool = False
+    """Whether the devices have flash attention with row lists."""
 
-    def check_ran(self, runner, *, layers=None, prompt=True):
+    def check_ran(self, runner, *, layers=None, prompt=True, lists=True):
         """That the devices multiplied and attended for the last `layers` blocks, and no others."""
         blocks = len(runner.plan.weights.layer_devices) - 1
         layers = blocks if layers is None else layers
@@ -35,8 +41,23 @@ class Target:
             if self.has_memory:
                 assert own["SET_ROWS"] == 2 * layers
                 assert own["FLASH_ATTN_EXT"] + own["SOFT_MAX"] >= layers
+                if not single:
+                    wanted = layers if self.row_lists and lists else 0
+                    assert row_list_nodes(runner, self.names) == wanted
                 left = counts["CPU"].keys() - {"VIEW", "RESHAPE", "GET_ROWS"}
                 assert bool(left) == (layers < blocks), left
+
+
+def row_list_nodes(runner, names, *, single=False):
+    """The attention nodes with row lists that these devices ran, in the last such graph."""
+    workspace = runner._single if single else runner._batched
+    graph = runner._graphs.held[workspace].work.graph
+    backends = [b for d, b in workspace._backends.items() if set(d.name.split("+")) <= set(names)]
+    return sum(
+        lib.ggml_backend_sched_get_tensor_backend(workspace.scheduler, node) in backends
+        for node in lib.ggml_graph_nodes(graph)[0 : lib.ggml_graph_n_nodes(graph)]
+        if operation_name(node) == "FLASH_ATTN_EXT" and node.src[5]
+    )
 
 
 @pytest.fixture(scope="session")
@@ -50,13 +71,15 @@ def target(request):
         if not request.config.getoption("--if-present"):
             raise
         pytest.skip(str(error))
+    shape = FlashShape(4, 2, 64, 64, F16.id, F16.id, row_lists=True)
+    row_lists = all(machine.flashes(gpu, shape) for gpu in machine.gpus)
     machine.close()
+    assert row_lists or named, "the suite's own workers run ggml's CPU backend, which has row lists"
     if not machine.gpus:
         return Target(options | {"op_offload": True}, [machine.accelerator.name], False)
     options |= {"n_gpu_layers": "all", "tensor_split": [1] * len(machine.gpus), "op_offload": False}
-    return Target(
-        options, [gpu.name for gpu in machine.gpus], True, next(iter(machine.gpus)).description
-    )
+    names, description = [gpu.name for gpu in machine.gpus], next(iter(machine.gpus)).description
+    return Target(options, names, True, description, row_lists)
 
 
 @pytest.fixture(autouse=True)

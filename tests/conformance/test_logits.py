@@ -30,7 +30,8 @@ def compare(file, target, *, layers=None, **options):
         expected = prompt_then_steps(cpu)
     with loaded(file, **target.options | options, **SIZES) as model:
         assert relative_error(prompt_then_steps(model), expected) < LIMIT
-        target.check_ran(model.runner, layers=layers)
+        lists = options.get("flash_attn", True) and options.get("kv_rows", True)
+        target.check_ran(model.runner, layers=layers, lists=lists)
 
 
 def shared(options):
@@ -51,6 +52,10 @@ def test_some_layers_beside_ggmls_kernels(small_file, gpus):
 
 def test_attention_without_flash(small_file, target):
     compare(small_file, target, flash_attn=False)
+
+
+def test_flash_attention_without_row_lists(small_file, target):
+    compare(small_file, target, kv_rows=False)
 
 
 def test_experts(experts_file, target):

@@ -15,6 +15,7 @@ from tests.nan import check_nan_is_contained, poisoned
 
 VARIANTS = {
     "flash": {},
+    "masked": {"kv_rows": False},
     "plain": {"flash_attn": False},
     "some layers": {"n_gpu_layers": 3},
     "tensor": {"split_mode": "tensor"},
@@ -67,7 +68,8 @@ def test_a_full_prefix_cache_stays_right_and_out_of_attentions_way(small_file, o
         for prompt, wanted in zip(prompts, expected, strict=True):
             assert relative_error(first_logits(engine, prompt), wanted) < LIMIT
     assert shapes[-1].tokens == 3
-    assert {shape.extents[-1] for shape in shapes} == {256}
+    extents = [shape.extents[-1] for shape in shapes]
+    assert {one.groups[0].length if one.groups else one.cells for one in extents} == {256}
 
 
 def test_generation_keeps_one_graph(small_file, gpus):

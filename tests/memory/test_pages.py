@@ -5,6 +5,7 @@ import pytest
 
 from llamaloom.errors import ContextOverflowError
 from llamaloom.memory import PAGE_SIZE, Batch, PageTable, PreparedBatch
+from llamaloom.runtime.attention.masks import MaskRule, mask_by_page
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -27,7 +28,9 @@ def test_each_token_sees_its_own_past_and_no_page_leaks(seed):
         else:
             step, lengths = PreparedBatch(batch, table), grown
             pool |= dict(zip(step.cells(), zip(owners, positions, strict=True), strict=True))
-            for row, visible in enumerate(step.visibility(step.reach(), causal=True, window=0)):
+            for row, visible in enumerate(
+                mask_by_page(step, MaskRule(), step.members, step.reach()) == 0
+            ):
                 seen = sorted(pool[slot] for slot in np.flatnonzero(visible))
                 assert seen == [(owners[row], p) for p in range(positions[row] + 1)]
         assert table.num_free_pages == 12 - sum(-(-n // PAGE_SIZE) for n in lengths.values())

@@ -34,16 +34,42 @@ _SHAPES = {
 }
 
 
-def write_model(path):
-    writer = gguf.GGUFWriter(path, "llama")
-    for key, value in _KEYS.items():
-        writer.add_uint32(f"llama.{key}", value)
+def write_latent_model(path, rank):
+    """A DeepSeek whose keys have `rank` values, and 32 that rotate."""
+    keys = {
+        "attention.key_length": rank + 32,
+        "attention.value_length": rank,
+        "attention.key_length_mla": 48,
+        "attention.value_length_mla": 32,
+        "attention.kv_lora_rank": rank,
+        "rope.dimension_count": 32,
+        "leading_dense_block_count": 1,
+        "expert_count": 2,
+        "expert_used_count": 1,
+        "expert_feed_forward_length": _HIDDEN,
+        "expert_shared_count": 0,
+    }
+    shapes = {name: shape for name, shape in _SHAPES.items() if name[-2:] not in ("_k", "_v")} | {
+        "output": (_TOKENS, _WIDTH),
+        "blk.0.attn_q": (2 * 48, _WIDTH),
+        "blk.0.attn_kv_a_mqa": (rank + 32, _WIDTH),
+        "blk.0.attn_kv_a_norm": (rank,),
+        "blk.0.attn_k_b": (2, rank, 16),
+        "blk.0.attn_v_b": (2, 32, rank),
+    }
+    write_model(path, "deepseek2", _KEYS | keys, shapes)
+
+
+def write_model(path, architecture="llama", keys=_KEYS, shapes=_SHAPES):
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in keys.items():
+        writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
     writer.add_token_types([2, 3, 3] + [6] * 256)
     writer.add_token_scores([0.0] * _TOKENS)
-    for name, shape in _SHAPES.items():
+    for name, shape in shapes.items():
         places = np.arange(np.prod(shape), dtype=np.int64) + zlib.crc32(name.encode()) % 9973
         values = (places**3 % 8191 - 4095) / 8192 + (len(shape) == 1)
         writer.add_tensor(f"{name}.weight", values.astype(np.float32).reshape(shape))

@@ -82,6 +82,7 @@ class Attention(nn.Module):
             value_size=c.value_size,
             causal=c.causal,
             scale=gain**2 / math.sqrt(size),
+            latent=bool(c.full_head_size),
         )
         self.attn_output = nn.Linear(c.heads * value, c.width)
 
@@ -104,7 +105,7 @@ class Attention(nn.Module):
             return self.attn_output(self.attention(nn.join(q, q_turned), k, v))
         # The queries are taken to the latent vector's space, so that only it is remembered.
         q, latent = nn.join(self.attn_k_b(q), q_turned), latent.split_heads(c.rank)
-        mixed = self.attention(q, nn.join(latent, k_turned), latent)
+        mixed = self.attention(q, nn.join(latent, k_turned))
         return self.attn_output(self.attn_v_b(mixed.split_heads(c.rank)).join_heads())
 
 

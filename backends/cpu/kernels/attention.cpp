@@ -61,7 +61,7 @@ void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks,
         factor = factors[0] / (whole.total * factors[0] + factors[1]);
     }
     for (int d = 0; d < a.value_size; d++) mixed[d] *= factor;
-    spread(mixed, a.value_type, a.value_size);
+    spread(a, mixed, a.value_type, a.value_size);
 }
 
 template <int SIZE = FLOAT_TILE, class Tile>
@@ -167,7 +167,7 @@ public:
             outputs[r] = token * a.heads + kv_head * group + (rows.first + r) % group;
             const float* query = source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
             rotate(a, source<float>(node, ROTATIONS), token, query, mixed);  // Not in use yet.
-            spread(mixed, a.key_type, a.head_size);
+            spread(a, mixed, a.key_type, a.head_size);
             for (int d = 0; d < a.head_size; d++) queries[d * count + r] = mixed[d];
             seen[r] = visible(a, pool.token(token));
             span = {std::min(span.first, seen[r].first), std::max(span.end, seen[r].end)};
@@ -188,7 +188,8 @@ public:
             const uint8_t* later[N];
             for (int n = 0; n < N; n++) {
                 keys[n] = tile(pool.keys(sequence, page + n, kv_head), a.key_type, true, n);
-                later[n] = pool.values(sequence, page + n, kv_head);
+                later[n] = a.latent ? next_keys(page + n, RUNS)
+                                    : pool.values(sequence, page + n, kv_head);
             }
             each_tile(0, count, [&](int r, auto rows) INLINED {
                 float* to = scores[r] + page * PAGE - start;
@@ -204,9 +205,8 @@ public:
         size = a.value_size;
         std::fill_n(mixed, count * size, 0.0f);
         for (int page = pages.first; page < pages.end; page++) {
-            const Half* values = tile(pool.values(sequence, page, kv_head), a.value_type, false);
-            int next = std::min(page + SEGMENT / PAGE, (span.end - 1) / PAGE);
-            const uint8_t* later = pool.keys(sequence, next, kv_head);
+            const Half* values = values_of(page);
+            const uint8_t* later = next_keys(page, SEGMENT / PAGE);
             each_tile(0, count, [&](int r, auto rows) INLINED {
                 constexpr int R = rows;
                 const float* weights = scores[r] + page * PAGE - start;
@@ -223,6 +223,17 @@ public:
     int outputs[MOST_ROWS];       // Each row's number in the result: token * heads + head.
 
 private:
+    const uint8_t* next_keys(int page, int ahead) const {
+        return pool.keys(sequence, std::min(page + ahead, (span.end - 1) / PAGE), kv_head);
+    }
+
+    const Half* values_of(int page) {
+        if (!a.latent) return tile(pool.values(sequence, page, kv_head), a.value_type, false);
+        const Half* keys = tile(pool.keys(sequence, page, kv_head), a.key_type, true);
+        values_of_keys(keys, a.value_size, expanded[1]);
+        return expanded[1];
+    }
+
     const Half* tile(const uint8_t* stored, int type, bool transposed, int run = 0) {
         if (type == GGML_TYPE_F16) return reinterpret_cast<const Half*>(stored);
         int size = transposed ? a.head_size : a.value_size;
@@ -236,7 +247,7 @@ private:
     Token sequence;
     Range seen[MOST_ROWS];
     alignas(LINE) float queries[MOST_VALUES], mixed[MOST_VALUES], scores[MOST_ROWS][SEGMENT];
-    alignas(LINE) Half expanded[RUNS][PAGE * LARGEST_HEAD];
+    alignas(LINE) Half expanded[2][PAGE * LARGEST_HEAD];  // For RUNS pages, or keys and values.
 };
 
 // | Softmax | values | for each segment of each row.

@@ -88,9 +88,29 @@ void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, 
     expand<GGML_TYPE_Q4_0>(tile, head_size, transposed, to);
 }
 
-void spread(float* head, int type, int size) {
+void values_of_keys(const Half* keys, int size, Half* to) {
+    using Row = Half __attribute__((vector_size(16)));
+    for (int d = 0; d < size; d += 8) {
+        UNROLL for (int slot = 0; slot < PAGE; slot += 8) {
+            Row rows[8], next[8];
+            UNROLL for (int i = 0; i < 8; i++) rows[i] = load<Row>(keys + (d + i) * PAGE + slot);
+            // Three rounds of interleaving transpose 8 by 8.
+            UNROLL for (int round = 0; round < 3; round++) {
+                UNROLL for (int i = 0; i < 4; i++) {
+                    Row a = rows[i], b = rows[i + 4];
+                    next[2 * i] = Row{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+                    next[2 * i + 1] = Row{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+                }
+                UNROLL for (int i = 0; i < 8; i++) rows[i] = next[i];
+            }
+            UNROLL for (int i = 0; i < 8; i++) store(to + (slot + i) * size + d, rows[i]);
+        }
+    }
+}
+
+void spread(const Attention& a, float* head, int type, int size) {
     if (type == GGML_TYPE_F16) return;
-    int run = size & -size;
+    int sizes = a.latent ? a.head_size | a.value_size : size, run = sizes & -sizes;
     float factor = 1 / __builtin_sqrtf(float(run)), next[LARGEST_HEAD];
     for (float* values = head; values < head + size; values += run) {
         // Each round has the same pattern, which the compiler turns into shuffles.
@@ -137,15 +157,21 @@ NODE(loom_remember) {
         const float* key = source<float>(node, KEYS) + index * a.head_size;
         alignas(LINE) float copy[LARGEST_HEAD];
         rotate(a, source<float>(node, ROTATIONS), row, key, copy);
-        spread(copy, a.key_type, a.head_size);
+        spread(a, copy, a.key_type, a.head_size);
         bool spoiled = has_nan(copy, a.head_size);
-        write_head(copy, a.key_type, a.head_size, true, slot, pool.keys(token, page, head));
-        std::copy_n(source<float>(node, VALUES) + index * a.value_size, a.value_size, copy);
-        spread(copy, a.value_type, a.value_size);
-        spoiled |= has_nan(copy, a.value_size);
-        write_head(copy, a.value_type, a.value_size, false, slot, pool.values(token, page, head));
-        // In the key's first value or scale, a NaN reaches exactly the rows that see this token.
-        if (spoiled) store(pool.keys(token, page, head) + slot * sizeof(Half), HALF_NAN);
+        uint8_t* keys = pool.keys(token, page, head);
+        write_head(copy, a.key_type, a.head_size, true, slot, keys);
+        if (!a.latent) {
+            std::copy_n(source<float>(node, VALUES) + index * a.value_size, a.value_size, copy);
+            spread(a, copy, a.value_type, a.value_size);
+            spoiled |= has_nan(copy, a.value_size);
+            uint8_t* values = pool.values(token, page, head);
+            write_head(copy, a.value_type, a.value_size, false, slot, values);
+        }
+        // In the key's last value or scale, which is no part of a latent layer's values, a NaN
+        // reaches exactly the rows that see this token.
+        int last = (a.key_type == GGML_TYPE_F16 ? a.head_size : a.head_size / 32) - 1;
+        if (spoiled) store(keys + (last * PAGE + slot) * sizeof(Half), HALF_NAN);
     });
 }
 

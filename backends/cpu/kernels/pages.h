@@ -13,6 +13,8 @@
 //
 //   Q8_0:  | scales | a byte for each value |
 //   Q4_0:  | scales | 16 bytes for each 32 values: the first 16 in the low nibbles |
+//
+// A latent layer has no tiles of values. They are the first dimensions of its keys.
 #pragma once
 
 #include "node.h"
@@ -31,6 +33,7 @@ struct Attention {
     float scale, soft_cap;
     int32_t causal, window;
     int32_t segments;  // If not 0, threads share each row's segments, and this many have room.
+    int32_t latent;    // If so, value_type is key_type, and value_size is less than head_size.
 };
 
 // The table is a Token for each token, then each sequence's pages.
@@ -49,7 +52,7 @@ struct Pool {
           table(table),
           kv_heads(a.kv_heads),
           key_bytes(tile_bytes(a.key_type, a.head_size)),
-          value_bytes(tile_bytes(a.value_type, a.value_size)) {}
+          value_bytes(a.latent ? 0 : tile_bytes(a.value_type, a.value_size)) {}
 
     Token token(int row) const { return reinterpret_cast<const Token*>(table)[row]; }
 
@@ -72,10 +75,13 @@ void rotate(const Attention&, const float* rotations, int token, const float* he
 
 // If the type is quantized, applies the Walsh-Hadamard transform, in runs of the largest power of
 // two that divides `size`. That spreads an outlier, which would otherwise set its block's scale. It
-// keeps dot products, and undoes itself.
-void spread(float* head, int type, int size);
+// keeps dot products, and undoes itself. A latent layer's runs divide both of its sizes.
+void spread(const Attention&, float* head, int type, int size);
 
 // A quantized tile in the F16 layout.
 void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, Half* to);
+
+// The first `size` dimensions of a tile of F16 keys, as a tile of F16 values.
+void values_of_keys(const Half* keys, int size, Half* to);
 
 }  // namespace loom

@@ -34,10 +34,13 @@ class _Attention(ctypes.Structure):
         ("causal", c_int32),
         ("window", c_int32),
         ("segments", c_int32),
+        ("latent", c_int32),
     )
 
 
 class CpuAttention(kernels.PagedAttention):
+    latent = True
+
     def __init__(self, library: Library) -> None:
         self.name = library.name
         self._library = library
@@ -48,6 +51,7 @@ class CpuAttention(kernels.PagedAttention):
         return (
             {key_type.name, value_type.name} <= _MEMORY_TYPES
             and layer.head_size % 16 == layer.value_size % 16 == 0
+            and not (layer.latent and layer.value_size == layer.head_size)
             and max(layer.head_size, layer.value_size) <= self._library.constant("largest_head")
         )
 
@@ -56,10 +60,10 @@ class CpuAttention(kernels.PagedAttention):
     ) -> tuple[Bytes, Bytes]:
         heads = pages.reshape(len(pages), layer.kv_heads, -1)
         keys, values = np.split(heads, [key_type.nbytes((PAGE, layer.head_size))], axis=2)
-        return (
-            tiles_to_rows(keys, key_type, transposed=True),
-            tiles_to_rows(values, value_type, transposed=False),
-        )
+        keys = tiles_to_rows(keys, key_type, transposed=True)
+        if layer.latent:
+            return keys, keys[:, :0]
+        return keys, tiles_to_rows(values, value_type, transposed=False)
 
     def from_rows(
         self,
@@ -70,6 +74,8 @@ class CpuAttention(kernels.PagedAttention):
         values: Bytes,
     ) -> Bytes:
         keys = rows_to_tiles(keys, key_type, layer.kv_heads, transposed=True)
+        if layer.latent:
+            return keys.reshape(len(keys), -1)
         values = rows_to_tiles(values, value_type, layer.kv_heads, transposed=False)
         return np.concatenate([keys, values], axis=2).reshape(len(keys), -1)
 
@@ -103,11 +109,12 @@ class CpuAttention(kernels.PagedAttention):
             head_size=layer.head_size,
             value_size=layer.value_size,
             key_type=pages.key_type.id,
-            value_type=pages.value_type.id,
+            value_type=(pages.key_type if layer.latent else pages.value_type).id,
             rotated=heads.rope.size if heads.rope else 0,
             interleaved=heads.rope.interleaved if heads.rope else False,
             scale=layer.scale,
             soft_cap=layer.soft_cap,
             causal=layer.causal,
             window=layer.window,
+            latent=layer.latent,
         )

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 
 from ..errors import InputError
+from ..ggml import probes
 from ..remote.protocol import DEFAULT_PORT, Address
 from ..remote.worker import RpcWorker
 from ..system import host
@@ -50,6 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
         device_server.command(devices, threads),
         limit=arguments.mem and arguments.mem << 20,
         free=lambda number: host.available_memory() if number in in_ram else None,
+        flashes=lambda n, shape: n < len(devices) and probes.flashes(devices[n], shape),
         report=say,
     )
     with contextlib.closing(worker), contextlib.suppress(KeyboardInterrupt):

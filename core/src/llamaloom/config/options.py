@@ -157,6 +157,9 @@ class LoadOptions(AdapterOptions, DeviceOptions):
         "use flash attention; auto takes whichever is faster",
         off="--no-flash-attn",
     )
+    kv_rows: bool = option(
+        True, "--kv-rows", "flash attention reads only a step's own KV cells, where a device can"
+    )
     attention: Literal["causal", "non-causal"] | None = option(
         None, "--attention", "the attention mask, in place of the model's"
     )

@@ -176,8 +176,17 @@ class Arena:
         soft_cap: float,
         sinks: Handle,
         alibi: float = 0,
+        lists: Handle = None,
     ) -> Handle:
-        result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, scale, alibi, soft_cap)
+        """With row `lists`, the mask's columns are the keys and values that they name."""
+        factors = scale, alibi, soft_cap
+        if lists:
+            result = lib.ggml_flash_attn_ext_rows(self.context, *qkv, mask, lists, *factors)
+        else:
+            result = lib.ggml_flash_attn_ext(self.context, *qkv, mask, *factors)
+        # A GPU's scratch memory for this node grows with these two sizes. ggml's RPC client keeps
+        # a worker's answer by the node's own shape and parameters, so they go in unused ones.
+        result.op_params[14], result.op_params[15] = qkv[1].ne[1], lists.ne[0] if lists else 0
         lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
         lib.ggml_flash_attn_ext_add_sinks(result, sinks or ffi.NULL)
         return result

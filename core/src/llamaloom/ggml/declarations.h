@@ -162,6 +162,7 @@ struct ggml_tensor * ggml_permute(struct ggml_context *, struct ggml_tensor *, i
 struct ggml_tensor * ggml_soft_max_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_rope_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int, int, int, float, float, float, float, float, float);
 struct ggml_tensor * ggml_flash_attn_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
+struct ggml_tensor * ggml_flash_attn_ext_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
 bool ggml_prec_set_acc(struct ggml_tensor *, enum ggml_prec);
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 void ggml_soft_max_add_sinks(struct ggml_tensor *, struct ggml_tensor *);

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .arena import Arena, Shape
 from .devices import Device
 from .library import Handle, lib
-from .types import F16, F32, I32, I64, TensorType
+from .types import F16, F32, I32, I64, TYPES, TensorType
 
 _TOKENS, _CELLS = 512, 256
 
@@ -65,22 +66,46 @@ def stores_rows(device: Device, kind: TensorType, shape: Shape) -> bool:
     return device.runs(pool) and device.runs(write)
 
 
-def flashes(
-    device: Device,
-    heads: int,
-    kv_heads: int,
-    sizes: tuple[int, int],
-    types: tuple[TensorType, TensorType],
-) -> bool:
+class FlashShape(NamedTuple):
+    """All that decides whether a device has flash attention for a layer, as integers."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    key_type: int
+    value_type: int
+    alibi: bool = False
+    row_lists: bool = False
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether ggml can describe such attention without a failed assertion."""
+        pairs = (self.key_type, self.head_size), (self.value_type, self.value_size)
+        return (
+            all(0 < size < 1 << 16 for size in self[:4])
+            and self.heads % self.kv_heads == 0
+            and all(kind in TYPES and size % TYPES[kind].block == 0 for kind, size in pairs)
+        )
+
+
+def flashes(device: Device, shape: FlashShape) -> bool:
     """Whether the device has flash attention for such heads."""
+    if not shape.is_valid:
+        return False
     arena = Arena(9)
-    q = arena.swap_outer(arena.tensor(F32, (1, heads, sizes[0])))
+    q = arena.swap_outer(arena.tensor(F32, (1, shape.heads, shape.head_size)))
     k, v = (
-        arena.swap_outer(arena.tensor(kind, (_CELLS, kv_heads, size)))
-        for kind, size in zip(types, sizes, strict=True)
+        arena.swap_outer(arena.tensor(TYPES[kind], (_CELLS, shape.kv_heads, size)))
+        for kind, size in ((shape.key_type, shape.head_size), (shape.value_type, shape.value_size))
     )
     mask = arena.tensor(F16, (1, _CELLS))
-    return device.runs(arena.flash_attention(q, k, v, mask=mask, scale=1, soft_cap=0, sinks=None))
+    lists = arena.tensor(I32, (1, _CELLS)) if shape.row_lists else None
+    return device.runs(
+        arena.flash_attention(
+            q, k, v, mask=mask, lists=lists, scale=1, soft_cap=0, sinks=None, alibi=shape.alibi
+        )
+    )
 
 
 def finds_top(device: Device, count: int, among: int) -> bool:

@@ -186,6 +186,12 @@ class PagedAttention(abc.ABC):
     """
 
     name: str
+    latent = False
+    """Whether it is asked about latent layers, whose values are the start of their keys.
+
+    Their pages hold only keys, and the transform's runs divide the value size too. `remember`
+    gets None for their values, which as rows have no bytes.
+    """
 
     @abc.abstractmethod
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:

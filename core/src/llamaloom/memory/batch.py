@@ -3,7 +3,7 @@
 import copy
 import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -163,36 +163,15 @@ class PreparedBatch:
         padded.frombytes(bytes(4 * (size - len(table))))
         return padded
 
-    def visibility(
-        self, cells: int, *, causal: bool, window: int, sees: str | None = None
-    ) -> NDArray[np.bool_]:
-        """(tokens, cells): whether the cell holds a token of its sequence that this token sees."""
-        visible = np.empty((len(self.tokens), cells), np.bool_)
-        visible_lengths = np.array(self.visible_lengths())
-        for rows, held, own in self._cell_positions(cells):
-            seen = held < visible_lengths[rows, None] if causal else held <= own[-1:]
-            if sees and self.sources:
-                source = held < self.sources[rows[0]]
-                seen = source if sees == "source" else seen & ~source
-            visible[rows] = seen & (np.abs(held - own) < window) if window else seen
-        return visible
-
     def ahead(self, cells: int) -> NDArray[np.int32]:
         """(tokens, cells): how far the cell's token is ahead of this one, if it is visible."""
         distances = np.empty((len(self.tokens), cells), np.int32)
-        for rows, held, own in self._cell_positions(cells):
-            distances[rows] = held - own
-        return distances
-
-    def _cell_positions(
-        self, cells: int
-    ) -> Iterator[tuple[list[int], NDArray[np.int32], NDArray[np.int32]]]:
-        """For each sequence: its rows, the position in each KV cell, and the rows' positions."""
         for _, rows, pages in self.members:
             by_page = np.full((cells // PAGE_SIZE, PAGE_SIZE), np.iinfo(np.int32).max, np.int32)
             # Of a page that is listed twice, the later place counts.
             by_page[pages] = np.arange(len(pages) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
-            yield rows, by_page.reshape(-1), np.asarray(self.positions)[rows, None]
+            distances[rows] = by_page.reshape(-1) - np.asarray(self.positions)[rows, None]
+        return distances
 
     def commit(self, table: PageTable) -> None:
         for member, state in zip(self.members, self.new_states, strict=False):

@@ -19,7 +19,7 @@ class PhysicalPageMap:
         self._logical: dict[int, int] = {}  # By physical page.
 
     def physical(self, pages: Iterable[int]) -> list[int]:
-        return [self._physical.get(page, page) for page in pages]
+        return [self._physical.get(page, page) for page in pages] if self._physical else list(pages)
 
     def logical(self, physical: Iterable[int]) -> set[int]:
         return {self._logical.get(page, page) for page in physical}

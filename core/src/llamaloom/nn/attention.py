@@ -45,6 +45,9 @@ class Attention(Module):
     is a sliding window: it sees those less than that far away. A `soft_cap` makes a score cap *
     tanh(score / cap). `alibi` is ALiBi's largest exponent, usually 8. In an encoder-decoder, `sees`
     says which text.
+
+    In `latent` attention (MLA), a head's value is the first `value_size` numbers of its key. The
+    layer is then given no values, and its KV cache holds only keys.
     """
 
     def __init__(
@@ -61,25 +64,34 @@ class Attention(Module):
         alibi: float = 0.0,
         bias: RelativeBias | None = None,
         sees: Literal["source", "target"] | None = None,
+        latent: bool = False,
     ) -> None:
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.value_size = value_size or head_size
         self.scale = scale or head_size**-0.5
         self.causal, self.window, self.soft_cap = causal, window, soft_cap
-        self.alibi, self.sees = alibi, sees
+        self.alibi, self.sees, self.latent = alibi, sees, latent
         self._bias = (bias,)  # Layers share it, and a tuple is no part of the tree of modules.
 
     @property
     def bias(self) -> RelativeBias | None:
         return self._bias[0]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Sinks | None = None) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor | None = None, *, sinks: Sinks | None = None
+    ) -> Tensor:
         """Attend from q, k and v of (tokens, heads, size), giving (tokens, heads * value_size)."""
         return self.attend(q, self.remember(k, v), sinks=sinks)
 
-    def remember(self, k: Tensor, v: Tensor) -> Tensor:
+    def remember(self, k: Tensor, v: Tensor | None = None) -> Tensor:
         """Add keys and values to the KV cache. Several layers may `attend` to the result."""
         shape = k.shape[0], self.kv_heads
+        if v is None:
+            require(self.latent, "attention that is not latent, and is given no values,", k)
+            fits = k.shape == (*shape, self.head_size) and self.value_size <= self.head_size
+            require(fits, f"a latent KV cache of {self.kv_heads} heads", k)
+            return write_cache(k, k, self)
+        require(not self.latent, "latent attention that is given values,", k, v)
         fits = (k.shape, v.shape) == ((*shape, self.head_size), (*shape, self.value_size))
         require(fits, f"a KV cache of {self.kv_heads} heads", k, v)
         return write_cache(k, v, self)

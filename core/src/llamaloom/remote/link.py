@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from ..errors import ComputeError
+from ..ggml.probes import FlashShape
 from . import protocol
 from .graphs import GRAPH_ID, RemoteGraphs
 from .protocol import Address, Connection
@@ -30,7 +31,9 @@ class Link(threading.Thread):
     def __init__(self, address: Address) -> None:
         super().__init__(name=f"llamaloom link to {address}", daemon=True)
         self.address = address
-        self._worker, self._greeting = _connect(address)
+        self._worker, greeting = _connect(address)
+        self._greeting = protocol.greeting(hashes=protocol.wants_hashes(greeting))
+        self._is_relay = protocol.is_relay(greeting)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._local = self._listener.getsockname()
         self.endpoint = f"127.0.0.1:{self._local[1]}#{next(_numbers)}"
@@ -39,6 +42,7 @@ class Link(threading.Thread):
         self._graphs: dict[int, RemoteGraphs] = {}  # By device.
         self._failure = ""
         self._talking = threading.Lock()  # Held while an answer is awaited.
+        self._relaying = threading.Lock()  # Held from the start of a request to its end.
         self._computing = self._closed = False
         self._unconfirmed = 0  # The bytes sent since the last answer.
         self.start()
@@ -61,6 +65,15 @@ class Link(threading.Thread):
                     self._failure = "it closed the connection"
         finally:
             self._talking.release()
+
+    def flashes(self, device: int, shape: FlashShape) -> bool | None:
+        """Whether a device has such flash attention, or None if the worker cannot be asked."""
+        if not self._is_relay:
+            return None
+        with self._relaying:
+            answer = self._ask(protocol.FLASHES, protocol.FLASH_QUESTION.pack(device, *shape))
+        self.check()
+        return answer == protocol.YES
 
     def hang_up(self) -> None:
         if self.is_alive():  # After a fork it is not, and the connection is the parent's.
@@ -92,12 +105,13 @@ class Link(threading.Thread):
                     self._client = Connection(peer)
                     self._graphs.clear()
                     while True:
-                        self._relay(self._client)
+                        request = self._client.next_request()
+                        with self._relaying:
+                            self._relay(self._client, *request)
                 if self._unconfirmed:
                     self._ask(protocol.DEVICE_COUNT, b"")
 
-    def _relay(self, client: Connection) -> None:
-        command, size = client.next_request()
+    def _relay(self, client: Connection, command: int, size: int) -> None:
         if command in (protocol.WRITE, protocol.WRITE_2D):
             tensor = client.receive(protocol.TENSOR_BYTES)
             # Reading no bytes waits for a GPU, as the write will.
@@ -163,7 +177,7 @@ class Link(threading.Thread):
 
 
 def _connect(address: Address) -> tuple[Connection, bytes]:
-    """The connection, and the greeting to pass on to ggml's client."""
+    """The connection, and the worker's greeting."""
     protocol.check_ggml()
     try:
         worker = Connection(socket.create_connection(address, _CONNECT_SECONDS))
@@ -187,4 +201,4 @@ def _connect(address: Address) -> tuple[Connection, bytes]:
             "`llamaloom rpc-worker` of this release, and see its log."
         ) from None
     worker.socket.settimeout(None)
-    return worker, protocol.greeting(hashes=protocol.wants_hashes(greeting))
+    return worker, greeting

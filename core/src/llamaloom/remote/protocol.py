@@ -19,10 +19,15 @@ COPY, COMPUTE, MEMORY, INITIALIZE, ALLOCATION_SIZE, HELLO, DEVICE_COUNT, RECOMPU
 MEMSET, WRITE_2D, READ_2D, COMM_INIT = range(17, 21)
 """COMM_INIT would have servers listen on every interface and connect to each other, past the
 relays. Both relays decline it, so the two commands that may follow it are unknown here."""
+FLASHES = 255
+"""The relays' own command: whether a device has flash attention for a `FlashShape`. ggml's client
+claims that it has every operation, and some backends would ignore row lists."""
+FLASH_QUESTION = struct.Struct("<9I")
+"""The device, and then the shape."""
 LARGE = {WRITE, WRITE_2D, COMPUTE}
 UNANSWERED = LARGE | {RECOMPUTE, FREE, CLEAR, INITIALIZE, MEMSET}
 ANSWER_SIZES = {
-    **dict.fromkeys((WRITE_BY_HASH, COPY, COMM_INIT), 1),
+    **dict.fromkeys((WRITE_BY_HASH, COPY, COMM_INIT, FLASHES), 1),
     DEVICE_COUNT: 4,
     **dict.fromkeys((ALIGNMENT, LARGEST, BASE, ALLOCATION_SIZE), 8),
     **dict.fromkeys((ALLOCATE, MEMORY), 16),
@@ -75,7 +80,7 @@ class Connection:
     def next_request(self) -> tuple[int, int]:
         """The next request's command, and the size of its body."""
         command, size = _HEADER.unpack(self.receive(_HEADER.size))
-        if command > COMM_INIT or (command not in LARGE and size > _MAX_SMALL_BYTES):
+        if COMM_INIT < command < FLASHES or (command not in LARGE and size > _MAX_SMALL_BYTES):
             raise OSError("it does not speak ggml's RPC protocol")
         return command, size
 
@@ -132,9 +137,16 @@ def answer_size(command: int, body: bytes) -> int:
     return len(greeting(hashes=False)) if command == HELLO else ANSWER_SIZES[command]
 
 
-def greeting(*, hashes: bool) -> bytes:
-    """The answer to HELLO. With `hashes`, the client tries WRITE_BY_HASH for large weights."""
-    return bytes([*VERSION, hashes]) + NO_CAPABILITIES
+def greeting(*, hashes: bool, relay: bool = False) -> bytes:
+    """The answer to HELLO. With `hashes`, the client tries WRITE_BY_HASH for large weights.
+
+    A worker's `relay` says so, because ggml's own server does not know FLASHES.
+    """
+    return bytes([*VERSION, hashes | relay << 7]) + NO_CAPABILITIES
+
+
+def is_relay(greeting: bytes) -> bool:
+    return bool(greeting[3] >> 7)
 
 
 def wants_hashes(greeting: bytes) -> bool:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..errors import ComputeError
+from ..ggml.probes import FlashShape
 from . import protocol
 from .protocol import Address, Connection
 
@@ -61,6 +62,7 @@ class RpcWorker:
 
     `command` starts a server on the endpoint that is added to it. `limit` is the most bytes that
     all clients may have on each device. `free` gives a device's free bytes where ggml's are wrong.
+    `flashes` says whether a device has flash attention for a shape.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class RpcWorker:
         *,
         limit: int | None,
         free: Callable[[int], int | None],
+        flashes: Callable[[int, FlashShape], bool],
         report: Callable[[str], None],
     ) -> None:
         try:
@@ -82,6 +85,7 @@ class RpcWorker:
             ) from None
         self.address = Address(*self._listener.getsockname()[:2])
         self._command, self._limit, self._free, self._report = command, limit, free, report
+        self._flashes = flashes
         self._lock = threading.Lock()
         self._used: Counter[int] = Counter()  # Bytes, by device.
         self._places = threading.Semaphore(_MAX_CLIENTS)
@@ -119,7 +123,7 @@ class RpcWorker:
                 server = session.enter_context(contextlib.closing(process.connect()))
                 buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
                 session.callback(self._release, buffers)
-                client.answer(protocol.greeting(hashes=False))
+                client.answer(protocol.greeting(hashes=False, relay=True))
                 self._report(f"{origin} connected")
                 while True:
                     self._relay(client, server, buffers)
@@ -149,6 +153,10 @@ class RpcWorker:
             client.answer(self._room(int.from_bytes(body, "little"), free, total))
         elif command == protocol.COMM_INIT:
             client.answer(protocol.NO)
+        elif command == protocol.FLASHES:
+            device, *fields = protocol.FLASH_QUESTION.unpack(body)
+            runs = self._flashes(device, FlashShape(*fields))
+            client.answer(protocol.YES if runs else protocol.NO)
         else:
             client.answer(server.ask(command, body))
 

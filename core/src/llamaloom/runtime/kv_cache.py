@@ -25,7 +25,7 @@ from ..memory import (
     StatePool,
     Transfer,
 )
-from .attention.base import BLOCK, BLOCK_PAGES, Bytes, hadamard, whole_blocks
+from .attention.base import BLOCK, BLOCK_PAGES, Bytes, Stored, hadamard, stored, whole_blocks
 from .planning.plan import KVCachePlan
 
 _SCRUBBED_PAGES = 256  # At a time.
@@ -56,7 +56,15 @@ class KVSnapshot:
     """Each attention layer's keys and values, a row for each token. Then each F32 state.
 
     A sliding window layer omits the pages that lie wholly before the model's largest window.
+    A latent layer omits its values.
     """
+    latent_values: bool = False
+    """If so, a latent layer is stored as any other is, with its values."""
+
+    def stored(self, layer: nn.Attention) -> list[Stored]:
+        """What its parts hold of a layer."""
+        latent = layer.latent and not self.latent_values
+        return stored(layer, self.key_type, self.value_type, latent=latent)
 
 
 @dataclass(frozen=True)
@@ -162,21 +170,13 @@ class KVCache:
         self._synchronize()
         parts = iter(snapshot.parts)
 
-        def rows(layer: nn.Attention, size: int, stored: TensorType, wanted: TensorType) -> Bytes:
-            data = next(parts).reshape(self._rows(layer, snapshot.length), -1)[: prefix.length]
-            if stored is not wanted:
-                values = dequantize(data, stored)
-                if stored.block != wanted.block:
-                    matrix = hadamard(size)
-                    values = values.reshape(-1, len(matrix)) @ matrix
-                data = quantize(values.reshape(len(data), -1), wanted)
-            return np.pad(data, ((0, -len(data) % PAGE_SIZE), (0, 0)))
-
         for layer, attention in self._plan.attentions.items():
-            keys = rows(layer, layer.head_size, snapshot.key_type, attention.key_type)
-            values = rows(layer, layer.value_size, snapshot.value_type, attention.value_type)
+            count, held = self._rows(layer, snapshot.length), snapshot.stored(layer)
+            given = [next(parts).reshape(count, -1)[: prefix.length] for _ in held]
+            # A latent layer has no use for the values that a snapshot may have.
+            rows = list(map(_converted, given, held, attention.stored(layer)))
             with self._pages(layer, prefix, writes=True) as (views, where):
-                for view, new in zip(views, attention.from_rows(layer, keys, values), strict=True):
+                for view, new in zip(views, attention.from_rows(layer, rows), strict=True):
                     view[where] = new.reshape(-1, *view.shape[2:])
         rows_of_state = [prefix.state]
         if self._state_pool:
@@ -229,8 +229,8 @@ class KVCache:
         """Whether each page is free of NaN and infinity, given the pages of each view."""
         attention, finite = self._plan.attentions[layer], np.ones(len(pages[0]), np.bool_)
         both = attention.to_rows(layer, pages)
-        for rows, kind in zip(both, (attention.key_type, attention.value_type), strict=True):
-            finite &= np.isfinite(dequantize(rows, kind)).reshape(len(finite), -1).all(axis=1)
+        for rows, part in zip(both, attention.stored(layer), strict=True):
+            finite &= np.isfinite(dequantize(rows, part.type)).reshape(len(finite), -1).all(axis=1)
         return finite
 
     def _read_state(self, state: int) -> _SwappedState:
@@ -329,10 +329,18 @@ class KVCache:
 
     def _sizes(self, snapshot: KVSnapshot) -> Iterator[int]:
         for layer in self._plan.attentions:
-            for kind, size in (
-                (snapshot.key_type, layer.head_size),
-                (snapshot.value_type, layer.value_size),
-            ):
+            for kind, size, _ in snapshot.stored(layer):
                 whole = self._rows(layer, snapshot.length) * kind.nbytes((layer.kv_heads, size))
                 yield -1 if size % kind.block else whole  # No such snapshot exists.
         yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)
+
+
+def _converted(rows: Bytes, held: Stored, wanted: Stored) -> Bytes:
+    """A snapshot's rows as the KV cache stores them, padded to whole pages."""
+    runs = [part.run if part.type.block > 1 else 0 for part in (held, wanted)]
+    if held.type is not wanted.type or runs[0] != runs[1]:
+        values = dequantize(rows, held.type)
+        for run in filter(None, runs) if runs[0] != runs[1] else ():  # Undo one, apply the other.
+            values = values.reshape(-1, run) @ hadamard(run)
+        rows = quantize(values.reshape(len(rows), -1), wanted.type)
+    return np.pad(rows, ((0, -len(rows) % PAGE_SIZE), (0, 0)))

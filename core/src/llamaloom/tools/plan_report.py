@@ -12,6 +12,7 @@ from ..plugins import Catalog, installed_plugins
 from ..runtime.attention.base import AttentionBackend
 from ..runtime.attention.masked import FlashAttention
 from ..runtime.attention.paged import PagedAttentionBackend
+from ..runtime.attention.row_lists import RowListAttention
 from ..runtime.loading.weights import Placement
 from ..runtime.planning.devices import Machine
 from ..runtime.planning.partition import Layer
@@ -120,6 +121,8 @@ def _memory(device: Device, attention: AttentionBackend | None) -> str:
         return f"{device.name}, recurrent state"
     if isinstance(attention, PagedAttentionBackend):
         way = f"{attention.kernels.name} attention"
+    elif isinstance(attention, RowListAttention):
+        way = "flash attention with row lists"
     else:
         way = "flash attention" if isinstance(attention, FlashAttention) else "plain attention"
     types = "/".join(dict.fromkeys([attention.key_type.name, attention.value_type.name]))

@@ -26,7 +26,8 @@ from ...runtime.planning.scheduler import PlannedModel
 from ...system.files import copy_permissions
 from ..multimodal.image_spans import has_image_tokens
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has the values of latent layers too."""
 PARTIAL_SUFFIX = ".partial"
 _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
@@ -193,7 +194,10 @@ def unpack_state(state: State, identity: StateIdentity) -> tuple[Header, KVSnaps
     bounds = itertools.pairwise(itertools.accumulate(header.sizes, initial=start))
     parts = [np.frombuffer(body[first:end], np.uint8) for first, end in bounds]
     types = TYPES_BY_NAME[header.key_type], TYPES_BY_NAME[header.value_type]
-    return header, KVSnapshot(header.length, header.recurrent, *types, parts)
+    _, version, _ = _START.unpack_from(data)
+    return header, KVSnapshot(
+        header.length, header.recurrent, *types, parts, latent_values=version == 1
+    )
 
 
 def header_of(state: State) -> Header:
@@ -244,9 +248,9 @@ def _header_size(start: bytes, source: str) -> int:
             "Name another file."
         )
     _, version, size = _START.unpack_from(start)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise NewerFormatError(
-            f"{source} has the format version {version}, and this release reads {VERSION}. "
+            f"{source} has the format version {version}, and this release reads 1 to {VERSION}. "
             "Upgrade llamaloom, or make the state again."
         )
     if size > _MAX_HEADER_BYTES:

@@ -24,18 +24,58 @@ Bytes = NDArray[np.uint8]
 
 
 @functools.cache
-def hadamard(head_size: int) -> NDArray[np.float32]:
-    """The Hadamard matrix that rotates a head's values before a quantized KV cache stores them.
+def hadamard(run: int) -> NDArray[np.float32]:
+    """The Hadamard matrix that rotates runs of values before a quantized KV cache stores them.
 
     Its own inverse, it spreads an outlier that would otherwise set its block's scale.
     """
-    run = head_size & -head_size
     signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (run.bit_length() - 1))
     return np.asarray(signs / run**0.5, np.float32)
 
 
 def whole_blocks(cells: int) -> int:
     return cells + -cells % BLOCK
+
+
+def padded(cells: int) -> int:
+    """Cells rounded up to whole blocks, and to one of eight sizes for each doubling."""
+    return cells + -cells % max(BLOCK, 1 << max(0, (cells - 1).bit_length() - 4))
+
+
+class Stored(NamedTuple):
+    """How the KV cache holds a head's key, or its value."""
+
+    type: TensorType
+    size: int
+    run: int
+    """How many values a quantized type rotates together, a power of two. See `hadamard`."""
+
+
+def stored(
+    layer: nn.Attention, key_type: TensorType, value_type: TensorType, *, latent: bool
+) -> list[Stored]:
+    """A layer's keys, and then its values unless they are `latent`: the start of its keys."""
+    head, value = layer.head_size, layer.value_size
+    if latent:  # No run may cross the end of the value.
+        return [Stored(key_type, head, min(head & -head, value & -value))]
+    return [Stored(key_type, head, head & -head), Stored(value_type, value, value & -value)]
+
+
+class Slices(NamedTuple):
+    """Adjacent tokens of a step, in `count` slices that each have a row list of one `length`."""
+
+    count: int  # type: ignore[assignment]
+    tokens: int
+    """In each slice."""
+    length: int
+
+
+class Extent(NamedTuple):
+    """What a step's graph reads of a KV pool, rounded up so that graphs are reused."""
+
+    cells: int
+    groups: tuple[Slices, ...] = ()
+    """The step's tokens in order, if they read those cells through row lists."""
 
 
 class Rows(NamedTuple):
@@ -68,9 +108,16 @@ class AttentionBackend(abc.ABC):
     def rules(self) -> dict[Operation, Rule]:
         return {write_cache: self.remember, attend: self.attend}
 
+    @property
+    def reads_from_start(self) -> bool:
+        """Whether a step's cost follows its last page, so that the pool must be kept compact."""
+        return False
+
+    def stored(self, layer: nn.Attention) -> list[Stored]:
+        return stored(layer, self.key_type, self.value_type, latent=layer.latent)
+
     def bytes_per_token(self, layer: nn.Attention) -> int:
-        keys = self.key_type.nbytes((layer.kv_heads, layer.head_size))
-        return keys + self.value_type.nbytes((layer.kv_heads, layer.value_size))
+        return sum(part.type.nbytes((layer.kv_heads, part.size)) for part in self.stored(layer))
 
     def seen(self, step: PreparedBatch) -> PreparedBatch:
         """The batch with the pages of this backend's pool."""
@@ -100,16 +147,24 @@ class AttentionBackend(abc.ABC):
         ]
 
     def to_rows(self, layer: nn.Attention, pages: list[Bytes]) -> list[Bytes]:
-        """Convert pages of each view to keys and values in ggml's types, a row for each cell."""
+        """Convert pages of each view to what is `stored`, in ggml's types, a row for each cell."""
         return [some.reshape(len(some) * PAGE_SIZE, -1) for some in pages]
 
-    def from_rows(self, layer: nn.Attention, keys: Bytes, values: Bytes) -> list[Bytes]:
+    def from_rows(self, layer: nn.Attention, rows: list[Bytes]) -> list[Bytes]:
         """The reverse of `to_rows`, in any shape that has the values in order."""
-        return [keys, values]
+        return rows
 
     @abc.abstractmethod
-    def extent(self, step: PreparedBatch) -> int:
-        """The KV cells that a step's graph must cover, rounded up so that graphs are reused."""
+    def extent(self, step: PreparedBatch, window: int, cells: int) -> Extent:
+        """What the layers with this sliding window, or with none, read of a pool of `cells`."""
+
+    def largest_extent(self, tokens: int, sequences: int, cells: int) -> Extent:
+        """The extent that needs the most memory, for a step of at most so many sequences."""
+        return Extent(cells)
+
+    def extent_in(self, g: GraphBuilder, layer: nn.Attention) -> Extent:
+        extent: Extent = g.extents[self, layer.window]
+        return extent
 
     @abc.abstractmethod
     def remember(self, g: GraphBuilder, node: Tensor, k: Handle, v: Handle) -> list[Handle]:

@@ -1,4 +1,4 @@
-"""Attention on ggml's kernels, which know no pages, so the page table becomes a mask."""
+"""Attention on ggml's kernels over the start of the KV cache, with the page table as a mask."""
 
 import abc
 import math
@@ -15,43 +15,55 @@ from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Tensor
 from ...nn.rope import rotation
 from ..graph.builder import GraphBuilder
-from .base import BLOCK, BLOCK_PAGES, AttentionBackend, Bytes, Rows, hadamard, whole_blocks
+from .base import (
+    BLOCK,
+    BLOCK_PAGES,
+    AttentionBackend,
+    Bytes,
+    Extent,
+    Rows,
+    Stored,
+    hadamard,
+    padded,
+    whole_blocks,
+)
+from .masks import HIDDEN, MaskRule, mask_by_page
 
-_F16_MINUS_INFINITY = np.uint16(0xFC00)
-_F16_MAX = 65504
 
-
-def _hadamard_rotate(g: GraphBuilder, x: Handle, kind: TensorType, shape: Shape) -> Handle:
+def _hadamard_rotate(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> Handle:
     """Apply the Hadamard rotation to (tokens, heads, size), if the KV cache is quantized."""
-    if kind.block == 1:
+    if part.type.block == 1:
         return x
-    values = hadamard(shape[-1])
-    matrix = g.constant(f"hadamard {len(values)}", values)
-    runs = g.reshape(x, (math.prod(shape) // len(values), len(values)))
+    matrix = g.constant(f"hadamard {part.run}", hadamard(part.run))
+    runs = g.reshape(x, (math.prod(shape) // part.run, part.run))
     return g.reshape(g.product_in_f32(matrix, runs), shape)
 
 
 class MaskedAttention(AttentionBackend):
-    """The base of ggml's two attention paths. Keys are (cells, heads, size), then come values."""
+    """The base of ggml's attention paths. Keys are (cells, heads, size), then come any values."""
+
+    @property
+    def reads_from_start(self) -> bool:
+        return True
 
     def pools(self, layer: nn.Attention, cells: int) -> list[tuple[TensorType, Shape]]:
-        return [
-            (self.key_type, (cells, layer.kv_heads * layer.head_size)),
-            (self.value_type, (cells, layer.kv_heads * layer.value_size)),
-        ]
+        return [(part.type, (cells, layer.kv_heads * part.size)) for part in self.stored(layer)]
 
-    def extent(self, step: PreparedBatch) -> int:
+    def extent(self, step: PreparedBatch, window: int, cells: int) -> Extent:
         """The used start of the KV cache, all of which the graph reads."""
-        return whole_blocks(step.reach())
+        if len(step.members) == 1:
+            return Extent(whole_blocks(step.reach()))
+        return Extent(min(padded(step.reach()), cells))  # Many soon fill a block.
 
     def remember(self, g: GraphBuilder, node: Tensor, k: Handle, v: Handle) -> list[Handle]:
-        keys, values = g.stored(node.subject)
-        k = _hadamard_rotate(g, k, self.key_type, node.inputs[0].shape)
-        v = _hadamard_rotate(g, v, self.value_type, node.inputs[1].shape)
-        return [
-            self._store_rows(g, node.inputs[0], keys, k),
-            self._store_values(g, node.inputs[1], values, v),
-        ]
+        layer = node.subject
+        pools, parts = g.stored(layer), self.stored(layer)
+        k = _hadamard_rotate(g, k, parts[0], node.inputs[0].shape)
+        keys = self._store_rows(g, node.inputs[0], pools[0], k)
+        if layer.latent:
+            return [keys]
+        v = _hadamard_rotate(g, v, parts[1], node.inputs[1].shape)
+        return [keys, self._store_values(g, node, pools[1], v)]
 
     @abc.abstractmethod
     def _store_values(self, g: GraphBuilder, node: Tensor, pool: Handle, v: Handle) -> Handle: ...
@@ -64,81 +76,107 @@ class MaskedAttention(AttentionBackend):
         return g.op("set_rows", pool, flatten(rows, (tokens, heads * size)), cells)
 
     def _queries(self, g: GraphBuilder, node: Tensor, q: Handle) -> Handle:
-        return g.swap_outer(_hadamard_rotate(g, q, self.key_type, node.inputs[0].shape))
+        return _hadamard_rotate(g, q, self.stored(node.subject[0])[0], node.inputs[0].shape)
 
-    def _by_head(self, g: GraphBuilder, layer: nn.Attention, pool: Handle, size: int) -> Handle:
-        return g.swap_outer(g.view(pool, (g.extents[self], layer.kv_heads, size)))
+    def _result(self, g: GraphBuilder, node: Tensor, mixed: Handle) -> Handle:
+        layer, _ = node.subject
+        shape = node.shape[0], layer.heads, layer.value_size
+        return g.reshape(_hadamard_rotate(g, mixed, self.stored(layer)[-1], shape), node.shape)
+
+    def _keys(self, g: GraphBuilder, layer: nn.Attention, pool: Handle) -> Handle:
+        return self._by_head(g, layer, pool, layer.head_size, layer.head_size)
+
+    def _by_head(
+        self, g: GraphBuilder, layer: nn.Attention, pool: Handle, size: int, stride: int
+    ) -> Handle:
+        """(heads, cells, size): the start of each head, which has `stride` values in the pool."""
+        shape = self.extent_in(g, layer).cells, layer.kv_heads, size
+        return g.swap_outer(g.view(pool, shape, (layer.kv_heads * stride, stride)))
 
     def _mask(self, g: GraphBuilder, layer: nn.Attention, tokens: int) -> Handle:
-        cells, causal, window = g.extents[self], layer.causal, layer.window
-        sees, sloped = layer.sees, bool(layer.alibi)
+        cells, rule = self.extent_in(g, layer).cells, MaskRule.of(layer)
+        plain_decode = tokens == 1 and not (rule.window or rule.sees or rule.sloped)
 
         def fill(step: PreparedBatch) -> Data:
             pages = step.members[0].pages
-            if tokens == 1 and not (window or sees or sloped) and pages == list(range(len(pages))):
-                seen = step.positions[0] + 1  # The fast path of a plain decode step.
-                return bytes(2 * seen) + _F16_MINUS_INFINITY.tobytes() * (cells - seen)
-            visible = step.visibility(cells, causal=causal, window=window, sees=sees)
-            if sloped:  # ggml multiplies the mask by each head's slope.
-                distances = np.abs(step.ahead(cells)).clip(max=_F16_MAX)
-                return np.where(visible, -distances, -np.inf).astype(np.float16)
-            return ~visible * _F16_MINUS_INFINITY
+            if plain_decode and pages == list(range(len(pages))):
+                seen = step.positions[0] + 1
+                return bytes(2 * seen) + HIDDEN.tobytes() * (cells - seen)
+            return mask_by_page(step, rule, step.members, cells)
 
-        return self.input(g, f"mask {causal, window, sees, sloped}", F16, (tokens, cells), fill)
+        return self.input(g, f"mask {cells} {tuple(rule)}", F16, (tokens, cells), fill)
 
 
 class FlashAttention(MaskedAttention):
     """Flash attention, on ggml's fused kernel. Values are laid out like keys."""
 
     def attend(self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle]) -> Handle:
-        layer, sinks = node.subject
-        mixed = g.flash_attention(
-            self._queries(g, node, q),
-            self._by_head(g, layer, cached[0], layer.head_size),
-            self._by_head(g, layer, cached[1], layer.value_size),
-            mask=self._mask(g, layer, node.shape[0]),
+        layer, _ = node.subject
+        q, k = self._queries(g, node, q), self._keys(g, layer, cached[0])
+        v = self._by_head(g, layer, cached[-1], layer.value_size, self.stored(layer)[-1].size)
+        return self._result(g, node, self._mix(g, node, q, k, v))
+
+    def _mix(self, g: GraphBuilder, node: Tensor, q: Handle, k: Handle, v: Handle) -> Handle:
+        return self._flash(g, node, q, k, v, mask=self._mask(g, node.subject[0], node.shape[0]))
+
+    def _flash(
+        self, g: GraphBuilder, node: Tensor, *qkv: Handle, mask: Handle, lists: Handle = None
+    ) -> Handle:
+        (layer, sinks), (q, k, v) = node.subject, qkv
+        return g.flash_attention(
+            g.swap_outer(q),
+            k,
+            v,
+            mask=mask,
+            lists=lists,
             scale=layer.scale,
             soft_cap=layer.soft_cap,
             sinks=sinks and g.stored(sinks.weight),
             alibi=layer.alibi,
         )
-        shape = node.shape[0], layer.heads, layer.value_size
-        return g.reshape(_hadamard_rotate(g, mixed, self.value_type, shape), node.shape)
 
     def _store_values(self, g: GraphBuilder, node: Tensor, pool: Handle, v: Handle) -> Handle:
-        return self._store_rows(g, node, pool, v)
+        return self._store_rows(g, node.inputs[1], pool, v)
 
 
 class PlainAttention(MaskedAttention):
     """Unfused attention, as two matrix products. Values are (blocks, heads, size, BLOCK).
 
     The second product needs the cells innermost. Transposing block by block, and not the whole
-    pool, leaves the memory of unused blocks untouched.
+    pool, leaves the memory of unused blocks untouched. A latent layer has only keys, and its values
+    are transposed out of them in each step.
     """
 
     def rows(self, layer: nn.Attention) -> list[Rows]:
-        keys, values = super().rows(layer)
-        return [keys, Rows(PAGE_SIZE, values.width, interleaved=True)]
+        keys, *values = super().rows(layer)
+        return [keys, *(Rows(PAGE_SIZE, rows.width, interleaved=True) for rows in values)]
 
     def by_page(self, layer: nn.Attention, pools: list[Bytes]) -> list[Bytes]:
+        if layer.latent:
+            return super().by_page(layer, pools)
         keys, values = super().by_page(layer, pools)
         shape = len(values), -1, BLOCK_PAGES, PAGE_SIZE, self.value_type.block_bytes
         return [keys, values.reshape(shape).transpose(0, 2, 3, 1, 4)]
 
     def attend(self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle]) -> Handle:
         layer, sinks = node.subject
-        tokens, cells, heads, size = node.shape[0], g.extents[self], layer.heads, layer.value_size
-        keys = self._by_head(g, layer, cached[0], layer.head_size)
-        scores = g.product_in_f32(keys, self._queries(g, node, q))
+        tokens, cells = node.shape[0], self.extent_in(g, layer).cells
+        heads, size = layer.heads, layer.value_size
+        keys = self._keys(g, layer, cached[0])
+        scores = g.product_in_f32(keys, g.swap_outer(self._queries(g, node, q)))
         scale = layer.scale
         if layer.soft_cap:
             scores = g.op("tanh", g.op("scale", scores, scale / layer.soft_cap))
             scale = layer.soft_cap
         if layer.bias:
-            scores = g.op("add", g.op("scale", scores, scale), self._bias(g, layer.bias, tokens))
+            bias = self._bias(g, layer.bias, tokens, cells)
+            scores = g.op("add", g.op("scale", scores, scale), bias)
             scale = 1
         mask, sinks = self._mask(g, layer, tokens), sinks and g.stored(sinks.weight)
         weights = g.softmax(scores, mask, scale=scale, sinks=sinks, alibi=layer.alibi)
+        if layer.latent:
+            mixed = g.product_in_f32(self._latent_values(g, layer, cached[0]), weights)
+            return self._result(g, node, g.swap_outer(mixed))
 
         blocks = cells // BLOCK
         values = g.view(cached[1], (blocks, layer.kv_heads, size, BLOCK))
@@ -148,9 +186,16 @@ class PlainAttention(MaskedAttention):
             mixed = g.op("repeat_back", mixed, g.tensor(F32, (heads, tokens, size)))
         return g.reshape(g.swap_outer(mixed), node.shape)
 
-    def _bias(self, g: GraphBuilder, bias: nn.RelativeBias, tokens: int) -> Handle:
+    def _latent_values(self, g: GraphBuilder, layer: nn.Attention, pool: Handle) -> Handle:
+        """(heads, size, cells)."""
+        if self.key_type.block > 1:  # Quantized blocks cannot be transposed.
+            shape = self.extent_in(g, layer).cells, layer.kv_heads * layer.head_size
+            pool = g.op("cast", g.view(pool, shape), F32.id)
+        values = self._by_head(g, layer, pool, layer.value_size, layer.head_size)
+        return g.op("cont", g.op("transpose", values))
+
+    def _bias(self, g: GraphBuilder, bias: nn.RelativeBias, tokens: int, cells: int) -> Handle:
         if (self, bias) not in g.shared:
-            cells = g.extents[self]
             buckets = self.input(
                 g,
                 f"buckets {id(bias)}",
@@ -163,7 +208,7 @@ class PlainAttention(MaskedAttention):
         return g.shared[self, bias]
 
     def _store_values(self, g: GraphBuilder, node: Tensor, pool: Handle, v: Handle) -> Handle:
-        tokens, heads, size = node.shape
+        tokens, heads, size = node.inputs[1].shape
         width = heads * size
         across = np.arange(width) * BLOCK
 
@@ -173,5 +218,5 @@ class PlainAttention(MaskedAttention):
             return places
 
         places = self.input(g, f"places of {width} values", I64, (tokens * width,), fill)
-        singles = g.view(pool, (g.extents[self] * width, 1))
+        singles = g.view(pool, (self.extent_in(g, node.subject).cells * width, 1))
         return g.op("set_rows", singles, g.reshape(v, (tokens * width, 1)), places)

@@ -17,7 +17,7 @@ from ..graph import lowering
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Deferred, Rule, settle, takes_deferred
 from ..ops.rope import rotate
-from .base import AttentionBackend, Bytes
+from .base import AttentionBackend, Bytes, Extent
 
 _MIN_EXTENT = 1024
 
@@ -37,24 +37,27 @@ class PagedAttentionBackend(AttentionBackend):
         return [(I8, (cells // PAGE_SIZE, PAGE_SIZE * self.bytes_per_token(layer)))]
 
     def to_rows(self, layer: nn.Attention, pages: list[Bytes]) -> list[Bytes]:
-        return list(self.kernels.to_rows(layer, self.key_type, self.value_type, pages[0]))
+        both = self.kernels.to_rows(layer, self.key_type, self.value_type, pages[0])
+        return list(both[:1] if layer.latent else both)
 
-    def from_rows(self, layer: nn.Attention, keys: Bytes, values: Bytes) -> list[Bytes]:
+    def from_rows(self, layer: nn.Attention, rows: list[Bytes]) -> list[Bytes]:
+        keys, values = (rows[0], rows[0][:, :0]) if layer.latent else rows
         return [self.kernels.from_rows(layer, self.key_type, self.value_type, keys, values)]
 
-    def extent(self, step: PreparedBatch) -> int:
+    def extent(self, step: PreparedBatch, window: int, cells: int) -> Extent:
         """Room for the cells that the page table lists. Spare room costs no work."""
         listed = PAGE_SIZE * sum([len(member.pages) for member in step.members])
         extent = _MIN_EXTENT
         while extent < listed:
             extent *= 4
-        return extent
+        return Extent(extent)
 
     @takes_deferred
     def remember(self, g: GraphBuilder, node: Tensor, k: Any, v: Any) -> list[Handle]:
         layer = node.subject
         pages = self._pages(g, layer, node.shape[0])
-        return [self.kernels.remember(g, layer, pages, _heads(g, k), settle(v))]
+        values = None if layer.latent else settle(v)
+        return [self.kernels.remember(g, layer, pages, _heads(g, k), values)]
 
     @takes_deferred
     def attend(self, g: GraphBuilder, node: Tensor, q: Any, cached: list[Handle]) -> Handle:
@@ -68,14 +71,15 @@ class PagedAttentionBackend(AttentionBackend):
         )
 
     def _pages(self, g: GraphBuilder, layer: nn.Attention, tokens: int) -> Pages:
-        size = 3 * tokens + g.extents[self] // PAGE_SIZE
+        longest = self.extent_in(g, layer).cells
+        size = 3 * tokens + longest // PAGE_SIZE
         return Pages(
             pool=g.stored(layer)[0],
             key_type=self.key_type,
             value_type=self.value_type,
             table=self.input(g, "page table", I32, (size,), lambda step: step.page_table(size)),
             tokens=tokens,
-            longest=g.extents[self],
+            longest=longest,
         )
 
 

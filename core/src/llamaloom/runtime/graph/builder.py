@@ -34,7 +34,7 @@ class GraphBuilder(Arena):
         self,
         *,
         stored: Mapping[object, Handle],
-        extents: Mapping[object, int] | None = None,
+        extents: Mapping[Any, Any] | None = None,
         threads: int = 1,
         context_length: int = 0,
         rectangles: tuple[tuple[int, int], ...] = (),
@@ -46,7 +46,7 @@ class GraphBuilder(Arena):
     ) -> None:
         super().__init__()
         self.extents = extents or {}
-        """How many KV cells each attention backend can read. See `AttentionBackend.extent`."""
+        """By attention backend and sliding window. See `AttentionBackend.extent`."""
         self.on_gpus = on_gpus
         self.exact_sums = exact_sums
         """The weights whose products need F32 accumulation forced."""

@@ -10,7 +10,7 @@ from ...ggml.types import I32
 from ...ggml.workspace import Work
 from ...memory import PreparedBatch
 from ...nn.attention import attend, write_cache
-from ..attention.base import Rows
+from ..attention.base import Extent, Rows
 from ..definition import ModelDefinition
 from ..ops import imatrix, recurrent, residual
 from ..planning.plan import Plan
@@ -29,8 +29,8 @@ class GraphKey(NamedTuple):
     tokens: int
     outputs: int
     names: tuple[str, ...]
-    extents: tuple[int, ...]
-    """The KV cells that each attention backend reads."""
+    extents: tuple[Extent, ...]
+    """What each attention backend reads of the KV cache, for each of its sliding windows."""
     rectangles: tuple[tuple[int, int], ...]
     top: bool = False
     """In place of the logits, give the plan's `top` largest, and then their token ids."""
@@ -66,6 +66,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
         self._width, cache = plan.model.config.width, plan.kv_cache
         self.gpu_attention_layers = [m for m in cache.attentions if not cache.devices[m].is_cpu]
         self._attentions = list(dict.fromkeys(cache.attentions.values()))
+        self._readers = {(a, m.window): cache.cells_of(a) for m, a in cache.attentions.items()}
         self._rules |= recurrent.RULES | residual.rules(self._directions)
         self._rules[imatrix.sum_activations] = imatrix.rule
         for attention in self._attentions:
@@ -76,7 +77,9 @@ class GraphCompiler(Compiler[GraphKey | None]):
     def key_of(
         self, step: PreparedBatch, names: tuple[str, ...], *, top: bool, collect_imatrix: bool
     ) -> GraphKey:
-        extents = tuple([attention.extent(attention.seen(step)) for attention in self._attentions])
+        extents = tuple(
+            [a.extent(a.seen(step), window, cells) for (a, window), cells in self._readers.items()]
+        )
         counts = len(step.tokens), len(step.outputs)
         used = zip(*set(step.scales), strict=True)
         adapters = tuple([index for index, scales in enumerate(used) if any(scales)])
@@ -99,11 +102,16 @@ class GraphCompiler(Compiler[GraphKey | None]):
         plan, cache = self._plan, self._plan.kv_cache
         tokens = plan.batch if plan.model.causal else plan.batch - 1 + plan.context
         tokens = min(tokens, cache.cells)
-        names, extents = (plan.signature.result,), tuple(map(cache.cells_of, self._attentions))
         decodes = min(plan.parallel, tokens) - 1
         rectangles = (((decodes, 1),) if decodes else ()) + ((1, tokens - decodes),)
-        single = GraphKey(1, 1, names, extents, ((1, 1),) if cache.states else (), bool(plan.top))
-        many = GraphKey(tokens, tokens, names, extents, rectangles if cache.states else ())
+
+        def largest(tokens: int, rectangles: tuple[tuple[int, int], ...]) -> GraphKey:
+            readers = self._readers.items()
+            extents = tuple(a.largest_extent(tokens, plan.parallel, n) for (a, _), n in readers)
+            names = (plan.signature.result,)
+            return GraphKey(tokens, tokens, names, extents, rectangles if cache.states else ())
+
+        many, single = largest(tokens, rectangles), largest(1, ((1, 1),))._replace(top=plan.top > 0)
         steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in (many, single)]
         return [*steps, None] if self.gpu_attention_layers else [*steps]
 
@@ -121,7 +129,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
                 terms.setdefault(weight, []).append(term)
         graph = GraphBuilder(
             stored=self._stored,
-            extents=dict(zip(self._attentions, key.extents, strict=True)),
+            extents=dict(zip(self._readers, key.extents, strict=True)),
             threads=plan.threads.decode if key.tokens == 1 else plan.threads.prefill,
             context_length=plan.model.short_rope_limit if key.short_rope else plan.context,
             rectangles=key.rectangles,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ...config.options import DeviceOptions
 from ...errors import ComputeError, InputError, did_you_mean
+from ...ggml import probes
 from ...ggml.devices import Device, DeviceMemory
 from ...ggml.rpc import remote_devices
 from ...plugins import Plugins
@@ -49,6 +50,16 @@ class Machine:
         """The end of a message about a GPU that is not there."""
         names = [gpu.name for gpu in self.gpus]
         return f"there {'are' if names[1:] else 'is'} only {', '.join(names)}"
+
+    def flashes(self, device: Device, shape: probes.FlashShape) -> bool:
+        """Whether a device has such flash attention. ggml says so of any RPC worker's."""
+        if not device.remote:
+            return probes.flashes(device, shape)
+        link = next((link for link in self.links if str(link.address) == device.description), None)
+        if link and (answer := link.flashes(device.index, shape)) is not None:
+            return answer
+        # Most GPUs need keys and values of one type, and some would ignore row lists.
+        return shape.key_type == shape.value_type and not shape.row_lists
 
     def check(self, *, probe: bool = False) -> None:
         """Raise if an RPC worker was lost, in which case all that was read since is invalid.

@@ -15,6 +15,10 @@ def ineffective_options(
     plan: Plan, file: ModelFile, machine: Machine, options: LoadOptions
 ) -> Iterator[str]:
     yield from _of_config(plan.model.config, plan.model.architecture, options)
+    layers, keys, values = plan.kv_cache.attentions, options.cache_type_k, options.cache_type_v
+    chosen = "cache_type_v" in options.model_fields_set
+    if chosen and keys != values and layers and all(layer.latent for layer in layers):
+        yield f"-ctv {values} has no effect: this model's values are part of its keys. Use -ctk."
     yield from _of_devices(plan, file, machine, options)
 
 

@@ -12,10 +12,12 @@ from ...ggml.arena import Shape
 from ...ggml.devices import Device
 from ...ggml.types import F16, F32, TYPES_BY_NAME, TensorType
 from ...hookspecs import Backend
+from ...hookspecs.kernels import PagedAttention
 from ...modelfile import ModelFile
-from ..attention.base import AttentionBackend
+from ..attention.base import AttentionBackend, stored
 from ..attention.masked import FlashAttention, PlainAttention
 from ..attention.paged import PagedAttentionBackend
+from ..attention.row_lists import RowListAttention
 from ..loading.weights import Placement
 from ..lora import Adapter
 from .auto_fit import OffloadChoice
@@ -25,6 +27,7 @@ from .partition import ModelPartition
 from .plan import Threads, WeightPlan, members
 
 _MAX_THREADS = 512  # ggml's limit.
+_LATENT_HEAD = 576  # With heads of this size, CUDA and its ports read the values from the keys.
 
 
 class Placer:
@@ -173,19 +176,25 @@ class Placer:
         if options.flash_attn is False or any(layer.bias for layer in layers):
             return PlainAttention(*types, windowed=windowed)
         own = backend.attention(device.features) if options.kernels and device.is_cpu else None
-        usual = not any(layer.alibi or layer.sees for layer in layers)
-        if own and usual and all(own.supports(layer, *types) for layer in layers):
+        if own and all(_runs_paged(own, layer, types) for layer in layers):
             return PagedAttentionBackend(own, *types, windowed=windowed)
-        needed = options.flash_attn or types[1].block > 1 or len(members(device)) > 1
-        flash = needed or (backend.flash_attention and self._has_flash_attention(device))
-        return (FlashAttention if flash else PlainAttention)(*types, windowed=windowed)
+        needed = options.flash_attn or _quantizes_values(layers, types) or len(members(device)) > 1
+        if not (needed or (backend.flash_attention and self._has_flash_attention(device))):
+            return PlainAttention(*types, windowed=windowed)
+        lists = options.kv_rows and self._has_flash_attention(device, row_lists=True)
+        return (RowListAttention if lists else FlashAttention)(*types, windowed=windowed)
 
-    def _probe_flash_attention(self, device: Device) -> bool:
-        # A worker claims every operation, but most GPUs need keys and values of one type.
-        if members(device)[0].remote and self._types[0] is not self._types[1]:
-            return False
-        heads = {(a.heads, a.kv_heads, (a.head_size, a.value_size)) for a in self._attention_layers}
-        return all(probes.flashes(device, *sizes, self._types) for sizes in heads)
+    def _probe_flash_attention(self, device: Device, *, row_lists: bool = False) -> bool:
+        shapes = set()
+        for layer in self._attention_layers:
+            if layer.head_size == _LATENT_HEAD and not (layer.latent or device.is_cpu):
+                return False
+            parts = stored(layer, *self._types, latent=layer.latent)
+            sizes = layer.heads, layer.kv_heads, layer.head_size, layer.value_size
+            types = parts[0].type.id, parts[-1].type.id
+            shapes.add(probes.FlashShape(*sizes, *types, bool(layer.alibi), row_lists))
+        flashes = self._machine.flashes
+        return all(flashes(one, shape) for one in members(device) for shape in shapes)
 
     def holds_cache(
         self, device: Device, layer: nn.Attention | nn.Recurrent, *, cells: int, states: int
@@ -209,6 +218,19 @@ def cache_layout(
     return [(F32, (1 + states, layer.state_size))]
 
 
+def _runs_paged(
+    kernels: PagedAttention, layer: nn.Attention, types: tuple[TensorType, TensorType]
+) -> bool:
+    if layer.alibi or layer.sees or (layer.latent and not kernels.latent):
+        return False
+    return kernels.supports(layer, *types)
+
+
+def _quantizes_values(layers: list[nn.Attention], types: tuple[TensorType, TensorType]) -> bool:
+    """Whether some values are stored quantized, apart from their keys."""
+    return types[1].block > 1 and not all(layer.latent for layer in layers)
+
+
 def _threads(machine: Machine, options: LoadOptions) -> Threads:
     decode = options.n_threads if options.n_threads > 0 else machine.cores
     prefill = options.n_threads_batch if options.n_threads_batch > 0 else decode
@@ -227,18 +249,23 @@ def _may_map(file: ModelFile, machine: Machine, options: LoadOptions) -> bool:
 
 def _cache_types(layers: list[nn.Attention], options: LoadOptions) -> tuple[TensorType, TensorType]:
     keys, values = (TYPES_BY_NAME[n.upper()] for n in (options.cache_type_k, options.cache_type_v))
-    for kind, name in (keys, "head_size"), (values, "value_size"):
-        if unfit := [size for layer in layers if (size := getattr(layer, name)) % kind.block]:
-            raise UnsupportedError(
-                f"A {kind.name} KV cache needs heads of a multiple of {kind.block} values, and "
-                f"this model's have {unfit[0]}. Use f16."
-            )
-    if (options.flash_attn or values.block > 1) and any(layer.bias for layer in layers):
+    if layers and all(layer.latent for layer in layers):
+        values = keys
+    quantized = _quantizes_values(layers, (keys, values))
+    for layer in layers:
+        parts = stored(layer, keys, values, latent=layer.latent)
+        for kind, size in (parts[0].type, layer.head_size), (parts[-1].type, layer.value_size):
+            if size % kind.block:
+                raise UnsupportedError(
+                    f"A {kind.name} KV cache needs heads of a multiple of {kind.block} values, and "
+                    f"this model's have {size}. Use f16."
+                )
+    if (options.flash_attn or quantized) and any(layer.bias for layer in layers):
         raise UnsupportedError(
             "This model adds a bias to its attention, so it can have neither flash attention nor "
             "quantized values. Leave -fa on auto and -ctv on f16."
         )
-    if options.flash_attn is False and values.block > 1:
+    if options.flash_attn is False and quantized:
         raise UnsupportedError(
             f"{values.name} values need flash attention. Leave -fa on auto, or use -ctv f16."
         )
