@@ -6,7 +6,7 @@ import math
 import numpy as np
 from pydantic import Field
 
-from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage, StandardStage
 
 _ADAPTIVE_WIDTH, _ADAPTIVE_SHARPNESS = 0.3, 10  # llama.cpp's.
 
@@ -19,6 +19,9 @@ class Greedy(Sampler):
 
     def start(self, context: SamplerContext) -> Stage | None:
         return _likeliest if self.greedy else None
+
+    def standard(self, context: SamplerContext) -> StandardStage:
+        return StandardStage("greedy")
 
     def likeliest_needed(self) -> int | None:
         return 1
@@ -51,6 +54,11 @@ class Temperature(Sampler):
         if self.temperature <= 0:
             return _likeliest
         return None if self.temperature == 1 else lambda given: _scale(given, self.temperature)
+
+    def standard(self, context: SamplerContext) -> StandardStage | None:
+        if self.dynatemp_range:
+            return None
+        return StandardStage("temperature" if self.temperature > 0 else "greedy", self.temperature)
 
     def likeliest_needed(self) -> int | None:
         return 1 if self.temperature <= 0 and not self.dynatemp_range else None
@@ -101,6 +109,9 @@ class Draw(Sampler):
 
     def start(self, context: SamplerContext) -> Stage:
         return lambda candidates: _only(candidates, _drawn(candidates, context))
+
+    def standard(self, context: SamplerContext) -> StandardStage:
+        return StandardStage("draw")
 
 
 def _drawn(candidates: Candidates, context: SamplerContext) -> int:

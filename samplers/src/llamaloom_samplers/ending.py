@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field
 
-from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage, StandardStage
 
 from .adjusting import forbid
 
@@ -40,3 +40,6 @@ class IgnoreEnd(_Postponing):
 
     def start(self, context: SamplerContext) -> Stage | None:
         return self._until(np.inf, context) if self.ignore_eos else None
+
+    def standard(self, context: SamplerContext) -> StandardStage:
+        return StandardStage("ban", tokens=frozenset(context.tokenizer.end_tokens))

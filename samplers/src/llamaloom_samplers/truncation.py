@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage
+from llamaloom.hookspecs import Candidates, Sampler, SamplerContext, Stage, StandardStage
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -20,6 +20,9 @@ class TopK(Sampler):
 
     def start(self, context: SamplerContext) -> Stage | None:
         return self._truncate if self.top_k > 0 else None
+
+    def standard(self, context: SamplerContext) -> StandardStage:
+        return StandardStage("top_k", self.top_k)
 
     def likeliest_needed(self) -> int | None:
         return self.top_k
@@ -43,6 +46,9 @@ class TopP(Sampler):
 
     def start(self, context: SamplerContext) -> Stage | None:
         return keeping_enough(self._truncate, context) if self.top_p < 1 else None
+
+    def standard(self, context: SamplerContext) -> StandardStage | None:
+        return StandardStage("top_p", self.top_p) if context.min_keep <= 1 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         if candidates.ranked:
@@ -71,6 +77,9 @@ class MinP(Sampler):
 
     def start(self, context: SamplerContext) -> Stage | None:
         return keeping_enough(self._truncate, context) if self.min_p > 0 else None
+
+    def standard(self, context: SamplerContext) -> StandardStage | None:
+        return StandardStage("min_p", self.min_p) if context.min_keep <= 1 else None
 
     def _truncate(self, candidates: Candidates) -> Candidates:
         logits = candidates.logits

@@ -145,6 +145,12 @@ class LoadOptions(AdapterOptions, DeviceOptions):
     cache_ram: int = option(
         2048, "-cram --cache-ram", "MiB for the prefix cache of finished requests", ge=0
     )
+    overlap: bool | None = option(
+        None,
+        "--overlap",
+        "prepare the next step while the device computes; auto is on if GPUs have every layer",
+        off="--no-overlap",
+    )
     n_batch: int = option(2048, "-b --batch-size", "upper limit for -ub", gt=0)
     n_ubatch: int = option(512, "-ub --ubatch-size", "most tokens in a forward pass", gt=0)
     n_threads: int = option(0, "-t --threads", "threads; 0 or -1 is one per physical core", ge=-1)

@@ -1,7 +1,8 @@
 """Continuous batching: which requests run, which are preempted, and what each step computes."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..errors import ContextOverflowError
@@ -13,6 +14,8 @@ from .scheduling.fairness import Shares
 from .scheduling.token_budget import TokenBudget
 from .speculative.drafter import DraftFailure
 from .speculative.speculator import Speculator
+
+_PLACEHOLDER = 0
 
 
 class SchedulerOutput(NamedTuple):
@@ -30,6 +33,8 @@ class BatchScheduler:
         self._runner, self.speculator = runner, speculator
         self.kv_cache_manager = KVCacheManager(runner)
         self.preemptions = 0
+        self.before_leaving: Callable[[RunningSequence], None] = lambda _: None
+        """Called with a sequence that is about to be finished or requeued."""
         self._running: list[RunningSequence] = []  # Oldest first.
         # Any thread appends to this, so that no step has to walk the waiting queue.
         self._abandoned: deque[RequestGroup] = deque()
@@ -107,6 +112,49 @@ class BatchScheduler:
                 self._preempt(max(self._running, key=Shares(self._running).rank))
         return None
 
+    @contextmanager
+    def assuming_done(
+        self, scheduled: Mapping[RunningSequence, int]
+    ) -> Iterator[Mapping[RunningSequence, range]]:
+        """Within this, sequences are as they will be after a step that is still being computed.
+
+        Those that will sample a token and go on have a placeholder for it. They are yielded.
+        """
+        sampling = {}
+        for running, count in scheduled.items():
+            if count == running.left and running.request.will_sample:
+                sampling[running] = running.request.output_positions
+        for running, count in scheduled.items():
+            running.length += count
+        for running in sampling:
+            running.request.tokens.append(_PLACEHOLDER)
+            running.request.output_positions = range(running.length, running.length + 1)
+        try:
+            yield sampling
+        finally:
+            for running, count in scheduled.items():
+                running.length -= count
+            for running, positions in sampling.items():
+                running.request.tokens.pop()
+                running.request.output_positions = positions
+
+    def schedule_ahead(self) -> dict[RunningSequence, int] | None:
+        """`schedule` within `assuming_done`. It gives None if the last step must end first.
+
+        Drafts start from the sampled tokens, and whom to preempt depends on who finishes.
+        """
+        ready = [one for one in self._running if one.left and not one.request.suspended]
+        if not ready or (self.speculator and any(r.request.max_draft_tokens() > 0 for r in ready)):
+            return None
+        # The next step could reuse a part of a sliding window that has yet to be kept.
+        if self._runner.pages.windows and any(r.length in r.state_save_positions for r in ready):
+            return None
+        scheduled = self._budget.divide(ready)
+        if not self._make_room(scheduled, {}):
+            return None
+        self._budget.count_step(next(iter(scheduled)).step_kind)
+        return scheduled
+
     def update(self, running: RunningSequence) -> None:
         """After a request has taken its outputs, finish it, requeue it or let it run on."""
         request, running.last_step = running.request, self._budget.steps
@@ -120,6 +168,7 @@ class BatchScheduler:
 
     def requeue(self, running: RunningSequence) -> None:
         """Put a request first in the waiting queue. It restarts from the prefix cache."""
+        self.before_leaving(running)
         self._free(running)
         running.request.uses_prefix_cache = True
         running.request.choose_rope()
@@ -127,6 +176,7 @@ class BatchScheduler:
 
     def finish(self, running: RunningSequence, error: BaseException | None = None) -> None:
         """End a running request, free its KV pages and tell its group."""
+        self.before_leaving(running)
         request = running.request
         try:
             if not error:

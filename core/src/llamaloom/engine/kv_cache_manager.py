@@ -93,7 +93,7 @@ class KVCacheManager:
     def cache_prefix(self, running: RunningSequence, *, state: bool) -> None:
         """Add a sequence's pages to the prefix cache, and with `state` its recurrent state."""
         if self._reuse and not running.request.rewritten:
-            prefix = self._table.prefix(running.sequence)
+            prefix = self._computed(running)
             kept = prefix if state else Prefix(prefix.length, prefix.pages)
             self.prefix_cache.add(running.request.cache_key, running.request.tokens, kept)
             if windows := self._table.windows:
@@ -130,9 +130,7 @@ class KVCacheManager:
 
     def offer_snapshot(self, running: RunningSequence) -> None:
         """Let the request save its KV cache, for a state or a prompt cache."""
-        running.request.save_snapshot(
-            lambda: self._runner.kv_cache.read(self._table.prefix(running.sequence))
-        )
+        running.request.save_snapshot(lambda: self._runner.kv_cache.read(self._computed(running)))
 
     def free_pages(self, running: RunningSequence) -> None:
         """Free a sequence's KV pages. The prefix cache keeps them until it must evict them."""
@@ -193,6 +191,11 @@ class KVCacheManager:
             raise
         new.length = length
         self.cache_prefix(new, state=True)
+
+    def _computed(self, running: RunningSequence) -> Prefix:
+        """A sequence's pages and state, without the tokens of a step that was launched ahead."""
+        prefix, length = self._table.prefix(running.sequence), running.length
+        return prefix._replace(length=length, pages=prefix.pages[: pages_for(length)])
 
     def _held(self, running: Iterable[RunningSequence]) -> set[int]:
         return set().union(*(self._table.pages(one.sequence) for one in running))

@@ -5,12 +5,13 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from ..errors import InputError, QueueFullError
 from ..runtime.base_runner import closed
 from ..runtime.runner import ModelRunner
 from .batch_scheduler import BatchScheduler
+from .overlap_executor import OverlapExecutor
 from .requests.base import Request, RequestGroup, forked
 from .speculative.speculator import Speculator
 from .step_executor import StepExecutor
@@ -22,10 +23,20 @@ class EngineLoop:
     """Takes requests from any thread, and runs steps until the batch scheduler is idle."""
 
     def __init__(
-        self, runner: ModelRunner, speculator: Speculator | None, *, max_queue: int
+        self,
+        runner: ModelRunner,
+        speculator: Speculator | None,
+        end_tokens: Container[int],
+        *,
+        max_queue: int,
+        overlap: bool,
     ) -> None:
         self.batch_scheduler = BatchScheduler(runner, speculator)
-        self.executor = StepExecutor(runner, self.batch_scheduler)
+        self.executor = (
+            OverlapExecutor(runner, self.batch_scheduler, end_tokens)
+            if overlap
+            else StepExecutor(runner, self.batch_scheduler)
+        )
         self._runner = runner
         self._max_groups = runner.plan.parallel + max_queue  # Of each cache salt.
         self._lock = threading.Lock()

@@ -96,7 +96,13 @@ class LoadedModel:
             except BaseException:
                 self._runner.close()
                 raise
-            self._loop = EngineLoop(self._runner, speculator, max_queue=options.max_queue)
+            self._loop = EngineLoop(
+                self._runner,
+                speculator,
+                self.tokenizer.end_tokens,
+                max_queue=options.max_queue,
+                overlap=self._runner.asynchronous if options.overlap is None else options.overlap,
+            )
 
     @property
     def runner(self) -> ModelRunner:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import NamedTuple
 
 from ..errors import ComputeError, InputError, UnsupportedError
 from ..memory import Batch, Prefix
@@ -20,6 +21,15 @@ _NOT_FINITE = (
     "The model's results hold NaN or infinite values. Its weights may be damaged or may overflow: "
     "download it again, try another quantization, or lower the adapters' scales."
 )
+
+
+class StepRows(NamedTuple):
+    """A step's batch, and whose its rows are."""
+
+    scheduled: Mapping[RunningSequence, int]
+    batch: Batch
+    positions: list[range]
+    """For each sequence, the positions whose outputs it gets."""
 
 
 class StepExecutor:
@@ -67,24 +77,39 @@ class StepExecutor:
             return
         finally:
             self.in_flight = {}
-        self.fault = None
-        self.on_step(len(scheduled))
-        self._record_time(batch, time.perf_counter() - started)
-        row, failed = 0, {}
-        for (running, count), positions in zip(scheduled.items(), output_positions, strict=True):
-            outputs = [rows[row : row + len(positions)] for rows in results]
-            row += len(positions)
-            if positions and self._runner.spreads_nan and not math.isfinite(outputs[0].max()):
-                failed[running] = count
-                if running in drafts:
-                    manager.drop_rejected_drafts(running, checkpoints[running])
-            elif running in drafts:
-                draft, checkpoint = drafts[running], checkpoints[running]
-                self._attempt(running, self._verify_draft, count, draft, outputs, checkpoint)
-            else:
-                self._attempt(running, self._advance, count, positions, outputs)
+        rows = StepRows(scheduled, batch, output_positions)
+        # A step with nothing to read returns before a GPU has done it.
+        waited = bool(batch.outputs) or not self._runner.plan.uses_gpus
+        self._record(rows, time.perf_counter() - started, waited=waited)
+        drafted = {running: (draft, checkpoints[running]) for running, draft in drafts.items()}
+        failed = self._deliver(rows, results, scheduled, drafted)
         if failed or (suspect and not batch.outputs):
             self._contain_nan(failed, suspect)
+
+    def _deliver(
+        self,
+        step: StepRows,
+        results: list[Floats],
+        recipients: Container[RunningSequence],
+        drafted: Mapping[RunningSequence, tuple[list[int], Prefix]] | None = None,
+    ) -> dict[RunningSequence, int]:
+        """Hand requests their outputs. Return those that got a NaN, with their counts of tokens."""
+        row, failed = 0, {}
+        for (running, count), positions in zip(step.scheduled.items(), step.positions, strict=True):
+            outputs = [rows[row : row + len(positions)] for rows in results]
+            row += len(positions)
+            if running not in recipients:
+                continue
+            draft = drafted.get(running) if drafted else None
+            if positions and self._runner.spreads_nan and not math.isfinite(outputs[0].max()):
+                failed[running] = count
+                if draft:
+                    self._kv_cache_manager.drop_rejected_drafts(running, draft[1])
+            elif draft:
+                self._attempt(running, self._verify_draft, count, outputs, *draft)
+            else:
+                self._attempt(running, self._advance, count, positions, outputs)
+        return failed
 
     def _resume_suspended(self) -> None:
         """Give each request whose sampling is slow another time slice."""
@@ -105,10 +130,12 @@ class StepExecutor:
                     raise Cancelled from None
         return embeddings
 
-    def _record_time(self, batch: Batch, seconds: float) -> None:
+    def _record(self, step: StepRows, seconds: float, *, waited: bool) -> None:
+        """Note a step that has succeeded, and how long it took."""
+        self.fault, batch = None, step.batch
+        self.on_step(len(step.scheduled))
         tokens, plan, speculator = len(batch.tokens), self._runner.plan, self._scheduler.speculator
-        # A step with nothing to read returns before a GPU has done it.
-        if batch.outputs or not plan.uses_gpus:
+        if waited:
             self._scheduler.chunk_size.measure(tokens, seconds)
         # Without its logits a token costs less, but a recurrent model has no other steps to go by.
         allowed = FEW_TOKENS if plan.kv_cache.states else 0
@@ -145,8 +172,8 @@ class StepExecutor:
         self,
         running: RunningSequence,
         count: int,
-        draft: list[int],
         outputs: list[Floats],
+        draft: list[int],
         checkpoint: Prefix,
     ) -> None:
         """Sample from row after row, for as long as the sampled token is the draft token."""

@@ -132,6 +132,21 @@ def write(tensor: Handle, values: Data) -> None:
         lib.ggml_backend_tensor_set(tensor, source, 0, _whole(tensor, source))
 
 
+class Staged:
+    """A tensor's data, checked and ready to be written. Until then it may be changed in place."""
+
+    __slots__ = "_size", "_source", "_tensor"
+
+    def __init__(self, tensor: Handle, values: Data) -> None:
+        self._tensor, self._source = tensor, ffi.from_buffer(values)
+        self._size = _whole(tensor, self._source)
+
+    def write(self) -> None:
+        """As `write` does."""
+        if self._tensor.data:
+            lib.ggml_backend_tensor_set(self._tensor, self._source, 0, self._size)
+
+
 def read(tensor: Handle, into: NDArray[Any]) -> None:
     target = ffi.from_buffer(into)
     lib.ggml_backend_tensor_get(tensor, target, 0, _whole(tensor, target))

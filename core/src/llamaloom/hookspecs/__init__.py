@@ -24,7 +24,7 @@ from .conversion import (
 )
 from .drafter import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
 from .route import Route, RouteContext
-from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage
+from .sampler import Candidates, Frame, Guide, Sampler, SamplerContext, Stage, StandardStage
 from .step import Record, Step, StepModel
 from .tokenizer import Tokenizer
 
@@ -54,6 +54,7 @@ __all__ = [
     "SamplerContext",
     "Spec",
     "Stage",
+    "StandardStage",
     "Step",
     "StepModel",
     "Tagged",

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +58,19 @@ class Candidates:
 
 
 Stage = Callable[[Candidates], Candidates]
+
+
+@dataclass(frozen=True)
+class StandardStage:
+    """A common stage, described so that the engine can run it for a whole batch at once.
+
+    "draw" takes the first ranked token whose cumulative probability exceeds `random.random()`.
+    """
+
+    kind: Literal["ban", "greedy", "top_k", "top_p", "min_p", "temperature", "draw"]
+    value: float = 0
+    tokens: frozenset[int] = frozenset()
+    """Those that "ban" forbids."""
 
 
 class Guide(abc.ABC):
@@ -147,6 +160,13 @@ class Sampler(BaseModel, abc.ABC):
         """N, if all that the stage does is to lower the logits of up to N tokens that it knows.
 
         A GPU can then still send few logits for the stages after it.
+        """
+        return None
+
+    def standard(self, context: SamplerContext) -> StandardStage | None:
+        """The common stage that does exactly what this one does, if there is one.
+
+        If all of a request's stages have one, the engine may sample in their place.
         """
         return None
 

@@ -23,6 +23,7 @@ class WriteGuard:
     def __init__(self, file: io.FileIO, version: tuple[int, int] | None = None) -> None:
         self.file = file
         self._version = version or self._current()
+        self._readers = 0  # Two steps overlap, and the file has only one lease.
         # Windows itself refuses to shorten a mapped file.
         self.blocks_writers = sys.platform == "win32" or self._can_lease()
 
@@ -42,12 +43,14 @@ class WriteGuard:
         leases = self.blocks_writers and sys.platform == "linux"
         if leases and not self._lease():  # The writer's first act may be to empty the file.
             raise self._overwritten()
+        self._readers += 1
         try:
             self.check()
             yield
             self.check()
         finally:
-            if leases:
+            self._readers -= 1
+            if leases and not self._readers:
                 self._release()
 
     def close(self) -> None:

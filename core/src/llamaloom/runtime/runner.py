@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import nn
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError, ModelFileError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
 from ..ggml.workspace import Workspace
@@ -20,11 +20,13 @@ from ..modelfile.write_guard import WriteGuard
 from .attention.base import BLOCK_PAGES
 from .attention.masked import MaskedAttention
 from .attention.paged import PagedAttentionBackend
-from .base_runner import Runner
+from .base_runner import Cancelled, Runner
 from .graph.cache import GraphCache
 from .graph.compiler import MOVES, GraphCompiler, GraphKey, PageMoves
 from .kv_cache import KVCache, make_page_table
+from .loading.weights import reading
 from .ops.imatrix import ActivationSums
+from .pending_step import PageCopies, PendingStep
 from .planning.devices import Machine
 from .planning.scheduler import PlannedModel
 
@@ -86,6 +88,13 @@ class ModelRunner(Runner):
             and not self.definition.model.layers_of(nn.HeadLinear)
         )
 
+    @property
+    def asynchronous(self) -> bool:
+        """Whether launching a step returns well before its end, as when GPUs have every layer."""
+        weights, caches = self.plan.weights, self.plan.kv_cache.devices.values()
+        devices = [*(weights.placements[w].device for w in weights.parts.products), *caches]
+        return self.plan.uses_gpus and all(device and not device.is_cpu for device in devices)
+
     def run(self, batch: Batch) -> NDArray[np.float32]:
         """A row of logits for each output. See `forward`."""
         return self.forward(batch, ("logits",))[0]
@@ -95,17 +104,66 @@ class ModelRunner(Runner):
 
         If it raises, the sequences are as they were.
         """
-        shapes = self.plan.signature.shapes
-        results = [np.empty((len(batch.outputs), *shapes[name]), np.float32) for name in names]
+        results = self._empty_results(batch, names, top=False)
         self._step(batch, names, results, top=False)
         return results
 
     def forward_top_k(self, batch: Batch) -> list[NDArray[Any]]:
         """Like `forward`, for the plan's `top` largest logits, in no order, and their ids."""
-        shape = len(batch.outputs), self.plan.top
-        results: list[NDArray[Any]] = [np.empty(shape, np.float32), np.empty(shape, np.int32)]
+        results = self._empty_results(batch, ("logits",), top=True)
         self._step(batch, ("logits",), results, top=True)
         return results
+
+    def prepare(self, batch: Batch, names: tuple[str, ...], *, top: bool) -> PendingStep:
+        """Do the part of `forward`, or of `forward_top_k`, that needs no device.
+
+        The step before may still be running, but must be committed. `launch` or `discard` must
+        follow before any other use of the KV cache.
+        """
+        results = self._empty_results(batch, names, top=top)
+        step, names = self._extend(batch, names)
+        copies: list[PageCopies] = []
+        try:
+            copies = self._place(step)
+            top = top and bool(batch.outputs)
+            key = self._compiler.key_of(step, names, top=top, collect_imatrix=False)
+            compiled = self._graphs.get(key)
+            inputs = compiled.graph.stage_inputs(step)
+            (guards := ExitStack()).enter_context(reading(self.guards))
+        except BaseException:
+            step.undo(self.pages)
+            self._copy_pages(copies)
+            raise
+        return PendingStep(step, self.pages, key, compiled, inputs, copies, results, guards)
+
+    def launch(self, step: PendingStep) -> None:
+        """Start a step once the one before is collected. If this raises, `discard` must follow."""
+        if step.copies:
+            self._copy_pages(step.copies)
+        compiled = self._graphs.ready(step.key, workspace := self._workspace(step.key))
+        self._executor.wait()
+        if compiled is not step.compiled:  # Copying pages has put it out of the cache.
+            step.compiled, step.inputs = compiled, compiled.graph.stage_inputs(step.batch)
+        for staged in step.inputs:
+            staged.write()
+        threads = compiled.graph.threads
+        if not self._executor.compute(compiled.work, workspace, threads=threads, wait=False):
+            raise Cancelled
+
+    def collect(self, step: PendingStep) -> list[NDArray[Any]]:
+        """Wait for a launched step, and return its results. They count once its guards close."""
+        self._executor.wait()
+        for tensor, result in zip(step.compiled.results, step.results, strict=False):
+            buffers.read(tensor, result)
+        self.machine.check()
+        return step.results
+
+    def discard(self, step: PendingStep) -> None:
+        """Undo a step that is not committed, whether it was launched or not."""
+        step.withdraw_all()
+        with suppress(ModelFileError), step.guards:  # The next step will report that.
+            self._copy_pages(step.copies)
+            self._executor.wait()
 
     def collect_imatrix(self, batch: Batch) -> tuple[NDArray[np.float32], list[ActivationSums]]:
         """The model's main result, and the imatrix statistics of each of its matrices."""
@@ -152,21 +210,10 @@ class ModelRunner(Runner):
         top: bool,
         collect_imatrix: bool = False,
     ) -> list[ActivationSums]:
-        self._check(batch)
-        if self.plan.model.encodes and _is_encoder_batch(batch):
-            names = ()
-        if self.scales and batch.scales is None:
-            batch = replace(batch, scales=[self.scales] * len(batch.tokens))
-        step = PreparedBatch(batch, self.pages)
+        step, names = self._extend(batch, names)
         try:
-            if self.pages.state_pool:
-                step.place_states(self.pages.state_pool)
-            if self.pages.windows and (copies := step.allocate_windows(self.pages.windows)):
-                self._move(copies, windowed=True)
-            if step.copies:
-                self._move([tuple(self._page_map.physical(pair)) for pair in step.copies])
-            if self._masked and (swaps := self._page_map.compact(step)):
-                self._move([move for a, b in swaps for move in ((a, b), (b, a))])
+            if copies := self._place(step):
+                self._copy_pages(copies)
             key = self._compiler.key_of(
                 step, names, top=top and bool(batch.outputs), collect_imatrix=collect_imatrix
             )
@@ -182,6 +229,44 @@ class ModelRunner(Runner):
             raise
         step.commit(self.pages)
         return activation_sums
+
+    def _empty_results(
+        self, batch: Batch, names: tuple[str, ...], *, top: bool
+    ) -> list[NDArray[Any]]:
+        rows, shapes = len(batch.outputs), self.plan.signature.shapes
+        if top:
+            return [np.empty((rows, self.plan.top), kind) for kind in (np.float32, np.int32)]
+        return [np.empty((rows, *shapes[name]), np.float32) for name in names]
+
+    def _extend(
+        self, batch: Batch, names: tuple[str, ...]
+    ) -> tuple[PreparedBatch, tuple[str, ...]]:
+        """Check a batch and give it KV cells. Return it with the names of the results it has."""
+        self._check(batch)
+        if self.plan.model.encodes and _is_encoder_batch(batch):
+            names = ()
+        if self.scales and batch.scales is None:
+            batch = replace(batch, scales=[self.scales] * len(batch.tokens))
+        return PreparedBatch(batch, self.pages), names
+
+    def _place(self, step: PreparedBatch) -> list[PageCopies]:
+        """Give a step its physical pages and states. Return the copies that this takes."""
+        copies = []
+        if self.pages.state_pool:
+            step.place_states(self.pages.state_pool)
+        if self.pages.windows and (pairs := step.allocate_windows(self.pages.windows)):
+            copies.append(PageCopies(pairs, windowed=True))
+        if step.copies:
+            copies.append(PageCopies([tuple(self._page_map.physical(p)) for p in step.copies]))
+        if self._masked and (swaps := self._page_map.compact(step)):
+            copies.append(PageCopies([move for a, b in swaps for move in ((a, b), (b, a))]))
+        return copies
+
+    def _copy_pages(self, copies: list[PageCopies]) -> None:
+        """Make the copies in order, and take them off the list."""
+        while copies:
+            pairs, windowed = copies.pop(0)
+            self._move(pairs, windowed=windowed)
 
     def _check(self, batch: Batch) -> None:
         self._check_loaded()

@@ -22,6 +22,7 @@ from ...errors import (
 from ...hookspecs import Candidates, Guide, Sampler, SamplerContext
 from ...plugins import Catalog, Plugins
 from ..scheduling.time_slice import Resumable, TimeSlice
+from .batch_sampler import Choice, Forecast, StandardChain
 
 
 def sampler_types(plugins: Plugins) -> list[type[Sampler]]:
@@ -122,6 +123,8 @@ class SamplerChain:
         running = [sampler for sampler, _ in started]
         self.likeliest_needed = _likeliest_needed(running, context)
         """The choice is the same among this many of the likeliest tokens, or None."""
+        self._standard = StandardChain.of(sampler.standard(context) for sampler in running)
+        self._random = context.random
         self._guides = [stage for _, stage in started if isinstance(stage, Guide)]
         self.constrained = any(guide.holds_answer for guide in self._guides)
         for after, (_, stage) in enumerate(started, 1):
@@ -131,6 +134,23 @@ class SamplerChain:
             raise PluginError(
                 "No sampler holds tool calls to their grammar. Install llamaloom-samplers."
             )
+
+    def forecast(self) -> Forecast | None:
+        """What predicts the next choice, if all stages are standard. It draws no random number."""
+        if (chain := self._standard) is None:
+            return None
+        if chain.top_k == 1:
+            return Forecast(chain)
+        bits = self._random.bit_generator
+        before, uniform = bits.state, self._random.random()
+        bits.state = before
+        return Forecast(chain, uniform)
+
+    def adopt(self, choice: Choice) -> int:
+        """Take a choice that was made from the latest `forecast`, in place of `choose`."""
+        if choice.draws:
+            self._random.random()
+        return choice.token
 
     def forced(self, time: TimeSlice) -> Resumable[list[int]]:
         """The tokens that would be chosen next whatever their logits, as far as that is known."""

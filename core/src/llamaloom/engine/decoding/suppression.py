@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...hookspecs import Candidates, Sampler, SamplerContext, Stage, Tokenizer
+from ...hookspecs import Candidates, Sampler, SamplerContext, Stage, StandardStage, Tokenizer
 
 _KEY = "suppress_tokens"
 
@@ -25,6 +25,9 @@ class SuppressTokens(Sampler):
             return Candidates(candidates.ids, logits)
 
         return suppress
+
+    def standard(self, context: SamplerContext) -> StandardStage:
+        return StandardStage("ban", tokens=frozenset(context.tokenizer.vocabulary.token_ids(_KEY)))
 
     def most_lowered(self, context: SamplerContext) -> int:
         return len(context.tokenizer.vocabulary.token_ids(_KEY))

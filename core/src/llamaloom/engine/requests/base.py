@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import ComputeError, InputError
 from ...runtime.kv_cache import KVSnapshot
+from ..decoding.batch_sampler import Choice, Forecast
 from ..multimodal.image_spans import ImageSpan
 
 Floats = NDArray[np.float32]
@@ -91,6 +92,25 @@ class Request:
 
     def on_drafts_verified(self, count: int, accepted: int) -> None:
         """Called after `count` draft tokens were verified."""
+
+    @property
+    def will_sample(self) -> bool:
+        """Whether it expects to add a token after its last one's outputs, and to go on from that.
+
+        If so, overlap scheduling may put it in the next step before `on_outputs`.
+        """
+        return False
+
+    def forecast(self) -> Forecast | None:
+        """How a `BatchSampler` can predict that token, if it can. This changes nothing."""
+        return None
+
+    def foresee(self, choice: Choice) -> None:
+        """Called before `on_outputs` if its `forecast` has settled the token."""
+
+    def sample_early(self, results: list[Floats]) -> int | None:
+        """Choose that token, if that is quick. `on_outputs` follows with the same results."""
+        return None
 
     def load_snapshot(self, cached: int) -> tuple[KVSnapshot, int] | None:
         """A saved KV snapshot of more than `cached` of its first tokens, and of how many."""

@@ -13,6 +13,7 @@ from ...config.options import RequestOptions
 from ...errors import InputError, LlamaloomWarning, UnsupportedError
 from ...hookspecs import Sampler, SamplerContext
 from ...runtime.kv_cache import KVSnapshot
+from ..decoding.batch_sampler import Choice, Forecast
 from ..decoding.detokenizer import IncrementalDetokenizer, StopStrings
 from ..decoding.logprobs import UNPREDICTED, Measured, line_up, measure, measure_among
 from ..decoding.replies import Reply, ReplyForm, ReplyParts
@@ -68,6 +69,14 @@ class SamplingParams:
     """Post an empty chunk after each prefill chunk."""
     after_sampling: bool = False
     """Log-probabilities are among the candidates that the samplers leave."""
+
+
+@dataclass
+class _EarlySample:
+    """The outcome of sampling that began before `on_outputs`. It has none if its time ran out."""
+
+    token: int | None = None
+    error: BaseException | None = None
 
 
 def generations(
@@ -148,6 +157,8 @@ class GenerationRequest(Request):
         self._forced: list[int] = []  # Tokens that the model has no say in.
         self._time = TimeSlice()
         self._sampling: Resumable[None] | None = None
+        self._early: _EarlySample | None = None
+        self._foreseen: Choice | None = None
         self._logprobs: list[TokenLogprob] = []
         self._sent_logprobs, self._sent_tokens = 0, len(prompt.tokens)
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
@@ -214,19 +225,38 @@ class GenerationRequest(Request):
         self._drafted += count
         self._accepted += accepted
 
+    @property
+    def will_sample(self) -> bool:
+        length, generated = len(self.tokens), len(self._history) - len(self._prompt.tokens)
+        return (
+            self.output_positions == range(length - 1, length)
+            and generated + 1 != self._options.max_tokens
+            and length + 1 < self._context
+        )
+
+    def forecast(self) -> Forecast | None:
+        return None if self._forced else self._sampler.forecast()
+
+    def foresee(self, choice: Choice) -> None:
+        self._foreseen = choice
+
+    def sample_early(self, results: list[Floats]) -> int | None:
+        self.advance(len(self.tokens))
+        self._early = early = _EarlySample()
+        try:
+            self._take_outputs(len(self.tokens) - 1, results)
+        except BaseException as error:
+            early.error = error
+        return early.token
+
     def on_outputs(self, position: int, results: list[Floats]) -> None:
-        if len(results) > 1:
-            order = results[1][0].argsort()
-            self._last = 0
-            return self._start_sampling(results[0][0][order], results[1][0][order].astype(np.intp))
-        for at, logits in enumerate(results[0], position):
-            if at < self._last:
-                top = self._options.prompt_logprobs or 0
-                self._measured.append(measure(logits, self.tokens[at + 1], top))
-            else:
-                self._last = 0
-                self._start_sampling(logits)
-        return None
+        early, self._early = self._early, None
+        if early is None:
+            self._take_outputs(position, results)
+        elif early.error:
+            raise early.error
+        elif early.token is not None:
+            self.resume(LONG_SLICE)
 
     def resume(self, seconds: float) -> None:
         assert self._sampling
@@ -284,6 +314,22 @@ class GenerationRequest(Request):
             finished(self.completion)
         self._send(last, self.completion)
 
+    def _take_outputs(self, position: int, results: list[Floats]) -> None:
+        if len(results) > 1:
+            self._last = 0
+            if self._foreseen:  # Nothing will look at the logits.
+                return self._start_sampling(results[0][0])
+            order = results[1][0].argsort()
+            return self._start_sampling(results[0][0][order], results[1][0][order].astype(np.intp))
+        for at, logits in enumerate(results[0], position):
+            if at < self._last:
+                top = self._options.prompt_logprobs or 0
+                self._measured.append(measure(logits, self.tokens[at + 1], top))
+            else:
+                self._last = 0
+                self._start_sampling(logits)
+        return None
+
     def _start_sampling(self, logits: Floats, ids: NDArray[np.intp] | None = None) -> None:
         self._sampling = self._sample(logits, ids)
         self.resume(LONG_SLICE)
@@ -295,12 +341,17 @@ class GenerationRequest(Request):
             logits = adjust(history, logits, len(history) - len(self._prompt.tokens))
         if len(self._moments) == 2:
             self._moments.append(time.perf_counter())
-        waiting = len(self.tokens)
+        waiting, foreseen, self._foreseen = len(self.tokens), self._foreseen, None
         self._force_end_of_reasoning()
         if self._forced:
             token = self._forced.pop(0)
+        elif foreseen:
+            token = self._sampler.adopt(foreseen)
         else:
             token = yield from self._sampler.choose(logits, ids, self._time)
+        if self._early:  # The rest can wait until the next step is launched.
+            self._early.token = token
+            yield
         going, forced = self._accept(token, raw, logits), list[int]()
         # Forced tokens need no logits, so they run together in the next step.
         while going and self._only_samplers_read and not self.rewritten:

@@ -93,6 +93,10 @@ class GraphBuilder(Arena):
 
         return self.step_input(f"{rows} of {term.adapter}, {term.factor}", F32, (rows, 1), fill)
 
+    def stage_inputs(self, step: object) -> list[buffers.Staged]:
+        """Make the inputs' data without writing it, as a device may be using their memory."""
+        return [buffers.Staged(tensor, fill(step)) for tensor, fill in self._inputs.values()]
+
     def fill_inputs(self, step: object) -> None:
         for tensor, fill in self._inputs.values():
             buffers.write(tensor, fill(step))

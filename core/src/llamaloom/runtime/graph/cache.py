@@ -16,13 +16,18 @@ class GraphCache(Generic[Key]):
         self._graphs: OrderedDict[Key, CompiledGraph] = OrderedDict()
         self.held: dict[Workspace, CompiledGraph] = {}
 
-    def ready(self, key: Key, workspace: Workspace) -> CompiledGraph:
-        """The key's graph, allocated in the workspace. CUDA replays a graph that is reused."""
+    def get(self, key: Key) -> CompiledGraph:
+        """The key's graph. Building it does not disturb one that a device is running."""
         if (compiled := self._graphs.get(key)) is None:
             compiled = self._graphs[key] = self._compiler.compile(key)
             if len(self._graphs) > self._capacity:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(key)
+        return compiled
+
+    def ready(self, key: Key, workspace: Workspace) -> CompiledGraph:
+        """The key's graph, allocated in the workspace. CUDA replays a graph that is reused."""
+        compiled = self.get(key)
         if self.held.get(workspace) is not compiled:
             self._executor.wait()
             self.held.pop(workspace, None)
