@@ -9,22 +9,26 @@ import numpy as np
 import pytest
 
 from llamaloom import nn
+from llamaloom.errors import PluginError
 from llamaloom.ggml.types import F16, TYPES_BY_NAME
 from llamaloom.memory import Batch, Embedded, PageTable, PreparedBatch
 from llamaloom.runtime.attention import row_lists
 from llamaloom.runtime.attention.base import Extent, Slices
+from llamaloom.runtime.attention.masked import FlashAttention, PlainAttention
 from llamaloom.runtime.attention.masks import MaskRule, mask_by_page, mask_by_position
 from llamaloom.runtime.attention.row_lists import RowListAttention
 from llamaloom_architectures import llama
 from tests.checkpoints import relative_error
 from tests.models import PATHS, loaded, rewritten, run
 from tests.reference import attention
+from tests.runtime.test_scheduler import Invented, planned
 
 VOCABULARY, HEADS, KV_HEADS = 512, 8, 2
 GGML_PATHS = [name for name in PATHS if name.startswith("ggml")]
 LAYERS = {
     "plain": {},
     "window": {"window": 37},
+    "window in the main pool": {"window": 70},
     "sinks and a cap": {"soft_cap": 0.7},
     "alibi": {"alibi": 8.0},
     "latent": {"head_size": 64, "value_size": 32, "latent": True},
@@ -117,7 +121,7 @@ def test_any_batch_gives_numpys_attention(bare, case, monkeypatch):
     monkeypatch.setattr(row_lists, "_MAX_MERGED", 2000)
     path, expected = bare(case)
     for name in GGML_PATHS:
-        with loaded(path, n_ctx=2048, **PATHS[name]) as model:
+        with loaded(path, n_ctx=2048, swa_full="main pool" in case, **PATHS[name]) as model:
             results, keys = run_random_batches(model.runner, seed=len(case))
         for text, rows in results:
             assert relative_error(rows, expected(tuple(text))[-len(rows) :]) < 0.01, name
@@ -156,6 +160,40 @@ def test_decoding_several_sequences_keeps_its_graph_and_moves_no_page(small_file
             lengths = [runner.pages.length(sequence) for sequence in range(3)]
             runner.run(Batch([7, 8, 9], lengths, range(3), range(3)))
     assert [key.extents for key in keys] == [(Extent(4096, (Slices(3, 1, 256),)),)]
+
+
+@pytest.mark.parametrize(
+    ("lists", "traits", "options", "expected"),
+    [
+        (True, {}, {}, RowListAttention),
+        (False, {}, {}, FlashAttention),
+        (True, {}, {"kv_rows": False}, FlashAttention),
+        (True, {"remote": True}, {}, FlashAttention),  # It cannot be asked.
+    ],
+)
+def test_a_device_gets_row_lists_if_it_has_them(
+    small_file, monkeypatch, lists, traits, options, expected
+):
+    monkeypatch.setattr(Invented, "runs", lambda _, node: lists or not node.src[5])
+    assert type(planned(small_file, [90], traits=traits, **options).kv_cache.attention) is expected
+
+
+def test_a_gpu_gets_flash_attention_on_heads_of_576_only_if_they_are_latent(bare, monkeypatch):
+    for latent, expected in (True, RowListAttention), (False, PlainAttention):
+        monkeypatch.setitem(LAYERS, "wide", {"head_size": 576, "value_size": 32, "latent": latent})
+        assert type(planned(bare("wide")[0], [900]).kv_cache.attention) is expected
+
+
+def test_a_type_for_latent_values_is_said_to_have_no_effect(bare):
+    [warning] = planned(bare("latent")[0], [90], cache_type_v="q8_0").notes.warnings
+    assert "-ctv q8_0 has no effect" in warning
+
+
+@pytest.mark.parametrize("latent", [True, False])
+def test_only_a_latent_layer_goes_without_values(latent):
+    k = nn.Tensor(nn.Operation("given"), (), (3, 1, 32))
+    with pytest.raises(PluginError, match="latent"):
+        nn.Attention(2, 1, 32, latent=latent).remember(k, k if latent else None)
 
 
 def prepared(table, counts, **fields):
@@ -200,10 +238,11 @@ def test_masks_are_what_their_rules_say_of_each_cell(sees):
         table.extend({0: 23, 1: 16, 2: 30})
     image = Embedded(5, np.zeros((20, 1), np.float32), bidirectional=True)
     step = prepared(table, {0: 1, 1: 40, 2: 3}, embedded=[image], sources=[35] * 44)
+    spans = [(0, table.length(sequence)) for sequence in range(3)]
     for causal, window, sloped in itertools.product([True, False], [0, 1, 21], [False, True]):
         rule = MaskRule(causal, window, sees, sloped)
         by_page = mask_by_page(step, rule, step.members, 512).view(np.float16)
-        by_position = mask_by_position(step, rule, step.members, [0] * 3, 512).view(np.float16)
+        by_position = mask_by_position(step, rule, step.members, spans, 512).view(np.float16)
         for _, rows, pages in step.members:
             held = np.arange(step.positions[rows[-1]] + 1)
             for row in rows:

@@ -59,13 +59,20 @@ def mask_by_position(
     step: PreparedBatch,
     rule: MaskRule,
     members: Sequence[SequenceRows],
-    starts: Sequence[int],
+    spans: Sequence[tuple[int, int]],
     width: int,
 ) -> Mask:
-    """The members' rows, one after another. Column c is the position `start + c` of a member."""
+    """The members' rows, one after another. The columns are the positions from a span's start.
+
+    A member's span is from the first position in any of its windows to its length.
+    """
     mask = np.zeros((sum([len(member.rows) for member in members]), width), np.uint16)
+    if len(mask) == len(members) and not (rule.sees or rule.sloped):  # Each sees all of its span.
+        for line, (start, end) in enumerate(spans):
+            mask[line, end - start :] = HIDDEN
+        return mask
     done = 0
-    for (_, rows, _), start in zip(members, starts, strict=True):
+    for (_, rows, _), (start, _) in zip(members, spans, strict=True):
         _write(mask[done : done + len(rows)], step, rule, rows, rule.ranges(step, rows), start)
         done += len(rows)
     return mask
@@ -99,10 +106,16 @@ def mask_by_page(
         line = rows[0] - top
         mask[line] = HIDDEN
         by_page[line][columns[inner - low : outer - low]] = _VISIBLE_PAGE
-        lines: int | NDArray[np.intp] = line
-        if len(rows) > 1:
-            lines = np.array(rows)[:, None] - top
-            mask[lines[1:, 0]] = mask[line].copy()
+        if len(rows) == 1 and inner < high and not rule.sloped:
+            if low < inner:
+                cell = int(columns[0]) * PAGE_SIZE
+                mask[line, cell + firsts[0] % PAGE_SIZE : cell + PAGE_SIZE] = 0
+            if outer < high:
+                cell = int(columns[-1]) * PAGE_SIZE
+                mask[line, cell : cell + ends[0] % PAGE_SIZE] = 0
+            continue
+        lines = np.array(rows)[:, None] - top
+        mask[lines[1:, 0]] = mask[line].copy()
         for first, end in (low, inner), (outer, high):
             if first < end:
                 edge = np.zeros((len(rows), (end - first) * PAGE_SIZE), np.uint16)

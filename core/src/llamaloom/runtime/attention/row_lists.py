@@ -10,9 +10,9 @@ slice, whose list has the pages of them all.
 
 import functools
 import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,8 +129,7 @@ class RowListAttention(FlashAttention):
                 places = np.zeros(pages[-1] + 1, np.intp)
                 places[pages] = np.arange(len(pages))
                 return mask_by_page(step, rule, members, length, places)
-            starts = [start for start, _ in _spans(step, members, window)]
-            own = mask_by_position(step, rule, members, starts, length)
+            own = mask_by_position(step, rule, members, _spans(step, members, window), length)
             if not lone:
                 return own
             tall = np.full((_SCANNED_ROWS, length), HIDDEN)
@@ -190,15 +189,15 @@ def _own_lists(
     """
     shifts = [start % PAGE_SIZE for start, _ in spans]
     width = pages_for(length + max(shifts))
-    pages = np.empty((len(members), width), np.int32)
-    for line, member, (start, _) in zip(pages, members, spans, strict=True):
-        own = member.pages[start // PAGE_SIZE :]
-        line[: len(own)], line[len(own) :] = own, own[-1]
+    pages = array("i")
+    for member, (start, _) in zip(members, spans, strict=True):
+        own = array("i", member.pages[start // PAGE_SIZE :])
+        pages += own + own[-1:] * (width - len(own))
     cells = _cells(pages).reshape(len(members), -1)
     if not any(shifts):
         return cells
     return np.array([line[shift:][:length] for line, shift in zip(cells, shifts, strict=True)])
 
 
-def _cells(pages: Any) -> NDArray[np.int32]:
-    return np.asarray(np.asarray(pages, np.int32)[..., None] * PAGE_SIZE + _WITHIN_PAGE, np.int32)
+def _cells(pages: Sequence[int]) -> NDArray[np.int32]:
+    return np.asarray(np.asarray(pages, np.int32)[:, None] * PAGE_SIZE + _WITHIN_PAGE, np.int32)
