@@ -7,22 +7,27 @@ import random
 import re
 import signal
 import socket
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from llamaloom import Engine, Llama
 from llamaloom.config.options import LoadOptions
 from llamaloom.errors import ComputeError, InputError, PluginError
+from llamaloom.ggml.arena import Arena
+from llamaloom.ggml.buffers import DeviceBuffer
+from llamaloom.ggml.types import F32
 from llamaloom.plugins import installed_plugins
 from llamaloom.remote import protocol
 from llamaloom.runtime.planning.devices import open_machine
 from tests.checkpoints import relative_error
 from tests.cli import COMMAND, llamaloom
-from tests.models import loaded, logits_of, random_tokens
+from tests.models import loaded, logits_of, random_tokens, run
 from tests.workers import worker
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
@@ -210,6 +215,30 @@ def test_a_worker_outlives_clients_that_send_nonsense(small_file, workers):
             client.sendall(start + choose.randbytes(60))
     with Engine(small_file, rpc=address, n_ctx=256) as engine:
         assert len(engine.generate([5], **GREEDY).tokens) == 8
+
+
+def test_a_worker_declines_to_talk_to_other_workers(workers):
+    peer = socket.create_connection(protocol.Address.parse(workers.split(",")[0]), 30)
+    with (
+        contextlib.closing(protocol.Connection(peer)) as client,
+        socket.create_server(("127.0.0.1", 0)) as other,
+    ):
+        client.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+        as_second_of_two = struct.pack("<4I64s", 0, 1, 2, other.getsockname()[1], b"127.0.0.1")
+        assert client.ask(protocol.COMM_INIT, as_second_of_two) == protocol.NO
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+
+def test_a_graph_runs_again_after_a_buffer_is_freed(small_file, workers):
+    with loaded(small_file, rpc=workers, n_ctx=256, n_gpu_layers="all") as model:
+        expected = run(model, [5, 6], chunk=1)
+        (arena := Arena(1)).tensor(F32, (8,))
+        device = model.runner.plan.weights.layer_devices[0]
+        DeviceBuffer(arena, device.buffer_type(), weights=False, purpose="a test").close()
+        model.runner.pages.truncate(0, 0)
+        assert np.array_equal(run(model, [5, 6], chunk=1), expected)
 
 
 def test_a_port_that_is_taken_is_an_error(workers):

@@ -7,10 +7,13 @@ import ipaddress
 from ..errors import InputError
 from ..ggml import probes
 from ..remote.protocol import DEFAULT_PORT, Address
+from ..remote.weight_cache import WeightCache
 from ..remote.worker import RpcWorker
 from ..system import host
 from ..tools import device_server
-from . import flags, llama_flags, say
+from . import flags, say
+
+_CACHE_MIB = 65536
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--mem", type=flags.count, metavar="MIB", help="most to lend of each device's memory")
     add("-d", "--device", default="", metavar="NAME,...", help="devices to lend")
     add("-t", "--threads", type=flags.count, metavar="N", help="default: one per physical core")
-    llama_flags.tolerate(parser, "-c --cache", "a worker writes no file, and is sent each weight")
+    add(
+        "--no-kernels",
+        dest="kernels",
+        action="store_false",
+        help="on the CPU, multiply with ggml's kernels and not llamaloom's",
+    )
+    add("-c", "--cache", action="store_true", help="fail if weights cannot be cached on disk")
+    add(
+        "--cache-size",
+        type=flags.count,
+        default=_CACHE_MIB,
+        metavar="MIB",
+        help=f"most to keep of clients' weights on disk; 0 keeps none (default: {_CACHE_MIB})",
+    )
+
+
+def _open_cache(arguments: argparse.Namespace) -> WeightCache | None:
+    if not arguments.cache_size:
+        if arguments.cache:
+            raise InputError("--cache and --cache-size 0 contradict each other. Give one.")
+        return None
+    try:
+        return WeightCache(host.cache_folder() / "rpc", arguments.cache_size << 20, say)
+    except InputError as error:
+        if arguments.cache:
+            raise
+        say(f"warning: {error}")
+        return None
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -46,10 +76,13 @@ def execute(arguments: argparse.Namespace) -> int:
         say(f"warning: there are CPUs for only {threads} threads.")
     # To ggml, all of the host's memory is free.
     in_ram = {number for number, device in enumerate(devices) if device.kind != "gpu"}
+    cache = _open_cache(arguments)
+    products = device_server.cpu_products(devices) if arguments.kernels else None
     worker = RpcWorker(
         Address(arguments.host, arguments.port),
-        device_server.command(devices, threads),
+        device_server.command(devices, threads, kernels=bool(products)),
         limit=arguments.mem and arguments.mem << 20,
+        cache=cache,
         free=lambda number: host.available_memory() if number in in_ram else None,
         flashes=lambda n, shape: n < len(devices) and probes.flashes(devices[n], shape),
         report=say,
@@ -61,6 +94,10 @@ def execute(arguments: argparse.Namespace) -> int:
             f"connect, {'from this machine' if private else 'FROM ANYWHERE ON THE NETWORK'}, can "
             "run code as this user. Use it only on a network that you trust."
         )
+        if cache:
+            say(f"caching up to {arguments.cache_size:,} MiB of weights in {cache.folder}")
+        if products:
+            say(f"multiplying with llamaloom's {products.name} kernels")
         lent = ", ".join(f"{device.name} ({device.description})" for device in devices)
         say(f"lending {lent} on {worker.address}")
         worker.serve()

@@ -1,12 +1,27 @@
 """The client and server ends of ggml's RPC backend."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 from .devices import Device, find_function, list_devices, load_library
-from .library import ffi, lib
+from .library import ffi, lib, text
 
 PROTOCOL = lib.RPC_PROTO_MAJOR_VERSION, lib.RPC_PROTO_MINOR_VERSION, lib.RPC_PROTO_PATCH_VERSION
+PACKABLE = 1 << 30
+"""A tensor flag of our own, which ggml only passes on: a worker may pack this weight for its
+kernels, because it is written once and then only multiplied by."""
+
+
+@functools.cache
+def operation_number(name: str) -> int:
+    """The number in the protocol of an operation that ggml has, such as MUL_MAT."""
+    node = ffi.new("struct ggml_tensor *")
+    for node.op in itertools.count():
+        if text(lib.ggml_op_desc(node)) == name:
+            break
+    return int(node.op)
 
 
 def is_remote(folder: Path) -> bool:

@@ -3,9 +3,11 @@
 A request is a command byte, a 64-bit size and that many bytes. An answer is a size and the bytes.
 """
 
+import contextlib
 import socket
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..errors import InputError, PluginError
@@ -37,9 +39,14 @@ NO_CAPABILITIES = bytes(24)
 YES, NO = b"\1", b"\0"
 TENSOR_BYTES = 296
 """The size of a tensor's description, with which the body of a read or a write starts."""
+WRITE_START_BYTES = TENSOR_BYTES + 9
+"""What precedes the data of WRITE: the tensor, whether its hash was offered, and an offset."""
+ALLOCATION, PAIR = struct.Struct("<IQ"), struct.Struct("<QQ")
+"""The body of ALLOCATE: a device and a size. And two numbers, as in its answer."""
 
 _HEADER, _SIZE = struct.Struct("<BQ"), struct.Struct("<Q")
 _PIECE_BYTES = 1 << 20
+_START_SECONDS = 120
 _MAX_SMALL_BYTES = 1 << 16
 # A machine that goes silent counts as lost after about half a minute, or one if data is under way.
 _LIVENESS = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
@@ -87,6 +94,12 @@ class Connection:
     def tell(self, command: int, body: bytes) -> None:
         self.socket.sendall(header(command, len(body)) + body)
 
+    def stream(self, command: int, size: int, start: bytes, pieces: Iterable[bytes]) -> None:
+        """Send a request whose body of this size is `start` and then the pieces."""
+        self.socket.sendall(header(command, size) + start)
+        for piece in pieces:
+            self.socket.sendall(piece)
+
     def ask(self, command: int, body: bytes = b"") -> bytes:
         self.tell(command, body)
         [size] = _SIZE.unpack(self.receive(_SIZE.size))
@@ -109,6 +122,22 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def unused_address() -> Address:
+    """One on loopback for ggml's server, which cannot tell which port it was given."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return Address(*probe.getsockname())
+
+
+def await_server(address: Address, alive: Callable[[], bool] = lambda: True) -> Connection:
+    """Connect to a server that is starting."""
+    deadline = time.monotonic() + _START_SECONDS
+    while alive() and time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionRefusedError):
+            return Connection(socket.create_connection(address))
+        time.sleep(0.02)
+    raise OSError("ggml's server did not start")
 
 
 def check_ggml() -> None:

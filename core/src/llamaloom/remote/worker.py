@@ -5,26 +5,24 @@ import socket
 import struct
 import subprocess
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..errors import ComputeError
 from ..ggml.probes import FlashShape
 from . import protocol
-from .protocol import Address, Connection
+from .protocol import ALLOCATION, PAIR, Address, Connection
+from .weight_cache import CachedWrites, WeightCache
 
 _MAX_CLIENTS = 8
-_HELLO_SECONDS, _START_SECONDS, _DYING_SECONDS = 10, 120, 0.02
-_PAIR, _ALLOCATION = struct.Struct("<QQ"), struct.Struct("<IQ")
+_HELLO_SECONDS, _DYING_SECONDS = 10, 0.02
 
 
 class _Server:
     """ggml's server, in a process that ends when its standard input does."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._address = Address(*probe.getsockname())
+        self._address = protocol.unused_address()
         self._process = subprocess.Popen(
             [*command, str(self._address)],
             stdin=subprocess.PIPE,
@@ -43,14 +41,9 @@ class _Server:
         return None
 
     def connect(self) -> Connection:
-        deadline = time.monotonic() + _START_SECONDS
-        while self.alive and time.monotonic() < deadline:
-            with contextlib.suppress(ConnectionRefusedError):
-                server = Connection(socket.create_connection(self._address))
-                server.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
-                return server
-            time.sleep(0.02)
-        raise OSError("ggml's server did not start")
+        server = protocol.await_server(self._address, lambda: self.alive)
+        server.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+        return server
 
     def close(self) -> None:
         self._process.kill()
@@ -71,6 +64,7 @@ class RpcWorker:
         command: Sequence[str],
         *,
         limit: int | None,
+        cache: WeightCache | None,
         free: Callable[[int], int | None],
         flashes: Callable[[int, FlashShape], bool],
         report: Callable[[str], None],
@@ -86,6 +80,7 @@ class RpcWorker:
         self.address = Address(*self._listener.getsockname()[:2])
         self._command, self._limit, self._free, self._report = command, limit, free, report
         self._flashes = flashes
+        self._cache = cache
         self._lock = threading.Lock()
         self._used: Counter[int] = Counter()  # Bytes, by device.
         self._places = threading.Semaphore(_MAX_CLIENTS)
@@ -123,22 +118,28 @@ class RpcWorker:
                 server = session.enter_context(contextlib.closing(process.connect()))
                 buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
                 session.callback(self._release, buffers)
-                client.answer(protocol.greeting(hashes=False, relay=True))
+                writes = self._cache and CachedWrites(self._cache, server)
+                client.answer(protocol.greeting(hashes=bool(writes), relay=True))
                 self._report(f"{origin} connected")
                 while True:
-                    self._relay(client, server, buffers)
+                    self._relay(client, server, buffers, writes)
             except (OSError, struct.error) as error:
                 cause = protocol.reason(error)
         self._report(f"{origin} left: {cause}")
 
     def _relay(
-        self, client: Connection, server: Connection, buffers: dict[bytes, tuple[int, int]]
+        self,
+        client: Connection,
+        server: Connection,
+        buffers: dict[bytes, tuple[int, int]],
+        writes: CachedWrites | None,
     ) -> None:
         command, size = client.next_request()
+        if command == protocol.WRITE and writes:
+            writes.write(client, size)
+            return
         if command in protocol.LARGE:
-            server.socket.sendall(protocol.header(command, size))
-            for piece in client.pieces(size):
-                server.socket.sendall(piece)
+            server.stream(command, size, b"", client.pieces(size))
             return
         body = client.receive(size)
         if command in protocol.UNANSWERED:
@@ -149,8 +150,10 @@ class RpcWorker:
         elif command == protocol.ALLOCATE:
             client.answer(self._allocate(server, body, buffers))
         elif command == protocol.MEMORY:
-            free, total = _PAIR.unpack(server.ask(command, body))
+            free, total = PAIR.unpack(server.ask(command, body))
             client.answer(self._room(int.from_bytes(body, "little"), free, total))
+        elif command == protocol.WRITE_BY_HASH and writes:
+            client.answer(protocol.YES if writes.write_by_hash(body) else protocol.NO)
         elif command == protocol.COMM_INIT:
             client.answer(protocol.NO)
         elif command == protocol.FLASHES:
@@ -163,15 +166,15 @@ class RpcWorker:
     def _allocate(
         self, server: Connection, body: bytes, buffers: dict[bytes, tuple[int, int]]
     ) -> bytes:
-        device, size = _ALLOCATION.unpack(body)
+        device, size = ALLOCATION.unpack(body)
         with self._lock:
             if self._limit is not None and self._used[device] + size > self._limit:
                 self._report(f"refused {size >> 20:,} MiB more, which --mem does not allow")
-                return _PAIR.pack(0, 0)
+                return PAIR.pack(0, 0)
             self._used[device] += size
         buffers[b""] = device, size  # Released with the others if the server fails now.
         answer = server.ask(protocol.ALLOCATE, body)
-        if _PAIR.unpack(answer)[0]:
+        if PAIR.unpack(answer)[0]:
             buffers[answer[:8]] = buffers.pop(b"")
         else:
             self._release({b"": buffers.pop(b"")})
@@ -187,7 +190,7 @@ class RpcWorker:
             free = min(free, known)
         if self._limit is not None:
             free, total = min(free, self._limit - self._used[device]), min(total, self._limit)
-        return _PAIR.pack(free, total)
+        return PAIR.pack(free, total)
 
     def _take_server(self) -> _Server:
         with self._lock:

@@ -1,20 +1,25 @@
 """ggml's RPC server, as the process that a worker starts for a client.
 
-Its arguments are the threads, the devices' names and the endpoint.
+Its arguments are the threads, whether to use the CPU backend's kernels, the devices' names and the
+endpoint.
 """
 
+import functools
 import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
 from ..errors import InputError
 from ..ggml import rpc
 from ..ggml.devices import Device
+from ..hookspecs.kernels import Products
 from ..plugins import installed_plugins
-from ..plugins.backends import Started, remote_backend, start_backends
-from ..remote.protocol import check_ggml
+from ..plugins.backends import Started, find_cpu, remote_backend, start_backends
+from ..remote.kernel_relay import serve_with_kernels
+from ..remote.protocol import Address, check_ggml, unused_address
 from ..runtime.planning.devices import choose_devices
 
 
@@ -32,9 +37,26 @@ def devices_to_lend(names: Sequence[str]) -> tuple[Started, list[Device], list[s
     return remote_backend(started), chosen or [next(d for d in found if d.is_cpu)], problems
 
 
-def command(devices: Sequence[Device], threads: int) -> list[str]:
+def cpu_products(devices: Sequence[Device]) -> Products | None:
+    """The CPU backend's kernels, if the CPU is among the devices and has any."""
+    if not any(device.is_cpu for device in devices):
+        return None
+    _, backend, cpu = find_cpu(installed_plugins())
+    return backend.products(cpu.features)
+
+
+def command(devices: Sequence[Device], threads: int, *, kernels: bool) -> list[str]:
     """Without the endpoint."""
-    return [sys.executable, "-m", __name__, str(threads), ",".join(d.name for d in devices)]
+    names = ",".join(device.name for device in devices)
+    return [sys.executable, "-m", __name__, str(threads), "on" if kernels else "off", names]
+
+
+def _run_or_end(serve: Callable[[], None]) -> None:
+    try:
+        serve()
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)
 
 
 def _end_with_input() -> None:
@@ -47,13 +69,25 @@ def _is_news(record: logging.LogRecord) -> bool:
     return getattr(record, "failure", False) and "recv failed" not in record.getMessage()
 
 
-def _main(threads: str, names: str, endpoint: str) -> None:
+def _main(threads: str, kernels: str, names: str, endpoint: str) -> None:
     threading.Thread(target=_end_with_input, daemon=True).start()
     log, errors = logging.getLogger("llamaloom.ggml"), logging.StreamHandler()
     errors.addFilter(_is_news)
     log.setLevel(logging.DEBUG)
     log.addHandler(errors)
     remote, devices, _ = devices_to_lend(names.split(","))
+    if kernels == "on" and (products := cpu_products(devices)):
+        relay = functools.partial(
+            serve_with_kernels,
+            Address.parse(endpoint),
+            server := unused_address(),
+            products,
+            device=[device.is_cpu for device in devices].index(True),
+            threads=int(threads),
+            report=functools.partial(print, file=sys.stderr, flush=True),
+        )
+        threading.Thread(target=_run_or_end, args=[relay], daemon=True).start()
+        endpoint = str(server)
     rpc.serve(remote.backend.native, endpoint, devices, threads=int(threads))
     os._exit(1)
 

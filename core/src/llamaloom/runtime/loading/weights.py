@@ -19,6 +19,7 @@ from ...ggml.buffers import DeviceBuffer, HostBuffer
 from ...ggml.devices import Device
 from ...ggml.library import Handle
 from ...ggml.mapped_range import MappedRange
+from ...ggml.rpc import PACKABLE
 from ...ggml.types import F32, TensorType, dequantize
 from ...hookspecs.kernels import Products
 from ...modelfile import ModelFile, TensorInfo
@@ -44,6 +45,8 @@ class Placement:
     """If not 0, the backend's own products pack it, in panels of this many rows."""
     exact: bool = False
     """Whether it is converted to F32."""
+    packable: bool = False
+    """Whether the RPC worker that holds it may pack it for its own products."""
 
     @property
     def stored_shape(self) -> Shape:
@@ -120,6 +123,8 @@ class Weights:
         self._arenas.append(arena)
         for p in placements:
             self._loaded[p] = arena.tensor(p.type, p.stored_shape, name=p.tensor.name)
+            if p.packable:
+                self._loaded[p].flags |= PACKABLE
         return arena
 
     def _map(self, placements: list[Placement]) -> None:

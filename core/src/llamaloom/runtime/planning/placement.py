@@ -1,5 +1,6 @@
 """Places each weight and each layer's KV cache, once the layers have their devices."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -150,6 +151,8 @@ class Placer:
             rows = device.row_buffer_type(self._row_shares)
             if self._multiplies(device, placement.type, shape, rows):
                 return Placement(tensor, shape, device=device, buffer_type=rows, exact=weight.exact)
+        if members(device)[0].remote and self._options.kernels and self._options.repack:
+            placement = dataclasses.replace(placement, packable=not weight.exact)
         return placement if self._multiplies(device, placement.type, shape) else None
 
     def _supports_type(self, device: Device, kind: TensorType) -> bool:
