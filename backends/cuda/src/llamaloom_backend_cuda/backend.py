@@ -7,19 +7,19 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from llamaloom import nn
 from llamaloom.errors import PluginError
 from llamaloom.hookspecs import Backend
 
 from .driver import Driver, read_driver
 
 _LIBRARIES = ("cudart", "cublasLt", "cublas")
-_CONVOLUTION_SIZES, _DELTA_HEAD_SIZES = (3, 4, 5, 9, 15), (16, 32, 64, 128)
 
 
 class CudaBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
+    convolution_sizes = (2, 3, 4, 5, 7, 9, 15)
+    delta_head_sizes = (16, 32, 64, 128)
     no_device = "See what nvidia-smi says, and check CUDA_VISIBLE_DEVICES."
 
     def __init__(self) -> None:
@@ -30,11 +30,6 @@ class CudaBackend(Backend):
             raise PluginError(f"CUDA cannot be used: {error}.") from None
         check_build(driver, facts["cuda"], facts["architectures"])
         load_runtime(facts["cuda"], facts["toolkit"])
-
-    def lacks(self, layer: nn.Recurrent) -> bool:
-        if isinstance(layer, nn.Convolution):
-            return layer.weight.shape[1] not in _CONVOLUTION_SIZES
-        return isinstance(layer, nn.DeltaRule) and layer.head_size not in _DELTA_HEAD_SIZES
 
 
 def check_build(driver: Driver, cuda: int, architectures: Sequence[str]) -> None:

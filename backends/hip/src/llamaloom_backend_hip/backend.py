@@ -17,6 +17,9 @@ _SELECTORS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 class HipBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
+    # ggml compiles CUDA's kernels for it.
+    convolution_sizes = (2, 3, 4, 5, 7, 9, 15)
+    delta_head_sizes = (16, 32, 64, 128)
     no_device = "See what rocminfo says, and check HIP_VISIBLE_DEVICES."
 
     def __init__(self) -> None:

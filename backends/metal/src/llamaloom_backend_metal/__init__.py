@@ -10,7 +10,7 @@ LLAMALOOM_CONTRACT = 1
 class MetalBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
-    missing_types = ("TQ1_0", "TQ2_0")
+    delta_head_sizes = (32, 64, 128)
     no_device = "Metal needs a Mac with Apple Silicon, or a virtual machine that passes its GPU on."
 
 

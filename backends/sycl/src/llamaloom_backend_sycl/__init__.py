@@ -13,6 +13,8 @@ LLAMALOOM_CONTRACT = 1
 class SyclBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
+    missing_types = ("F8_E4M3",)
+    delta_head_sizes = (16, 32, 64, 128)
     no_device = "See what sycl-ls says, and check ONEAPI_DEVICE_SELECTOR."
 
     def __init__(self) -> None:

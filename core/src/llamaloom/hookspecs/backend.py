@@ -24,16 +24,26 @@ class Backend:
     """What to tell a user when its library finds no device."""
 
     rough_sums: ClassVar[bool] = False
-    """Whether products accumulate in F16 by default. Unquantized weights then ask for F32."""
+    """Whether its F16 accumulators lose too much. Unquantized weights then ask for F32."""
 
     missing_types: ClassVar[Collection[str]] = ()
     """The names of weight types that its library claims to run, but has no kernel for."""
+
+    convolution_sizes: ClassVar[Collection[int] | None] = None
+    """The sizes of `nn.Convolution` that it has kernels for, if its library claims more."""
+
+    delta_head_sizes: ClassVar[Collection[int] | None] = None
+    """The same for the heads of `nn.DeltaRule`."""
 
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
 
     def lacks(self, layer: nn.Recurrent) -> bool:
         """Whether its library claims to run this layer, but has no kernel for its sizes."""
+        if isinstance(layer, nn.Convolution) and self.convolution_sizes is not None:
+            return layer.weight.shape[1] not in self.convolution_sizes
+        if isinstance(layer, nn.DeltaRule) and self.delta_head_sizes is not None:
+            return layer.head_size not in self.delta_head_sizes
         return False
 
     def products(self, features: Collection[str]) -> Products | None:
