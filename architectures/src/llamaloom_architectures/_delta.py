@@ -66,7 +66,7 @@ class Delta(nn.Module, abc.ABC):
     def __init__(self, c: Config, *, repeats: int = 1) -> None:
         self.size, self.repeats, keys = c.delta_size, repeats, c.key_heads * c.delta_size
         self.widths = keys, keys, c.delta_width
-        self.ssm_conv1d = nn.Convolution(sum(self.widths), c.taps)
+        self.ssm_conv1d = nn.Convolution(sum(self.widths), c.taps, activation=nn.silu)
         self.ssm_dt, self.ssm_a = nn.Bias(c.delta_heads), nn.Weight(c.delta_heads)
         self.delta = nn.DeltaRule(c.delta_heads, c.key_heads * repeats, c.delta_size)
         self.ssm_norm, self.ssm_out = c.norm(c.delta_size), nn.Linear(c.delta_width, c.width)
@@ -77,9 +77,10 @@ class Delta(nn.Module, abc.ABC):
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
         qkv, gate, beta, alpha = self.project(x)
-        parts = nn.silu(self.ssm_conv1d(qkv)).split(*self.widths)
-        q, k, v = (part.split_heads(self.size) for part in parts)
-        q, k = (nn.unit_length(part, 1e-6).repeat_heads(self.repeats) for part in (q, k))
+        parts = self.ssm_conv1d(qkv).split(sum(self.widths[:2]), self.widths[2])
+        qk, v = (part.split_heads(self.size) for part in parts)
+        qk = nn.unit_length(qk, 1e-6).repeat_heads(self.repeats)
+        q, k = qk[:, : self.delta.key_heads], qk[:, self.delta.key_heads :]
         decay = nn.softplus(self.ssm_dt(alpha)) * self.ssm_a
         mixed = self.ssm_norm(self.delta(q, k, v, decay=decay, rate=nn.sigmoid(beta)))
         return self.ssm_out(nn.gated(gate, mixed.join_heads()))

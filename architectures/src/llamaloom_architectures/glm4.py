@@ -40,4 +40,6 @@ class Model(nn.Decoder):
         self.rope_freqs = nn.Rope(c, interleaved=not sectioned)
 
     def block(self, c: Config) -> nn.SandwichBlock:
-        return nn.SandwichBlock(c, nn.SelfAttention(c, self.rope_freqs), nn.FusedMLP(c))
+        attention, mlp = nn.SelfAttention(c, self.rope_freqs), nn.FusedMLP(c)
+        attention.attn_output.accumulator = mlp.ffn_down.accumulator = "bf16"  # F16 overflows.
+        return nn.SandwichBlock(c, attention, mlp)

@@ -20,4 +20,8 @@ class Model(nn.Decoder):
         attention = nn.SelfAttention(c, self.rope_freqs)
         attention.attn_q_norm = nn.optional(c.norm(c.head_size))
         attention.attn_k_norm = nn.optional(c.norm(c.head_size))
-        return nn.Block(c, attention, nn.feed_forward(c), second="post_attention_norm")
+        block = nn.Block(c, attention, nn.feed_forward(c), second="post_attention_norm")
+        for path, layer in block.modules():
+            if isinstance(layer, nn.Linear) and path.startswith(("attn_output", "ffn_down")):
+                layer.accumulator = "bf16"  # F16 overflows.
+        return block

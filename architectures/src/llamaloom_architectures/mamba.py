@@ -41,7 +41,7 @@ class Mixer(nn.Module):
         self._config = c
         self.ssm_in, self.ssm_conv1d = (
             nn.Linear(c.width, 2 * c.inner),
-            nn.Convolution(c.inner, c.taps),
+            nn.Convolution(c.inner, c.taps, activation=nn.silu),
         )
         self.ssm_x = nn.Linear(c.inner, c.steps + 2 * c.state_size)
         self.ssm_dt = nn.Linear(c.steps, c.inner)
@@ -51,7 +51,7 @@ class Mixer(nn.Module):
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
         c = self._config
         x, gate = self.ssm_in(x).split(c.inner, c.inner)
-        x = nn.silu(self.ssm_conv1d(x))
+        x = self.ssm_conv1d(x)
         parts = self.ssm_x(x).split(c.steps, c.state_size, c.state_size)
         step, *others = (nn.rms_norm(part, c.epsilon) if c.normed else part for part in parts)
         write, read = (part.split_heads(c.state_size) for part in others)

@@ -19,7 +19,7 @@ class Mixer(nn.Module):
     def __init__(self, c: Any) -> None:
         self._config, self._states = c, c.state_groups * c.state_size
         self.ssm_in = nn.Linear(c.width, 2 * c.inner + 2 * self._states + c.steps)
-        self.ssm_conv1d = nn.Convolution(c.inner + 2 * self._states, c.taps)
+        self.ssm_conv1d = nn.Convolution(c.inner + 2 * self._states, c.taps, activation=nn.silu)
         self.ssm_dt = nn.Bias(c.steps)
         self.ssm_a, self.ssm_d = (
             nn.Weight(c.steps, 1, exact=True),
@@ -32,7 +32,7 @@ class Mixer(nn.Module):
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
         c, states = self._config, self._states
         gate, x, step = self.ssm_in(x).split(c.inner, c.inner + 2 * states, c.steps)
-        x, *others = nn.silu(self.ssm_conv1d(x)).split(c.inner, states, states)
+        x, *others = self.ssm_conv1d(x).split(c.inner, states, states)
         write, read = (part.split_heads(c.state_size) for part in others)
         x = x.split_heads(self.scan.head_size)
         y = self.scan(x, self.ssm_dt(step), write, read, rates=self.ssm_a) + x * self.ssm_d

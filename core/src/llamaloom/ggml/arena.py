@@ -1,8 +1,9 @@
 """Makes ggml tensors and graphs. Shapes are in numpy's order here, the reverse of ggml's."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,11 @@ def _used(context: Handle) -> int:
     return int(lib.ggml_used_mem(context) // _TENSOR_BYTES)
 
 
+@functools.cache
+def _function(name: str) -> Any:
+    return getattr(lib, "ggml_" + name)
+
+
 def operation_name(node: Handle) -> str:
     return text(lib.ggml_op_desc(node))
 
@@ -39,6 +45,7 @@ class Arena:
 
     def __init__(self, capacity: int | None = None) -> None:
         self._grows = capacity is None
+        self._calls_left = 0  # That the last context surely has room for.
         self._memory: dict[Handle, NDArray[np.uint8]] = {}
         self._contexts = [self._open((_BLOCK if capacity is None else capacity) * _TENSOR_BYTES)]
         self._finished: dict[Handle, NDArray[np.uint8]] = {}
@@ -59,8 +66,12 @@ class Arena:
     @property
     def context(self) -> Handle:
         """The context for the next tensor."""
-        if self._grows and _used(self._contexts[-1]) > _BLOCK - _SPARE:
-            self._contexts.append(self._open(_BLOCK * _TENSOR_BYTES))
+        if self._grows:
+            if not self._calls_left:
+                if _used(self._contexts[-1]) > _BLOCK - _SPARE:
+                    self._contexts.append(self._open(_BLOCK * _TENSOR_BYTES))
+                self._calls_left = (_BLOCK - _used(self._contexts[-1])) // _SPARE
+            self._calls_left -= 1
         return self._contexts[-1]
 
     @property
@@ -88,8 +99,8 @@ class Arena:
 
     def op(self, name: str, *arguments: Any) -> Handle:
         """Call `ggml_<name>`. None is a null pointer."""
-        arguments = tuple(ffi.NULL if value is None else value for value in arguments)
-        return getattr(lib, "ggml_" + name)(self.context, *arguments)
+        values = [ffi.NULL if value is None else value for value in arguments]
+        return _function(name)(self.context, *values)
 
     def custom(
         self,
@@ -154,11 +165,20 @@ class Arena:
 
     def product_in_f32(self, a: Handle, b: Handle) -> Handle:
         """b @ a.T, summed in F32 even where a device would use F16."""
-        return self.in_f32(lib.ggml_mul_mat(self.context, a, b))
+        return self.accumulating(lib.ggml_mul_mat(self.context, a, b), "f32")
 
-    def in_f32(self, product: Handle) -> Handle:
-        # ggml's own setter refuses a product by experts, for which backends read the same field.
-        product.op_params[0] = lib.GGML_PREC_F32
+    def accumulating(self, product: Handle, kind: Literal["bf16", "f32"]) -> Handle:
+        """Set the narrowest type that a backend may sum a product in."""
+        lib.ggml_prec_set_acc(product, lib.GGML_PREC_F32 if kind == "f32" else lib.GGML_PREC_BF16)
+        return product
+
+    def forbid_four_bit_activations(self, product: Handle) -> None:
+        lib.ggml_prec_set_src(product, lib.GGML_PREC_Q8, 1)
+
+    def hadamard_product(self, matrix: Handle, x: Handle) -> Handle:
+        """x @ matrix, which is Sylvester's and orthonormal. Most backends then use an FWHT."""
+        product = self.product_in_f32(matrix, x)
+        lib.ggml_mul_mat_set_hint(product, lib.GGML_HINT_SRC0_IS_HADAMARD)
         return product
 
     def softmax(

@@ -3,7 +3,8 @@
 
 enum ggml_type { GGML_TYPE_F32 = 0, GGML_TYPE_F16 = 1, GGML_TYPE_I32 = 26, GGML_TYPE_I64 = 27, GGML_TYPE_COUNT = ... };
 enum ggml_op { GGML_OP_NONE = 0 };
-enum ggml_prec { GGML_PREC_F32 = 10 };
+enum ggml_prec { GGML_PREC_F32 = 10, GGML_PREC_BF16 = 15, GGML_PREC_Q8 = 30 };
+enum ggml_op_hint { GGML_HINT_SRC0_IS_HADAMARD = 1 };
 enum ggml_status { GGML_STATUS_FAILED = -1, GGML_STATUS_SUCCESS = 0, GGML_STATUS_ABORTED = 1 };
 enum ggml_log_level { GGML_LOG_LEVEL_WARN = 3, GGML_LOG_LEVEL_ERROR = 4 };
 enum ggml_sched_priority { GGML_SCHED_PRIO_LOW = -1 };
@@ -164,6 +165,8 @@ struct ggml_tensor * ggml_rope_ext(struct ggml_context *, struct ggml_tensor *, 
 struct ggml_tensor * ggml_flash_attn_ext(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
 struct ggml_tensor * ggml_flash_attn_ext_rows(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, float, float);
 bool ggml_prec_set_acc(struct ggml_tensor *, enum ggml_prec);
+void ggml_mul_mat_set_hint(struct ggml_tensor *, enum ggml_op_hint);
+bool ggml_prec_set_src(struct ggml_tensor *, enum ggml_prec, int);
 void ggml_flash_attn_ext_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 void ggml_soft_max_add_sinks(struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_tanh(struct ggml_context *, struct ggml_tensor *);
@@ -194,6 +197,7 @@ struct ggml_tensor * ggml_scale_bias(struct ggml_context *, struct ggml_tensor *
 struct ggml_tensor * ggml_repeat_4d(struct ggml_context *, struct ggml_tensor *, int64_t, int64_t, int64_t, int64_t);
 struct ggml_tensor * ggml_sub(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_fill(struct ggml_context *, struct ggml_tensor *, float);
+struct ggml_tensor * ggml_clamp(struct ggml_context *, struct ggml_tensor *, float, float);
 struct ggml_tensor * ggml_abs(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_cos(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_cumsum(struct ggml_context *, struct ggml_tensor *);

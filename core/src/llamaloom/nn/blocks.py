@@ -31,7 +31,8 @@ class Block(Module):
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         x = x + self.mixer(self.attn_norm(x), positions) * self._scale
-        return x + self.mlp(getattr(self, self._second)(x)) * self._scale
+        # In this order, a GPU fuses the sum with a shared expert's.
+        return self.mlp(getattr(self, self._second)(x)) * self._scale + x
 
 
 class SandwichBlock(Module):

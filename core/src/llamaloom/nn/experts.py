@@ -16,7 +16,7 @@ scales = Operation("expert_scales", lambda chosen, _: (*chosen.shape, 1), row_wi
 add_bias = Operation("expert_bias", row_wise=True)
 top_k = Operation("choose", lambda x, used: (x.shape[0], used), row_wise=True, integers=True)
 mask_groups = Operation("best_groups", row_wise=True)
-gather = Operation("pick", lambda scores, chosen, _: chosen.shape, row_wise=True)
+gather = Operation("pick", lambda scores, chosen, *_: chosen.shape, row_wise=True)
 weighted_sum = Operation("blend", lambda each, _: each.shape[::2], row_wise=True)
 
 
@@ -55,11 +55,11 @@ def best_groups(scores: Tensor, *, groups: int, used: int, counted: int) -> Tens
     return mask_groups(scores, groups, used, counted)
 
 
-def pick(scores: Tensor, chosen: Tensor, *, normalize: bool = False) -> Tensor:
-    """The scores of the chosen experts. `normalize` makes them add up to 1."""
+def pick(scores: Tensor, chosen: Tensor, *, normalize: bool = False, scale: float = 1) -> Tensor:
+    """The scores of the chosen experts, times `scale`. `normalize` first makes them add up to 1."""
     fits = chosen.op is top_k and scores.shape == chosen.inputs[0].shape
     require(fits, "a pick of scores", scores, chosen)
-    return gather(scores, chosen, normalize)
+    return gather(scores, chosen, normalize, scale)
 
 
 def blend(each: Tensor, shares: Tensor) -> Tensor:

@@ -1,8 +1,13 @@
 """The layers that model families share."""
 
+from typing import Literal
+
 from .functions import Gating, gated, normalized_shape, position_ids, segment_ids, token_ids
 from .module import Module, note
-from .tensor import Operation, Tensor, Weight, ggml, operation, require
+from .tensor import ForwardError, Operation, Tensor, Weight, ggml, operation, require
+
+Accumulator = Literal["f16", "bf16", "f32"]
+_ACCUMULATORS = "f16", "bf16", "f32"
 
 
 def _rows(x: Tensor, layer: "Linear", *_: "Linear") -> tuple[int, ...]:
@@ -10,7 +15,7 @@ def _rows(x: Tensor, layer: "Linear", *_: "Linear") -> tuple[int, ...]:
 
 
 def _projected(x: Tensor, layers: "tuple[Linear, ...]") -> tuple[int, ...]:
-    return x.shape[0], sum(layer.outputs for layer in layers)
+    return x.shape[0], sum([layer.outputs for layer in layers])
 
 
 def _by_head(x: Tensor, layer: "HeadLinear") -> tuple[int, ...]:
@@ -59,7 +64,31 @@ class Bias(Module):
         return x + self.bias
 
 
-class Scalable(Module):
+class MatrixLayer(Module):
+    """A layer that multiplies by a matrix, which a file may have quantized."""
+
+    four_bit_activations = True
+    """Whether a GPU may round its inputs to 4 bits, for FP4 weights. Loading sets it."""
+    _accumulator: Accumulator = "f16"
+
+    @property
+    def accumulator(self) -> Accumulator:
+        """The narrowest type that a GPU may sum its products in. "bf16" has the range of F32."""
+        return self._accumulator
+
+    @accumulator.setter
+    def accumulator(self, kind: Accumulator) -> None:
+        if kind not in _ACCUMULATORS:
+            raise ForwardError(f"An accumulator is one of {_ACCUMULATORS}, not {kind!r:.40}.")
+        self._accumulator = kind
+
+    def stand_in_for(self, parts: "tuple[MatrixLayer, ...]") -> None:
+        """Take the widest accumulator of the layers whose matrices this one holds."""
+        kinds = [layer.accumulator for layer in (self, *parts)]
+        self.accumulator = max(kinds, key=_ACCUMULATORS.index)
+
+
+class Scalable(MatrixLayer):
     """A layer whose matrix a file may store divided by a scale."""
 
     _weight_scale: tuple[Weight, ...] = ()  # A tuple is no part of the tree of modules.
@@ -97,6 +126,7 @@ class Stacked(Linear):
         self._parts = parts
 
     def found(self) -> None:
+        self.stand_in_for(self._parts)
         for part in self._parts:
             vars(part).update(weight=None, _within=(self,))
 
@@ -104,8 +134,12 @@ class Stacked(Linear):
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """Several projections of one input, which a backend may compute in one pass."""
     for layer in layers:
-        require(x.shape[1:] == (layer.inputs,), f"a linear layer of {layer.inputs} inputs", x)
-    stored = tuple(dict.fromkeys(layer._within[0] if layer._within else layer for layer in layers))
+        if x.shape[1:] != (layer.inputs,):
+            require(False, f"a linear layer of {layer.inputs} inputs", x)
+    if len(layers) == 1 and not layers[0]._within:
+        note(layers[0], result := projection_part(projection(x, layers), 0))
+        return (result,)
+    stored = tuple({layer._within[0] if layer._within else layer: None for layer in layers})
     whole = projection(x, stored)
     results = {}
     for index, layer in enumerate(stored):
@@ -131,7 +165,7 @@ def gated_mlp(
     return down(gate_product(x, gate, up))
 
 
-class HeadLinear(Module):
+class HeadLinear(MatrixLayer):
     """A linear layer with a matrix for each head."""
 
     def __init__(self, heads: int, inputs: int, outputs: int) -> None:

@@ -112,7 +112,8 @@ class Mixture(Module):
                 merits, groups=c.groups, used=c.groups_used, counted=counted
             )
         chosen = experts.choose(merits, c.experts_used)
-        return chosen, experts.pick(shares, chosen, normalize=c.normalize) * (c.routed_scale or 1)
+        scale = c.routed_scale or 1
+        return chosen, experts.pick(shares, chosen, normalize=c.normalize, scale=scale)
 
     def hidden(self, x: Tensor, chosen: Tensor) -> Tensor:
         if self._activation == "silu" and not self.ffn_gate_up_exps:
@@ -141,6 +142,7 @@ class _Both(Experts):
         self._parts = gate, up
 
     def found(self) -> None:
+        self.stand_in_for(self._parts)
         for part in self._parts:
             vars(part).update(weight=None, bias=None, scale=None)
 

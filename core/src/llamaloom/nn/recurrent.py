@@ -1,6 +1,7 @@
 """Recurrent layers, which keep a state of fixed size in place of a KV cache."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from .ggml_shapes import Shape
@@ -70,9 +71,15 @@ def _unpack(both: Tensor, result: Shape, state: Shape) -> tuple[Tensor, Tensor]:
 
 
 class Convolution(Recurrent):
-    """A causal depthwise convolution over the last `size` tokens."""
+    """A causal depthwise convolution over the last `size` tokens.
 
-    def __init__(self, width: int, size: int) -> None:
+    An `activation` that is given here, and not applied afterwards, can be fused with it.
+    """
+
+    def __init__(
+        self, width: int, size: int, *, activation: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self._activation = activation
         self.weight = Weight(width, size, exact=True)
         self.bias: Weight | None = Weight(width, optional=True)
         self.state_shape = width, size - 1
@@ -80,12 +87,13 @@ class Convolution(Recurrent):
     def __call__(self, x: Tensor) -> Tensor:
         width, size = self.weight.shape
         require(x.shape[1:] == (width,) and size > 1, f"a convolution of {width} by {size}", x)
-        mixed = self.recur(x.shape, x)
-        return mixed + self.bias if self.bias else mixed
+        return self.recur(x.shape, x)
 
     def advance(self, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         series = ggml("concat", state, x.mT, 0)
-        return ggml("ssm_conv", series, self.weight), series[..., x.shape[1] :]
+        mixed = ggml("ssm_conv", series, self.weight)
+        mixed = mixed + self.bias if self.bias else mixed
+        return self._activation(mixed) if self._activation else mixed, series[..., x.shape[1] :]
 
 
 class DeltaRule(Recurrent):

@@ -220,7 +220,10 @@ class Operation:
             call = inspect.signature(self).bind(*arguments, **named)
             call.apply_defaults()
             arguments = tuple(call.arguments.values())
-        arguments = tuple([_stored(one) if isinstance(one, Weight) else one for one in arguments])
+        for one in arguments:
+            if isinstance(one, Weight):
+                arguments = tuple([_stored(x) if isinstance(x, Weight) else x for x in arguments])
+                break
         result = Tensor(self, arguments, ())
         if not (inputs := result.inputs) and self.lowering:
             raise ForwardError(f"{self.name} needs a tensor, and was given {arguments!r:.80}.")
@@ -230,7 +233,7 @@ class Operation:
         for x in inputs:
             if x.op.integers and (self.lowering or self in (ggml, strided_view)):
                 require(False, f"{self.name}, which takes no ids or positions,", *inputs)
-            if self.row_wise and not x.is_constant and x.shape[0] != shape[0]:
+            if self.row_wise and x.shape[0] != shape[0] and not x.is_constant:
                 require(False, f"{self.name}, which must keep the axis of tokens,", *inputs)
         return result
 

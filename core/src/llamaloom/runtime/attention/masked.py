@@ -36,7 +36,7 @@ def _hadamard_rotate(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> 
         return x
     matrix = g.constant(f"hadamard {part.run}", hadamard(part.run))
     runs = g.reshape(x, (math.prod(shape) // part.run, part.run))
-    return g.reshape(g.product_in_f32(matrix, runs), shape)
+    return g.reshape(g.hadamard_product(matrix, runs), shape)
 
 
 class MaskedAttention(AttentionBackend):

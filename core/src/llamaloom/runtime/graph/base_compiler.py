@@ -70,6 +70,8 @@ class Compiler(abc.ABC, Generic[Key]):
     ) -> tuple[dict[nn.Tensor, Any], dict[nn.Tensor, range]]:
         """Each operation's value, and its `CompiledGraph.spans`."""
         spans: dict[nn.Tensor, range] = {}
+        # A tensor-parallel group cannot tell how a strided view is divided.
+        graph.reads_strides = not self._plan.tensor_parallel
         several = len(self._plan.devices) > 1
         return lower(graph, operations, self._rules, spans if several else None), spans
 
@@ -82,7 +84,7 @@ class Compiler(abc.ABC, Generic[Key]):
     ) -> Work:
         size = graph.count + 2 * len(self._stored)
         pins = self._pins(graph, spans) if spans else []
-        return Work(graph, graph.graph(roots, outputs, size=size), size, pins)
+        return Work(graph, graph.graph(roots, outputs + graph.kept, size=size), size, pins)
 
     def _site(self, node: nn.Tensor) -> Device | None:
         plan = self._plan

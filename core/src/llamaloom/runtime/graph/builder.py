@@ -1,5 +1,6 @@
 """The builder of one ggml graph: its weights, its KV cache tensors and its per-step inputs."""
 
+import math
 from array import array
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,16 @@ class Term(NamedTuple):
     b: nn.Weight
     factor: float
     adapter: int
+
+
+class Slice(NamedTuple):
+    """Equally spaced runs of a contiguous tensor's values. All numbers count values."""
+
+    source: Handle
+    runs: int
+    length: int
+    stride: int
+    offset: int
 
 
 class GraphBuilder(Arena):
@@ -60,6 +71,14 @@ class GraphBuilder(Arena):
         """See `PreparedBatch.rectangles`."""
         self.shared: dict[object, Handle] = {}
         """Nodes that rules build once and share among all layers."""
+        self.ordered: dict[int, Sequence[Handle]] = {}
+        """By an operation's serial number, the nodes that `order` was given for it."""
+        self.kept: list[Handle] = []
+        """Nodes whose memory no later node may take."""
+        self.slices: dict[Handle, Slice] = {}
+        """The nodes that only copy a slice to make it contiguous. See `uncopied`."""
+        self.reads_strides = True
+        """Whether `slices` are noted. Without, each is copied: the plain path."""
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 
@@ -72,6 +91,28 @@ class GraphBuilder(Arena):
                 f"The forward pass uses a {type(owner).__name__} that is not an attribute of the "
                 "model. This is a mistake in the architecture's plugin."
             ) from None
+
+    def order(self, operation: nn.Tensor, *nodes: Handle) -> None:
+        """Run these in this order, at the operation's place in the forward pass.
+
+        Other nodes run just before the first that needs them. Backends fuse only neighbours.
+        """
+        self.ordered[operation.serial] = nodes
+
+    def uncopied(self, x: Handle, *, even: bool = False) -> Handle:
+        """For a node that takes strides: if x is a slice's copy, a view of the slice instead.
+
+        With `even`, only if all its rows are equally far apart.
+        """
+        if (part := self.slices.get(x)) is None:
+            return x
+        shape = tuple(x.ne)[::-1]
+        for axis in (3,) if even else (3, 2, 1):
+            if math.prod(shape[axis:]) == part.length:
+                outer = [part.stride * math.prod(shape[n + 1 : axis]) for n in range(axis)]
+                inner = [math.prod(shape[n + 1 :]) for n in range(axis, 3)]
+                return self.view(part.source, shape, (*outer, *inner), offset=part.offset)
+        return x
 
     def step_input(self, name: str, kind: TensorType, shape: Shape, fill: Fill) -> Handle:
         """An input that `fill` computes for each step. Rules that use one name share it."""

@@ -145,6 +145,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
             results = _top_k(graph, results[0], traced.results[0].shape, plan.top)
         # In forward-pass order, so that imatrix sums keep no activation alive.
         roots = {store.serial: values[store] for store in traced.stores}
+        roots |= {n: [*nodes, *roots.get(n, ())] for n, nodes in graph.ordered.items()}
         roots |= {node.subject[0].serial: values[node][1:] for node in traced.activation_sums}
         activation_sums = [values[node] for node in traced.activation_sums]
         outputs = results + [tensor for nodes in activation_sums for tensor in nodes[1:]]

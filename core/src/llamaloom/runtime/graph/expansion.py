@@ -1,6 +1,7 @@
 """Expands an operation into calls of ggml, by tracing the lowering that it was declared with."""
 
 import math
+import operator
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ from ...ggml.library import Handle
 from ...ggml.types import I32
 from ...nn import Operation, Tensor, tensor, vision
 from ...nn.tensor import ForwardError
-from .builder import GraphBuilder
+from .builder import GraphBuilder, Slice
+
+_serial = operator.attrgetter("serial")
 
 
 class Expansion(NamedTuple):
@@ -71,12 +74,14 @@ def check_shape(owner: str, result: object, shape: tuple[int, ...]) -> None:
 
 def ancestors(roots: Iterable[Tensor], known: Container[Tensor] = ()) -> list[Tensor]:
     """The roots and all that they depend on, in order, as far back as the `known` tensors."""
-    found, waiting = set(), list(roots)
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in known:
-            found.add(node)
-            waiting += node.inputs
-    return sorted(found, key=lambda node: node.serial)
+    found = [node for node in dict.fromkeys(roots) if node not in known]
+    seen = set(found)
+    for node in found:  # It grows meanwhile.
+        for x in node.inputs:
+            if x not in seen and x not in known:
+                seen.add(x)
+                found.append(x)
+    return sorted(found, key=_serial)
 
 
 def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
@@ -86,8 +91,15 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
             return g.product_in_f32(*inputs)
         case "transpose":
             return g.reshape(g.op(name, *inputs), node.shape)
+        case "rms_norm":
+            return g.op(name, g.uncopied(inputs[0]), *numbers)
+        case "swiglu_split" | "geglu_split" | "geglu_erf_split" | "swiglu_oai":
+            return g.op(name, *(g.uncopied(x, even=True) for x in inputs), *numbers)
         case "gated_delta_net":
-            return g.op(name, *inputs, 1)  # It keeps the last state only.
+            q, k, v = map(g.uncopied, inputs[:3])
+            if tuple(q.nb) != tuple(k.nb):  # GPUs read both with the same strides.
+                q, k = inputs[:2]
+            return g.op(name, q, k, v, *inputs[3:], 1)  # It keeps the last state only.
         case "ssm_scan":
             order = np.arange(node.inputs[0].shape[0], dtype=np.int32)
             rows = g.step_input(f"{len(order)} in order", I32, order.shape, lambda _: order)
@@ -95,11 +107,23 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
     return g.op(name, *inputs, *numbers)
 
 
+def reshaped(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
+    """The same values in the node's shape."""
+    result = g.reshape(x, node.shape)
+    if x in g.slices:
+        g.slices[result] = g.slices[x]
+    return result
+
+
 def _view(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     _, _, strides, offset = node.arguments
-    if strides or math.prod(node.shape) < math.prod(node.inputs[0].shape):
-        x = g.view(x, node.shape, strides, offset=offset)
-    return g.reshape(x, node.shape)
+    if not strides and math.prod(node.shape) == math.prod(node.inputs[0].shape):
+        return reshaped(g, node, x)
+    part = g.view(x, node.shape, strides, offset=offset)
+    result = g.reshape(part, node.shape)
+    if g.reads_strides and len(strides) == 1 and strides[0] > node.shape[1] and node.shape[0] > 1:
+        g.slices[result] = Slice(x, node.shape[0], node.shape[1], strides[0], offset)
+    return result
 
 
 PRIMITIVES: dict[Operation, Callable[..., Handle]] = {

@@ -144,8 +144,6 @@ def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str
 
 def _narrow(results: list[Tensor], rows: int) -> list[Tensor]:
     """Recompute all that follows the last mixing of tokens, on the output rows alone."""
-    operations = [tensor for tensor in ancestors(results) if not tensor.is_constant]
-    last_mixing = max(i for i, tensor in enumerate(operations) if not tensor.op.row_wise)
     narrowed: dict[Tensor, Tensor] = {}
 
     def narrow(tensor: Any) -> Any:
@@ -164,6 +162,15 @@ def _narrow(results: list[Tensor], rows: int) -> list[Tensor]:
         narrowed[tensor] = Tensor(tensor.op, arguments, (rows, *tensor.shape[1:]))
         return narrowed[tensor]
 
-    for tensor in operations[last_mixing + 1 :]:
+    for tensor in _after_last_mixing(results):
         redo(tensor)
     return list(map(narrow, results))
+
+
+def _after_last_mixing(results: list[Tensor]) -> list[Tensor]:
+    """In order, the operations that the results need and that follow all that are not row-wise."""
+    found, waiting = [], {x.serial: x for x in results if not x.is_constant}
+    while (latest := waiting.pop(max(waiting))).op.row_wise:
+        found.append(latest)
+        waiting |= {x.serial: x for x in latest.inputs if not x.is_constant}
+    return found[::-1]

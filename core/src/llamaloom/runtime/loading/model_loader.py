@@ -14,6 +14,7 @@ from ...modelfile import ModelFile
 from ...nn.config import NAMESPACES
 from ...nn.tensor import ForwardError
 from ...plugins import TUTORIAL, Plugins
+from .activation_precision import bind_activation_precision
 from .metadata_keys import declared_keys, ignored_keys, refusal
 from .weight_scales import bind_scales
 
@@ -115,6 +116,7 @@ def _bind(
         raise _misfit(file, f"The architecture {name} raised {error!r:.200}.") from error
     model.bind(file.tensors)
     spare = bind_scales(model, file.tensors)
+    bind_activation_precision(model, file)
     # A key that is not applied is the likely cause of any tensors that do not fit.
     if ignored := ignored_keys(model, keys, overrides):
         _check_ignored(model, file, name, {key: keys[key] for key in ignored}, prefixes)

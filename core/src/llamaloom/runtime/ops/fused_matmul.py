@@ -16,6 +16,10 @@ from ..graph import lowering
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import RULES, Deferred, Rule, declared, settle, takes_deferred
 from ..loading.weights import Placement
+from . import matmul
+from .experts import by_token, expert_product
+
+_deferred_norm = lowering.deferring(lowering.rms_norm)
 
 
 class FusedMatmul:
@@ -43,13 +47,13 @@ class FusedMatmul:
 
     def _rms_norm(self, g: GraphBuilder, node: Tensor, x: Handle) -> Any:
         on_gpu = node.subject.weight in self._on_gpus
-        return (declared if on_gpu else lowering.deferring(declared))(g, node, x)
+        return (lowering.rms_norm if on_gpu else _deferred_norm)(g, node, x)
 
     def _embed(self, g: GraphBuilder, node: Tensor, tokens: Handle) -> Handle:
         if not (matrices := self._matrices(g, [node.subject])):
             return RULES[embed](g, node, tokens)
         rows = self._products.get_rows(g, matrices[0], tokens, node.shape[0])
-        return lowering.adapted_rows(g, node, g.op("cast", rows, F32.id), tokens)
+        return matmul.adapted_rows(g, node, g.op("cast", rows, F32.id), tokens)
 
     @takes_deferred
     def _project(self, g: GraphBuilder, node: Tensor, x: Any) -> list[Any]:
@@ -66,7 +70,7 @@ class FusedMatmul:
                 x = _activations(g, product.inputs[0], node.shape[0])
                 matrices = self._adapted(g, product.node.subject, x)
                 return self._products.project(g, x, matrices, residual=settle(other))[0]
-        return declared(g, node, settle(a), settle(b))
+        return lowering.add(g, node, settle(a), settle(b))
 
     @takes_deferred
     def _gelu(self, g: GraphBuilder, node: Tensor, x: Any) -> Handle:
@@ -104,14 +108,14 @@ class FusedMatmul:
         self, g: GraphBuilder, node: Tensor, experts: nn.Experts, x: Any, chosen: Handle
     ) -> Handle:
         if not (matrices := self._matrices(g, [experts])):
-            return lowering.expert_product(g, node, experts, settle(x), chosen)
+            return expert_product(g, node, experts, settle(x), chosen)
         inputs, choices = _routed(g, node, x, chosen)
         [product] = self._products.project(g, inputs, matrices, choices=choices)
-        product = lowering.rescaled(g, experts.weight_scale, g.reshape(product, node.shape), chosen)
+        product = matmul.rescaled(g, experts.weight_scale, g.reshape(product, node.shape), chosen)
         if experts.weight not in g.terms:
             return product
-        x = lowering.by_token(g, node, settle(x))
-        return lowering.adapted(g, experts.weight, product, x, chosen)
+        x = by_token(g, node, settle(x))
+        return matmul.adapted(g, experts.weight, product, x, chosen)
 
     def _linears(
         self, g: GraphBuilder, node: Tensor, x: Any, layers: Sequence[nn.Linear]
@@ -127,10 +131,10 @@ class FusedMatmul:
         products = dict(zip(packed, self._products.project(g, inputs, fused), strict=True))
         for layer, matrix in zip(packed, matrices, strict=True):
             if layer.weight_scale:
-                y = lowering.rescaled(g, layer.weight_scale, products[layer])
+                y = matmul.rescaled(g, layer.weight_scale, products[layer])
                 products[layer] = y if matrix.bias is None else g.op("add", y, matrix.bias)
         return [
-            products[layer] if layer in products else lowering.linear(g, layer, settle(x))
+            products[layer] if layer in products else matmul.linear(g, layer, settle(x))
             for layer in layers
         ]
 
@@ -142,6 +146,8 @@ class FusedMatmul:
         A token that uses no adapter has the same bits as in a batch without any.
         """
         matrices = self._matrices(g, layers)
+        if not g.terms:
+            return matrices
         terms = [(n, t) for n, layer in enumerate(layers) for t in g.terms.get(layer.weight, ())]
         if not terms:
             return matrices
@@ -186,4 +192,6 @@ def _activations(g: GraphBuilder, x: Any, rows: int) -> Activations:
 def _routed(g: GraphBuilder, node: Tensor, x: Any, chosen: Handle) -> tuple[Activations, Choices]:
     tokens, used, _ = node.shape
     rows = tokens * used if len(node.inputs[0].shape) == 3 else tokens
-    return _activations(g, x, rows), Choices(node=chosen, count=tokens * used)
+    if (key := (_routed, chosen)) not in g.shared:
+        g.shared[key] = g.reshape(chosen, (tokens, used))  # Kernels take no strides.
+    return _activations(g, x, rows), Choices(node=g.shared[key], count=tokens * used)

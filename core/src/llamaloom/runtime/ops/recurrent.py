@@ -26,6 +26,8 @@ def _recur(g: GraphBuilder, node: Tensor, *inputs: Handle) -> list[Handle]:
     name, pool = type(layer).__name__, g.stored(layer)
     if g.shared.setdefault(layer, node) is not node:
         raise ForwardError(f"A {name} has one state, so it can run only once in a forward pass.")
+    # Or the old states would be read before the last layer has ended, perhaps on another device.
+    g.order(node, g.uncopied(inputs[0]))
     results, writes = [], []
     member = row = 0
     for sequences, tokens in g.rectangles:
@@ -43,10 +45,24 @@ def _recur(g: GraphBuilder, node: Tensor, *inputs: Handle) -> list[Handle]:
         given[state] = g.reshape(g.op("get_rows", pool, old), state.shape)
         rows, states = expand(name, [result, new_state], given).build(g, given.items())
         results.append(g.reshape(rows, (sequences * tokens, math.prod(node.shape[1:]))))
-        writes.append(g.op("set_rows", pool, g.reshape(states, (sequences, layer.state_size)), new))
+        writes.append(_write(g, pool, states, new))
         member, row = member + sequences, row + sequences * tokens
     whole = functools.reduce(lambda a, b: g.op("concat", a, b, 1), results)
     return [g.reshape(whole, node.shape), *writes]
+
+
+def _write(g: GraphBuilder, pool: Handle, states: Handle, rows: Handle) -> Handle:
+    """Write each sequence's new state to its row of the pool."""
+    sequences, size = rows.ne[0], pool.ne[0]
+    part = g.slices.get(states)
+    if not (g.on_gpus and part and part.runs % sequences == 0):
+        return g.op("set_rows", pool, g.reshape(states, (sequences, size)), rows)
+    # Spares the kernel that would copy a slice first: each run is written to its place in the row.
+    runs = part.runs // sequences
+    strides = part.stride, runs * part.stride
+    source = g.view(part.source, (runs, sequences, part.length), strides, offset=part.offset)
+    target = g.view(pool, (runs, pool.ne[1], part.length), (part.length, size))
+    return g.op("set_rows", target, source, rows)
 
 
 def _rectangle(x: Tensor, sequences: int, tokens: int, first_row: int) -> Tensor:
