@@ -159,6 +159,7 @@ def test_decoding_several_sequences_keeps_its_graph_and_moves_no_page(small_file
         for _ in range(40):
             lengths = [runner.pages.length(sequence) for sequence in range(3)]
             runner.run(Batch([7, 8, 9], lengths, range(3), range(3)))
+        assert runner._page_map.physical(runner.pages.pages(0)) == runner.pages.pages(0)
     assert [key.extents for key in keys] == [(Extent(4096, (Slices(3, 1, 256),)),)]
 
 

@@ -55,8 +55,8 @@ class ModelRunner(Runner):
         self.pages = make_page_table(cache)
         self.abort_flag = AbortFlag()
         self._page_map = PhysicalPageMap(self.pages, block=BLOCK_PAGES)
-        self._masked = any(
-            isinstance(a, MaskedAttention) and not a.windowed for a in cache.attentions.values()
+        self._compacts = any(
+            a.reads_from_start and not a.windowed for a in cache.attentions.values()
         )
         self.spreads_nan = any(isinstance(a, MaskedAttention) for a in cache.attentions.values())
         """Whether a NaN in one sequence's pages reaches the others. See `KVCache.scrub`."""
@@ -258,7 +258,7 @@ class ModelRunner(Runner):
             copies.append(PageCopies(pairs, windowed=True))
         if step.copies:
             copies.append(PageCopies([tuple(self._page_map.physical(p)) for p in step.copies]))
-        if self._masked and (swaps := self._page_map.compact(step)):
+        if self._compacts and (swaps := self._page_map.compact(step)):
             copies.append(PageCopies([move for a, b in swaps for move in ((a, b), (b, a))]))
         return copies
 
