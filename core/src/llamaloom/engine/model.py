@@ -23,11 +23,12 @@ from ..modelfile.digest import WeightsDigest
 from ..plugins import Plugins, installed_plugins
 from ..runtime.base_runner import closed
 from ..runtime.planning.plan import ModelTraits
-from ..runtime.planning.scheduler import make_plan, make_tokenizer
+from ..runtime.planning.scheduler import make_tokenizer
 from ..runtime.runner import ModelRunner, check_tokens
 from .decoding.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from .loop import EngineLoop
 from .lora import Scales, identity_with, select
+from .planning import plan_model
 from .requests.base import Request, RequestGroup
 from .speculative.loader import make_speculator
 from .speculative.speculator import Speculator
@@ -73,7 +74,7 @@ class LoadedModel:
         with ModelFile(path, overrides=options.kv_overrides) as self.file:
             if options.check_tensors:
                 refuse_damage(self.file)
-            planned = None if vocab_only else make_plan(self.file, self.plugins, options)
+            planned = None if vocab_only else plan_model(self.file, self.plugins, options)
             try:
                 if planned and options.attention:
                     _check_attention(self.file, planned.plan.model, options.attention)

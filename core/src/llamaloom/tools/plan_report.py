@@ -56,6 +56,10 @@ def memory_rows(plan: Plan, machine: Machine) -> Table:
         sizes = (*used, used.total, free) if used else (0, 0, 0, 0, free)
         figures = ("?" if size is None else f"{size / 2**20:,.1f}" for size in sizes)
         rows.append((device.name, device.description, *figures))
+        for name, others in plan.companions.items():
+            if other := others.get(device):
+                figures = (f"{size / 2**20:,.1f}" for size in (*other, other.total))
+                rows.append((device.name, f"for the {name}", *figures, ""))
     return rows
 
 
@@ -67,6 +71,12 @@ def reasons(plan: Plan, machine: Machine) -> Iterator[str]:
     )
     if cache.window:
         yield f"Sliding window layers see {cache.window:,} tokens, and hold {cache.window_cells:,}."
+    if cache.swap_bytes:
+        kept = "recurrent states" if cache.swap_states else "sliding windows"
+        yield (
+            f"The prefix cache keeps its {kept} in host memory, up to "
+            f"{cache.swap_bytes / 2**20:,.0f} MiB. Set that with -cram."
+        )
     yield from (*plan.notes.reasons, *machine.problems, *plan.notes.warnings)
     if weights.offloaded and weights.offload_device:
         yield (
@@ -108,7 +118,7 @@ def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
     if placement.by_rows:
         return f"{'+'.join(gpu.name for gpu in plan.weights.row_shares)}, by rows"
     if placement.device:
-        return placement.device.name
+        return placement.device.name + (", mapped from the file" if placement.mapped else "")
     if offloaded and plan.weights.offload_device:
         return f"CPU, large batches on {plan.weights.offload_device.name}"
     if placement.panel and plan.weights.products:
