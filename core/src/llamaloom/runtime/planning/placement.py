@@ -11,6 +11,7 @@ from ...errors import InputError, UnsupportedError, did_you_mean
 from ...ggml import probes
 from ...ggml.arena import Shape
 from ...ggml.devices import Device
+from ...ggml.mapped_range import MAPPED_ALIGNMENT
 from ...ggml.types import F16, F32, TYPES_BY_NAME, TensorType
 from ...hookspecs import Backend
 from ...hookspecs.kernels import PagedAttention
@@ -61,6 +62,7 @@ class Placer:
         )
         self._stores_rows = functools.cache(probes.stores_rows)
         self._maps = _may_map(file, machine, options)
+        self._maps_files = functools.cache(lambda gpu: options.use_mmap and gpu.maps_files())
         self.overrides = _overrides(file, machine, options)
 
     def offload_device(self) -> Device | None:
@@ -142,7 +144,9 @@ class Placer:
 
     def _on_device(self, weight: nn.Weight, device: Device) -> Placement | None:
         tensor, shape = self._file.tensors[weight.name], weight.shape
-        placement = Placement(tensor, shape, device=device, exact=weight.exact)
+        as_stored = tensor.type is F32 or not weight.exact
+        mapped = as_stored and not tensor.offset % MAPPED_ALIGNMENT and self._maps_files(device)
+        placement = Placement(tensor, shape, device=device, mapped=mapped, exact=weight.exact)
         if not self._supports_type(device, placement.type):
             return None
         if weight not in self._parts.products:
@@ -242,7 +246,10 @@ def _threads(machine: Machine, options: LoadOptions) -> Threads:
 
 
 def _may_map(file: ModelFile, machine: Machine, options: LoadOptions) -> bool:
-    """Whether to use mmap. By default a file that others could truncate is read, if it fits."""
+    """Whether the CPU uses mmap. By default it reads a file that others could truncate, if it fits.
+
+    A GPU that can map the file does so regardless, as in llama.cpp.
+    """
     if "use_mmap" in options.model_fields_set:
         return options.use_mmap
     size = sum(tensor.nbytes for tensor in file.tensors.values())
