@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from llamaloom import Engine, Llama, llama_cpp
+from llamaloom.errors import ModelFileError
 from llamaloom.ggml.types import dequantize
+from tests.adapters import read_tensors
 from tests.checkpoints import relative_error
-from tests.models import first_logits, loaded, logits_of, random_tokens, run
+from tests.models import first_logits, loaded, logits_of, random_tokens, rewritten, run
 from tests.reference import hadamard, rounded_to_fp8
 
 TOKENS = random_tokens(40)
@@ -73,6 +75,35 @@ def test_its_state_loads_with_its_own_type_and_with_another(small_file, kind):
             assert engine.generate(TOKENS, max_tokens=1).usage.cached_tokens == len(TOKENS) - 1
             limit = 1e-6 if other == kind else 0.01 + TYPES[kind][1]
             assert relative_error(first_logits(engine, TOKENS), logits) < limit
+
+
+@pytest.mark.parametrize("flash", [True, False])
+def test_a_files_scales_bring_keys_and_values_into_fp8s_range(small_file, tmp_path, flash):
+    """Powers of two change no rounding, so the logits are those of the model that needs none."""
+    weights, options = read_tensors(small_file), both("f8_e4m3") | {"flash_attn": flash}
+    factors = {"attn_k": 2**10, "attn_q": 2**-10, "attn_v": 2**12, "attn_output": 2**-12}
+    names = {f"blk.1.{name}.weight": factor for name, factor in factors.items()}
+    base = rewritten(small_file, tmp_path / "base.gguf", tensors={n: weights[n] for n in names})
+    large = {name: weights[name] * factor for name, factor in names.items()}
+    clipped = rewritten(small_file, tmp_path / "clipped.gguf", tensors=large)
+    scales = {f"blk.1.attn_{x}.{x}_scale": np.float32([factors[f"attn_{x}"]]) for x in "kv"}
+    scaled = rewritten(small_file, tmp_path / "scaled.gguf", tensors=large | scales)
+    expected = logits_of(base, TOKENS, **options)
+    assert relative_error(logits_of(scaled, TOKENS, **options), expected) < 1e-5
+    assert relative_error(logits_of(clipped, TOKENS, **options), expected) > 0.1
+    for first, second in ("f8_e4m3", "f32"), ("f32", "f8_e4m3"):
+        with Engine(scaled, **both(first)) as saving, Engine(scaled, **both(second)) as loading:
+            loading.load_state(saving.save_state(TOKENS))
+            with Engine(base, **both(first)) as a, Engine(base, **both(second)) as b:
+                b.load_state(a.save_state(TOKENS))
+                assert relative_error(first_logits(loading, TOKENS), first_logits(b, TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize("values", [[0], [np.nan], [1, 1]])
+def test_a_scale_that_cannot_divide_is_refused(small_file, tmp_path, values):
+    tensors = {"blk.0.attn_v.v_scale": np.float32(values)}
+    with pytest.raises(ModelFileError, match="v_scale is not one F32 number"):
+        Engine(rewritten(small_file, tmp_path / "odd.gguf", tensors=tensors))
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -329,7 +329,7 @@ class KVCache:
 
     def _sizes(self, snapshot: KVSnapshot) -> Iterator[int]:
         for layer in self._plan.attentions:
-            for kind, size, _ in snapshot.stored(layer):
+            for kind, size, *_ in snapshot.stored(layer):
                 whole = self._rows(layer, snapshot.length) * kind.nbytes((layer.kv_heads, size))
                 yield -1 if size % kind.block else whole  # No such snapshot exists.
         yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)
@@ -339,7 +339,7 @@ def _converted(rows: Bytes, held: Stored, wanted: Stored) -> Bytes:
     """A snapshot's rows as the KV cache stores them, padded to whole pages."""
     runs = [part.run if part.type.block > 1 else 0 for part in (held, wanted)]
     if held.type is not wanted.type or runs[0] != runs[1]:
-        values = dequantize(rows, held.type)
+        values = dequantize(rows, held.type) * np.float32(held.scale / wanted.scale)
         for run in filter(None, runs) if runs[0] != runs[1] else ():  # Undo one, apply the other.
             values = values.reshape(-1, run) @ hadamard(run)
         rows = quantize(values.reshape(len(rows), -1), wanted.type)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ... import nn
 from ...ggml.arena import Shape
 from ...ggml.library import Handle
-from ...ggml.types import TensorType
+from ...ggml.types import F8_E4M3, TensorType
 from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Operation, Tensor
 from ...nn.attention import attend, write_cache
@@ -49,6 +49,8 @@ class Stored(NamedTuple):
     size: int
     run: int
     """How many values a quantized type rotates together, a power of two. See `hadamard`."""
+    scale: float
+    """What the stored values are to be multiplied by."""
 
 
 def stored(
@@ -56,9 +58,14 @@ def stored(
 ) -> list[Stored]:
     """A layer's keys, and then its values unless they are `latent`: the start of its keys."""
     head, value = layer.head_size, layer.value_size
+    pairs = zip((key_type, value_type), layer.fp8_scales, strict=True)
+    key_scale, value_scale = (scale if kind is F8_E4M3 else 1.0 for kind, scale in pairs)
     if latent:  # No run may cross the end of the value.
-        return [Stored(key_type, head, min(head & -head, value & -value))]
-    return [Stored(key_type, head, head & -head), Stored(value_type, value, value & -value)]
+        return [Stored(key_type, head, min(head & -head, value & -value), key_scale)]
+    return [
+        Stored(key_type, head, head & -head, key_scale),
+        Stored(value_type, value, value & -value, value_scale),
+    ]
 
 
 class Slices(NamedTuple):

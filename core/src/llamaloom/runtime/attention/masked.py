@@ -39,6 +39,20 @@ def _hadamard_rotate(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> 
     return g.reshape(g.hadamard_product(matrix, runs), shape)
 
 
+def _encode(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> Handle:
+    """Keys or values as the KV cache is to round them."""
+    return _hadamard_rotate(g, _scaled(g, x, 1 / part.scale, shape), part, shape)
+
+
+def _decode(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> Handle:
+    """Undo `_encode`: on the result for values, and on the queries for keys."""
+    return _hadamard_rotate(g, _scaled(g, x, part.scale, shape), part, shape)
+
+
+def _scaled(g: GraphBuilder, x: Handle, factor: float, shape: Shape) -> Handle:
+    return x if factor == 1 else g.op("scale", g.reshape(x, shape), factor)
+
+
 class MaskedAttention(AttentionBackend):
     """The base of ggml's attention paths. Keys are (cells, heads, size), then come any values."""
 
@@ -58,11 +72,11 @@ class MaskedAttention(AttentionBackend):
     def remember(self, g: GraphBuilder, node: Tensor, k: Handle, v: Handle) -> list[Handle]:
         layer = node.subject
         pools, parts = g.stored(layer), self.stored(layer)
-        k = _hadamard_rotate(g, k, parts[0], node.inputs[0].shape)
+        k = _encode(g, k, parts[0], node.inputs[0].shape)
         keys = self._store_rows(g, node.inputs[0], pools[0], k)
         if layer.latent:
             return [keys]
-        v = _hadamard_rotate(g, v, parts[1], node.inputs[1].shape)
+        v = _encode(g, v, parts[1], node.inputs[1].shape)
         return [keys, self._store_values(g, node, pools[1], v)]
 
     @abc.abstractmethod
@@ -76,12 +90,12 @@ class MaskedAttention(AttentionBackend):
         return g.op("set_rows", pool, flatten(rows, (tokens, heads * size)), cells)
 
     def _queries(self, g: GraphBuilder, node: Tensor, q: Handle) -> Handle:
-        return _hadamard_rotate(g, q, self.stored(node.subject[0])[0], node.inputs[0].shape)
+        return _decode(g, q, self.stored(node.subject[0])[0], node.inputs[0].shape)
 
     def _result(self, g: GraphBuilder, node: Tensor, mixed: Handle) -> Handle:
         layer, _ = node.subject
         shape = node.shape[0], layer.heads, layer.value_size
-        return g.reshape(_hadamard_rotate(g, mixed, self.stored(layer)[-1], shape), node.shape)
+        return g.reshape(_decode(g, mixed, self.stored(layer)[-1], shape), node.shape)
 
     def _keys(self, g: GraphBuilder, layer: nn.Attention, pool: Handle) -> Handle:
         return self._by_head(g, layer, pool, layer.head_size, layer.head_size)
@@ -184,7 +198,7 @@ class PlainAttention(MaskedAttention):
         mixed = g.product_in_f32(values, weights)
         if blocks > 1:  # Sums over the blocks.
             mixed = g.op("repeat_back", mixed, g.tensor(F32, (heads, tokens, size)))
-        return g.reshape(g.swap_outer(mixed), node.shape)
+        return self._result(g, node, g.swap_outer(mixed))
 
     def _latent_values(self, g: GraphBuilder, layer: nn.Attention, pool: Handle) -> Handle:
         """(heads, size, cells)."""

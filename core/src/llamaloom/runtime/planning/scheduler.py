@@ -27,6 +27,7 @@ from ...modelfile import ModelFile, Vocabulary
 from ...plugins import Plugins
 from ..definition import ModelDefinition
 from ..loading.model_loader import bind_model, blaming
+from ..loading.weight_scales import read_cache_scales
 from ..lora import read_adapters
 from ..ops.residual import read_control_vectors
 from .auto_fit import Fitter, OffloadChoice, headroom
@@ -68,6 +69,7 @@ def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -
 
 def define_model(file: ModelFile, plugins: Plugins, options: LoadOptions) -> ModelDefinition:
     model = bind_model(file, plugins, options.config_overrides())
+    read_cache_scales(model, file)
     adapters, directions = read_adapters(model, file, options), read_control_vectors(model, options)
     return ModelDefinition(model, adapters, directions)
 
