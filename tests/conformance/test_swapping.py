@@ -59,18 +59,23 @@ def test_a_saved_state_loads_into_a_full_pool(forgetful, gpus):
         assert relative_error(first_logits(engine, [*prompt, 5]), expected) < LIMIT
 
 
-@pytest.mark.parametrize("cache_ram", [0, 1, 64])
-def test_chats_that_take_turns_get_the_cpus_answers(forgetful, gpus, cache_ram):
+@pytest.mark.parametrize(("cache_ram", "drafts"), [(0, False), (1, True), (64, False)])
+def test_chats_that_take_turns_get_the_cpus_answers(forgetful, gpus, cache_ram, drafts):
     choose, options = random.Random(cache_ram), {"n_parallel": 2, "cache_ram": cache_ram}
+    if drafts:  # They are rejected, so a state must outlast the step that reads it.
+        options["draft_model"] = lambda _: [11, 12]
     chats = [random_tokens(choose.randrange(60, 200), seed=n) for n in range(5)]
     greedy = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     with Engine(forgetful, **gpus.options | SIZES | options) as engine:
+        drafted = 0
         for _ in range(3):
             choose.shuffle(chats)
             chats = [chat + choose.choices(range(9, 300), k=3) for chat in chats]
             answers = engine.generate(chats, **greedy)
+            drafted += sum(answer.usage.drafted_tokens for answer in answers)
             chats = [chat + answer.tokens for chat, answer in zip(chats, answers, strict=True)]
         assert bool(engine._model.runner.plan.kv_cache.swap_bytes) == bool(cache_ram)
+    assert bool(drafted) == drafts
     if cache_ram == 64:
         assert all(one.usage.cached_tokens >= one.usage.prompt_tokens - 4 for one in answers)
     with Engine(forgetful, **CPU) as cpu:

@@ -48,10 +48,10 @@ def plan_draft_model(
     The GPUs now report less, because the driver has used some of the headroom that is meant for it.
     """
     taken = target.usage(), target.companions.get(_ENCODER, {})
-    left = {
-        gpu: room._replace(free=room.free - sum(one[gpu].total for one in taken if gpu in one))
-        for gpu, room in machine.gpus.items()
-    }
+    left = {}
+    for gpu, room in machine.gpus.items():
+        used = sum(usage[gpu].total for usage in taken if gpu in usage)
+        left[gpu] = room._replace(free=max(0, room.free - used))
     return make_plan(file, plugins, _draft_options(options, machine, target.parallel), rooms=left)
 
 
