@@ -114,7 +114,7 @@ def test_a_gate_does_not_overwrite_the_input_of_its_products(ours, family):
         assert result.stop <= x.start or x.stop <= result.start
 
 
-@pytest.mark.parametrize("family", ["qwen35moe", "qwen3next", "phi3", "deepseek v3", "mamba2"])
+@pytest.mark.parametrize("family", ["qwen3next", "phi3", "deepseek v3", "mamba2", "lfm2"])
 def test_reading_slices_in_place_gives_the_bits_of_copying_them(file_of, gpu, family, monkeypatch):
     def logits(options):
         rows = []
@@ -139,7 +139,7 @@ def test_reading_slices_in_place_gives_the_bits_of_copying_them(file_of, gpu, fa
 
 @pytest.mark.peer
 @pytest.mark.parametrize("sequences", [1, 3])
-@pytest.mark.parametrize("family", [*KINDS, "llama", "mixtral", "gemma2", "qwen35moe", "glm4moe"])
+@pytest.mark.parametrize("family", [*KINDS, "phi3", "qwen35moe", "glm4moe", "deepseek v3", "lfm2"])
 def test_we_launch_no_more_than_llama_cpp_and_fuse_what_it_does(file_of, ours, family, sequences):
     mine, theirs = ours(family, sequences), their_step(file_of(family), sequences)
     assert sum(node.launches for node in mine) <= sum(node.launches for node in theirs)

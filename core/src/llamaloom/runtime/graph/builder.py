@@ -77,8 +77,10 @@ class GraphBuilder(Arena):
         """Nodes whose memory no later node may take."""
         self.slices: dict[Handle, Slice] = {}
         """The nodes that only copy a slice to make it contiguous. See `uncopied`."""
+        self.permuted: dict[Handle, Handle] = {}
+        """Likewise, for the copy of a permuted view, that view."""
         self.reads_strides = True
-        """Whether `slices` are noted. Without, each is copied: the plain path."""
+        """Whether such copies are noted. Without, each is made: the plain path."""
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 
@@ -99,15 +101,21 @@ class GraphBuilder(Arena):
         """
         self.ordered[operation.serial] = nodes
 
-    def uncopied(self, x: Handle, *, even: bool = False) -> Handle:
+    def reshape(self, tensor: Handle, shape: Shape) -> Handle:
+        result = super().reshape(tensor, shape)
+        if tensor in self.slices:
+            self.slices[result] = self.slices[tensor]
+        return result
+
+    def uncopied(self, x: Handle, *, dense_axes: int = 0) -> Handle:
         """For a node that takes strides: if x is a slice's copy, a view of the slice instead.
 
-        With `even`, only if all its rows are equally far apart.
+        With `dense_axes`, only if each of the slice's runs is that many of the last axes.
         """
         if (part := self.slices.get(x)) is None:
-            return x
+            return x if dense_axes else self.permuted.get(x, x)
         shape = tuple(x.ne)[::-1]
-        for axis in (3,) if even else (3, 2, 1):
+        for axis in (4 - dense_axes,) if dense_axes else (3, 2, 1):
             if math.prod(shape[axis:]) == part.length:
                 outer = [part.stride * math.prod(shape[n + 1 : axis]) for n in range(axis)]
                 inner = [math.prod(shape[n + 1 :]) for n in range(axis, 3)]

@@ -89,12 +89,14 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
     match name:
         case "mul_mat":
             return g.product_in_f32(*inputs)
+        case "transpose" if 1 in node.shape[-2:]:
+            return g.reshape(inputs[0], node.shape)
         case "transpose":
             return g.reshape(g.op(name, *inputs), node.shape)
-        case "rms_norm":
-            return g.op(name, g.uncopied(inputs[0]), *numbers)
-        case "swiglu_split" | "geglu_split" | "geglu_erf_split" | "swiglu_oai":
-            return g.op(name, *(g.uncopied(x, even=True) for x in inputs), *numbers)
+        case "rms_norm" | "concat":
+            return g.op(name, *map(g.uncopied, inputs), *numbers)
+        case "add" | "mul" | "swiglu_split" | "geglu_split" | "geglu_erf_split" | "swiglu_oai":
+            return g.op(name, *(g.uncopied(x, dense_axes=1) for x in inputs), *numbers)
         case "gated_delta_net":
             q, k, v = map(g.uncopied, inputs[:3])
             if tuple(q.nb) != tuple(k.nb):  # GPUs read both with the same strides.
@@ -103,22 +105,16 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
         case "ssm_scan":
             order = np.arange(node.inputs[0].shape[0], dtype=np.int32)
             rows = g.step_input(f"{len(order)} in order", I32, order.shape, lambda _: order)
-            return g.scan(*inputs, rows)
+            state, x, step, rates, b, c = inputs
+            x, b, c = (g.uncopied(one, dense_axes=2) for one in (x, b, c))
+            return g.scan(state, x, step, rates, b, c, rows)
     return g.op(name, *inputs, *numbers)
-
-
-def reshaped(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
-    """The same values in the node's shape."""
-    result = g.reshape(x, node.shape)
-    if x in g.slices:
-        g.slices[result] = g.slices[x]
-    return result
 
 
 def _view(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     _, _, strides, offset = node.arguments
     if not strides and math.prod(node.shape) == math.prod(node.inputs[0].shape):
-        return reshaped(g, node, x)
+        return g.reshape(x, node.shape)
     part = g.view(x, node.shape, strides, offset=offset)
     result = g.reshape(part, node.shape)
     if g.reads_strides and len(strides) == 1 and strides[0] > node.shape[1] and node.shape[0] > 1:

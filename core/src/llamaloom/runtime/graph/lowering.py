@@ -20,7 +20,7 @@ from ..ops import experts
 from ..ops.matmul import adapted_rows, linear, product
 from ..ops.rope import rotate
 from .builder import Fill, GraphBuilder
-from .expansion import PRIMITIVES, expand, reshaped
+from .expansion import PRIMITIVES, expand
 from .tracing import select
 
 Rule = Callable[..., Any]
@@ -109,7 +109,8 @@ def rms_norm(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
 
 def add(g: GraphBuilder, node: Tensor, a: Handle, b: Handle) -> Handle:
     """As it was declared, by a short cut for the residual stream."""
-    return g.op("add", a, b) if node.inputs[0].shape == node.shape else declared(g, node, a, b)
+    plain = node.inputs[0].shape == node.shape and a not in g.slices and b not in g.slices
+    return g.op("add", a, b) if plain else declared(g, node, a, b)
 
 
 def _gate(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
@@ -118,8 +119,14 @@ def _gate(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
 
 def _by_head(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
     tokens, heads, size = node.inputs[0].shape
-    by_head = g.reshape(g.swap_outer(g.uncopied(x)), (heads, tokens, size))
-    return g.reshape(g.swap_outer(product(g, node.subject, by_head)), node.shape)
+    by_head = g.swap_outer(g.uncopied(x))
+    if not g.on_gpus:  # The CPU's quickest products need contiguous rows.
+        by_head = g.reshape(by_head, (heads, tokens, size))
+    by_token = g.swap_outer(product(g, node.subject, by_head))
+    result = g.reshape(by_token, node.shape)
+    if g.reads_strides and not g.is_dense(by_token):
+        g.permuted[result] = by_token
+    return result
 
 
 def _by_position(g: GraphBuilder, node: Tensor) -> Handle:
@@ -186,7 +193,7 @@ RULES: dict[Operation, Rule] = {
     functions.of_positions: _by_position,
     functions.text_shares: _text_shares,
     tensor.add: add,
-    tensor.reshape_rows: reshaped,
+    tensor.reshape_rows: lambda g, node, x: g.reshape(x, node.shape),
     layers.weighted_rms_norm: rms_norm,
     layers.embed: _embed,
     layers.projection: lambda g, node, x: [linear(g, layer, x) for layer in node.subject],
