@@ -13,6 +13,7 @@ from . import (
     engine,
     footprint,
     machine,
+    overlap,
     pipelines,
     quality,
     quantizations,
@@ -31,6 +32,7 @@ from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 _PARTS = (
     "speed",
     "engine",
+    "overlap",
     "serving",
     "sharing",
     "soak",
@@ -90,6 +92,8 @@ def main() -> None:
         speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
+    if "overlap" in parts:
+        overlap.report(rounds=arguments.rounds)
     if "serving" in parts:
         loads = [(case.model, case.sequences) for case in cases] or [(LARGE, 8), (SMALL, 1)]
         serving.report(loads, threads=threads, rounds=arguments.rounds)

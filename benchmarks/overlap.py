@@ -8,12 +8,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 
 from llamaloom import Engine
+from llamaloom.engine import overlap_executor, step_executor
+from llamaloom.engine.scheduling import time_slice
 from llamaloom.ggml import buffers, executor
 from llamaloom.ggml.library import lib
 from llamaloom.runtime.graph.base_compiler import CompiledGraph
@@ -26,7 +29,9 @@ STEP_SECONDS = 0.004
 _POLLED_SECONDS = 0.0005
 _SIZES = Sizes(layers=32, width=128, hidden=128, heads=2, kv_heads=1, vocabulary=32000)
 """As many layers as Llama 3 8B, and so as large a graph. Its weights are never multiplied."""
-_PROMPT, _ANSWER, _SHORTLISTS, _TOP_K, _FIRST_WORD = 32, 200, 1024, 128, 300
+_SLOTS, _PROMPT, _ANSWER = 32, 32, 200
+_SHORTLISTS, _TOP_K, _FIRST_WORD = 1024, 128, 300
+_WARM_UPS = 2  # They build the graphs: for an empty KV cache, and for one with a prefix cache.
 
 
 class StandIn:
@@ -63,7 +68,13 @@ class StandIn:
             self._results[compiled.work.graph] = compiled.results
             return compiled
 
+        # The engine sizes its chunks and time slices by the clock, so it must have the same one.
+        own = SimpleNamespace(perf_counter=self.now, monotonic=self.now)
+        clock = own if self._cpu_time else time
         with (
+            mock.patch.object(overlap_executor, "time", clock),
+            mock.patch.object(step_executor, "time", clock),
+            mock.patch.object(time_slice, "time", clock),
             mock.patch.object(executor, "lib", self),
             mock.patch.object(executor.Executor, "wait", self.wait),
             mock.patch.object(GraphCompiler, "compile", noting_results),
@@ -113,50 +124,73 @@ class Turn(NamedTuple):
     """The seconds of each step in which the engine's thread only waited for the device."""
 
 
-def _turn(engine: Engine, device: StandIn, requests: int, seed: int, **options: Any) -> Turn:
+class Case(NamedTuple):
+    """Requests that are submitted together, to an engine with `_SLOTS` slots."""
+
+    name: str
+    requests: int
+    repeat_penalty: float = 1.0
+    """Penalties are no standard stage, so such requests sample between the steps."""
+    uneven: bool = False
+    """Whether the answers end at different times, so that batches keep changing their shape."""
+
+
+_TARGETS = Case("1 request", 1), Case("32 requests", 32)
+_OTHERS = (
+    Case("1, with a penalty", 1, repeat_penalty=1.1),
+    Case("32, with a penalty", 32, repeat_penalty=1.1),
+    Case("64 that come and go", 64, uneven=True),
+)
+
+
+def _turn(engine: Engine, device: StandIn, case: Case, seed: int) -> Turn:
     random = np.random.default_rng(seed)
-    prompts = random.integers(_FIRST_WORD, _SIZES.vocabulary, (requests, _PROMPT)).tolist()
+    prompts = random.integers(_FIRST_WORD, _SIZES.vocabulary, (case.requests, _PROMPT)).tolist()
+    calls = [(prompts, _ANSWER)]
+    if case.uneven:
+        calls = [([one], int(random.integers(_ANSWER // 2, _ANSWER))) for one in prompts]
     device.launches.clear()
     device.waited = 0
-    chunks = sum(1 for _ in engine.stream(prompts, max_tokens=_ANSWER, **options))
-    assert chunks >= requests * _ANSWER
+    streams = [
+        engine.stream(own, max_tokens=count, repeat_penalty=case.repeat_penalty)
+        for own, count in calls
+    ]
+    tokens = sum(len(chunk.tokens) for stream in streams for chunk in stream)
+    assert tokens == sum(len(own) * count for own, count in calls)
     launches = device.launches
     gaps = [after - before - STEP_SECONDS for before, after in itertools.pairwise(launches)]
     idle = sum(gaps) / (launches[-1] - launches[0])
     return Turn(idle, statistics.median(gaps), device.waited / len(launches))
 
 
-def report(*, rounds: int, plain: bool = True, cpu_time: bool = False) -> None:
-    print(f"\nA stand-in device that takes {STEP_SECONDS * 1e3:g} ms a step, with streaming")
-    print("requests  sampling        overlap  idle (least to most)   median gap  Python waits")
-    cases: list[tuple[int, str, dict[str, Any]]] = [(1, "default", {}), (32, "default", {})]
-    cases += [(count, "repeat_penalty", {"repeat_penalty": 1.1}) for count in (1, 32) if plain]
+def report(*, rounds: int, quick: bool = False, cpu_time: bool = False) -> None:
+    print(f"\nA stand-in device that takes {STEP_SECONDS * 1e3:g} ms a step, with streaming\n")
+    print("| Load | Overlap | Device idle | Median gap | Python waits |\n|---|---|---|---|---|")
+    cases, paths = (_TARGETS, [True]) if quick else (_TARGETS + _OTHERS, [False, True])
+    load = {"kernels": False, "flash_attn": True, "device": "none", "n_threads": 1}
+    load |= {"n_parallel": _SLOTS, "n_ctx": 8192}
     with (
         tempfile.TemporaryDirectory() as folder,
         (device := StandIn(cpu_time=cpu_time)).installed(),
     ):
         write_random_llama(path := Path(folder, "model.gguf"), _SIZES, "Q8_0")
-        load = {"kernels": False, "flash_attn": True, "device": "none", "n_threads": 1}
-        for (requests, name, options), overlap in itertools.product(cases, (False, True)):
-            if not (plain or overlap):
-                continue
-            with Engine(path, n_parallel=32, n_ctx=8192, overlap=overlap, **load) as engine:
-                # The first builds the graphs.
-                _, *turns = [
-                    _turn(engine, device, requests, seed, **options) for seed in range(1 + rounds)
-                ]
+        for case, overlap in itertools.product(cases, paths):
+            with Engine(path, overlap=overlap, **load) as engine:
+                turns = [_turn(engine, device, case, seed) for seed in range(_WARM_UPS + rounds)]
+            del turns[:_WARM_UPS]
             idle, gap, spare = (statistics.median(column) for column in zip(*turns, strict=True))
-            spread = f"({min(turns).idle:.1%} to {max(turns).idle:.1%})"
+            spread = f"{min(turns).idle:.1%} to {max(turns).idle:.1%}"
             print(
-                f"{requests:8}  {name:14}  {'on' if overlap else 'off':7}  {idle:5.1%} "
-                f"{spread:16} {gap * 1e3:7.3f} ms  {spare * 1e3:9.2f} ms"
+                f"| {case.name} | {'on' if overlap else 'off'} | {idle:.1%} ({spread}) "
+                f"| {gap * 1e3:.3f} ms | {spare * 1e3:.2f} ms |",
+                flush=True,
             )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overlap", description=__doc__)
     parser.add_argument("-r", "--rounds", type=int, default=5)
-    parser.add_argument("--quick", action="store_true", help="only the defaults, with overlap")
+    parser.add_argument("--quick", action="store_true", help="only 1 and 32 requests, with overlap")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     arguments = parser.parse_args()
-    report(rounds=arguments.rounds, plain=not arguments.quick, cpu_time=arguments.cpu_time)
+    report(rounds=arguments.rounds, quick=arguments.quick, cpu_time=arguments.cpu_time)

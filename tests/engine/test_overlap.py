@@ -325,7 +325,7 @@ def test_the_batch_sampler_chooses_and_draws_as_each_chain_does(files, seed):
             assert (predicted[row] == alone == token) or (choice is None and row % 4 == 0)
             assert choice in (None, (token, generators[row].bit_generator.state != before))
             sure += choice is not None
-    assert sure > 450
+    assert sure > 500
 
 
 @pytest.mark.parametrize("border", ["top_p", "min_p", "draw"])

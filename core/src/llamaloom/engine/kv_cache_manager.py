@@ -167,11 +167,15 @@ class KVCacheManager:
         while table.recurrent and table.states.free < len(counts) and cache.evict_state():
             pass
 
-        def fit() -> bool:
-            return table.needed(counts) <= table.num_free_pages
+        needed = table.needed(counts)
 
+        def fit() -> bool:
+            return needed <= table.num_free_pages
+
+        if fit() or cache.evict_until(fit):
+            return True
         # Evicting a page that is in use frees none, but may save a copy or make its parent a leaf.
-        return fit() or cache.evict_until(fit) or cache.evict_until(fit, shared=True)
+        return cache.evict_until(lambda: table.needed(counts) <= table.num_free_pages, shared=True)
 
     def _restore(self, new: RunningSequence, snapshot: KVSnapshot, length: int) -> None:
         table = self._table

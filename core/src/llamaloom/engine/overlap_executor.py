@@ -164,6 +164,7 @@ class OverlapExecutor(StepExecutor):
             placeholders.sampler = RowSampler(forecasts[0])
         elif placeholders.forecast:
             placeholders.sampler = BatchSampler(forecasts, self._runner.plan.top, self._vocab_size)
+            placeholders.sampler.warm_up()
         return following, placeholders
 
     def _fill(self, step: _Step, placeholders: _Placeholders, results: list[NDArray[Any]]) -> bool:

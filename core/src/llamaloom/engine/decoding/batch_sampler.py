@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,10 +13,11 @@ from numpy.typing import NDArray
 from ...hookspecs import StandardStage
 
 _ORDER = "ban", "top_k", "top_p", "min_p", "temperature", "draw"
-_LOW, _HIGH = (0, 1) if sys.byteorder == "little" else (1, 0)
 _BANNED = 1e30  # What a banned token's logit loses. It is finite, so that no NaN can follow.
 _MIN_TEMPERATURE = 1e-6
-_ROUNDING = 1e-6  # Of a logit, relative to the row's largest magnitude: 16 times that of an F32.
+# Bounds on what F32 can be off by, twice over: a logit, relative to the largest magnitude in its
+# row, and a running total of up to 128 exponentials, relative to the whole.
+_ROUNDING, _SUMMING = 1e-6, 2e-5
 
 
 class StandardChain(NamedTuple):
@@ -82,23 +82,21 @@ class BatchSampler:
         chains, uniforms = zip(*forecasts, strict=True)
         banned, top_k, top_p, min_p, temperatures = zip(*chains, strict=True)
         count, most = len(chains), min(max(top_k), width - 1)
-        self._rows = np.arange(count)
-        # A key has a token's distance from the largest logit above its id. Distances are not
-        # negative, so their bits sort as integers: by logit, and of equals the lower id first.
-        self._keys = np.empty((count, width), np.int64)
-        self._ids = self._keys.view(np.int32)[:, _LOW::2]
-        self._distances = self._keys.view(np.float32)[:, _HIGH::2]
-        self._nearest = np.empty((count, most))
-        self._totals = np.empty((2, count, most))  # The running totals for top-p, and for the draw.
-        self._factors = np.full((2, count, most), -1.0)
+        self._rows, self._most = np.arange(count), most
+        self._ranked = np.empty((count, width), np.float32)
+        self._matches = np.empty((count, width), np.bool_)
+        self._below = np.empty((count, most + 1), np.float32)  # Each logit less the largest.
+        # The running totals of the probabilities for top-p, and of those for the draw.
+        self._totals = np.empty((2, count, most), np.float32)
+        self._factors = np.ones((2, count, most), np.float32)
         self._factors[1] /= np.maximum(temperatures, _MIN_TEMPERATURE)[:, None]
         self._last = np.minimum(top_k, most) - 1
-        self._top_p = np.array([p if p < 1 else 2 for p in top_p])
-        self._uniforms = np.array(uniforms)
-        # Min-p limits the distance. Past a row's top-k, every distance exceeds the limit.
-        reach = np.array([-math.log(p) if p > 0 else math.inf for p in min_p])
-        self._limits = np.where(np.arange(1, most) <= self._last[:, None], reach[:, None], -1)
-        self._cut = np.ones((count, most), np.bool_)  # Column c: whether place c + 1 is dropped.
+        self._top_p = np.array([p if p < 1 else 2 for p in top_p], np.float32)
+        self._uniforms = np.array(uniforms, np.float32)
+        # Column c is the least that place c + 1 must have: by min-p, or beyond reach past top-k.
+        floors = np.array([math.log(p) if p > 0 else -math.inf for p in min_p], np.float32)
+        within = np.arange(most) < self._last[:, None]
+        self._floors = np.where(within, floors[:, None], np.float32(math.inf))
         self._greedy = most == 1
         self._penalties: NDArray[np.float32] | None = None
         if any(banned):
@@ -111,43 +109,54 @@ class BatchSampler:
         self._logits = logits
         if self._penalties is not None:
             logits = logits - self._penalties.take(ids + self._offsets, mode="clip")
-        np.subtract(np.maximum.reduce(logits, 1, keepdims=True), logits, out=self._distances)
-        self._ids[:] = ids
-        self._chosen = self._keys.argmin(1) if self._greedy else self._draw()
-        self._tokens: list[int] = self._ids[self._rows, self._chosen].tolist()
+        rows, matches = self._rows, self._matches
+        if self._greedy:
+            places, values = np.zeros_like(rows), np.maximum.reduce(logits, 1)
+        else:
+            # Sorting values alone is three times as quick as sorting them with their tokens.
+            self._ranked[:] = logits
+            self._ranked.sort()
+            places = self._draw(ranked := self._ranked[:, ::-1])
+            values = ranked[rows, places]
+        np.equal(logits, values[:, None], out=matches)
+        self._tokens: list[int] = ids[rows, matches.argmax(1)].tolist()
+        if np.count_nonzero(matches) > len(rows):  # Of equal logits, the lower id ranks first.
+            for row in (matches.sum(1) > 1).nonzero()[0]:
+                among = places[row] - np.count_nonzero(logits[row] > values[row])
+                self._tokens[row] = sorted(ids[row][matches[row]].tolist())[among]
         return self._tokens
+
+    def warm_up(self) -> None:
+        """Sample made-up rows, which brings numpy's routines back into the processor's caches."""
+        self(*_made_up(*self._ranked.shape))
 
     def choices(self) -> list[Choice | None]:
         """The latest call's tokens, with None for one so near a border that it may differ."""
         if self._greedy:
             return [Choice(token, draws=False) for token in self._tokens]
-        rows, chosen, (plain, tempered) = self._rows, self._chosen, self._totals
+        plain, tempered = self._totals
         # How far a logit may be off, and so by what share a probability may be.
         size = np.abs(self._logits).max(1, keepdims=True).astype(np.float64)
-        error = _ROUNDING * (1 + size) * np.maximum(1, -self._factors[1, :, :1])
-        near = np.abs(self._nearest[:, 1:] - self._limits) <= error
-        near |= np.abs(plain[:, :-1] - self._enough) <= error * plain[:, -1:]
-        unsure = near.any(1) | (np.abs(tempered - self._target) <= error * tempered[:, -1:]).any(1)
-        # Rounding may have made two distances equal, and so put their tokens in the wrong order.
-        own = self._distances[rows, chosen]
-        unsure |= own == self._distances[rows, chosen + 1]
-        unsure |= own == self._distances[rows, chosen - 1]
-        each = zip(self._tokens, self._kept.tolist(), unsure.tolist(), strict=True)
+        error = _SUMMING + _ROUNDING * size * np.maximum(1, self._factors[1, :, :1])
+        near = np.abs(self._below[:, 1:] - self._floors) <= error
+        near |= np.abs(plain - self._enough) <= error * plain[:, -1:]
+        near |= np.abs(tempered - self._target) <= error * tempered[:, -1:]
+        each = zip(self._tokens, self._kept.tolist(), near.any(1).tolist(), strict=True)
         return [None if doubt else Choice(token, last > 0) for token, last, doubt in each]
 
-    def _draw(self) -> NDArray[np.intp]:
-        rows, nearest, totals, cut = self._rows, self._nearest, self._totals, self._cut[:, :-1]
-        self._keys.sort()
-        nearest[:] = self._distances[:, : nearest.shape[1]]
-        np.exp(np.multiply(nearest, self._factors, out=totals), out=totals)
+    def _draw(self, ranked: NDArray[np.float32]) -> NDArray[np.intp]:
+        """The place of each row's token among its logits, which descend."""
+        rows, below, totals = self._rows, self._below, self._totals
+        np.subtract(ranked[:, : self._most + 1], ranked[:, :1], out=below)
+        np.exp(np.multiply(below[:, :-1], self._factors, out=totals), out=totals)
         plain, tempered = np.add.accumulate(totals, 2, out=totals)
         self._enough = (plain[rows, self._last] * self._top_p)[:, None]
-        np.greater_equal(plain[:, :-1], self._enough, out=cut)
-        cut |= nearest[:, 1:] > self._limits
-        self._kept = self._cut.argmax(1)  # The last place that is kept.
+        ends = plain >= self._enough
+        ends |= below[:, 1:] < self._floors
+        self._kept = ends.argmax(1)  # The last place that is kept.
         self._target = (tempered[rows, self._kept] * self._uniforms)[:, None]
-        chosen: NDArray[np.intp] = (tempered > self._target).argmax(1)
-        return chosen
+        places: NDArray[np.intp] = (tempered > self._target).argmax(1)
+        return places
 
 
 class RowSampler:
@@ -185,3 +194,9 @@ def _penalties(kinds: tuple[frozenset[int], ...], vocab_size: int) -> NDArray[np
     for row, banned in zip(table, kinds, strict=True):
         row[[token for token in banned if 0 <= token < vocab_size]] = _BANNED
     return table.reshape(-1)
+
+
+@functools.lru_cache(maxsize=4)
+def _made_up(count: int, width: int) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    ids = np.tile(np.arange(width, dtype=np.int32), (count, 1))
+    return (ids / -8).astype(np.float32), ids
