@@ -93,7 +93,7 @@ def main() -> None:
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
     if "overlap" in parts:
-        overlap.report(rounds=arguments.rounds)
+        overlap.report(overlap.StandIn(), rounds=arguments.rounds)
     if "serving" in parts:
         loads = [(case.model, case.sequences) for case in cases] or [(LARGE, 8), (SMALL, 1)]
         serving.report(loads, threads=threads, rounds=arguments.rounds)

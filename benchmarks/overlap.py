@@ -40,11 +40,15 @@ class StandIn:
     It replaces ggml's launch and its wait. Graphs are built and allocated, inputs are written and
     results are read as for a GPU. The results are top-128 shortlists of a model's shape.
 
+    The engine's thread sleeps through most of a wait, or with `spin` polls throughout, as it does
+    in CUDA's driver by default. Polling keeps the processor's caches warm.
+
     With `cpu_time` its clock is the process's CPU time, plus the waits, which it skips. Other
     programs then hardly disturb it, but it misses the time that threads take to wake.
     """
 
-    def __init__(self, *, cpu_time: bool) -> None:
+    def __init__(self, *, spin: bool = False, cpu_time: bool = False) -> None:
+        self._polled = STEP_SECONDS if spin else _POLLED_SECONDS
         self._cpu_time, self._skipped = cpu_time, 0.0
         self.waited = 0.0
         self.launches: list[float] = []
@@ -97,15 +101,15 @@ class StandIn:
         return int(self.GGML_STATUS_SUCCESS)
 
     def wait(self) -> None:
-        """It polls towards the end, as CUDA does, and lets other threads have the GIL."""
+        """Other threads may have the GIL meanwhile."""
         if not self._done:
             return
         for tensor, rows in zip(self._running, (self._logits, self._ids), strict=False):
             buffers.write(tensor, rows[self._turn : self._turn + tensor.ne[1]])
         self._turn = (self._turn + 37) % (_SHORTLISTS // 2)
         left = max(0, self._done - self.now())
-        if left > _POLLED_SECONDS:
-            time.sleep(left - _POLLED_SECONDS)
+        if left > self._polled:
+            time.sleep(left - self._polled)
         if self._cpu_time:
             self._skipped += max(0, self._done - self.now())
         while not self._cpu_time and self.now() < self._done:
@@ -163,16 +167,13 @@ def _turn(engine: Engine, device: StandIn, case: Case, seed: int) -> Turn:
     return Turn(idle, statistics.median(gaps), device.waited / len(launches))
 
 
-def report(*, rounds: int, quick: bool = False, cpu_time: bool = False) -> None:
+def report(device: StandIn, *, rounds: int, quick: bool = False) -> None:
     print(f"\nA stand-in device that takes {STEP_SECONDS * 1e3:g} ms a step, with streaming\n")
     print("| Load | Overlap | Device idle | Median gap | Python waits |\n|---|---|---|---|---|")
     cases, paths = (_TARGETS, [True]) if quick else (_TARGETS + _OTHERS, [False, True])
     load = {"kernels": False, "flash_attn": True, "device": "none", "n_threads": 1}
     load |= {"n_parallel": _SLOTS, "n_ctx": 8192}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        (device := StandIn(cpu_time=cpu_time)).installed(),
-    ):
+    with tempfile.TemporaryDirectory() as folder, device.installed():
         write_random_llama(path := Path(folder, "model.gguf"), _SIZES, "Q8_0")
         for case, overlap in itertools.product(cases, paths):
             with Engine(path, overlap=overlap, **load) as engine:
@@ -191,6 +192,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overlap", description=__doc__)
     parser.add_argument("-r", "--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="only 1 and 32 requests, with overlap")
+    parser.add_argument("--spin", action="store_true", help="poll for the whole of each wait")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     arguments = parser.parse_args()
-    report(rounds=arguments.rounds, quick=arguments.quick, cpu_time=arguments.cpu_time)
+    stand_in = StandIn(spin=arguments.spin, cpu_time=arguments.cpu_time)
+    report(stand_in, rounds=arguments.rounds, quick=arguments.quick)

@@ -133,18 +133,21 @@ def write(tensor: Handle, values: Data) -> None:
 
 
 class Staged:
-    """A tensor's data, checked and ready to be written. Until then it may be changed in place."""
+    """A tensor with an array of its size, checked now so that a later copy takes one call."""
 
-    __slots__ = "_size", "_source", "_tensor"
+    __slots__ = "_data", "_size", "_tensor"
 
     def __init__(self, tensor: Handle, values: Data) -> None:
-        self._tensor, self._source = tensor, ffi.from_buffer(values)
-        self._size = _whole(tensor, self._source)
+        self._tensor, self._data = tensor, ffi.from_buffer(values)
+        self._size = _whole(tensor, self._data)
 
     def write(self) -> None:
-        """As `write` does."""
+        """Copy what the array holds by now, as `write` does."""
         if self._tensor.data:
-            lib.ggml_backend_tensor_set(self._tensor, self._source, 0, self._size)
+            lib.ggml_backend_tensor_set(self._tensor, self._data, 0, self._size)
+
+    def read(self) -> None:
+        lib.ggml_backend_tensor_get(self._tensor, self._data, 0, self._size)
 
 
 def read(tensor: Handle, into: NDArray[Any]) -> None:

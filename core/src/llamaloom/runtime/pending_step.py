@@ -32,17 +32,23 @@ class PendingStep:
     batch: PreparedBatch
     table: PageTable
     key: GraphKey
-    compiled: CompiledGraph
-    inputs: Sequence[Staged]
     copies: list[PageCopies]
     """Those that have yet to be made. The page table counts on them already."""
     results: list[NDArray[Any]]
     guards: ExitStack
     """Closing this raises if a mapped file has changed under the step."""
+    compiled: CompiledGraph = field(init=False)
+    inputs: Sequence[Staged] = field(init=False)
+    outputs: Sequence[Staged] = field(init=False)
     _uncommitted: dict[int, int] = field(init=False)  # Each sequence's index among the members.
 
     def __post_init__(self) -> None:
         self._uncommitted = {one.sequence: at for at, one in enumerate(self.batch.members)}
+
+    def stage(self, compiled: CompiledGraph) -> None:
+        """Make the data of a graph's inputs, and tie its results to `results`."""
+        self.compiled, self.inputs = compiled, compiled.graph.stage_inputs(self.batch)
+        self.outputs = list(map(Staged, compiled.results, self.results))
 
     def withdraw(self, sequence: int) -> None:
         """Put a sequence back as it was before this step. Its results must then be ignored."""

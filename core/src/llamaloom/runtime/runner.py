@@ -127,14 +127,14 @@ class ModelRunner(Runner):
             copies = self._place(step)
             top = top and bool(batch.outputs)
             key = self._compiler.key_of(step, names, top=top, collect_imatrix=False)
-            compiled = self._graphs.get(key)
-            inputs = compiled.graph.stage_inputs(step)
-            (guards := ExitStack()).enter_context(reading(self.guards))
+            pending = PendingStep(step, self.pages, key, copies, results, ExitStack())
+            pending.stage(self._graphs.get(key))
+            pending.guards.enter_context(reading(self.guards))
         except BaseException:
             step.undo(self.pages)
             self._copy_pages(copies)
             raise
-        return PendingStep(step, self.pages, key, compiled, inputs, copies, results, guards)
+        return pending
 
     def launch(self, step: PendingStep) -> None:
         """Start a step once the one before is collected. If this raises, `discard` must follow."""
@@ -143,7 +143,7 @@ class ModelRunner(Runner):
         compiled = self._graphs.ready(step.key, workspace := self._workspace(step.key))
         self._executor.wait()
         if compiled is not step.compiled:  # Copying pages has put it out of the cache.
-            step.compiled, step.inputs = compiled, compiled.graph.stage_inputs(step.batch)
+            step.stage(compiled)
         for staged in step.inputs:
             staged.write()
         threads = compiled.graph.threads
@@ -153,8 +153,8 @@ class ModelRunner(Runner):
     def collect(self, step: PendingStep) -> list[NDArray[Any]]:
         """Wait for a launched step, and return its results. They count once its guards close."""
         self._executor.wait()
-        for tensor, result in zip(step.compiled.results, step.results, strict=False):
-            buffers.read(tensor, result)
+        for staged in step.outputs:
+            staged.read()
         self.machine.check()
         return step.results
 
