@@ -87,7 +87,7 @@ class MaskedAttention(AttentionBackend):
         cells = self.input(g, "cells", I64, (tokens,), PreparedBatch.cells)
         # CUDA and Vulkan fuse a rotation with this write only if there is a view between them.
         flatten = g.view if node.op is rotation and g.is_dense(rows) else g.reshape
-        return g.op("set_rows", pool, flatten(rows, (tokens, heads * size)), cells)
+        return g.op("set_rows", pool, g.uncopied(flatten(rows, (tokens, heads * size))), cells)
 
     def _queries(self, g: GraphBuilder, node: Tensor, q: Handle) -> Handle:
         return _decode(g, q, self.stored(node.subject[0])[0], node.inputs[0].shape)
