@@ -10,10 +10,8 @@ from ..engine.requests.pooling_request import POOLINGS
 from ..errors import UnsupportedError
 from ..ggml.types import TYPES_BY_NAME
 
-_CACHE_TYPES = {
-    None: "f16",
-    **{TYPES_BY_NAME[name.upper()].id: name for name in get_args(CacheType)},
-}
+_CACHE_TYPES: dict[int | None, str] = {None: "f16"}
+_CACHE_TYPES |= {TYPES_BY_NAME[name.upper()].id: name for name in get_args(CacheType)}
 _NUMBERED: Mapping[str, Mapping[Any, str | None]] = {
     "rope_scaling_type": {None: None, -1: None, 0: "none", 1: "linear", 2: "yarn"},
     "pooling_type": {None: None, -1: None, **dict(enumerate(POOLINGS))},

@@ -118,7 +118,7 @@ class RpcWorker:
                 server = session.enter_context(contextlib.closing(process.connect()))
                 buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
                 session.callback(self._release, buffers)
-                writes = self._cache and CachedWrites(self._cache, server)
+                writes = CachedWrites(self._cache, server) if self._cache else None
                 client.answer(protocol.greeting(hashes=bool(writes), relay=True))
                 self._report(f"{origin} connected")
                 while True:
