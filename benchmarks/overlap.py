@@ -171,7 +171,7 @@ def report(device: StandIn, *, rounds: int, quick: bool = False) -> None:
     print(f"\nA stand-in device that takes {STEP_SECONDS * 1e3:g} ms a step, with streaming\n")
     print("| Load | Overlap | Device idle | Median gap | Python waits |\n|---|---|---|---|---|")
     cases, paths = (_TARGETS, [True]) if quick else (_TARGETS + _OTHERS, [False, True])
-    load = {"kernels": False, "flash_attn": True, "device": "none", "n_threads": 1}
+    load: dict[str, Any] = {"kernels": False, "flash_attn": True, "device": "none", "n_threads": 1}
     load |= {"n_parallel": _SLOTS, "n_ctx": 8192}
     with tempfile.TemporaryDirectory() as folder, device.installed():
         write_random_llama(path := Path(folder, "model.gguf"), _SIZES, "Q8_0")

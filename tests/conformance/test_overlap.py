@@ -18,12 +18,17 @@ def answers(engine):
     return [(answer.tokens, answer.usage) for answer in made]
 
 
-@pytest.mark.parametrize("model", ["small_file", "recurrent_file"])
-def test_the_same_answers_as_the_plain_path(model, gpus, request):
-    path = request.getfixturevalue(model)
-    with Engine(path, **gpus.options, **SIZES, overlap=False) as engine:
+@pytest.mark.parametrize(
+    ("model", "mode"),
+    [("small_file", "layer"), ("recurrent_file", "layer"), ("small_file", "tensor")],
+)
+def test_the_same_answers_as_the_plain_path(model, mode, gpus, request):
+    if mode == "tensor" and len(gpus.names) != 2:
+        pytest.skip("it needs two devices")
+    path, options = request.getfixturevalue(model), gpus.options | SIZES | {"split_mode": mode}
+    with Engine(path, **options, overlap=False) as engine:
         expected = answers(engine)
-    with Engine(path, **gpus.options, **SIZES) as engine:
+    with Engine(path, **options) as engine:
         assert answers(engine) == expected
         assert engine._model.loop.executor.steps_ahead > 20
 

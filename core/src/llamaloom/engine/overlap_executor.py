@@ -35,6 +35,16 @@ class _Step:
     launched_at: float = 0.0
 
 
+class _Outcome(NamedTuple):
+    """What came of a step."""
+
+    results: list[Floats]
+    finite: bool
+    seconds: float
+    timed: bool
+    """Whether those seconds were the device's. Building the next graph may have outlasted it."""
+
+
 class _Placeholder(NamedTuple):
     """A row of the next batch, and the row of the last step's outputs that gives its token."""
 
@@ -104,7 +114,7 @@ class OverlapExecutor(StepExecutor):
         step.pending.commit()
         try:
             with step.pending.guards:
-                results, seconds = self._hand_over(step)
+                outcome = self._hand_over(step)
         except BaseException as error:
             for running in step.live:
                 self._withdraw(running)
@@ -113,32 +123,35 @@ class OverlapExecutor(StepExecutor):
         finally:
             if not self._launched:
                 self.in_flight = {}
-        self._record(step.rows, seconds, waited=True)
-        if failed := self._deliver(step.rows, results, step.live):
+        self._record(step.rows, outcome.seconds, timed=outcome.timed)
+        if failed := self._deliver(step.rows, outcome.results, step.live, finite=outcome.finite):
             self._contain_nan(failed, None)
         if following := self._launched:
             for running in [one for one in following.live if not _as_assumed(one, following)]:
                 self._withdraw(running)
         return None
 
-    def _hand_over(self, step: _Step) -> tuple[list[Floats], float]:
-        """Return a step's results and its duration, with the next step launched if it can be."""
+    def _hand_over(self, step: _Step) -> _Outcome:
+        """Wait for a step, and launch the next one if it can be."""
+        started = time.perf_counter()
         following, placeholders = self._prepare_next(step)
+        preparing = time.perf_counter() - started
         try:
             results = self._runner.collect(step.pending)
             # From here to the launch, the device is idle.
             seconds = time.perf_counter() - step.launched_at
-            # A NaN is contained with nothing in flight.
-            if following and _finite(results, top=step.pending.key.top):
+            finite = _finite(results, top=step.pending.key.top)
+            if following and finite:  # A NaN is contained with nothing in flight.
                 if self._fill(following, placeholders, results):
-                    following, ready = None, following
+                    ready = following
+                    following = None  # It is no longer ours to discard.
                     self._launch(ready)
                     self.steps_ahead += 1 if self._launched else 0
                 placeholders.settle()
         finally:
             if following:
                 self._runner.discard(following.pending)
-        return results, seconds
+        return _Outcome(results, finite, seconds, timed=2 * preparing < seconds)
 
     def _prepare_next(self, step: _Step) -> tuple[_Step | None, _Placeholders]:
         """Schedule and prepare the step after one that is being computed."""

@@ -79,8 +79,8 @@ class StepExecutor:
             self.in_flight = {}
         rows = StepRows(scheduled, batch, output_positions)
         # A step with nothing to read returns before a GPU has done it.
-        waited = bool(batch.outputs) or not self._runner.plan.uses_gpus
-        self._record(rows, time.perf_counter() - started, waited=waited)
+        timed = bool(batch.outputs) or not self._runner.plan.uses_gpus
+        self._record(rows, time.perf_counter() - started, timed=timed)
         drafted = {running: (draft, checkpoints[running]) for running, draft in drafts.items()}
         failed = self._deliver(rows, results, scheduled, drafted)
         if failed or (suspect and not batch.outputs):
@@ -92,16 +92,21 @@ class StepExecutor:
         results: list[Floats],
         recipients: Container[RunningSequence],
         drafted: Mapping[RunningSequence, tuple[list[int], Prefix]] | None = None,
+        *,
+        finite: bool = False,
     ) -> dict[RunningSequence, int]:
-        """Hand requests their outputs. Return those that got a NaN, with their counts of tokens."""
-        row, failed = 0, {}
+        """Hand requests their outputs. Return those that got a NaN, with their counts of tokens.
+
+        With `finite`, the results are known to have none.
+        """
+        row, failed, suspect = 0, {}, self._runner.spreads_nan and not finite
         for (running, count), positions in zip(step.scheduled.items(), step.positions, strict=True):
             outputs = [rows[row : row + len(positions)] for rows in results]
             row += len(positions)
             if running not in recipients:
                 continue
             draft = drafted.get(running) if drafted else None
-            if positions and self._runner.spreads_nan and not math.isfinite(outputs[0].max()):
+            if positions and suspect and not math.isfinite(outputs[0].max()):
                 failed[running] = count
                 if draft:
                     self._kv_cache_manager.drop_rejected_drafts(running, draft[1])
@@ -130,12 +135,12 @@ class StepExecutor:
                     raise Cancelled from None
         return embeddings
 
-    def _record(self, step: StepRows, seconds: float, *, waited: bool) -> None:
-        """Note a step that has succeeded, and how long it took."""
+    def _record(self, step: StepRows, seconds: float, *, timed: bool) -> None:
+        """Note a step that has succeeded, and how long it took if that was `timed` well."""
         self.fault, batch = None, step.batch
         self.on_step(len(step.scheduled))
         tokens, plan, speculator = len(batch.tokens), self._runner.plan, self._scheduler.speculator
-        if waited:
+        if timed:
             self._scheduler.chunk_size.measure(tokens, seconds)
         # Without its logits a token costs less, but a recurrent model has no other steps to go by.
         allowed = FEW_TOKENS if plan.kv_cache.states else 0

@@ -97,7 +97,7 @@ class BatchSampler:
         floors = np.array([math.log(p) if p > 0 else -math.inf for p in min_p], np.float32)
         within = np.arange(most) < self._last[:, None]
         self._floors = np.where(within, floors[:, None], np.float32(math.inf))
-        self._greedy = most == 1
+        self._greedy, self._tokens = most == 1, list[int]()
         self._penalties: NDArray[np.float32] | None = None
         if any(banned):
             kinds = tuple(dict.fromkeys(banned))
@@ -119,7 +119,7 @@ class BatchSampler:
             places = self._draw(ranked := self._ranked[:, ::-1])
             values = ranked[rows, places]
         np.equal(logits, values[:, None], out=matches)
-        self._tokens: list[int] = ids[rows, matches.argmax(1)].tolist()
+        self._tokens = ids[rows, matches.argmax(1)].tolist()
         if np.count_nonzero(matches) > len(rows):  # Of equal logits, the lower id ranks first.
             for row in (matches.sum(1) > 1).nonzero()[0]:
                 among = places[row] - np.count_nonzero(logits[row] > values[row])

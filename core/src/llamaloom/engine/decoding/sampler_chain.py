@@ -1,5 +1,6 @@
 """Turns logits into a token, through the sampler stages that plugins provide."""
 
+import copy
 import functools
 import inspect
 import math
@@ -125,6 +126,9 @@ class SamplerChain:
         """The choice is the same among this many of the likeliest tokens, or None."""
         self._standard = StandardChain.of(sampler.standard(context) for sampler in running)
         self._random = context.random
+        # A forecast's number comes from a copy of the generator, which stays one draw ahead of it.
+        self._scout: np.random.Generator | None = None
+        self._forecast: Forecast | None = None
         self._guides = [stage for _, stage in started if isinstance(stage, Guide)]
         self.constrained = any(guide.holds_answer for guide in self._guides)
         for after, (_, stage) in enumerate(started, 1):
@@ -137,19 +141,18 @@ class SamplerChain:
 
     def forecast(self) -> Forecast | None:
         """What predicts the next choice, if all stages are standard. It draws no random number."""
-        if (chain := self._standard) is None:
-            return None
-        if chain.top_k == 1:
-            return Forecast(chain)
-        bits = self._random.bit_generator
-        before, uniform = bits.state, self._random.random()
-        bits.state = before
-        return Forecast(chain, uniform)
+        if self._forecast is None and self._standard is not None:
+            self._scout = self._scout or copy.deepcopy(self._random)
+            self._scout.bit_generator.state = self._random.bit_generator.state
+            self._forecast = Forecast(self._standard, self._scout.random())
+        return self._forecast
 
     def adopt(self, choice: Choice) -> int:
         """Take a choice that was made from the latest `forecast`, in place of `choose`."""
         if choice.draws:
+            assert self._forecast and self._scout
             self._random.random()
+            self._forecast = Forecast(self._forecast.chain, self._scout.random())
         return choice.token
 
     def forced(self, time: TimeSlice) -> Resumable[list[int]]:
@@ -173,6 +176,7 @@ class SamplerChain:
         self, logits: NDArray[np.float32], ids: NDArray[np.intp] | None, time: TimeSlice
     ) -> Resumable[int]:
         """Choose a token, in time slices. `ids` are the logits' tokens, ascending, if not all."""
+        self._forecast = None
         # One pass finds all three faults, because argmax takes a NaN for the largest value.
         largest = logits.item(logits.argmax())
         if not math.isfinite(largest):
