@@ -85,6 +85,7 @@ class OverlapExecutor(StepExecutor):
         self._end_tokens, self._vocab_size = end_tokens, runner.vocab_size
         self._launched: _Step | None = None  # Not yet committed.
         self._failure: tuple[list[RunningSequence], BaseException] | None = None
+        self._sampler: BatchSampler | None = None
         self.steps_ahead = 0
         """How many steps were launched before the one before them was delivered."""
         self.withdrawals = 0
@@ -176,8 +177,10 @@ class OverlapExecutor(StepExecutor):
         if placeholders.forecast and len(forecasts) == 1:
             placeholders.sampler = RowSampler(forecasts[0])
         elif placeholders.forecast:
-            placeholders.sampler = BatchSampler(forecasts, self._runner.plan.top, self._vocab_size)
-            placeholders.sampler.warm_up()
+            if not (self._sampler and self._sampler.renew(forecasts)):
+                self._sampler = BatchSampler(forecasts, self._runner.plan.top, self._vocab_size)
+            self._sampler.warm_up()
+            placeholders.sampler = self._sampler
         return following, placeholders
 
     def _fill(self, step: _Step, placeholders: _Placeholders, results: list[NDArray[Any]]) -> bool:

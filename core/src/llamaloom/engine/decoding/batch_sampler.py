@@ -82,7 +82,7 @@ class BatchSampler:
         chains, uniforms = zip(*forecasts, strict=True)
         banned, top_k, top_p, min_p, temperatures = zip(*chains, strict=True)
         count, most = len(chains), min(max(top_k), width - 1)
-        self._rows, self._most = np.arange(count), most
+        self._chains, self._rows, self._most = chains, np.arange(count), most
         self._ranked = np.empty((count, width), np.float32)
         self._matches = np.empty((count, width), np.bool_)
         self._below = np.empty((count, most + 1), np.float32)  # Each logit less the largest.
@@ -119,12 +119,20 @@ class BatchSampler:
             places = self._draw(ranked := self._ranked[:, ::-1])
             values = ranked[rows, places]
         np.equal(logits, values[:, None], out=matches)
-        self._tokens = ids[rows, matches.argmax(1)].tolist()
+        tokens: list[int] = ids[rows, matches.argmax(1)].tolist()
         if np.count_nonzero(matches) > len(rows):  # Of equal logits, the lower id ranks first.
             for row in (matches.sum(1) > 1).nonzero()[0]:
                 among = places[row] - np.count_nonzero(logits[row] > values[row])
-                self._tokens[row] = sorted(ids[row][matches[row]].tolist())[among]
-        return self._tokens
+                tokens[row] = sorted(ids[row][matches[row]].tolist())[among]
+        self._tokens = tokens
+        return tokens
+
+    def renew(self, forecasts: Sequence[Forecast]) -> bool:
+        """Take the next step's forecasts, if only their random numbers are new."""
+        chains, uniforms = zip(*forecasts, strict=True)
+        if same := chains == self._chains:
+            self._uniforms[:] = uniforms
+        return same
 
     def warm_up(self) -> None:
         """Sample made-up rows, which brings numpy's routines back into the processor's caches."""

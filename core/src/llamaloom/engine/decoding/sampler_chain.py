@@ -130,6 +130,7 @@ class SamplerChain:
         self._scout: np.random.Generator | None = None
         self._forecast: Forecast | None = None
         self._guides = [stage for _, stage in started if isinstance(stage, Guide)]
+        self.can_force = len(self._guides) == 1
         self.constrained = any(guide.holds_answer for guide in self._guides)
         for after, (_, stage) in enumerate(started, 1):
             if isinstance(stage, Guide):
@@ -157,7 +158,7 @@ class SamplerChain:
 
     def forced(self, time: TimeSlice) -> Resumable[list[int]]:
         """The tokens that would be chosen next whatever their logits, as far as that is known."""
-        if len(self._guides) != 1:
+        if not self.can_force:
             return []
         while not self._guides[0].ready(time.left):
             yield

@@ -354,7 +354,8 @@ class GenerationRequest(Request):
             yield
         going, forced = self._accept(token, raw, logits), list[int]()
         # Forced tokens need no logits, so they run together in the next step.
-        while going and self._only_samplers_read and not self.rewritten:
+        forcing = self._only_samplers_read and (self._forced or self._sampler.can_force)
+        while going and forcing and not self.rewritten:
             if not self._time.left:
                 yield
             if not forced:
