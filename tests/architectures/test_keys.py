@@ -31,7 +31,7 @@ USUAL_FACTOR = 1 + 0.1 * math.log(4)
 def rows_of(path):
     """Whatever the model gives for `TOKENS`."""
     with Engine(path, n_ctx=256) as engine:
-        if engine._model.runner.plan.model.encodes:
+        if engine._model.runner.plan.model.is_encoder_decoder:
             return first_logits(engine, TOKENS)[None]
         name = "logits" if "logits" in engine.intermediate_names else "embeddings"
         return engine.intermediates(TOKENS, name)[name]

@@ -27,7 +27,9 @@ class FakeRunner:
         self.pages = PageTable(pages, states=2 * parallel + 3 if recurrent else 0)
         cache = KVCachePlan(None, prefix_cache_bytes=kept, units=CacheUnits(page=1, state=1))
         model = ModelTraits("digest", None, causal=True)
-        self.plan = SimpleNamespace(model=model, kv_cache=cache, parallel=parallel, batch=batch)
+        self.plan = SimpleNamespace(
+            model=model, kv_cache=cache, max_sequences=parallel, max_batch_tokens=batch
+        )
         self.plan.uses_gpus, self.spreads_nan, self.scales = False, False, None
         self.abort_flag = SimpleNamespace(set=lambda _: None)
         self.cells, self.states = np.full((pages, PAGE_SIZE), -1), {0: 0}
@@ -35,7 +37,7 @@ class FakeRunner:
         self.batches, self._faults = [], faults
 
     def forward(self, batch, names):
-        assert len(batch.tokens) <= self.plan.batch
+        assert len(batch.tokens) <= self.plan.max_batch_tokens
         step = PreparedBatch(batch, self.pages)
         for source, target in step.copies:
             self.cells[target] = self.cells[source]

@@ -64,7 +64,7 @@ def test_qwen35_9b_gets_every_layer_of_8_gib_as_in_llama_cpp(hollow, monkeypatch
     state, per_token = 24 * 4 * (32 * 128 * 128 + 3 * 8192), 8 * 2 * 2 * 4 * 256
     assert llama_cpp_fits_every_layer(path, 8192, cache=state + 4096 * per_token)
     plan = plan_of(path)
-    assert (on_gpus(plan), plan.parallel) == (33, 1)
+    assert (on_gpus(plan), plan.max_sequences) == (33, 1)
     assert plan.context > 50_000
     assert plan.usage()[gpu].kv_cache == 3 * state + plan.kv_cache.cells * per_token
     assert plan.usage()[plan.cpu].kv_cache == 2048 * MIB // state * state
@@ -75,7 +75,7 @@ def test_gemma4_31b_gets_every_layer_of_24_gib_as_in_llama_cpp(hollow, monkeypat
     whole, windowed = 32768 * 10 * 2 * 2 * 4 * 512, 50 * 2 * 2 * 16 * 256
     assert llama_cpp_fits_every_layer(path, 24576, cache=whole + (1024 + 512) * windowed)
     plan = plan_of(path, n_ctx=32768)
-    assert (on_gpus(plan), plan.context, plan.parallel) == (61, 32768, 2)
+    assert (on_gpus(plan), plan.context, plan.max_sequences) == (61, 32768, 2)
     assert plan.usage()[gpu].kv_cache == whole + 2816 * windowed
     assert plan.usage()[plan.cpu].kv_cache == pytest.approx(2048 * MIB, rel=0.01)
 
@@ -103,21 +103,21 @@ def test_defaults_place_no_less_than_one_slot_with_no_prefix_cache(hollow, exper
 @pytest.mark.parametrize("name", ["hybrid", "windowed"])
 def test_slots_go_one_by_one_before_the_context_does(hollow, name):
     plans = [planned(hollow(name), [size / 4], fit_target=0) for size in range(40, 5, -1)]
-    assert plans[0].parallel == 16
-    assert len({plan.parallel for plan in plans}) > 3
+    assert plans[0].max_sequences == 16
+    assert len({plan.max_sequences for plan in plans}) > 3
     for plan in plans:
         cut = [reason for reason in plan.notes.reasons if "slots were cut from 16" in reason]
-        assert len(cut) == (plan.parallel < 16)
+        assert len(cut) == (plan.max_sequences < 16)
     # The last step of the context, 256 tokens, may leave room for a slot.
-    shortened = [plan.parallel for plan in plans if 4096 < plan.context < 8192]
+    shortened = [plan.max_sequences for plan in plans if 4096 < plan.context < 8192]
     assert shortened and max(shortened) <= 2
 
 
 def test_slots_stay_if_they_were_asked_for_or_cost_nothing(hollow, small_file):
-    assert planned(hollow("hybrid"), [2]).parallel < 16
-    assert planned(hollow("hybrid"), [2], n_parallel=16).parallel == 16
-    assert planned(hollow("hybrid"), [2], offload_kqv=False).parallel == 16
-    assert planned(small_file, [8]).parallel == 16
+    assert planned(hollow("hybrid"), [2]).max_sequences < 16
+    assert planned(hollow("hybrid"), [2], n_parallel=16).max_sequences == 16
+    assert planned(hollow("hybrid"), [2], offload_kqv=False).max_sequences == 16
+    assert planned(small_file, [8]).max_sequences == 16
 
 
 @pytest.mark.parametrize("name", ["hybrid", "windowed"])

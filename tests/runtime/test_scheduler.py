@@ -193,7 +193,7 @@ def test_what_a_device_lacks_is_planned_around(small_file):
     assert isinstance(planned(small_file, [90]).kv_cache.attention, FlashAttention)
     plan = planned(small_file, [90], traits={"lacks": ("FLASH_ATTN_EXT", "TOP_K")})
     assert isinstance(plan.kv_cache.attention, PlainAttention)
-    assert (plan.top, plan.notes.warnings) == (0, [])
+    assert (plan.gpu_top_k, plan.notes.warnings) == (0, [])
     assert planned(small_file, [900], traits={"largest": 2 * MIB}).kv_cache.cells == 8192
 
     plan = planned(small_file, [90], traits={"lacks": ("SET_ROWS",)}, fallbacks=["ROPE"])
@@ -332,5 +332,5 @@ def test_windows_and_states_count_against_the_hosts_free_memory(name, sizes, tmp
         assert plan.usage()[plan.cpu].total <= free < ample.usage()[ample.cpu].total
         assert plan.context > 8192
     scarce = {"host": {"free": 16 * MIB}}
-    assert planned(path, [], **scarce).parallel < ample.parallel == 16
-    assert planned(path, [], **scarce, n_parallel=16).parallel == 16
+    assert planned(path, [], **scarce).max_sequences < ample.max_sequences == 16
+    assert planned(path, [], **scarce, n_parallel=16).max_sequences == 16

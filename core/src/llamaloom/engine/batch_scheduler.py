@@ -66,7 +66,7 @@ class BatchScheduler:
     def interrupt_long_prefill_for(self, group: RequestGroup) -> None:
         """Keep a long prefill from delaying a small group that was just submitted. Thread-safe."""
         plan, tokens = self._runner.plan, len(group.requests[0].tokens)
-        can_start = plan.model.decoder_only and self.running < plan.parallel
+        can_start = plan.model.decoder_only and self.running < plan.max_sequences
         delayed = can_start and self._budget.delayed_by_long_prefill(group, tokens)
         if delayed and self.chunk_size.contend():
             self._runner.abort_flag.set(True)

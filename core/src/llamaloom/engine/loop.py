@@ -38,7 +38,7 @@ class EngineLoop:
             else StepExecutor(runner, self.batch_scheduler)
         )
         self._runner = runner
-        self._max_groups = runner.plan.parallel + max_queue  # Of each cache salt.
+        self._max_groups = runner.plan.max_sequences + max_queue  # Of each cache salt.
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._process = os.getpid()

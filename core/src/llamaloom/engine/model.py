@@ -50,7 +50,7 @@ def require_result(file: ModelFile, known: Collection[str], name: str) -> None:
 
 
 def _check_attention(file: ModelFile, model: ModelTraits, asked: str) -> None:
-    if model.encodes or model.causal != (asked == "causal"):
+    if model.is_encoder_decoder or model.causal != (asked == "causal"):
         raise UnsupportedError(
             f"The attention of {file.path} cannot be made {asked}. Leave that option out."
         )

@@ -178,7 +178,9 @@ class OverlapExecutor(StepExecutor):
             placeholders.sampler = RowSampler(forecasts[0])
         elif placeholders.forecast:
             if not (self._sampler and self._sampler.renew(forecasts)):
-                self._sampler = BatchSampler(forecasts, self._runner.plan.top, self._vocab_size)
+                self._sampler = BatchSampler(
+                    forecasts, self._runner.plan.gpu_top_k, self._vocab_size
+                )
             self._sampler.warm_up()
             placeholders.sampler = self._sampler
         return following, placeholders

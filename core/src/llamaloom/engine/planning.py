@@ -52,7 +52,9 @@ def plan_draft_model(
     for gpu, room in machine.gpus.items():
         used = sum(usage[gpu].total for usage in taken if gpu in usage)
         left[gpu] = room._replace(free=max(0, room.free - used))
-    return make_plan(file, plugins, _draft_options(options, machine, target.parallel), rooms=left)
+    return make_plan(
+        file, plugins, _draft_options(options, machine, target.max_sequences), rooms=left
+    )
 
 
 def _draft_options(options: EngineOptions, machine: Machine, slots: int) -> LoadOptions:

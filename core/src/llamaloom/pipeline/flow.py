@@ -54,7 +54,10 @@ class Flow:
                     "seed, rounding may make an answer depend on the records beside it."
                 )
         plans = (runner.plan for runner in runners.values())
-        sizes = (4 * plan.parallel if plan.model.causal else plan.batch // 4 for plan in plans)
+        sizes = (
+            4 * plan.max_sequences if plan.model.causal else plan.max_batch_tokens // 4
+            for plan in plans
+        )
         self._window = max([_MIN_WINDOW, *sizes])
 
     def outcomes(

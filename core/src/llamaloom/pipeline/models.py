@@ -59,7 +59,7 @@ class BoundModel:
                 prompt += tokenizer.encode_exactly(turn.syntax.reasoning[1] + "\n\n", special=True)
         else:
             prompt = model.encode("\n\n".join(message["content"] for message in messages))
-        if model.runner.plan.model.encodes:
+        if model.runner.plan.model.is_encoder_decoder:
             spelled = [tokenizer.encode(choice) for choice in choices]
         else:
             parted = model.pieces(prompt[-1:], special=True)[-1:].isspace()

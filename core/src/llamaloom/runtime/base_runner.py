@@ -51,7 +51,7 @@ class Runner:
             for adapter, placements in zip(self.definition.adapters, plan.adapters, strict=True):
                 with ModelFile(adapter.path) as own:
                     self._weights.append(load(own, placements, resources))
-            for weights in self._weights if plan.lock else ():
+            for weights in self._weights if plan.mlock else ():
                 weights.lock()
             self.guards = [guard for weights in self._weights for guard in weights.guards]
             yield {weight: t for one in self._weights for weight, t in one.tensors.items()}

@@ -235,7 +235,7 @@ class ModelRunner(Runner):
     ) -> list[NDArray[Any]]:
         rows, shapes = len(batch.outputs), self.plan.signature.shapes
         if top:
-            return [np.empty((rows, self.plan.top), kind) for kind in (np.float32, np.int32)]
+            return [np.empty((rows, self.plan.gpu_top_k), kind) for kind in (np.float32, np.int32)]
         return [np.empty((rows, *shapes[name]), np.float32) for name in names]
 
     def _extend(
@@ -243,7 +243,7 @@ class ModelRunner(Runner):
     ) -> tuple[PreparedBatch, tuple[str, ...]]:
         """Check a batch and give it KV cells. Return it with the names of the results it has."""
         self._check(batch)
-        if self.plan.model.encodes and _is_encoder_batch(batch):
+        if self.plan.model.is_encoder_decoder and _is_encoder_batch(batch):
             names = ()
         if self.scales and batch.scales is None:
             batch = replace(batch, scales=[self.scales] * len(batch.tokens))

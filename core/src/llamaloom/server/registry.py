@@ -253,7 +253,7 @@ class ModelRegistry:
         log.info(
             "loaded %s in %.2f s: %s on %s, %d threads, context %d, %d slots",
             *(entry.spec.name, time.perf_counter() - started, plan.model.architecture),
-            *(plan.where(), plan.threads.decode, served.context, plan.parallel),
+            *(plan.where(), plan.threads.decode, served.context, plan.max_sequences),
         )
 
     def _start_unloading(self, entry: ModelEntry) -> None:

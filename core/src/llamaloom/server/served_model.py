@@ -57,7 +57,7 @@ class ServedModel(Engine):
         self.inputs = self._inputs = InputProcessor(self.model, spec.defaults)
         self.plan, self.batch_scheduler = self.model.runner.plan, self.model.loop.batch_scheduler
         self.executor = self.model.loop.executor
-        self.slots = Slots(self.plan.parallel)
+        self.slots = Slots(self.plan.max_sequences)
         self._crowded = self.plan.threads.decode >= len(usable_cpus()) and not self.plan.uses_gpus
         if spec.template is not None:
             try:

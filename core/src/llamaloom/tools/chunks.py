@@ -58,10 +58,10 @@ def load(
         raise InputError(f"A chunk (-c) needs at least {_MIN_CHUNK_SIZE} tokens, not {chunk_size}.")
     loaded = load_unbatched(model, {**options, "n_ctx": chunk_size}, progress=progress)
     plan = loaded.runner.plan
-    most = plan.context if plan.model.causal else min(plan.context, plan.batch)
-    if plan.model.encodes or most < chunk_size:
+    most = plan.context if plan.model.causal else min(plan.context, plan.max_batch_tokens)
+    if plan.model.is_encoder_decoder or most < chunk_size:
         loaded.close()
-        if plan.model.encodes:
+        if plan.model.is_encoder_decoder:
             raise UnsupportedError(
                 "An encoder-decoder cannot be run over chunks of a text. Use Engine.score."
             )
@@ -96,7 +96,7 @@ def predict(
     scored: bool = True,
 ) -> Iterator[Row]:
     """The logits before each of the targets. The chunk has run when they end."""
-    tokens, step = chunk.tolist(), model.runner.plan.batch
+    tokens, step = chunk.tolist(), model.runner.plan.max_batch_tokens
     if model.tokenizer.adds_bos and model.tokenizer.bos is not None:
         tokens[0] = model.tokenizer.bos
     wanted = range(len(tokens) // 2, len(tokens) - 1) if scored else range(0)

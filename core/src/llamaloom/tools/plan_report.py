@@ -67,7 +67,7 @@ def reasons(plan: Plan, machine: Machine) -> Iterator[str]:
     cache, weights = plan.kv_cache, plan.weights
     yield (
         f"The context holds {cache.cells:,} tokens, and one sequence up to {plan.context:,}. "
-        f"A step has up to {plan.batch:,}."
+        f"A step has up to {plan.max_batch_tokens:,}."
     )
     if cache.window:
         yield f"Sliding window layers see {cache.window:,} tokens, and hold {cache.window_cells:,}."

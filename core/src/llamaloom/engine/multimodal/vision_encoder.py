@@ -138,10 +138,10 @@ def _check_fit(path: str, encoder: nn.Model, runner: ModelRunner, model: str) ->
         reason = f"it needs positions with rows and columns, which {plan.model.architecture} lacks"
     elif encoder.depth > len(blocks_of(network, "images")):
         reason = f"it has embeddings for {encoder.depth} layers"
-    elif encoder.bidirectional and encoder.most_tokens > plan.batch:
+    elif encoder.bidirectional and encoder.most_tokens > plan.max_batch_tokens:
         raise InputError(
             f"The {encoder.most_tokens} tokens of an image must run in one step, and a step "
-            f"has {plan.batch}. Raise -ub and -b."
+            f"has {plan.max_batch_tokens}. Raise -ub and -b."
         )
     else:
         return

@@ -85,7 +85,7 @@ def generations(
     """Make `n` requests for each prompt, seeded as they would be without the other prompts."""
     options, made = params.options, list[GenerationRequest]()
     model.require("logits")
-    encodes = model.runner.plan.model.encodes
+    encodes = model.runner.plan.model.is_encoder_decoder
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     spare = (0 if options.max_tokens == 0 else 1) + (1 if encodes else 0)
@@ -164,7 +164,9 @@ class GenerationRequest(Request):
         self._measured: list[Measured] = [] if prompt.given else [UNPREDICTED]
         self._finish: Finish | None = None
         self._cached = self._drafted = self._accepted = 0
-        self._moments = [time.perf_counter()]  # Then those of the start and of the first token.
+        self._created_at = time.perf_counter()
+        self._started_at: float | None = None
+        self._first_token_at: float | None = None
 
         readers = (
             options.logprobs,
@@ -176,17 +178,21 @@ class GenerationRequest(Request):
         """Nothing but the samplers reads the logits."""
         # With one to spare, a stage that cuts the candidates does so as it would among all.
         needed = self._sampler.likeliest_needed or 0
-        self.top_k_suffices = self._only_samplers_read and 0 < needed < model.runner.plan.top
+        self.top_k_suffices = self._only_samplers_read and 0 < needed < model.runner.plan.gpu_top_k
 
         sampled = 0 if options.max_tokens == 0 else 1
         if len(self.tokens) + sampled > self._context:
             if options.prompt_logprobs is not None:
                 raise InputError("prompt_logprobs needs a prompt that fits without a shift.")
             self._shift()
-        self._last = len(self.tokens) - 1
+        self._score_prompt_until = len(self.tokens) - 1
         """The logits after each token before this one are of the prompt."""
-        first = self._last if options.prompt_logprobs is None else max(prompt.given - 1, 0)
-        self.output_positions = range(first, self._last + sampled)
+        first = (
+            self._score_prompt_until
+            if options.prompt_logprobs is None
+            else max(prompt.given - 1, 0)
+        )
+        self.output_positions = range(first, self._score_prompt_until + sampled)
 
     def load_snapshot(self, known: int) -> tuple[KVSnapshot, int] | None:
         cache = self._params.cache
@@ -201,19 +207,18 @@ class GenerationRequest(Request):
             store_in(cache, self._model.identity(self.scales), self.tokens, read())
 
     def start(self, reused: int) -> None:
-        if len(self._moments) == 1:
-            self._cached = reused
-            self._moments.append(time.perf_counter())
+        if self._started_at is None:
+            self._cached, self._started_at = reused, time.perf_counter()
             if started := self._params.callbacks.started:
                 started(self)
 
     def advance(self, length: int) -> None:
         self.computed = length
-        if self._params.progress and len(self._moments) == 2:
+        if self._params.progress and self._started_at and not self._first_token_at:
             self._send(ReplyParts("", "", []))
 
     def max_draft_tokens(self) -> int:
-        if len(self._moments) < 3 or not self.output_positions:
+        if self._first_token_at is None or not self.output_positions:
             return 0
         options, most = self._options, self._context - len(self.tokens) - 1
         if options.max_tokens > 0:
@@ -279,7 +284,8 @@ class GenerationRequest(Request):
 
     def so_far(self) -> tuple[Usage, Timings]:
         """The usage and timings up to now. Any thread may ask."""
-        made, started, first, ended = (*self._moments, *[time.perf_counter()] * 3)[:4]
+        made, ended = self._created_at, time.perf_counter()
+        started, first = self._started_at or ended, self._first_token_at or ended
         asked = len(self._prompt.tokens)
         generated = len(self._history) - asked
         usage = Usage(asked, self._cached, generated, self._drafted, self._accepted)
@@ -315,18 +321,18 @@ class GenerationRequest(Request):
         self._send(last, self.completion)
 
     def _take_outputs(self, position: int, results: list[Floats]) -> None:
-        if len(results) > 1:
-            self._last = 0
+        if len(results) > 1:  # The GPU computed the top k: logits, and their token ids.
+            self._score_prompt_until = 0
             if self._foreseen:  # Nothing will look at the logits.
                 return self._start_sampling(results[0][0])
             order = results[1][0].argsort()
             return self._start_sampling(results[0][0][order], results[1][0][order].astype(np.intp))
         for at, logits in enumerate(results[0], position):
-            if at < self._last:
+            if at < self._score_prompt_until:
                 top = self._options.prompt_logprobs or 0
                 self._measured.append(measure(logits, self.tokens[at + 1], top))
             else:
-                self._last = 0
+                self._score_prompt_until = 0
                 self._start_sampling(logits)
         return None
 
@@ -339,8 +345,8 @@ class GenerationRequest(Request):
         raw = logits if self._options.logprobs is None or not adjust else logits.copy()
         if adjust:
             logits = adjust(history, logits, len(history) - len(self._prompt.tokens))
-        if len(self._moments) == 2:
-            self._moments.append(time.perf_counter())
+        if self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
         waiting, foreseen, self._foreseen = len(self.tokens), self._foreseen, None
         self._force_end_of_reasoning()
         if self._forced:

@@ -53,7 +53,7 @@ class Admission:
                 self._blocked.add(group)
                 continue
             yield self.queue.take(group), (prefix, matched), victims
-            if (preempted := preempted + len(victims)) > self._plan.parallel:
+            if (preempted := preempted + len(victims)) > self._plan.max_sequences:
                 return  # The rest can wait for the next step.
 
     def on_pages_freed(self) -> None:
@@ -75,8 +75,8 @@ class Admission:
 
     def _has_free_slot(self, running: Sequence[RunningSequence]) -> bool:
         if self._plan.model.causal:
-            return len(running) < self._plan.parallel
-        return sum(one.left for one in running) < self._plan.batch
+            return len(running) < self._plan.max_sequences
+        return sum(one.left for one in running) < self._plan.max_batch_tokens
 
     def _preemptible(self, request: Request) -> Iterator[RunningSequence]:
         """An encoder's sequences all end in their first step, so none is worth preempting."""
@@ -103,7 +103,7 @@ class Admission:
         if shared := self._shared_prefill(requests[0], cached):
             self._deferred[group] = shared
             if self._checkpointed:  # Those behind it may need states kept too.
-                for request in itertools.islice(requests, 1, self._plan.parallel):
+                for request in itertools.islice(requests, 1, self._plan.max_sequences):
                     self._shared_prefill(request, cached)
         return bool(shared)
 

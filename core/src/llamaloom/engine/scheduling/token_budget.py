@@ -32,7 +32,7 @@ class TokenBudget:
         eligible = [running for running in ready if running.isolated][:1] or ready
         kind = min((r.step_kind for r in eligible), key=lambda k: self._turns.get(k, -1))
         alike = [running for running in eligible if running.step_kind == kind]
-        budget = self._plan.batch
+        budget = self._plan.max_batch_tokens
         if not alike[0].output_names:  # An encoder-decoder's encoder reads each input whole.
             totals = itertools.accumulate(
                 (running.request.num_encoder_tokens for running in alike), initial=0
@@ -67,7 +67,7 @@ class TokenBudget:
         for running in list(self._running):
             if running.left > 1 and running.request.group is not group:
                 others[running.request.group] += len(running.request.tokens)
-        return 2 * tokens <= self._plan.batch < max(others.values(), default=0)
+        return 2 * tokens <= self._plan.max_batch_tokens < max(others.values(), default=0)
 
     def _prefill_room(self, prefills: list[RunningSequence], room: int) -> int:
         """Keep the step short if other requests wait for it."""
@@ -104,8 +104,10 @@ class TokenBudget:
         for span in owner.image_spans_in(count):
             if span.bidirectional and owner.length + count < span.end:
                 whole = span.end - owner.length
-                if whole > self._plan.batch:
+                if whole > self._plan.max_batch_tokens:
                     return scheduled | {owner: span.start - owner.length}
                 decodes = [running for running in scheduled if running.left == 1]
-                return dict.fromkeys(decodes[: self._plan.batch - whole], 1) | {owner: whole}
+                return dict.fromkeys(decodes[: self._plan.max_batch_tokens - whole], 1) | {
+                    owner: whole
+                }
         return scheduled

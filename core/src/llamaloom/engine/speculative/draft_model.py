@@ -95,7 +95,7 @@ class ModelDrafter(Drafter):
     def _catch_up(self, entries: Sequence[DraftRequest]) -> dict[DraftRequest, Floats]:
         """Run one step, and return the logits of the followers that it brings up to date."""
         plan, parts, ready = self._runner.plan, {}, {}
-        room = plan.batch
+        room = plan.max_batch_tokens
         for entry in entries:
             if len(entry.tokens) + entry.max_draft_tokens > plan.context:
                 continue
@@ -159,7 +159,7 @@ def _likeliest(logits: Floats) -> tuple[int, DraftKind]:
 def _load_draft_model(context: EngineContext) -> ModelRunner:
     """Load a draft model, which is closed with the target model."""
     target, plugins, options = context.runner, context.plugins, context.options
-    if target.plan.model.encodes:
+    if target.plan.model.is_encoder_decoder:
         raise UnsupportedError("An encoder-decoder cannot have a draft model. Use --lookup.")
     path = str(find_model(str(context.argument), plugins=options.plugins))
     with ModelFile(path) as file:

@@ -24,7 +24,7 @@ class Speculator:
     def __init__(self, plan: Plan, drafters: Sequence[CheckedDrafter], *, max_tokens: int) -> None:
         self._free = [drafter for drafter in drafters if not drafter.costly]
         self._costly = [drafter for drafter in drafters if drafter.costly]
-        self._batch, self._max_tokens = plan.batch, max_tokens
+        self._batch, self._max_tokens = plan.max_batch_tokens, max_tokens
         # After a rejected draft token, a recurrent model runs the accepted ones again.
         self._weight = 2 if plan.kv_cache.states else 1
         self.costs, self._acceptance = StepCostModel(), AcceptanceRate()

@@ -100,18 +100,25 @@ class GraphCompiler(Compiler[GraphKey | None]):
     def largest_keys(self) -> list[GraphKey | None]:
         """The worst cases of a full batch and of a one-token step, and any page moves."""
         plan, cache = self._plan, self._plan.kv_cache
-        tokens = plan.batch if plan.model.causal else plan.batch - 1 + plan.context
+        tokens = (
+            plan.max_batch_tokens if plan.model.causal else plan.max_batch_tokens - 1 + plan.context
+        )
         tokens = min(tokens, cache.cells)
-        decodes = min(plan.parallel, tokens) - 1
+        decodes = min(plan.max_sequences, tokens) - 1
         rectangles = (((decodes, 1),) if decodes else ()) + ((1, tokens - decodes),)
 
         def largest(tokens: int, rectangles: tuple[tuple[int, int], ...]) -> GraphKey:
             readers = self._readers.items()
-            extents = tuple(a.largest_extent(tokens, plan.parallel, n) for (a, _), n in readers)
+            extents = tuple(
+                a.largest_extent(tokens, plan.max_sequences, n) for (a, _), n in readers
+            )
             names = (plan.signature.result,)
             return GraphKey(tokens, tokens, names, extents, rectangles if cache.states else ())
 
-        many, single = largest(tokens, rectangles), largest(1, ((1, 1),))._replace(top=plan.top > 0)
+        many, single = (
+            largest(tokens, rectangles),
+            largest(1, ((1, 1),))._replace(top=plan.gpu_top_k > 0),
+        )
         steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in (many, single)]
         return [*steps, None] if self.gpu_attention_layers else [*steps]
 
@@ -142,7 +149,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
         values, spans = self._lower(graph, traced.operations)
         results = [settle(values[result]) for result in traced.results]
         if key.top and results:
-            results = _top_k(graph, results[0], traced.results[0].shape, plan.top)
+            results = _top_k(graph, results[0], traced.results[0].shape, plan.gpu_top_k)
         # In forward-pass order, so that imatrix sums keep no activation alive.
         roots = {store.serial: values[store] for store in traced.stores}
         roots |= {n: [*nodes, *roots.get(n, ())] for n, nodes in graph.ordered.items()}

@@ -122,7 +122,7 @@ class Placer:
             offloaded=frozenset(offloaded),
             row_shares=self._row_shares,
             exact_sums=exact_sums,
-            lock=self._options.use_mlock,
+            mlock=self._options.use_mlock,
         ), refusals
 
     def _prefers_offload(self, offloader: Device, share: float) -> bool:

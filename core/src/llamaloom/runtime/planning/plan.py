@@ -62,13 +62,13 @@ class ModelTraits(NamedTuple):
     """The longest text that takes LongRoPE's short factors, or 0 if the model has none."""
 
     @property
-    def encodes(self) -> bool:
+    def is_encoder_decoder(self) -> bool:
         """Whether this is an encoder-decoder, whose encoder reads each prompt in one step."""
         return self.start_token is not None
 
     @property
     def decoder_only(self) -> bool:
-        return self.causal and not self.encodes
+        return self.causal and not self.is_encoder_decoder
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class WeightPlan:
     """Each device's share of a weight that is placed `by_rows`."""
     exact_sums: frozenset[nn.Weight]
     """The weights whose device would accumulate their products in F16, unless told not to."""
-    lock: bool
+    mlock: bool
 
     @functools.cached_property
     def all_placements(self) -> dict[nn.Weight, Placement]:
@@ -159,11 +159,11 @@ class Plan:
     threads: Threads
     context: int
     """The most tokens in one sequence."""
-    batch: int
+    max_batch_tokens: int
     """The most tokens in one step."""
-    parallel: int = 1
+    max_sequences: int = 1
     """The most sequences that run together."""
-    top: int = 0
+    gpu_top_k: int = 0
     """The size of the top-k that the output's GPU can compute, or 0 if it cannot."""
     compute_buffers: Mapping[Device, int] = field(default_factory=dict)
     """Their bytes, which are measured only where a GPU is in use."""

@@ -61,7 +61,7 @@ class PlanBuilder:
             short_rope_limit=max((rope.trained_context for rope in ropes), default=0),
         )
         self._own_context = int(model.config.context_length)
-        if self._traits.encodes:  # The decoder's tokens follow the encoder's.
+        if self._traits.is_encoder_decoder:  # The decoder's tokens follow the encoder's.
             self._own_context *= 2
         self._state_bytes = _state_bytes(model.layers_of(nn.Recurrent))
         self._window = max((layer.window for layer in attention_layers), default=0)
@@ -146,9 +146,9 @@ class PlanBuilder:
             cpu=self._machine.cpu,
             threads=self._placer.threads,
             context=min(context, signature.limits.get("positions", context)),
-            batch=self._placer.batch,
-            parallel=pools.slots,
-            top=_TOP_K if self._supports_top_k(weights) else 0,
+            max_batch_tokens=self._placer.batch,
+            max_sequences=pools.slots,
+            gpu_top_k=_TOP_K if self._supports_top_k(weights) else 0,
             notes=Notes(reasons, warnings=list(dict.fromkeys(refusals))),
         )
 

@@ -173,7 +173,9 @@ class LoadScheduler:
         return dataclasses.replace(
             plan,
             compute_buffers=buffers,
-            companions={name: one(choice.cells, plan.parallel) for name, one in companions.items()},
+            companions={
+                name: one(choice.cells, plan.max_sequences) for name, one in companions.items()
+            },
             notes=Notes(reasons, messages, list(remedies(plan, options))),
         )
 
@@ -203,7 +205,7 @@ class LoadScheduler:
             own = self._measured(choice).compute_buffers
             sizes = Counter({m: size for device, size in own.items() for m in members(device)})
             for companion in companions.values():
-                usage = companion(choice.cells, builder.plan(choice).parallel)
+                usage = companion(choice.cells, builder.plan(choice).max_sequences)
                 sizes.update({device: used.total for device, used in usage.items()})
             return sizes
 

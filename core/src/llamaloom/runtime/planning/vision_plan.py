@@ -51,7 +51,7 @@ def plan_encoder(
         cpu=machine.cpu,
         threads=Threads(placer.threads.prefill, placer.threads.prefill, None),
         context=encoder.most_tokens,
-        batch=encoder.most_tokens,
+        max_batch_tokens=encoder.most_tokens,
         notes=Notes(warnings=list(dict.fromkeys(refusals))),
     )
     return PlannedModel(ModelDefinition(encoder), machine, plan)

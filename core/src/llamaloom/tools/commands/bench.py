@@ -50,7 +50,7 @@ def run_test(
     """The result, under llama-bench's field names where it has them."""
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=test.context).tolist()
     model.require("logits")
-    if model.runner.plan.model.encodes:
+    if model.runner.plan.model.is_encoder_decoder:
         raise UnsupportedError(
             "bench times one stack of layers, and this model has two. Use batched-bench."
         )
@@ -80,7 +80,7 @@ def run_test(
         "model_type": f"{plan.model.architecture} {_file_type(model)}".strip(),
         "model_size": sum(tensor.nbytes for tensor in tensors),
         "model_n_params": sum(math.prod(tensor.shape) for tensor in tensors),
-        "n_ubatch": plan.batch,
+        "n_ubatch": plan.max_batch_tokens,
         "n_threads": plan.threads.prefill if test.prompt > 1 else plan.threads.decode,
         "flash_attn": not isinstance(plan.kv_cache.attention, PlainAttention),
         "type_k": plan.kv_cache.attention.key_type.name.lower(),
@@ -101,8 +101,11 @@ def run_test(
 
 
 def _extend(runner: ModelRunner, sequence: int, tokens: list[int]) -> None:
-    for start in range(0, len(tokens), runner.plan.batch):
-        chunk, first = tokens[start : start + runner.plan.batch], runner.pages.length(sequence)
+    for start in range(0, len(tokens), runner.plan.max_batch_tokens):
+        chunk, first = (
+            tokens[start : start + runner.plan.max_batch_tokens],
+            runner.pages.length(sequence),
+        )
         last = [len(chunk) - 1] if start + len(chunk) == len(tokens) else []
         runner.run(Batch(chunk, range(first, first + len(chunk)), [sequence] * len(chunk), last))
 
