@@ -209,6 +209,11 @@ def test_what_a_device_lacks_is_planned_around(small_file):
     assert "cannot use F16 weights" in plan.notes.warnings[0]
 
 
+def test_a_kv_cache_stays_where_its_pages_can_be_copied(small_file):
+    plan = planned(small_file, [90], traits={"lacks": ("GET_ROWS",)})
+    assert {device.name for device in plan.kv_cache.devices.values()} == {"CPU"}
+
+
 @pytest.mark.parametrize("traits", [{"lacks": ("FLASH_ATTN_EXT",)}, {"remote": True}])
 def test_a_context_stays_where_it_can_be_attended_to(small_file, traits):
     plan = planned(small_file, [90], traits=traits, cache_type_v="q8_0")

@@ -60,10 +60,11 @@ def repacking_buffer_type(device: Device, kind: TensorType, shape: Shape) -> Han
 
 def stores_rows(device: Device, kind: TensorType, shape: Shape) -> bool:
     """Whether the device can hold such a KV cache tensor, and write and read its rows."""
-    arena = Arena(5)
+    arena = Arena(7)
     pool, row = arena.tensor(kind, shape), arena.tensor(F32, (1, shape[-1]))
     write = arena.op("set_rows", pool, row, arena.tensor(I64, (1,)))
-    return device.runs(pool) and device.runs(write)
+    read = arena.op("get_rows", pool, arena.tensor(I32, (1,)))
+    return all(map(device.runs, (pool, write, read)))
 
 
 class FlashShape(NamedTuple):
