@@ -13,12 +13,14 @@ from llamaloom import Engine
 from llamaloom.engine.decoding import batch_sampler
 from llamaloom.engine.decoding.batch_sampler import BatchSampler, RowSampler
 from llamaloom.engine.decoding.sampler_chain import SamplerChain, configure_samplers
+from llamaloom.engine.kv_cache_manager import RunningSequence
 from llamaloom.engine.overlap_executor import OverlapExecutor
 from llamaloom.engine.requests import generation
 from llamaloom.engine.speculative.cost_model import StepCostModel
 from llamaloom.errors import ComputeError
 from llamaloom.ggml.executor import Executor
 from llamaloom.hookspecs import SamplerContext
+from llamaloom.memory.swap import SwappingPool
 from llamaloom.runtime.planning.plan_builder import PlanBuilder
 from llamaloom.runtime.runner import ModelRunner
 from tests.models import PATHS, loaded, random_tokens
@@ -53,6 +55,28 @@ def shortlists(monkeypatch):
 def patient(monkeypatch):
     """No request is suspended because the machine is busy."""
     monkeypatch.setattr(generation, "LONG_SLICE", 60)
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """A graph runs only once it is waited for, and cached states and windows are swapped out."""
+    compute, pools, queued = Executor.compute, PlanBuilder._pools, {}
+
+    def launch(self, work, workspace, *, threads, wait=True):
+        assert self not in queued, "its inputs were written over those of the graph before"
+        queued[self] = work, workspace, threads
+        if wait:
+            self.wait()
+        return True
+
+    def wait(self):
+        if self in queued:
+            work, workspace, threads = queued.pop(self)
+            compute(self, work, workspace, threads=threads, wait=False)
+
+    monkeypatch.setattr(Executor, "compute", launch)
+    monkeypatch.setattr(Executor, "wait", wait)
+    monkeypatch.setattr(PlanBuilder, "_pools", lambda self, n, on_gpu: pools(self, n, on_gpu=True))
 
 
 class Stepped:
@@ -207,6 +231,18 @@ class TestTheSameAnswers:
         monkeypatch.setattr(batch_sampler, "_ROUNDING", 0.01)
         assert check_against_the_plain_path(files[family], 3).executor.withdrawals > 10
 
+    @pytest.mark.usefixtures("like_a_gpu")
+    @pytest.mark.parametrize("family", ["gemma3", "qwen35"])
+    def test_when_the_device_lags_and_swaps(self, files, family, monkeypatch):
+        swap_in, returned = SwappingPool._swap_in, []
+        monkeypatch.setattr(
+            SwappingPool,
+            "_swap_in",
+            lambda pool, ids: returned.extend(ids) or swap_in(pool, ids),
+        )
+        driver = check_against_the_plain_path(files[family], 7, n_ctx=400, n_parallel=3)
+        assert returned and driver.executor.withdrawals
+
     def test_when_sampling_outlasts_its_time_slice(self, files, monkeypatch):
         monkeypatch.setattr(generation, "LONG_SLICE", 0)
         assert check_against_the_plain_path(files["qwen35"], 4).executor.withdrawals
@@ -289,6 +325,69 @@ def test_an_end_token_launches_no_further_step(files):
         driver.drain()
         assert len(list(stream)[-1].completion.tokens) == 3
         assert (driver.executor.steps_ahead, driver.executor.withdrawals) == (3, 0)
+
+
+def test_the_next_step_leaves_the_window_that_a_repeated_prompt_needs(files):
+    """The last token of this prompt moves the window off a page, and another request takes one."""
+    prompt, cached = random_tokens(51), []
+    for overlap in False, True:
+        with stepped(files["gemma3"], overlap=overlap) as driver:
+            streams = []
+            for prompts in [prompt, random_tokens(16, seed=1)], prompt:
+                streams.append(driver.engine.stream(prompts, max_tokens=3, ignore_eos=True))
+                driver.drain()
+            cached.append(list(streams[1])[-1].completion.usage.cached_tokens)
+    assert cached == [50, 50]
+
+
+def test_a_step_that_cannot_overlap_keeps_its_turn(files, monkeypatch):
+    class Image:
+        start, end, bidirectional, spatial, pad_token = 0, 2, False, False, 0
+
+        def embed(self, salt):
+            return np.zeros((2, SIZES["width"]), np.float32)
+
+    by_image = property(lambda running: bool(running.request.image_spans))
+    monkeypatch.setattr(RunningSequence, "step_kind", by_image)
+    with stepped(files["llama"], overlap=True) as driver:
+        streams = [driver.engine.stream([5, 6], max_tokens=30, ignore_eos=True)]
+        driver.step(2)
+        streams.append(driver.engine.stream([7, 8, 9], max_tokens=1))
+        driver.loop._arrived[0].requests[0].image_spans = [Image()]
+        driver.step(4)
+        assert driver.scheduler.running == 1
+        driver.drain()
+        assert [sum(len(chunk.tokens) for chunk in stream) for stream in streams] == [30, 1]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_prompt_that_fits_starts_beside_a_launched_chunk(files, overlap):
+    with stepped(files["llama"], overlap=overlap, n_ctx=256, n_ubatch=64) as driver:
+        streams = [driver.engine.stream(random_tokens(160), max_tokens=9, ignore_eos=True)]
+        driver.step()
+        streams.append(driver.engine.stream(random_tokens(40, seed=1), max_tokens=9))
+        driver.step()
+        assert driver.scheduler.running == 2
+        driver.drain()
+
+
+@pytest.mark.usefixtures("library_path")
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_state_of_a_step_that_was_never_delivered_is_not_cached(files, overlap):
+    prompt, options = random_tokens(60), {"max_tokens": 4, "temperature": 0, "logprobs": 1}
+    with Engine(files["qwen35"], n_ubatch=16) as engine:
+        expected = engine.generate(prompt, **options).logprobs
+    with stepped(files["qwen35"], overlap=overlap, n_ubatch=16) as driver:
+        streams, on_step = [driver.engine.stream(prompt, **options)], driver.executor.on_step
+        driver.step()
+        driver.executor.on_step = lambda _: 1 / 0
+        with pytest.raises(ZeroDivisionError) as raised:
+            driver.step()
+        driver.scheduler.fail_all(raised.value)  # As the engine loop does.
+        driver.executor.on_step = on_step
+        streams.append(driver.engine.stream(prompt, **options))
+        driver.drain()
+        assert list(streams[1])[-1].completion.logprobs == expected
 
 
 def test_the_cpu_alone_takes_the_plain_path(files):

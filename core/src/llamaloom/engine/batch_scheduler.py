@@ -26,6 +26,14 @@ class SchedulerOutput(NamedTuple):
     """They follow a sequence's scheduled tokens, and are not counted among them."""
 
 
+def can_overlap(scheduled: Mapping[RunningSequence, int]) -> bool:
+    """Encoding an image, or looking for the source of a NaN, needs the device to itself."""
+    return not any(
+        running.isolated or (running.request.image_spans and running.image_spans_in(count))
+        for running, count in scheduled.items()
+    )
+
+
 class BatchScheduler:
     """Admits, schedules, preempts and finishes requests. Only the engine loop may change it."""
 
@@ -138,8 +146,10 @@ class BatchScheduler:
                 running.request.tokens.pop()
                 running.request.output_positions = positions
 
-    def schedule_ahead(self) -> dict[RunningSequence, int] | None:
-        """`schedule` within `assuming_done`. It gives None if the last step must end first.
+    def schedule_ahead(
+        self, last: Mapping[RunningSequence, int]
+    ) -> dict[RunningSequence, int] | None:
+        """`schedule` within `assuming_done(last)`. It gives None if that step must end first.
 
         Drafts start from the sampled tokens, and whom to preempt depends on who finishes.
         """
@@ -147,11 +157,15 @@ class BatchScheduler:
         if not ready or (self.speculator and any(r.request.max_draft_tokens() > 0 for r in ready)):
             return None
         # The next step could reuse a part of a sliding window that has yet to be kept.
-        if self._runner.pages.windows and any(r.length in r.state_save_positions for r in ready):
+        if self._runner.pages.windows and any(
+            running.length - count < stop <= running.length
+            for running, count in last.items()
+            for stop in running.state_save_positions
+        ):
             return None
         scheduled = self._budget.divide(ready)
-        if not self._make_room(scheduled, {}):
-            return None
+        if not (can_overlap(scheduled) and self._make_room(scheduled, {})):
+            return None  # It has not had its turn.
         self._budget.count_step(next(iter(scheduled)).step_kind)
         return scheduled
 

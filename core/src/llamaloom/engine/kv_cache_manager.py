@@ -70,7 +70,9 @@ class KVCacheManager:
         whole = prefix.length // PAGE_SIZE
         held = self._held(running).union(prefix.pages[:whole])
         more = pages_for(len(request.tokens)) - whole
-        more += sum(pages_for(len(r.request.tokens)) - pages_for(r.length) + 1 for r in running)
+        for one in running:  # A launched step's pages are held already.
+            ahead = pages_for(len(one.request.tokens)) - pages_for(self._table.length(one.sequence))
+            more += ahead + 1
         return len(held) + more < self._table.allocator.capacity
 
     def attach(self, new: RunningSequence, prefix: Prefix, matched: int) -> None:
@@ -134,7 +136,8 @@ class KVCacheManager:
 
     def free_pages(self, running: RunningSequence) -> None:
         """Free a sequence's KV pages. The prefix cache keeps them until it must evict them."""
-        self.cache_prefix(running, state=True)
+        # After a step that was never delivered, the state has seen more tokens than `length`.
+        self.cache_prefix(running, state=self._table.length(running.sequence) == running.length)
         self._table.truncate(running.sequence, 0)
 
     def trim_prefix_cache(self, running: list[RunningSequence]) -> None:

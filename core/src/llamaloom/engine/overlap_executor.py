@@ -17,7 +17,7 @@ from ..runtime.base_runner import Cancelled
 from ..runtime.pending_step import PendingStep
 from ..runtime.runner import ModelRunner
 from .batch_builder import make_batch
-from .batch_scheduler import BatchScheduler
+from .batch_scheduler import BatchScheduler, can_overlap
 from .decoding.batch_sampler import BatchSampler, Forecast, RowSampler
 from .kv_cache_manager import RunningSequence
 from .requests.base import Floats, Request
@@ -98,7 +98,7 @@ class OverlapExecutor(StepExecutor):
         self._resume_suspended()
         if not self._launched and (output := self._scheduler.schedule()):
             scheduled = output.num_scheduled_tokens
-            if output.draft_tokens or not _can_overlap(scheduled):
+            if output.draft_tokens or not can_overlap(scheduled):
                 return self.execute(output)
             if step := self._prepare(scheduled):
                 self._launch(step)
@@ -159,8 +159,7 @@ class OverlapExecutor(StepExecutor):
         following, placeholders = None, _Placeholders()
         counts = {running: step.rows.scheduled[running] for running in step.live}
         with self._scheduler.assuming_done(counts) as sampling:
-            scheduled = self._scheduler.schedule_ahead()
-            if scheduled and _can_overlap(scheduled):
+            if scheduled := self._scheduler.schedule_ahead(counts):
                 following = self._prepare(scheduled)
         if not following:
             return None, placeholders
@@ -237,14 +236,6 @@ class OverlapExecutor(StepExecutor):
             if not step.live:  # An engine with no request leaves nothing running.
                 self._launched, self.in_flight = None, {}
                 self._runner.discard(step.pending)
-
-
-def _can_overlap(scheduled: dict[RunningSequence, int]) -> bool:
-    """Encoding an image, or looking for the source of a NaN, needs the device to itself."""
-    return not any(
-        running.isolated or (running.request.image_spans and running.image_spans_in(count))
-        for running, count in scheduled.items()
-    )
 
 
 def _finite(results: list[Floats], *, top: bool) -> bool:
