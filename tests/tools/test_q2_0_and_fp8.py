@@ -1,4 +1,4 @@
-"""The types Q2_0 and F8_E4M3, against their definitions in numpy."""
+"""The types Q2_0 and F8_E4M3, against their definitions in numpy and against llama.cpp."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,12 @@ import pytest
 from llamaloom import tools
 from llamaloom.errors import ConversionError
 from llamaloom.modelfile import ModelFile
+from llamaloom.testing.peer import peer_rows
 from tests.adapters import read_tensors
+from tests.architectures.families import prepared
 from tests.checkpoints import relative_error
 from tests.cli import llamaloom
-from tests.models import logits_of, random_tokens, rewritten
+from tests.models import PATHS, logits_of, random_tokens, rewritten
 from tests.reference import FP8_VALUES, rounded_to_fp8
 from tests.runtime.test_scales import random_adapter, typical_error
 from tests.tools import types_of
@@ -104,3 +106,38 @@ def test_fp8_takes_zeros_and_refuses_what_is_not_finite(model, out):
         damaged = rewritten(model, out.with_name("a.gguf"), tensors={UP: values})
         with pytest.raises(ConversionError, match=f"{UP} .* NaN or infinite"):
             tools.quantize(damaged, out, "F8_E4M3")
+
+
+def distance_from_llama_cpp(path):
+    """On ggml's kernels, which round their inputs as llama.cpp's do."""
+    theirs = peer_rows(path, TOKENS, context=256, embeddings=False)
+    return typical_error(logits_of(path, TOKENS, n_ctx=256, **PATHS["ggml plain"]), theirs)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", ["llama", "qwen35moe", "mamba2", "deepseek v2"])
+def test_llama_cpp_computes_the_same_from_our_files(name, tmp_path, out):
+    _, base = prepared(name, tmp_path, tie_word_embeddings=False)
+    # Products by Q2_0 round their inputs to 8 bits.
+    for kind, pure, limit in (
+        ("Q2_0", False, 0.05),
+        ("F8_E4M3", False, 0.01),
+        ("F8_E4M3", True, 0.01),
+    ):
+        assert kind in types_of(tools.quantize(base, out, kind, pure=pure)).values()
+        assert distance_from_llama_cpp(out) < limit, (kind, pure)
+
+
+@pytest.mark.peer
+def test_llama_cpp_loads_an_fp8_file_with_a_layer_for_drafting(tmp_path, out):
+    _, base = prepared("glm4", tmp_path, num_hidden_layers=2)
+    weights = read_tensors(base)
+    layer = {n.replace("blk.1.", "blk.2."): w for n, w in weights.items() if "blk.1." in n}
+    norm = weights["output_norm.weight"]
+    layer |= {f"blk.2.nextn.{name}.weight": norm for name in ("enorm", "hnorm")}
+    layer["blk.2.nextn.eh_proj.weight"] = np.ones((len(norm), 2 * len(norm)), np.float32)
+    keys = {"glm4.block_count": np.uint32(3), "glm4.nextn_predict_layers": np.uint32(1)}
+    drafting = rewritten(base, tmp_path / "drafting.gguf", keys=keys, tensors=layer)
+    assert distance_from_llama_cpp(drafting) < 0.01
+    tools.quantize(drafting, out, "F8_E4M3")
+    assert distance_from_llama_cpp(out) < 0.01

@@ -6,7 +6,7 @@ NAME.scale     F32: one number, or one for each expert
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -20,18 +20,19 @@ _SCALABLE = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?"
     r"|ssm_(in|out|alpha|beta)))\.weight"
 )
+_UNSCALED_IF_LATENT = re.compile(r"(output|blk\.\d+\.attn_q)\.weight")
 
 
 def with_fp8_scales(tensors: Sequence[OutputTensor]) -> list[OutputTensor]:
     """The tensors, and after them the new scales. A matrix that cannot have one becomes BF16."""
     names = {tensor.source.name for tensor in tensors}
-    matrices, scales = [], []
+    scalable, matrices, scales = _scalable(names), [], []
     for tensor in tensors:
         source = tensor.source
         scale_name = source.name.removesuffix("weight") + "scale"
         if tensor.type is not F8_E4M3 or source.type is F8_E4M3:
             matrices.append(tensor)
-        elif scale_name in names or not _SCALABLE.fullmatch(source.name):
+        elif scale_name in names or source.name not in scalable:
             matrices.append(dataclasses.replace(tensor, type=TYPES_BY_NAME["BF16"]))
         else:
             scaled = _ScaledMatrix(source)
@@ -41,6 +42,18 @@ def with_fp8_scales(tensors: Sequence[OutputTensor]) -> list[OutputTensor]:
             scale = TensorSource.whole(scale_name, shape, F32, scaled.scales, origin=origin)
             scales.append(OutputTensor(scale, F32))
     return matrices + scales
+
+
+def _scalable(names: Collection[str]) -> set[str]:
+    """The matrices whose scales llama.cpp reads and applies."""
+    # It skips the layers for multi-token prediction, and then refuses the scales that are left.
+    drafting = tuple({name.partition("nextn.")[0] for name in names if ".nextn." in name})
+    latent = any(name.endswith(".attn_kv_a_mqa.weight") for name in names)
+    return {
+        name
+        for name in filter(_SCALABLE.fullmatch, names)
+        if not (name.startswith(drafting) or (latent and _UNSCALED_IF_LATENT.fullmatch(name)))
+    }
 
 
 class _ScaledMatrix:
