@@ -97,12 +97,17 @@ class GraphRewriter:
     """Rewrites one client's graphs. `packed` has the addresses of the weights that are packed."""
 
     def __init__(
-        self, products: Products, packed: Container[int], scratch: Scratch, *, threads: int
+        self,
+        products: Products,
+        packed: Container[int],
+        scratch: Scratch,
+        parameters: dict[bytes, Any],
+        *,
+        threads: int,
     ) -> None:
         self._products, self._packed, self._scratch = products, packed, scratch
-        self._threads = threads
+        self._parameters, self._threads = parameters, threads
         self._ids = itertools.count(1, 2).__next__  # A client's are aligned addresses, so even.
-        self._parameters: dict[bytes, Any] = {}
         self._product_ops = [rpc.operation_number(op) for op in ("MUL_MAT", "MUL_MAT_ID")]
 
     def rewritten(self, graph: bytes) -> bytes:

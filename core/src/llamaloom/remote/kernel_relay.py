@@ -9,6 +9,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -36,13 +37,17 @@ def serve_with_kernels(
     report: Callable[[str], None],
 ) -> None:
     """Relay to ggml's server for one client after another. `device` is the CPU's number there."""
+    # They outlive a client, because the server finishes the graph of one that has left.
+    parameters: dict[bytes, Any] = {}
     with socket.create_server(address) as listener:
         while True:
             with (
                 listener.accept()[0] as peer,
                 contextlib.closing(protocol.await_server(server)) as upstream,
             ):
-                relay = _KernelRelay(Connection(peer), upstream, products, device, threads)
+                relay = _KernelRelay(
+                    Connection(peer), upstream, products, parameters, device=device, threads=threads
+                )
                 try:
                     while True:
                         relay.step()
@@ -54,13 +59,22 @@ def serve_with_kernels(
 
 class _KernelRelay:
     def __init__(
-        self, client: Connection, server: Connection, products: Products, device: int, threads: int
+        self,
+        client: Connection,
+        server: Connection,
+        products: Products,
+        parameters: dict[bytes, Any],
+        *,
+        device: int,
+        threads: int,
     ) -> None:
         self._client, self._server, self._products, self._device = client, server, products, device
         self._buffers: set[int] = set()  # Those on the CPU.
         self._packed: dict[int, int] = {}  # Each packed weight's buffer, by the weight's address.
         self._scratch, self._scratch_bytes = (0, 0), 0
-        self._rewriter = GraphRewriter(products, self._packed, self._find_scratch, threads=threads)
+        self._rewriter = GraphRewriter(
+            products, self._packed, self._find_scratch, parameters, threads=threads
+        )
 
     def step(self) -> None:
         client, server = self._client, self._server
