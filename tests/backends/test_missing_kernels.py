@@ -56,5 +56,16 @@ def test_sycl_claims_all_but_the_ternary_types_and_multiplies_those_it_converts(
     assert delta_heads(sycl) == numbers(r"case (\d+):", source("ggml-sycl/gated_delta_net.cpp"))
 
 
+def test_backends_that_keep_state_in_tensors_do_without_it_on_workers(backend, source):
+    assert "tensor->extra != nullptr" in source("ggml-rpc/ggml-rpc.cpp")
+    assert "tensor->extra = extra" in source("ggml-opencl/ggml-opencl.cpp")
+    assert not backend("opencl", "OpenClBackend").runs_on_workers
+    text = source("ggml-sycl/ggml-sycl.cpp")
+    start = text.index("ggml_backend_sycl_buffer_init_tensor(ggml_backend_buffer_t")
+    [switch] = re.findall(r"if \((g_\w+)", text[start : text.index("tensor->extra", start)])
+    [variable] = re.findall(switch + r' = ggml_sycl_get_env\("(\w+)"', text)
+    assert backend("sycl", "SyclBackend").worker_environment == {variable: "0"}
+
+
 def test_other_backends_are_taken_at_their_word():
     assert not any(map(Backend().lacks, (nn.Convolution(8, 6), nn.DeltaRule(1, 1, 7))))

@@ -14,6 +14,7 @@ class OpenClBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
     priority = -1  # On Intel's GPUs, SYCL runs more of ggml's operations.
+    runs_on_workers = False
     no_device = (
         "It runs only on Adreno or on Intel GPUs, as LLAMALOOM_OPENCL_GPU chose when it was "
         "installed. See what clinfo says."

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from types import MappingProxyType
 
 from llamaloom.errors import PluginError
 from llamaloom.hookspecs import Backend, Spec, hookimpl
@@ -15,6 +16,8 @@ class SyclBackend(Backend):
     has_gpus = True
     missing_types = ("F8_E4M3",)
     delta_head_sizes = (16, 32, 64, 128)
+    # Reordering weights needs `ggml_tensor.extra`, on which the server hangs up.
+    worker_environment = MappingProxyType({"GGML_SYCL_ENABLE_OPT": "0"})
     no_device = "See what sycl-ls says, and check ONEAPI_DEVICE_SELECTOR."
 
     def __init__(self) -> None:

@@ -1,6 +1,6 @@
 """The contract of backend plugins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -37,6 +37,12 @@ class Backend:
 
     flash_attention: ClassVar[bool] = True
     """Whether ggml's flash kernel is the faster of ggml's two here, for users who do not choose."""
+
+    runs_on_workers: ClassVar[bool] = True
+    """False if its library keeps state in `ggml_tensor.extra`, which ggml's RPC server loses."""
+
+    worker_environment: ClassVar[Mapping[str, str]] = {}
+    """The environment variables that its library needs under ggml's RPC server."""
 
     def lacks(self, layer: nn.Recurrent) -> bool:
         """Whether its library claims to run this layer, but has no kernel for its sizes."""

@@ -4,6 +4,7 @@ Its arguments are the threads, whether to use the CPU backend's kernels, the dev
 endpoint.
 """
 
+import contextlib
 import functools
 import logging
 import os
@@ -12,7 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 
-from ..errors import InputError
+from ..errors import InputError, LlamaloomError
 from ..ggml import rpc
 from ..ggml.devices import Device
 from ..hookspecs.kernels import Products
@@ -29,7 +30,12 @@ def devices_to_lend(names: Sequence[str]) -> tuple[Started, list[Device], list[s
     on_cpu = {name.lower() for name in names} in ({"cpu"}, {"none"})
     started, failures = start_backends(installed_plugins(), gpus=True)
     problems = [] if on_cpu else list(map(str, failures))
-    found = [device for one in started for device in one.devices]
+    found = [device for one in started if one.backend.runs_on_workers for device in one.devices]
+    problems += [
+        f"ggml's RPC server cannot run the backend {one.name!r}, so its devices are not lent."
+        for one in started
+        if not (on_cpu or one.backend.runs_on_workers)
+    ]
     chosen = choose_devices(found, names, problems)
     if names and (helpers := [d.name for d in chosen if d.kind == "accelerator"]):
         raise InputError(f"{helpers[0]} cannot run a layer by itself. Name a GPU or the CPU.")
@@ -49,6 +55,14 @@ def command(devices: Sequence[Device], threads: int, *, kernels: bool) -> list[s
     """Without the endpoint."""
     names = ",".join(device.name for device in devices)
     return [sys.executable, "-m", __name__, str(threads), "on" if kernels else "off", names]
+
+
+def set_environment() -> None:
+    """Set what the backends need on a worker. Their libraries read it as they are loaded."""
+    backends = installed_plugins().backends
+    for name in backends.names:
+        with contextlib.suppress(LlamaloomError):  # The worker has reported it.
+            os.environ.update(backends.load(name).worker_environment)
 
 
 def _run_or_end(serve: Callable[[], None]) -> None:
@@ -75,6 +89,7 @@ def _main(threads: str, kernels: str, names: str, endpoint: str) -> None:
     errors.addFilter(_is_news)
     log.setLevel(logging.DEBUG)
     log.addHandler(errors)
+    set_environment()
     remote, devices, _ = devices_to_lend(names.split(","))
     if kernels == "on" and (products := cpu_products(devices)):
         relay = functools.partial(
