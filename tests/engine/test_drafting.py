@@ -114,9 +114,11 @@ class TestTheSameAnswer:
             plain = engine.generate(PROMPTS, **options)
         with Engine(any_file, draft_model=rough, lookup=False, n_ubatch=32) as engine:
             answers = [engine.generate(PROMPTS[4], **options), *engine.generate(PROMPTS, **options)]
+        # A new engine, because which steps have drafts depends on the steps before them.
+        with Engine(any_file, draft_model=any_file, lookup=False, n_ubatch=32) as engine:
             right, tried = drafted([engine.generate(PROMPTS[4], **GREEDY)])
         assert [one.tokens for one in answers] == [one.tokens for one in [plain[4], *plain]]
-        assert right >= 0.9 * tried > 30 and 0 < drafted(answers)[0] < drafted(answers)[1]
+        assert right == tried > 30 and 0 < drafted(answers)[0] < drafted(answers)[1]
 
     def test_in_the_next_turn_from_what_was_cached(self, any_file):
         with Engine(any_file, lookup=False) as engine:
