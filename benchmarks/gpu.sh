@@ -24,6 +24,7 @@ pack() {
     mapfile -t needed < <(
         sed -n '/^dependencies = \[/,/^\]/s/^ *"\(.*\)",$/\1/p' {core,tokenizers,samplers}/pyproject.toml |
             grep -v ^llamaloom
+        sed -n 's/^_NVML = {"\(.*\)": "\(.*\)"}$/\1==\2/p' backends/cuda/toolkit.py
     )
     rm -rf "$kit"/{wheels,models}
     # pip takes each platform tag literally.

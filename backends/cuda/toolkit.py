@@ -13,7 +13,7 @@ from typing import Any
 
 from llamaloom_buildkit.progress import tell
 from llamaloom_buildkit.recipe import Toolkit
-from llamaloom_buildkit.support import BuildError, cache_folder
+from llamaloom_buildkit.support import BuildError, cache_folder, write_if_changed
 
 _TOOLKIT, _ARCHITECTURES = "LLAMALOOM_CUDA_TOOLKIT", "LLAMALOOM_CUDA_ARCHITECTURES"
 _WHEELS = {
@@ -24,6 +24,8 @@ _WHEELS = {
     "nvidia-cuda-runtime": "13.0.96",
     "nvidia-cublas": "13.1.0.3",
 }
+# ggml needs its header alone, which the wheels above and slim toolkits lack.
+_NVML = {"nvidia-nvml-dev": "13.0.87"}
 _WHEELS_CUDA, _WHEELS_OLDEST_CARD = 13, 75
 # Ranges, so that they install beside a torch that pins its own.
 _RUNTIME_WHEELS = ["nvidia-cuda-runtime>=13.0,<14", "nvidia-cublas>=13.1,<14"]
@@ -32,10 +34,13 @@ _NVCC = "nvcc.exe" if os.name == "nt" else "nvcc"
 
 def build_requires() -> list[str]:
     _architectures()
-    if _system_toolkit():
-        return []
-    _check_wheels_suit()
-    return [] if _kept().is_dir() else [f"{name}=={version}" for name, version in _WHEELS.items()]
+    system, wheels = _system_toolkit(), {}
+    if not system:
+        _check_wheels_suit()
+        wheels |= {} if _kept().is_dir() else _WHEELS
+    if not (system and _has_header(system, "nvml.h")):
+        wheels |= _NVML
+    return [f"{name}=={version}" for name, version in wheels.items()]
 
 
 def dependencies() -> list[str]:
@@ -54,8 +59,17 @@ def prepare() -> Toolkit:
     }
     if os.name != "nt" and not any(root.glob("**/stubs/libcuda.so")):
         options["CUDA_cuda_driver_LIBRARY"] = _driver_stub(root).as_posix()
+    if not _has_header(root, "nvml.h"):
+        options["CMAKE_CUDA_STANDARD_INCLUDE_DIRECTORIES"] = _nvml_folder().as_posix()
     facts = {"cuda": _release(root), "architectures": architectures, "toolkit": str(system or "")}
     return Toolkit(options, facts)
+
+
+def _nvml_folder() -> Path:
+    """A folder that lasts, with the header from NVIDIA's wheel."""
+    [header] = (file for name in _NVML for file in _files_of(name) if file.name == "nvml.h")
+    write_if_changed(kept := cache_folder() / "cuda-nvml" / header.name, header.read_binary())
+    return kept.parent
 
 
 def _driver_stub(root: Path) -> Path:
@@ -122,8 +136,11 @@ def _system_toolkit() -> Path | None:
 
 
 def _complete(root: Path) -> bool:
-    headers = [root / "include" / "cublas_v2.h", *root.glob("targets/*/include/cublas_v2.h")]
-    return (root / "bin" / _NVCC).is_file() and any(header.is_file() for header in headers)
+    return (root / "bin" / _NVCC).is_file() and _has_header(root, "cublas_v2.h")
+
+
+def _has_header(root: Path, name: str) -> bool:
+    return (root / "include" / name).is_file() or any(root.glob(f"targets/*/include/{name}"))
 
 
 def _release(root: Path) -> int:
@@ -188,13 +205,14 @@ def _assemble_wheels() -> Path:
 
 
 def _files_of(name: str) -> list[importlib.metadata.PackagePath]:
-    wanted = f"{name}=={_WHEELS[name]}"
+    version = (_WHEELS | _NVML)[name]
+    wanted = f"{name}=={version}"
     try:
         wheel = importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:
         raise BuildError(
             f"{wanted} is not installed, as a build without isolation needs."
         ) from None
-    if wheel.version != _WHEELS[name]:
+    if wheel.version != version:
         raise BuildError(f"{wanted} is needed to build, but {wheel.version} is installed.")
     return wheel.files or []

@@ -56,8 +56,8 @@ def cuda(tmp_path, monkeypatch):
 @pytest.fixture
 def system_toolkit(tmp_path, monkeypatch):
     program(tmp_path / "cuda/bin/nvcc", "Cuda compilation tools, release 12.8, V12.8.93")
-    for name in "include/cublas_v2.h", "lib64/stubs/libcuda.so":
-        (tmp_path / "cuda" / name).parent.mkdir(parents=True)
+    for name in "include/cublas_v2.h", "include/nvml.h", "lib64/stubs/libcuda.so":
+        (tmp_path / "cuda" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "cuda" / name).touch()
     monkeypatch.delenv("LLAMALOOM_CUDA_TOOLKIT", raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
@@ -71,6 +71,11 @@ def test_cuda_compiles_for_the_cards_present_with_the_systems_toolkit(cuda, syst
     assert "'CMAKE_CUDA_ARCHITECTURES': '86-real;89-real'}" in said
 
 
+def test_a_toolkit_without_nvmls_header_gets_it_from_a_wheel(cuda, system_toolkit):
+    (system_toolkit / "include/nvml.h").unlink()
+    assert cuda("build_requires()").startswith("['nvidia-nvml-dev==13.")
+
+
 def test_cuda_compiles_for_a_stated_list(cuda, system_toolkit, monkeypatch):
     monkeypatch.setenv("LLAMALOOM_CUDA_ARCHITECTURES", "8.0, 90-real")
     assert "'80;90-real'" in cuda("prepare()")
@@ -80,6 +85,7 @@ def test_cuda_compiles_for_a_stated_list(cuda, system_toolkit, monkeypatch):
 
 def test_without_a_toolkit_nvidias_wheels_serve_if_the_driver_and_cards_allow(cuda):
     assert "nvidia-cuda-nvcc==13." in cuda("build_requires()")
+    assert "nvidia-nvml-dev==13." in cuda("build_requires()")
     assert "runs only CUDA 12" in cuda("build_requires()", version=12040)
     assert "older than Turing" in cuda("build_requires()", cards="61")
 
