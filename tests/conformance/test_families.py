@@ -25,9 +25,9 @@ SIZES = {
 """GPUs have kernels for the sizes of published models, which a tiny one would not reach."""
 
 
-def results(path, **options):
-    """The rows of a prompt, and of some steps after it."""
-    tokens, rows = random_tokens(50), []
+def results(path, prompts, **options):
+    """The rows of some prompts, and of some steps after each."""
+    rows = []
 
     def keep(history, logits):
         rows.append(logits.copy())
@@ -36,8 +36,10 @@ def results(path, **options):
 
     with Engine(path, n_ctx=256, **options) as engine:
         if "logits" not in engine.intermediate_names:
-            return engine.intermediates(tokens, "embeddings")["embeddings"]
-        engine.generate(tokens, max_tokens=8, temperature=0, logits_processor=keep)
+            return engine.intermediates(random_tokens(50), "embeddings")["embeddings"]
+        for seed in range(prompts):
+            tokens = random_tokens(50, seed=seed)
+            engine.generate(tokens, max_tokens=8, temperature=0, logits_processor=keep)
     return np.array(rows)
 
 
@@ -47,7 +49,10 @@ def test_a_family_gives_the_cpus_numbers(case, target, kept, tmp_path):
     if name in SPARSE and target.description.startswith("llvmpipe (LLVM 15"):
         pytest.skip("Mesa 22's llvmpipe crashes on ggml's products by experts")
     path = kept(case, lambda: prepared(name, tmp_path, **sizes)[1])
-    found, expected = results(path, **target.options), results(path, device="none")
+    # Rounding may swap the experts of a prompt's token, which changes every row after it.
+    prompts = 5 if name in SPARSE else 1
+    found, expected = (
+        results(path, prompts, **own) for own in (target.options, {"device": "none"})
+    )
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    # Rounding may swap the experts of a token or two.
     assert (np.median(errors) if name in SPARSE else errors.max()) < 0.01
