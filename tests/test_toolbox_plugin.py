@@ -51,7 +51,7 @@ def test_its_command_runs_and_is_listed(env, tiny_folder, tiny_file, tmp_path):
     (file := tmp_path / "text").write_text("The quick brown fox")
     count = len(Tokenizer.from_file(str(tiny_folder / "tokenizer.json")).encode(file.read_text()))
     assert llamaloom("count-tokens", "-m", tiny_file, file, env=env).stdout == f"{count} {file}\n"
-    assert re.search("count-tokens +llamaloom", llamaloom("plugins", env=env).stdout)
+    assert re.search("count-tokens +ok +llamaloom", llamaloom("plugins", env=env).stdout)
 
 
 def test_its_drafter_is_chosen_from_python_toml_and_flags(env, smollm_f16, tmp_path):

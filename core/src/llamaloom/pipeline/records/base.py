@@ -2,15 +2,20 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
-from .reading import RecordSource
+
+class InputSchema(Protocol):
+    """The input's field names and Arrow schema, which a `RecordSource` learns as it reads."""
+
+    fields: dict[str, None]
+    schema: Any
 
 
 class Writer(abc.ABC):
     """Writes records to a file in one format."""
 
-    def __init__(self, file: BinaryIO, source: RecordSource, columns: Sequence[str]) -> None:
+    def __init__(self, file: BinaryIO, source: InputSchema, columns: Sequence[str]) -> None:
         """`columns` names the fields that the steps add."""
         self._file, self._source, self._columns = file, source, columns
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from .base import Writer
-from .reading import RecordSource
+from .base import InputSchema, Writer
 from .values import MAX_DEPTH, Row, as_text, encoded, repeated
 
 _BATCH_ROWS = 1024
@@ -66,7 +65,7 @@ class ParquetWriter(Writer):
     A column whose values fit no one type holds them as text.
     """
 
-    def __init__(self, file: BinaryIO, source: RecordSource, columns: Sequence[str]) -> None:
+    def __init__(self, file: BinaryIO, source: InputSchema, columns: Sequence[str]) -> None:
         super().__init__(file, source, columns)
         self._waiting, self._batches = tempfile.TemporaryFile(), 0  # noqa: SIM115
         self._rows: list[Mapping[str, Any]] = []

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 from ...config.records import Format, OutputOptions
 from ...errors import InputError
 from ...system.extras import require_extra
-from .base import Writer
-from .reading import SUFFIXES, RecordSource
+from .base import InputSchema, Writer
+from .reading import SUFFIXES
 from .values import as_json, as_text, encoded
 
 _SUFFIXES: dict[str, Format] = {**SUFFIXES, ".txt": "lines", "": "jsonl"}
@@ -31,7 +31,7 @@ def format_of(options: OutputOptions) -> Format:
 
 
 def make_writer(
-    form: Format, file: BinaryIO, source: RecordSource, columns: Sequence[str]
+    form: Format, file: BinaryIO, source: InputSchema, columns: Sequence[str]
 ) -> Writer:
     if form == "parquet":
         from .parquet import ParquetWriter
