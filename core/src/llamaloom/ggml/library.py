@@ -1,11 +1,14 @@
 """Loads our copy of ggml, and keeps it apart from any other copy in the process."""
 
+import _thread
 import ctypes
 import importlib
 import json
 import logging
 import os
+import signal
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,9 +80,16 @@ def _forward_log(level: int, message: Handle, _: Handle) -> None:
     _log.debug("%s", text(message).rstrip(), extra={"failure": level == lib.GGML_LOG_LEVEL_ERROR})
 
 
+def _resend_interrupt(_: object, error: BaseException, __: object) -> None:
+    """cffi drops what a callback raises, and a signal's handler may run within one."""
+    if isinstance(error, KeyboardInterrupt):
+        number = next((one for one in error.args if isinstance(one, int)), signal.SIGINT)
+        threading.Timer(0.01, _thread.interrupt_main, [number]).start()
+
+
 def _install_log() -> Handle:
     try:
-        callback = ffi.callback("ggml_log_callback", _forward_log)
+        callback = ffi.callback("ggml_log_callback", _forward_log, onerror=_resend_interrupt)
     except MemoryError:  # The system forbids the executable memory that a callback needs.
         return None
     lib.ggml_log_set(callback, ffi.NULL)
