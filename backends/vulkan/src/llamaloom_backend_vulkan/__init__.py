@@ -14,6 +14,7 @@ class VulkanBackend(Backend):
     native = Path(__file__).with_name("native")
     has_gpus = True
     rough_sums = True
+    clamps_attention = True
     priority = -1  # A vendor's own backend is usually the faster on its cards.
     no_device = (
         "Install your card's Vulkan driver, and see what vulkaninfo says. A software device such "

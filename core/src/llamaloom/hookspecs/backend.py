@@ -26,6 +26,9 @@ class Backend:
     rough_sums: ClassVar[bool] = False
     """Whether its F16 accumulators lose too much. Unquantized weights then ask for F32."""
 
+    clamps_attention: ClassVar[bool] = False
+    """Whether its flash attention clamps the result, which hides a NaN. Core then undoes that."""
+
     missing_types: ClassVar[Collection[str]] = ()
     """The names of weight types that its library claims to run, but has no kernel for."""
 

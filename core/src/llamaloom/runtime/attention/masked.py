@@ -29,6 +29,9 @@ from .base import (
 )
 from .masks import HIDDEN, MaskRule, mask_by_page
 
+_OVERFLOW_SCALE = 2.0**113
+"""Takes a value of 32,768 or more past the largest F32."""
+
 
 def _hadamard_rotate(g: GraphBuilder, x: Handle, part: Stored, shape: Shape) -> Handle:
     """Apply the Hadamard rotation to (tokens, heads, size), if the KV cache is quantized."""
@@ -151,6 +154,18 @@ class FlashAttention(MaskedAttention):
 
     def _store_values(self, g: GraphBuilder, node: Tensor, pool: Handle, v: Handle) -> Handle:
         return self._store_rows(g, node.inputs[1], pool, v)
+
+
+class ClampedFlashAttention(FlashAttention):
+    """Flash attention on a kernel that clamps its result, and so turns a NaN into -65504.
+
+    One request's NaN reaches all that share the KV cache, and must be seen to be contained. So the
+    result is scaled up until such a value overflows, and down again, which leaves others exact.
+    """
+
+    def _result(self, g: GraphBuilder, node: Tensor, mixed: Handle) -> Handle:
+        overflowed = g.op("scale", mixed, _OVERFLOW_SCALE)
+        return super()._result(g, node, g.op("scale", overflowed, 1 / _OVERFLOW_SCALE))
 
 
 class PlainAttention(MaskedAttention):

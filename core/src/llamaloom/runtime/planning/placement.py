@@ -17,7 +17,7 @@ from ...hookspecs import Backend
 from ...hookspecs.kernels import PagedAttention
 from ...modelfile import ModelFile
 from ..attention.base import AttentionBackend, stored
-from ..attention.masked import FlashAttention, PlainAttention
+from ..attention.masked import ClampedFlashAttention, FlashAttention, PlainAttention
 from ..attention.paged import PagedAttentionBackend
 from ..attention.row_lists import RowListAttention
 from ..loading.weights import Placement
@@ -188,6 +188,8 @@ class Placer:
         needed = options.flash_attn or _quantizes_values(layers, types) or len(members(device)) > 1
         if not (needed or (backend.flash_attention and self._has_flash_attention(device))):
             return PlainAttention(*types, windowed=windowed)
+        if backend.clamps_attention:
+            return ClampedFlashAttention(*types, windowed=windowed)
         lists = options.kv_rows and self._has_flash_attention(device, row_lists=True)
         return (RowListAttention if lists else FlashAttention)(*types, windowed=windowed)
 
