@@ -34,7 +34,7 @@ _NVCC = "nvcc.exe" if os.name == "nt" else "nvcc"
 
 def build_requires() -> list[str]:
     _architectures()
-    system, wheels = _system_toolkit(), {}
+    system, wheels = _system_toolkit(), dict[str, str]()
     if not system:
         _check_wheels_suit()
         wheels |= {} if _kept().is_dir() else _WHEELS
