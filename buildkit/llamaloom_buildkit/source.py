@@ -60,7 +60,7 @@ def pinned_tree() -> Path:
                 if CARRIED.is_dir():
                     shutil.copytree(CARRIED, staged)
                 else:
-                    _unpack(archive or _download(Path(staging)), staged)
+                    _unpack(archive or download_sdist(Path(staging)), staged)
                 staged.rename(tree)
     return tree
 
@@ -78,7 +78,7 @@ def _named_tree(path: Path) -> Path:
     return path.resolve()
 
 
-def _download(folder: Path) -> Path:
+def download_sdist(folder: Path) -> Path:
     """Fetch with pip, so that the user's index, proxy and certificate settings hold."""
     requirements = folder / "requirements.txt"
     requirements.write_text(f"{pin.REQUIREMENT} --hash=sha256:{pin.SHA256}\n")
