@@ -156,7 +156,7 @@ def test_the_source_has_its_parents_licence(pinned_archive, tmp_path, monkeypatc
 
 def test_builds_side_by_side_download_once_and_keep_ggml_alone(pinned_archive, monkeypatch):
     downloads = []
-    monkeypatch.setattr(source, "_download", lambda to: downloads.append(to) or pinned_archive)
+    monkeypatch.setattr(source, "download_sdist", lambda to: downloads.append(to) or pinned_archive)
     with ThreadPoolExecutor(4) as pool:
         [tree] = {found.tree for found in pool.map(lambda _: source.find_source(), range(4))}
     assert len(downloads) == 1
@@ -165,6 +165,6 @@ def test_builds_side_by_side_download_once_and_keep_ggml_alone(pinned_archive, m
 
 def test_an_sdist_builds_from_the_tree_that_it_carries(pinned_archive, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "CARRIED", tmp_path / "sdist/vendor/ggml")
-    monkeypatch.setattr(source, "_download", lambda _: pytest.fail("It downloaded ggml."))
+    monkeypatch.setattr(source, "download_sdist", lambda _: pytest.fail("It downloaded ggml."))
     assert source.download_requires() == ()
     assert (source.find_source().tree / "include/ggml.h").is_file()
