@@ -15,7 +15,7 @@ import pluggy
 
 from ..modelfile import TokenKind, Vocabulary
 from .backend import Backend
-from .chat import ChatFormat, Message, NamedTemplate, Notation, Tagged
+from .chat import ChatFormat, Elements, Keywords, Message, NamedTemplate, Notation, Tagged
 from .command import Command
 from .conversion import (
     CheckpointFiles,
@@ -41,8 +41,10 @@ __all__ = [
     "DraftRequest",
     "Drafter",
     "DrafterContext",
+    "Elements",
     "Frame",
     "Guide",
+    "Keywords",
     "Message",
     "NamedTemplate",
     "Notation",

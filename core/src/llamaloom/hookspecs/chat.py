@@ -21,10 +21,30 @@ class Tagged:
     """A syntax for tool arguments, each between tags: strings as they are, other values as JSON."""
 
     key: str
-    """What comes before a value, with `@key` for its name."""
+    """What comes before a value, with `@key` for its name, and perhaps `@type`."""
     end: str
     padding: str = ""
     """What stands on each side of a value, and is no part of it."""
+    types: tuple[str, ...] = ()
+    """The words that `@type` may be. The first says that the value is a string."""
+    verbatim: tuple[str, ...] = ()
+    """An opening and a closing marker that may enclose a whole string, as XML's CDATA does."""
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A syntax for tool arguments as nested elements, whose types only the schema tells."""
+
+    start: str
+    """With `@key` for the name, as in `end`."""
+    end: str
+    item: str = "item"
+    """The name of an array's elements."""
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """A syntax for tool arguments as in a Python call: `key=literal`, with commas between."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +52,9 @@ class Notation:
     """A syntax for tool arguments like JSON, with bare sorted keys and unescaped strings."""
 
     quote: str
+
+
+ArgumentSyntax = Tagged | Elements | Keywords | Notation | None
 
 
 class ChatFormat:
@@ -46,9 +69,9 @@ class ChatFormat:
     """A template whose source has all of these is of this format. The format with most wins."""
 
     calls: ClassVar[tuple[str, ...]] = ()
-    """How to write a tool call, the usual way first. `@name` comes before `@arguments`. An `@id` is
-    a few letters and digits, which are dropped."""
-    arguments: ClassVar[Tagged | Notation | None] = None
+    """How to write a tool call, the usual way first. `@name` comes before `@arguments`, once or
+    more. An `@id` is some letters and digits, and an `@index` is a number."""
+    arguments: ClassVar[ArgumentSyntax] = None
     """None is a JSON object."""
     before: ClassVar[str] = ""
     """The text before a reply's tool calls. `between` and `after` are alike."""
@@ -62,6 +85,8 @@ class ChatFormat:
     answers: ClassVar[tuple[str, ...]] = ()
     """If an answer must stand between markers, those that may open it, the usual first."""
     answer_end: ClassVar[str] = ""
+    ending: ClassVar[str] = ""
+    """What may follow the calls or `answer_end`, before the end token."""
 
     @classmethod
     def adapt(cls, message: Message) -> Message:
