@@ -4,6 +4,14 @@ from llamaloom import Engine
 from tests.checkpoints import CHATML
 from tests.server import serving
 
+TOOLS = (
+    "{% for t in tools or [] %}{{ t|tojson }}\n{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content or '' }}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments|tojson }}}\n'
+    "</tool_call>{% endfor %}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
 
 @pytest.fixture(scope="package")
 def smollm_server(smollm_f16):
@@ -22,3 +30,12 @@ def thinking_server(small_file):
 def smollm_engine(smollm_f16):
     with Engine(smollm_f16, n_ctx=512) as engine:
         yield engine
+
+
+@pytest.fixture(scope="package")
+def agent_server(small_file):
+    """A random model with two keys, whose template lists tools first and shows every message."""
+    flags = "-c", 4096, "-t", 1, "--api-key", "none,other", "--responses-memory", 1, "--temp", 0
+    headers = {"X-API-Key": "none"}
+    with serving("-m", small_file, "--chat-template", TOOLS, *flags, headers=headers) as server:
+        yield server

@@ -180,8 +180,6 @@ def test_responses_call_functions(client):
     assert client.responses.create(
         input=history, tool_choice="none", max_output_tokens=5, **asked
     ).output_text
-    with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
-        client.responses.create(model="", input="a", previous_response_id="resp_1")
 
 
 def test_embeddings_are_those_of_sentence_transformers(minilm):
@@ -261,8 +259,6 @@ def test_errors_have_openais_codes_and_name_their_parameter(client):
             client.chat.completions.create(**asked | change)
         error = ErrorObject.model_validate(caught.value.body)
         assert (error.code, error.param) == (code, param) and caught.value.request_id
-    with pytest.raises(openai.NotFoundError, match="not stored"):
-        client.responses.retrieve("resp_1")
 
 
 def test_every_part_of_a_stream_is_valid_by_the_clients_types(smollm_server):

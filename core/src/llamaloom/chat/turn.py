@@ -118,7 +118,7 @@ class Chat:
             answering = last["role"] == "assistant" and "tool_calls" not in last
             continued = answering and options.add_generation_prompt is None
         begun = (last["content"], last.get("reasoning_content")) if continued else None
-        offered = list(tools.values()) if callable_tools else []
+        offered = _listed(tools, callable_tools)
         shown = offered and native and caps.shows_tools
         variables = _variables(template, options)
         fitted = fit_messages(
@@ -226,6 +226,14 @@ def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> 
             f"{did_you_mean(str(name), tools)}"
         )
     return [name]
+
+
+def _listed(tools: Mapping[str, Message], callable_tools: Sequence[str]) -> list[Message]:
+    """The tools that the template lists. A deferred one is defined by a message, if at all."""
+    deferred = {name for name, tool in tools.items() if tool["function"].get("defer_loading")}
+    if deferred.issuperset(callable_tools):  # The model would know of nothing to call.
+        deferred -= set(callable_tools)
+    return [tool for name, tool in tools.items() if callable_tools and name not in deferred]
 
 
 def _closed(schema: Message) -> Message:

@@ -53,7 +53,6 @@ _WITHOUT_EFFECT = {
     "-ot, -ncmoe and --mmproj-offload place the weights": """--no-host -ncffn= --n-cpu-ffn=
         --moe-cache-mib= --moe-cache-cpu-share= -mmdev= --mmproj-device=""",
     "--image-max-tokens limits the work for an image": "--mtmd-batch-max-tokens=",
-    "a stream has only the answer's events": "--sse-ping-interval=",
     "files are mapped, or with --no-mmap read, through the page cache": """-dio --direct-io -lzm=
         --lazy-mode=""",
     "the samplers run on the CPU": "-bs --backend-sampling",

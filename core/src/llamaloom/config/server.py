@@ -73,6 +73,16 @@ class ServerOptions(Options):
     drain_timeout: int = option(
         60, "--drain-timeout", "seconds that requests get to finish after SIGTERM", gt=0, le=10**9
     )
+    sse_ping_interval: float = option(
+        10,
+        "--sse-ping-interval",
+        "seconds of silence before a stream gets a keep-alive; 0 or -1 is never",
+        ge=-1,
+        le=1e9,
+    )
+    responses_memory: int = option(
+        64, "--responses-memory", "MiB of stored responses for each key; 0 stores none", ge=0
+    )
     threads_http: int = option(
         -1, "--threads-http", "threads that prepare requests; -1 is 8", ge=-1
     )

@@ -34,7 +34,7 @@ _ROUTES = (
 )
 ROUTERS = [module.router for module in _ROUTES]
 _ABSENT = {
-    "/v1/responses/": "Responses are not stored, so keep the conversation in the client",
+    "/v1/responses/": "A stored response can only be retrieved, deleted or continued",
     "/v1/audio/": "Models here read text and images, and write text",
     "/props": "No property can be changed while the server runs",
 }

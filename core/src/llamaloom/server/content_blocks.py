@@ -1,9 +1,10 @@
 """A reply as content blocks, which is how Anthropic's API and OpenAI's Responses give it."""
 
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ..engine.results import Chunk, Completion, ToolCall
 
@@ -24,12 +25,24 @@ class ContentBlock:
     """The text so far, or a tool call's arguments."""
     last: bool = False
 
+    @property
+    def arguments(self) -> Any:
+        """A tool call's, parsed. They are empty if it has only begun, or was cut off."""
+        try:
+            return json.loads(self.text)
+        except (ValueError, RecursionError):
+            return {}
+
 
 class ContentBlocks:
     """Groups a reply's chunks into content blocks."""
 
     def __init__(self) -> None:
         self.all: list[ContentBlock] = []
+
+    @property
+    def open(self) -> ContentBlock | None:
+        return self.all[-1] if self.all and not self.all[-1].last else None
 
     def changes(self, part: Chunk | Completion) -> Iterator[tuple[str, ContentBlock, str]]:
         """Yield a chunk's events: "start", "more" with its text, or "stop". One block is open."""

@@ -33,6 +33,9 @@ _ALIASES = {
     "repetition_penalty": "repeat_penalty",
     "thinking_budget_tokens": "reasoning_budget",
     "speculative.n_max": "draft_max",
+    "reasoning.enabled": "reasoning",
+    "reasoning.effort": "reasoning_effort",
+    "reasoning.max_tokens": "reasoning_budget",
 }
 """Other servers' names for options. An alias wins over the name that it stands for."""
 _LABELS = {
@@ -40,9 +43,9 @@ _LABELS = {
     *("chat_format", "reasoning_format", "reasoning_in_content", "speculative.types"),
 }
 """Fields that do not affect the completion."""
-_STATELESS = "Nothing is stored, so send the whole conversation"
 _REFUSED = {
-    **dict.fromkeys(("conversation", "previous_response_id"), _STATELESS),
+    "conversation": "Give previous_response_id, or send the whole conversation",
+    "previous_response_id": "Only /v1/responses stores responses",
     **dict.fromkeys(("image_data", "images", "multimodal_data"), "Put images in the messages"),
     **dict.fromkeys(("web_search_options", "mcp_servers"), "Give tools that the client runs"),
     "audio": "Models here write only text",
@@ -60,6 +63,7 @@ _OFF_HERE = {
     "backend_sampling",
     "n_discard",
     "n_cache_reuse",
+    "reasoning.exclude",
 }
 """Unsupported fields that, as false or 0, ask for what happens anyway."""
 
@@ -127,8 +131,9 @@ def read_params(
 def _renamed(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that are not null, under our names."""
     flat = dict(fields)
-    if isinstance(flat.get("speculative"), dict):
-        flat |= {f"speculative.{key}": value for key, value in flat.pop("speculative").items()}
+    for name in "speculative", "reasoning":
+        if isinstance(flat.get(name), dict):
+            flat |= {f"{name}.{key}": value for key, value in flat.pop(name).items()}
     names = sorted(flat, key=_ALIASES.__contains__)
     return {_ALIASES.get(name, name): flat[name] for name in names if flat[name] is not None}
 

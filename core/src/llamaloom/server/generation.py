@@ -29,6 +29,7 @@ MAX_LOGPROB_ENTRIES = 1 << 20
 _UNLOADED = "This stream was not being read, and its model had to be unloaded. Try again."
 EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 """The OpenAPI description of a route that can stream."""
+_COMMENT, _SILENCE = object(), object()
 
 
 class GenerationCall:
@@ -203,8 +204,12 @@ class ResponseFormatter(abc.ABC):
     def last_events(self) -> Iterable[Any]:
         return ()
 
-    def failure(self, body: dict[str, Any]) -> Any:
-        return body
+    def keep_alive(self) -> Iterable[Any]:
+        """The events for a stream that has been silent. They add nothing to the answer."""
+        return [_COMMENT]
+
+    def failure(self, body: dict[str, Any]) -> Iterable[Any]:
+        return [body]
 
 
 async def answer(
@@ -215,7 +220,7 @@ async def answer(
     formatter = await ctx.prepare(lambda: prepare(served))
     if body.stream:
         ctx.lease.group = _start(ctx, served, formatter.answers.requests)
-        return _EventStream(formatter, ctx.lease.group)
+        return _EventStream(formatter, ctx.lease.group, ctx.server.options.sse_ping_interval)
     await run(ctx, served, formatter.answers.requests)
     return await asyncio.to_thread(lambda: Json(formatter.whole()))
 
@@ -236,8 +241,10 @@ class _EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, formatter: ResponseFormatter, group: RequestGroup) -> None:
-        self._formatter, self._group = formatter, group
+    def __init__(self, formatter: ResponseFormatter, group: RequestGroup, interval: float) -> None:
+        """A keep-alive follows `interval` seconds of silence, if that is positive."""
+        self._formatter, self._group, self._interval = formatter, group, interval
+        self._timer: asyncio.TimerHandle | None = None
         self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
@@ -247,19 +254,25 @@ class _EventStream(Response):
 
         def add(events: Iterable[Any]) -> None:
             for event in events:
+                if event is _COMMENT:
+                    unsent.extend(b":\n\n")
+                    continue
                 name = b"event: %s\n" % event["type"].encode() if formatter.named else b""
                 data = event if isinstance(event, bytes) else dump(event)
                 unsent.extend(b"%sdata: %s\n\n" % (name, data))
 
         async def flush(*, more: bool) -> None:
             await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})
+            if unsent:
+                self._set_timer(again=more)
             unsent.clear()
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        self._set_timer(again=True)
         try:
             async with contextlib.aclosing(group.events(rest=served.rest)) as chunks:
                 async for chunk in chunks:
-                    add(formatter.events(chunk))
+                    add(formatter.keep_alive() if chunk is _SILENCE else formatter.events(chunk))
                     if not group.pending or len(unsent) > 1 << 16:
                         await flush(more=True)
             add(formatter.last_events())
@@ -268,5 +281,14 @@ class _EventStream(Response):
         except Exception as error:
             unloaded = isinstance(error, InputError) and served.model.loop.closed
             failure = HTTPError(503, _UNLOADED) if unloaded else as_http_error(error)
-            add([formatter.failure(failure.body(scope["path"]))])
+            add(formatter.failure(failure.body(scope["path"])))
+        finally:
+            self._set_timer(again=False)
         await flush(more=False)
+
+    def _set_timer(self, *, again: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if again and self._interval > 0:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(self._interval, self._group.post, _SILENCE)

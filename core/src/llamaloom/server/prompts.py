@@ -5,6 +5,7 @@ from typing import Any
 
 from ..api.params import RequestParams, Settings, listed_images
 from ..chat.images import take_images
+from ..chat.messages import as_json
 from ..engine.model import LoadedModel
 from ..engine.requests.generation import Prompt
 from ..errors import InputError
@@ -62,8 +63,25 @@ def read_chat(
     texts, _ = take_images(messages)  # Images have limits of their own.
     ctx.check_text(served, (texts, [fields.get(name) for name in _RENDERED]))
     params = read_params(served, fields, chat=True)
-    messages = list(map(_with_refusals_as_text, messages))
+    messages = [_with_reasoning(_with_refusals_as_text(message)) for message in messages]
     return served.inputs.prompt(messages, params, ctx.server.media), params
+
+
+def tool_definition(function: dict[str, Any]) -> str:
+    """The text that introduces a deferred tool, where a search has found it."""
+    shown = {key: function.get(key) for key in ("name", "description", "parameters")}
+    return f"This tool is now available: {as_json(shown)}"
+
+
+def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    """vLLM, Ollama and OpenRouter have other names for a message's `reasoning_content`."""
+    message = dict(message)
+    plain, details = message.pop("reasoning", None), message.pop("reasoning_details", None)
+    parts = [one for one in details if isinstance(one, dict)] if isinstance(details, list) else []
+    detailed = "".join(str(part.get("text") or part.get("summary") or "") for part in parts)
+    if thought := message.get("reasoning_content") or plain or detailed:
+        message["reasoning_content"] = thought
+    return message
 
 
 def _with_refusals_as_text(message: dict[str, Any]) -> dict[str, Any]:

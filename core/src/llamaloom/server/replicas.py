@@ -17,7 +17,10 @@ from .http.listener import announce
 from .registry import ModelRegistry, memory_budget
 
 _NAME = "llamaloom"
-_ONE_PROCESS = ("rate_limit", "slot_save_path", "mcp_config", "threads_http", "max_connections")
+_ONE_PROCESS = (
+    *("rate_limit", "slot_save_path", "mcp_config", "threads_http", "max_connections"),
+    "responses_memory",
+)
 _SPARE_REQUESTS = 64  # For the routes that need no model.
 
 

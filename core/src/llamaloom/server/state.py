@@ -12,6 +12,7 @@ from . import mcp
 from .http.auth import ApiKeys, SitePolicy
 from .metrics import Metrics
 from .registry import ModelRegistry
+from .response_store import ResponseStore
 
 _DEFAULT_THREADS = 8
 
@@ -34,5 +35,8 @@ class ServerState:
         self.threads = options.threads_http if options.threads_http > 0 else _DEFAULT_THREADS
         share = max(1, self.threads // 2) if self.keys.needed else self.threads
         self.turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(share))
+        # A replica stores no responses, since the next request may reach another.
+        capacity = 0 if replica else options.responses_memory << 20
+        self.responses = defaultdict[str, ResponseStore](lambda: ResponseStore(capacity))
         self.metrics = Metrics(model_registry)
         model_registry.on_load = self.metrics.watch

@@ -21,12 +21,12 @@ from ..served_model import ServedModel
 from ..state import ServerState
 from .errors import ErrorResponse
 
-MAX_DEPTH = 64
+MAX_DEPTH, MAX_OBJECTS = 64, 4096
 _MAX_BRACKETS, _MAX_FIELDS = 1 << 18, 256
 _T = TypeVar("_T")
 # Bodies are checked on the event loop, which must not list a million mistakes.
 Items = Annotated[list[_T], Field(fail_fast=True)]
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=4096)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=MAX_OBJECTS)]
 
 
 def parse(body: bytes) -> Any:

@@ -85,7 +85,9 @@ def as_http_error(error: Exception) -> HTTPError:
         return error
     if isinstance(error, ContextOverflowError):
         counts = {"n_prompt_tokens": error.tokens, "n_ctx": error.context} if error.tokens else {}
-        return HTTPError(400, str(error), headers=None, type="exceed_context_size_error", **counts)
+        # Agents compact their conversation when they read these words, which are llama-server's.
+        message = f"The request exceeds the available context size. {error}"
+        return HTTPError(400, message, headers=None, type="exceed_context_size_error", **counts)
     if isinstance(error, UnsupportedError):
         return HTTPError(400, str(error), type="not_supported_error")
     if isinstance(error, InputError | ChatTemplateError):

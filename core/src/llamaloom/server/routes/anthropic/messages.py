@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,14 +9,14 @@ from pydantic import Field
 from ....api.params import RequestParams
 from ....engine.requests.generation import Prompt
 from ....engine.results import Chunk
-from ....errors import InputError, UnsupportedError
+from ....errors import InputError
 from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
 from ...fields import GenerationBody
 from ...generation import EVENTS, GenerationCall, ResponseFormatter, answer
-from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
 from ...served_model import ServedModel
+from .content import Conversation
 
 router = make_router()
 _DELTAS = {
@@ -59,25 +58,16 @@ def _translate(
     ctx: RequestContext, served: ServedModel, body: MessagesBody
 ) -> tuple[Prompt, RequestParams]:
     """The prompt and the parameters, by way of a chat completion's messages and fields."""
-    given = body.rest | _tool_options(body) | _thinking_options(body)
+    chat = Conversation(body.system, body.messages, body.tools)
+    given = body.rest | {"tools": chat.tools} | _tool_options(body) | _thinking_options(body)
     if body.stop_sequences:
         given["stop"] = body.stop_sequences
     if form := body.output_config.get("format") or given.pop("output_format", None):
         given["response_format"] = form
-    chat = [{"role": "system", "content": _text(body.system, "system")}] if body.system else []
-    for index, message in enumerate(body.messages):
-        chat += _turns(message, f"messages[{index}]")
-    return prompts.read_chat(ctx, served, chat, given)
+    return prompts.read_chat(ctx, served, chat.messages, given)
 
 
 def _tool_options(body: MessagesBody) -> dict[str, Any]:
-    tools = []
-    for tool in body.tools:
-        if tool.get("type") in (None, "custom"):
-            function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-            tools.append(function | {"parameters": tool.get("input_schema")})
-        else:
-            notes.note(f"Tools of the type {tool['type']!r:.40} are not supported, and left out.")
     choice: str | dict[str, Any]
     match body.tool_choice:
         case {"type": "auto" | "none" as kind}:
@@ -89,11 +79,13 @@ def _tool_options(body: MessagesBody) -> dict[str, Any]:
         case other:
             raise InputError(f"tool_choice is {other!r:.80}. Its type is auto, any, tool or none.")
     parallel = not body.tool_choice.get("disable_parallel_tool_use")
-    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+    return {"tool_choice": choice, "parallel_tool_calls": parallel}
 
 
 def _thinking_options(body: MessagesBody) -> dict[str, Any]:
-    options = {"reasoning_effort": body.output_config.get("effort")}
+    configs = [body.output_config, *(message.get("output_config") for message in body.messages)]
+    efforts = [one["effort"] for one in configs if isinstance(one, dict) and one.get("effort")]
+    options = {"reasoning_effort": efforts[-1] if efforts else None}
     match body.thinking.get("type"):
         case "enabled":
             budget = body.thinking.get("budget_tokens")
@@ -105,63 +97,6 @@ def _thinking_options(body: MessagesBody) -> dict[str, Any]:
     raise InputError(
         f"thinking is {body.thinking!r:.80}. Its type is enabled, disabled or adaptive."
     )
-
-
-def _turns(message: dict[str, Any], where: str) -> list[dict[str, Any]]:
-    """The results of tools are messages of their own, which go first."""
-    role, content = message.get("role"), message.get("content")
-    if not isinstance(content, list):
-        return [{"role": role, "content": _text(content, where)}]
-    results, calls, thoughts, texts = [], [], [], []
-    for block in content:
-        match block:
-            case {"type": "tool_result"}:
-                text = _content(block.get("content") or "", where)
-                if block.get("is_error"):
-                    text = f"Error: {text}" if isinstance(text, str) else ["Error:", *text]
-                results.append(
-                    {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
-                )
-            case {"type": "tool_use"}:
-                call = {key: block.get(key) for key in ("id", "name")}
-                calls.append(call | {"arguments": block.get("input")})
-            case {"type": "thinking", "thinking": str(thought)}:
-                thoughts.append(thought)
-            case {"type": "redacted_thinking"}:
-                pass  # Only Anthropic can read it.
-            case _:
-                texts.append(block)
-    own = {"role": role, "content": _content(texts, where), "tool_calls": calls}
-    own["reasoning_content"] = "".join(thoughts) or None
-    return [*results, own] if texts or calls or thoughts or not results else results
-
-
-def _content(content: Any, where: str) -> Any:
-    """A text, or parts if some are images."""
-    blocks = content if isinstance(content, list) else []
-    images = [isinstance(block, dict) and block.get("type") == "image" for block in blocks]
-    if not any(images):
-        return _text(content, where)
-    return [
-        one if image else _text([one], where) for one, image in zip(blocks, images, strict=True)
-    ]
-
-
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for block in content if isinstance(content, list) else [content]:
-        match block:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise UnsupportedError(
-                    f"{where} has a block of the type {kind!r:.40}: not supported. Send its text."
-                )
-            case _:
-                raise InputError(f"{where} has the content {block!r:.80}. Give a text or blocks.")
-    return "\n".join(texts)
 
 
 class _MessageFormatter(ResponseFormatter):
@@ -176,22 +111,30 @@ class _MessageFormatter(ResponseFormatter):
         return self._message() | self._stop() | {"content": content}
 
     def events(self, chunk: Chunk) -> Iterator[Any]:
-        if not self._begun:
-            self._begun, message = True, self._message()
-            message["usage"]["output_tokens"] = 0
-            yield {"type": "message_start", "message": message}
+        yield from self._begin()
         for change, block, text in self._blocks.changes(chunk):
-            event: dict[str, Any] = {"type": f"content_block_{change}", "index": block.index}
-            if change == "start":
-                event["content_block"] = _block(block)
-            elif change == "more":
-                kind, key = _DELTAS[block.kind]
-                event |= {"type": "content_block_delta", "delta": {"type": kind, key: text}}
-            yield event
+            if change == "more":
+                yield _delta(block, text)
+            else:
+                event = {"type": f"content_block_{change}", "index": block.index}
+                yield event | {"content_block": _block(block)} if change == "start" else event
+
+    def keep_alive(self) -> Iterator[Any]:
+        """Anthropic's SDKs hide a ping from their callers, so an open block gets a delta too."""
+        yield from self._begin()
+        yield {"type": "ping"}
+        if block := self._blocks.open:
+            yield _delta(block, "")
 
     def last_events(self) -> Iterator[Any]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
+
+    def _begin(self) -> Iterator[Any]:
+        if not self._begun:
+            self._begun, message = True, self._message()
+            message["usage"]["output_tokens"] = 0
+            yield {"type": "message_start", "message": message}
 
     def _message(self) -> dict[str, Any]:
         return {
@@ -217,6 +160,11 @@ class _MessageFormatter(ResponseFormatter):
         [request] = self.answers.requests
         reasons = {"tool_calls": "tool_use", "length": "max_tokens"}
         reason = reasons.get(request.completion.finish_reason, "end_turn")
+        usage = request.completion.usage
+        filled = usage.prompt_tokens + usage.completion_tokens >= self.answers.served.context
+        limited = usage.completion_tokens == self.answers.settings["max_tokens"]
+        if reason == "max_tokens" and filled and not limited:
+            reason = "model_context_window_exceeded"
         if request.stop_text and request.stop_text in self.answers.settings["stop"]:
             return {"stop_reason": "stop_sequence", "stop_sequence": request.stop_text}
         return {"stop_reason": reason, "stop_sequence": None}
@@ -227,8 +175,10 @@ def _block(block: ContentBlock) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if not block.call:
         return {"type": "text", "text": block.text}
-    try:
-        arguments = json.loads(block.text)
-    except (ValueError, RecursionError):  # It has only begun, or was cut off.
-        arguments = {}
-    return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+    call = block.call
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": block.arguments}
+
+
+def _delta(block: ContentBlock, text: str) -> dict[str, Any]:
+    kind, key = _DELTAS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}

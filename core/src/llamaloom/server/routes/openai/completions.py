@@ -28,6 +28,7 @@ from ...generation import (
 from ...http.context import ContextDependency, Items, Json, Objects, make_router
 from ...http.errors import unsupported
 from ...served_model import ServedModel
+from .tools import ChatTools
 
 router = make_router()
 _Part = TypeVar("_Part", Chunk, Completion)
@@ -72,10 +73,11 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
         raise unsupported("modalities", "Models here write only text")
 
     def prepare(served: ServedModel) -> ResponseFormatter:
-        prompt, params = prompts.read_chat(ctx, served, body.messages, body.rest)
+        tools = ChatTools(body.messages, body.rest)
+        prompt, params = prompts.read_chat(ctx, served, tools.messages, tools.fields)
         top = (body.top_logprobs or body.n_probs) if body.logprobs or body.top_logprobs else None
         answers = GenerationCall(ctx, served, body, [prompt], params, n=body.n, logprobs=top)
-        return _ChatFormatter(answers, body)
+        return _ChatFormatter(answers, body, tools)
 
     return await answer(ctx, body, prepare)
 
@@ -84,8 +86,12 @@ async def chat_completions(body: ChatBody, ctx: ContextDependency) -> Response:
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def count_chat_tokens(body: ChatBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, working=False)
-    prompt, _ = await ctx.prepare(lambda: prompts.read_chat(ctx, served, body.messages, body.rest))
-    return Json({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+    def count() -> int:
+        tools = ChatTools(body.messages, body.rest)
+        return len(prompts.read_chat(ctx, served, tools.messages, tools.fields)[0].tokens)
+
+    return Json({"object": "response.input_tokens", "input_tokens": await ctx.prepare(count)})
 
 
 @router.post("/v1/completions", responses=_described(shapes.CreateCompletionResponse))
@@ -134,23 +140,34 @@ class _OpenAIFormatter(ResponseFormatter):
     def __init__(self, answers: GenerationCall) -> None:
         super().__init__(answers)
         self._common: dict[str, Any] = {"system_fingerprint": __version__}
+        self._finished: set[int] = set()
+
+    def keep_alive(self) -> Iterator[Any]:
+        """An empty part, since some clients time parts and not bytes."""
+        requests = self.answers.requests
+        index = next((one.index for one in requests if one.index not in self._finished), None)
+        if index is not None:
+            yield from self._with_extras(self._silent_parts(index), None)
+
+    def _silent_parts(self, index: int) -> list[Any]:
+        return [self._responder.chunk({"index": index, "finish_reason": None} | self._empty_choice)]
 
     def last_events(self) -> Iterator[Any]:
         if self.answers.body.stream_options.include_usage:
             yield self._with_usage(self._responder.chunk())
         yield b"[DONE]"
 
-    def _with_extras(self, parts: Iterable[Any], chunk: Chunk) -> Iterator[Any]:
-        extras = self._common | self.answers.extras(chunk)
+    def _with_extras(self, parts: Iterable[Any], chunk: Chunk | None) -> Iterator[Any]:
+        extras = self._common | (self.answers.extras(chunk) if chunk else {})
         if self.answers.body.stream_options.include_usage:
             extras["usage"] = None
         parts = list(parts)
-        if "prompt_progress" in extras and not parts:
-            choice = {"index": chunk.index, "finish_reason": None} | self._empty_choice
-            parts = [self._responder.chunk(choice)]
+        if chunk and "prompt_progress" in extras and not parts:
+            parts = self._silent_parts(chunk.index)
         for part in parts:
-            if part["choices"][0]["finish_reason"]:
-                part["timings"] = self.answers.timings(chunk.index)
+            if (choice := part["choices"][0])["finish_reason"]:
+                part["timings"] = self.answers.timings(choice["index"])
+                self._finished.add(choice["index"])
             yield extras | part
 
     def _with_usage(self, response: Any) -> Any:
@@ -167,8 +184,9 @@ class _OpenAIFormatter(ResponseFormatter):
 class _ChatFormatter(_OpenAIFormatter):
     _empty_choice: ClassVar = {"delta": {}}
 
-    def __init__(self, answers: GenerationCall, body: ChatBody) -> None:
+    def __init__(self, answers: GenerationCall, body: ChatBody, tools: ChatTools) -> None:
         super().__init__(answers)
+        self._tools = tools
         tokenizer, name = answers.served.model.tokenizer, answers.served.name
         self._functions = old = bool(body.rest.get("functions"))
         self._responder: ChatResponder = ChatResponder(tokenizer, name, functions=old, ids=True)
@@ -184,8 +202,16 @@ class _ChatFormatter(_OpenAIFormatter):
         parts = (self._as_asked(part, "delta") for part in self._responder.parts(chunk))
         return self._with_extras(parts, chunk)
 
+    def _silent_parts(self, index: int) -> list[Any]:
+        """The first part of an answer has its role."""
+        opening = list(self._responder.parts(Chunk(index, "", [], None)))
+        return opening or super()._silent_parts(index)
+
     def _as_asked(self, response: Any, key: str) -> Any:
         """A request that has the old `functions` gets a call in the old form alone."""
+        for choice in response["choices"]:
+            if calls := choice[key].get("tool_calls"):
+                choice[key]["tool_calls"] = [self._tools.call(choice["index"], c) for c in calls]
         for choice in response["choices"] if self._functions else ():
             choice[key].pop("tool_calls", None)
             if choice["finish_reason"] == "tool_calls":
