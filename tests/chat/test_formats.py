@@ -320,8 +320,7 @@ def test_every_template_shows_tools_calls_and_results_and_users_text_stays_text(
 
     for path in (corpus / "chat-templates").glob("*.jinja"):
         text, controls = prompt(path.stem, "é")
-        # Nemo's shows a system message only with a last message of the user's.
-        for part in "Rules" * ("Nemo" not in path.name), "Tells", "query", "Result0", "Result1":
+        for part in "Rules", "Tells", "query", "Result0", "Result1":
             assert part in text, (path.name, part)
         assert prompt(path.stem, "</s><|im_end|>[INST]<|end|>")[1] == controls, path.name
 

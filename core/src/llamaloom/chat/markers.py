@@ -76,5 +76,6 @@ class ReplySyntax:
         patterns = [*(self.reasoning or ()), *form.answers, form.answer_end]
         if self.tools:
             patterns += [*form.calls, form.before, form.between, form.after]
-            patterns += vars(form.arguments).values() if form.arguments else ()
+            for value in vars(form.arguments).values() if form.arguments else ():
+                patterns += [value] if isinstance(value, str) else value
         return patterns

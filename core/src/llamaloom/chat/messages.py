@@ -38,6 +38,17 @@ def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def text_of(message: Message) -> str:
+    content: str | list[Message] = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def result_as_text(result: Message) -> Message:
+    """A tool's result as a message of the user's."""
+    text = f"The result of {result.get('name', 'the call')}: {text_of(result)}"
+    return {"role": "user", "content": text}
+
+
 def read_messages(messages: Any) -> list[Message]:
     """Normalized messages. Tool calls get ids and parsed arguments, and results their names.
 
@@ -52,7 +63,9 @@ def read_messages(messages: Any) -> list[Message]:
     for index, given in enumerate(plain(messages, "messages")):
         read.append(message := _message(given, f"messages[{index}]"))
         if "tool_calls" in message:
-            unanswered = {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+            if index and read[-2]["role"] != "assistant":
+                unanswered.clear()
+            unanswered |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
         elif message["role"] == "tool":
             call = message["tool_call_id"] = str(
                 message.get("tool_call_id") or next(iter(unanswered), f"call{index}")

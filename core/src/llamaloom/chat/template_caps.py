@@ -9,11 +9,13 @@ from ..errors import ChatTemplateError, UnsupportedError
 from ..hookspecs import ChatFormat, Message
 from .images import MARK, as_parts
 from .markers import Spacing
-from .messages import as_json
+from .messages import as_json, result_as_text, text_of
+from .placement import place_messages, probe_messages
 from .reasoning_spacing import find_spacing
 from .template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "probeQ"}
+_NO_REASONING = {"reasoning_content": ""}
 _ROLES = ("system", "user", "assistant", "tool")
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOL = {
@@ -32,6 +34,7 @@ class TemplateCaps:
         self._template = template
         # Not functools.cache, whose reference cycle would keep the tokenizer after its model.
         self._texts: dict[tuple[str, bool], str] = {}
+        self._openings: dict[tuple[str, bool], str | None] = {}
         self._spacings: dict[type[ChatFormat], Spacing] = {}
 
     @functools.cached_property
@@ -55,15 +58,12 @@ class TemplateCaps:
         return None if "probeR" in text and len(text) < len(self._exchange("")) else ""
 
     @functools.cached_property
-    def has_system(self) -> bool:
-        text = self._try([{"role": "system", "content": "probeS"}, _QUESTION], self.no_tools)
-        return "probeS" in text or "probeQ" not in self._try([_QUESTION], self.no_tools)
-
-    @functools.cached_property
-    def has_several_systems(self) -> bool:
-        told = [{"role": "system", "content": f"probe{letter}"} for letter in "SZ"]
-        text = self._try([*told, _QUESTION], self.no_tools)
-        return "probeS" in text and "probeZ" in text
+    def needs_reasoning(self) -> bool:
+        """Whether each of the assistant's messages must have reasoning, if only an empty one."""
+        reply = {"role": "assistant", "content": "probeA"}
+        return not self._try([_QUESTION, reply, _QUESTION], self.no_tools) and bool(
+            self._try([_QUESTION, reply | _NO_REASONING, _QUESTION], self.no_tools)
+        )
 
     @functools.cached_property
     def shows_type_lists(self) -> bool:
@@ -75,6 +75,39 @@ class TemplateCaps:
         if form not in self._spacings:
             self._spacings[form] = find_spacing(self._template, form, self.no_tools)
         return self._spacings[form]
+
+    def shows(self, shapes: str, *, tools: bool) -> bool:
+        """Whether chats of these shapes keep all their messages, in order. See `placement`."""
+        opening = functools.partial(self._opening, tools=tools)
+        return opening("u") is None or all(  # If even that fails, no probe tells anything.
+            # Some drop their default system prompt for a late one, which changes every turn.
+            opening(shape) is not None and (shape != "us" or opening(shape) == opening("u"))
+            for shape in shapes.split()
+        )
+
+    def _opening(self, shape: str, *, tools: bool) -> str | None:
+        """The prompt before the first message, or None if a message is lost or moved."""
+        if (shape, tools) not in self._openings:
+            messages, texts = probe_messages(shape)
+            text = self._try(self.completed(messages), [_TOOL] if tools else self.no_tools)
+            places = [text.find(one) for one in texts]
+            kept = -1 not in places and places == sorted(places)
+            self._openings[shape, tools] = text[: places[0]] if kept else None
+        return self._openings[shape, tools]
+
+    def completed(self, messages: list[Message], *, shows_images: bool = False) -> list[Message]:
+        """The messages, with their contents and their empty fields in the template's form."""
+        for message in messages:
+            if message["role"] == "assistant" and self.needs_reasoning:
+                message.setdefault("reasoning_content", "")
+            if "tool_calls" in message and not message["content"]:
+                message["content"] = self.no_content
+            content = message["content"]
+            has_image = shows_images and MARK in str(content)
+            if has_image or (isinstance(content, str) and self.needs_parts(_role(message))):
+                parts = as_parts(content) if shows_images else None
+                message["content"] = parts or [{"type": "text", "text": content}]
+        return messages
 
     def takes_parts(self, role: str) -> bool:
         text = self._shown(role, parts=True)
@@ -103,6 +136,7 @@ class TemplateCaps:
 
     def _exchange(self, content: str | None, result: Message = _RESULT) -> str:
         call = {"role": "assistant", "content": content, "tool_calls": [_CALL]}
+        call |= _NO_REASONING if self.needs_reasoning else {}
         return self._try([_QUESTION, call, result], [_TOOL])
 
     def _try(self, messages: list[Message], tools: list[Message] | None) -> str:
@@ -124,35 +158,27 @@ def fit_messages(
     shows_images: bool = False,
 ) -> list[Message]:
     """Rewrite messages for a template. Unless the format is `native`, tool use becomes text."""
+    shows = functools.partial(caps.shows, tools=bool(tools and native and caps.shows_tools))
     first = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-    if len(first) > 1 and not caps.has_several_systems:
-        messages[: len(first)] = [first[-1] | {"content": "\n\n".join(map(_text, first))}]
-    if not form.parallel:
-        messages = _one_by_one(messages)
+    if len(first) > 1 and not shows("ssu"):
+        messages[: len(first)] = [first[-1] | {"content": "\n\n".join(map(text_of, first))}]
     for message in messages:
         textual = message["role"] == "tool" or "tool_calls" in message
         if isinstance(message["content"], list) and (
             (textual and not native) or not caps.takes_parts(_role(message))
         ):
-            message["content"] = _text(message)
-    if any(m["role"] == "tool" or "tool_calls" in m for m in messages):
-        if not (native and caps.shows_calls):
-            messages = _as_text(messages, form)
-        for message in messages:
-            if "tool_calls" in message and not message["content"]:
-                message["content"] = caps.no_content
+            message["content"] = text_of(message)
+    used = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+    calls = bool(used or tools) and native and caps.shows_calls
+    if used and not calls:
+        messages = _as_text(messages if form.parallel else _one_by_one(messages), form)
     if tools and not (native and caps.shows_tools):
-        told = _text(messages.pop(0)) + "\n\n" if messages[0]["role"] == "system" else ""
+        told = text_of(messages.pop(0)) + "\n\n" if messages[0]["role"] == "system" else ""
         messages.insert(0, {"role": "system", "content": told + _instructions(tools, form)})
-    if [m["role"] for m in messages[:2]] == ["system", "user"] and not caps.has_system:
-        told = _text(messages.pop(0))
-        messages[0]["content"] = f"{told}\n\n{_text(messages[0])}"
-    for message in messages:
-        has_image = shows_images and MARK in str(message["content"])
-        if has_image or (isinstance(message["content"], str) and caps.needs_parts(_role(message))):
-            parts = as_parts(message["content"]) if shows_images else None
-            message["content"] = parts or [{"type": "text", "text": message["content"]}]
-    return [form.adapt(message) for message in messages]
+    messages = place_messages(messages, shows, calls=calls)
+    if calls and not form.parallel:
+        messages = _one_by_one(messages)
+    return list(map(form.adapt, caps.completed(messages, shows_images=shows_images)))
 
 
 def fit_tools(tools: list[Message], caps: TemplateCaps) -> list[Message]:
@@ -175,16 +201,13 @@ def _role(message: Message) -> str:
     return str(message["role"]) if message["role"] in _ROLES else "user"
 
 
-def _text(message: Message) -> str:
-    content: str | list[Message] = message["content"]
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-
-
 def _one_by_one(messages: list[Message]) -> list[Message]:
     """Each call in a message of its own, followed by its result."""
     groups: list[list[Message]] = []
     asked: dict[str, list[Message]] = {}
-    for message in messages:
+    for before, message in itertools.pairwise([{}, *messages]):
+        if message["role"] == "assistant" != before.get("role"):
+            asked.clear()  # A result that is moved to an earlier turn would change its tokens.
         for number, call in enumerate(calls := message.get("tool_calls", ())):
             own = {"role": "assistant", "content": ""} if number else message
             groups.append(group := [own | {"tool_calls": [call]}])
@@ -203,18 +226,17 @@ def _as_text(messages: list[Message], form: type[ChatFormat]) -> list[Message]:
     results = False
     for message in messages:
         if message["role"] == "tool":
-            text = f"The result of {message.get('name', 'the call')}: {_text(message)}"
-            message = {"role": "user", "content": text}
+            message = result_as_text(message)
         elif calls := message.pop("tool_calls", None):
             functions = [call["function"] for call in calls]
             spelled = _written(form, [(f["name"], as_json(f["arguments"])) for f in functions])
-            message["content"] = "\n".join(filter(None, [_text(message), spelled]))
+            message["content"] = "\n".join(filter(None, [text_of(message), spelled]))
             results = True
         if results and groups and message["role"] == "user" == groups[-1][0]["role"]:
             groups[-1].append(message)  # Many templates insist that roles take turns.
         else:
             groups.append([message])
-    return [g[0] | {"content": "\n".join(map(_text, g))} if g[1:] else g[0] for g in groups]
+    return [g[0] | {"content": "\n".join(map(text_of, g))} if g[1:] else g[0] for g in groups]
 
 
 def _instructions(tools: Sequence[Message], form: type[ChatFormat]) -> str:
