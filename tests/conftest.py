@@ -30,6 +30,7 @@ SLOW = (
         "remote/test_rpc.py",
     ),
     *(
+        "server/test_cache_dir.py",
         "server/test_mcp.py",
         "server/test_openapi.py",
         "server/test_page",

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamaloom import Engine
+from llamaloom.engine.state.disk_cache import DiskCache
 from llamaloom.engine.state.format import State, header_of
-from llamaloom.engine.state.prompt_cache import DiskCache
 from llamaloom.errors import LlamaloomError
 
 from ._models import tiny_models

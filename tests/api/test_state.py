@@ -215,8 +215,8 @@ def test_a_cache_keeps_to_its_size_by_dropping_the_least_recent(tiny_file, make_
 
 @pytest.mark.parametrize("kept", [20, -9])
 def test_a_damaged_file_in_a_cache_costs_only_time_and_others_files_stay(tiny_file, tmp_path, kept):
-    with Engine(tiny_file, cache=DiskCache(tmp_path)) as engine:
-        cached(engine, TOKENS)
+    with Engine(tiny_file) as engine:
+        DiskCache(tmp_path)[TOKENS] = engine.save_state(TOKENS)
     [path] = tmp_path.iterdir()
     (tmp_path / "mine.state").write_bytes(path.read_bytes())
     path.write_bytes(path.read_bytes()[:kept])

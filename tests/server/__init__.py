@@ -59,7 +59,7 @@ def eventually(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def serving(*flags, env=None, ready=True, command=COMMAND, **client):
+def serving(*flags, env=None, ready=True, command=COMMAND, status=0, **client):
     process = subprocess.Popen(
         [*command, "serve", "--port", "0", *map(str, flags)],
         stderr=subprocess.PIPE,
@@ -88,4 +88,4 @@ def serving(*flags, env=None, ready=True, command=COMMAND, **client):
             process.kill()
             server.reader.join(5)
     assert "Traceback" not in server.log and "a bug" not in server.log, server.log
-    assert process.returncode == 0, server.log
+    assert process.returncode == status, server.log

@@ -7,8 +7,8 @@ from ..engine.results import Timings as Timings
 from ..engine.results import TokenLogprob as TokenLogprob
 from ..engine.results import ToolCall as ToolCall
 from ..engine.results import Usage as Usage
+from ..engine.state.disk_cache import DiskCache as DiskCache
 from ..engine.state.format import State as State
-from ..engine.state.prompt_cache import DiskCache as DiskCache
 from ..engine.state.prompt_cache import RAMCache as RAMCache
 from .engine import Engine as Engine
 from .openai.shapes import CreateChatCompletionResponse as CreateChatCompletionResponse

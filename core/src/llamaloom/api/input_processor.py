@@ -13,6 +13,7 @@ from ..engine.requests import pooling_request
 from ..engine.requests.embedding_inputs import Truncation
 from ..engine.requests.generation import GenerationRequest, Prompt, generations
 from ..engine.requests.pooling_request import Pooling, PoolingRequest
+from ..engine.state.disk_cache import DiskCache
 from ..engine.state.prompt_cache import PromptCache
 from ..errors import InputError, UnsupportedError
 from .media import Media
@@ -64,6 +65,8 @@ class InputProcessor:
         stream: bool = False,
         cache: PromptCache | None = None,
     ) -> list[GenerationRequest]:
+        if isinstance(cache, DiskCache) and self.model.cache_folder:
+            raise InputError("The model has a cache_dir, and takes no DiskCache too. Give one.")
         if cache is not None:  # The weights are hashed here, and not on the engine's thread.
             self.model.identity(self.model.scales(params.sampling.options.lora))
         sampling = replace(params.sampling, stream=stream, cache=cache)

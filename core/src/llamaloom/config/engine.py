@@ -1,4 +1,4 @@
-"""The options of an engine: loading, speculative decoding and the vision encoder."""
+"""An engine's options: loading, speculative decoding, the vision encoder and the disk cache."""
 
 import os
 from collections.abc import Callable
@@ -120,11 +120,45 @@ class VisionOptions(Options):
         return bool(self.mmproj is not None or self.image_min_tokens or self.image_max_tokens)
 
 
-class EngineOptions(VisionOptions, DraftOptions, LoadOptions):
+class DiskCacheOptions(Options):
+    """The options of the prefix cache's tier on disk."""
+
+    cache_dir: str | None = option(
+        None,
+        "--cache-dir",
+        "keep prompts' KV cache in this folder too, so that it outlasts the process",
+        metavar="FOLDER",
+        min_length=1,
+    )
+    cache_disk: int = option(
+        16384, "--cache-disk", "MiB that the files in --cache-dir may take", gt=0
+    )
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _anchor(cls, path: str | None) -> str | None:
+        """A replica or a worker has another working directory."""
+        if path and "\0" in path:
+            raise ValueError("a path cannot have a NUL character")
+        return path and os.path.abspath(os.path.expanduser(path))
+
+    @model_validator(mode="after")
+    def _need_a_folder(self) -> "DiskCacheOptions":
+        if "cache_disk" in self.model_fields_set and self.cache_dir is None:
+            raise ValueError("cache_disk has no effect without cache_dir")
+        return self
+
+
+class EngineOptions(DiskCacheOptions, VisionOptions, DraftOptions, LoadOptions):
     """All the options that an engine is loaded with."""
 
     @field_validator(
-        "draft_model", "lookup_cache_static", "mmproj", "optional_mmproj", mode="before"
+        "draft_model",
+        "lookup_cache_static",
+        "mmproj",
+        "optional_mmproj",
+        "cache_dir",
+        mode="before",
     )
     @classmethod
     def _read_paths(cls, value: Any) -> Any:

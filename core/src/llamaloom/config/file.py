@@ -25,7 +25,7 @@ _MODEL_KEYS = ["source", "sampling", *(name for one in MODEL_OPTIONS for name in
 _PATHS = {
     *("chat_template_file", "api_key_file", "ssl_cert_file", "ssl_key_file"),
     *("slot_save_path", "mcp_config", "media_path", "mmproj", "lookup_cache_static", "path"),
-    "optional_mmproj",
+    *("optional_mmproj", "cache_dir"),
 }
 
 

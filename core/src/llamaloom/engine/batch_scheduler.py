@@ -172,6 +172,7 @@ class BatchScheduler:
     def update(self, running: RunningSequence) -> None:
         """After a request has taken its outputs, finish it, requeue it or let it run on."""
         request, running.last_step = running.request, self._budget.steps
+        self.kv_cache_manager.persist(running)
         if request.rewritten:
             self.requeue(running)
             request.rewritten, request.isolated_until = False, 0
@@ -194,6 +195,7 @@ class BatchScheduler:
         request = running.request
         try:
             if not error:
+                self.kv_cache_manager.persist_end(running)
                 if not running.left:
                     self.kv_cache_manager.offer_snapshot(running)
                 request.finish()

@@ -1,14 +1,16 @@
 """Allocates and frees requests' KV cache pages, and reuses or evicts cached prefixes."""
 
-from collections.abc import Hashable, Iterable, Mapping, Set
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import count
 
+from ..errors import StateError
 from ..memory import BLANK_STATE, PAGE_SIZE, Prefix, PrefixCache, pages_for
-from ..runtime.kv_cache import KVSnapshot
 from ..runtime.runner import ModelRunner
 from .multimodal.image_spans import ImageSpan
 from .requests.base import Request
+from .state.disk_sequence import DiskScope, DiskSequence
 
 _LATEST_STATES = 3  # What one request leaves: after its messages, its prompt and its output.
 _sequence_ids = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
@@ -25,6 +27,7 @@ class RunningSequence:
     state_save_positions: set[int] = field(default_factory=set)
     """Lengths at which a recurrent state is worth keeping. No chunk runs past one."""
     last_step: int = -1
+    disk: DiskSequence | None = None
 
     @property
     def left(self) -> int:
@@ -76,13 +79,16 @@ class KVCacheManager:
         return len(held) + more < self._table.allocator.capacity
 
     def attach(self, new: RunningSequence, prefix: Prefix, matched: int) -> None:
-        """Start a sequence from a cached prefix, or from a longer saved snapshot."""
+        """Start a sequence from a cached prefix, or from a longer one on disk or in a snapshot."""
         request, table = new.request, self._table
         table.adopt(new.sequence, prefix)
         new.length = prefix.length
         restorable = self._reuse and not request.isolated_until
-        if restorable and (saved := request.load_snapshot(prefix.length)):
-            self._restore(new, *saved)
+        if self._reuse and request.disk_scope:
+            matched = max(matched, self._attach_disk(new, request.disk_scope))
+        if restorable and (saved := request.load_snapshot(new.length)):
+            snapshot, length = saved
+            self._restore(new, length, 0, lambda to: self._runner.kv_cache.write(to, snapshot))
         if table.checkpointed:
             # The same prompt may come again, and others may part from it where this one did.
             shared = matched if matched >= new.length + PAGE_SIZE else 0
@@ -134,6 +140,21 @@ class KVCacheManager:
         """Let the request save its KV cache, for a state or a prompt cache."""
         running.request.save_snapshot(lambda: self._runner.kv_cache.read(self._computed(running)))
 
+    def persist(self, running: RunningSequence) -> None:
+        """After a step, copy what a sequence has computed for its disk cache, if it has one."""
+        request, length = running.request, running.length
+        if running.disk and not request.rewritten:
+            checkpoint = length in running.state_save_positions
+            running.disk.save(
+                functools.partial(self._computed, running), length, checkpoint=checkpoint
+            )
+
+    def persist_end(self, running: RunningSequence) -> None:
+        """The same for a sequence that has ended or was cancelled."""
+        if running.disk and not running.request.rewritten:
+            exact = self._table.length(running.sequence) == running.length
+            running.disk.save_all(self._computed(running), state=exact)
+
     def free_pages(self, running: RunningSequence) -> None:
         """Free a sequence's KV pages. The prefix cache keeps them until it must evict them."""
         # After a step that was never delivered, the state has seen more tokens than `length`.
@@ -180,23 +201,54 @@ class KVCacheManager:
         # Evicting a page that is in use frees none, but may save a copy or make its parent a leaf.
         return cache.evict_until(lambda: table.needed(counts) <= table.num_free_pages, shared=True)
 
-    def _restore(self, new: RunningSequence, snapshot: KVSnapshot, length: int) -> None:
-        table = self._table
-        table.truncate(new.sequence, 0)
+    def _attach_disk(self, new: RunningSequence, scope: DiskScope) -> int:
+        """Lengthen a new sequence from its disk cache. Return how many tokens have pages there."""
+        request, windows = new.request, self._table.windows
+        disk = DiskSequence(scope, self._runner, request.tokens, short_rope=request.short_rope)
+        if request.isolated_until:  # A NaN in its pages may have reached the disk.
+            disk.discard()
+            return 0
+        reusable = request.output_positions.start
+        while True:
+            found = disk.find(reusable)
+            # A few tokens run sooner than a segment is read.
+            few = found.length < new.length + PAGE_SIZE and (new.length or found.length < reusable)
+            if few or not found.length:
+                break
+            kept = new.length // PAGE_SIZE
+            if windows:
+                kept = min(kept, windows.first_page(found.length))
+            try:
+                self._restore(new, found.length, kept, functools.partial(disk.load, found, kept))
+                break
+            except StateError:  # That segment is gone now, and those before it may still serve.
+                prefix, _ = self.find_prefix(request)
+                self._table.adopt(new.sequence, prefix)
+                new.length = prefix.length
+        disk.start(self._computed(new))
+        new.disk = disk
+        return found.matched
+
+    def _restore(
+        self, new: RunningSequence, length: int, kept: int, write: Callable[[Prefix], None]
+    ) -> None:
+        """Lengthen a new sequence, whose first `kept` pages stay, with what `write` fills in."""
+        table, more = self._table, {new.sequence: length - kept * PAGE_SIZE}
+        table.release_pages_after(new.sequence, kept * PAGE_SIZE)
         new.length = 0
-        if not self.make_room({new.sequence: length}):
-            return
-        table.extend({new.sequence: length})
-        if table.recurrent:
-            table.set_state(new.sequence, table.states.take())
         try:
+            if not self.make_room(more):
+                return
+            table.extend(more)
+            if table.recurrent:
+                table.set_state(new.sequence, table.states.take())
             if table.windows:
                 table.windows.allocate({new.sequence: length}, (), blank=True)
-            self._runner.kv_cache.write(table.prefix(new.sequence), snapshot)
-        except BaseException:
-            table.truncate(new.sequence, 0)
-            raise
-        new.length = length
+            write(table.prefix(new.sequence))
+            new.length = length
+        finally:
+            if not new.length:
+                table.truncate(new.sequence, 0)
         self.cache_prefix(new, state=True)
 
     def _computed(self, running: RunningSequence) -> Prefix:

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,10 @@ from ..errors import (
     ContextOverflowError,
     InputError,
     LlamaloomError,
+    StateError,
     UnsupportedError,
     did_you_mean,
+    warn,
 )
 from ..hub.projectors import warn_of_unusable_encoder
 from ..modelfile import ModelFile
@@ -32,6 +35,8 @@ from .planning import plan_model
 from .requests.base import Request, RequestGroup
 from .speculative.loader import make_speculator
 from .speculative.speculator import Speculator
+from .state.disk_sequence import DiskScope, arithmetic_of
+from .state.folder import CacheFolder
 from .state.format import StateIdentity, identify
 
 if TYPE_CHECKING:
@@ -91,9 +96,13 @@ class LoadedModel:
         self._options, self._attaching = options, threading.Lock()
         self.vision_encoder: VisionEncoder | None = None
         self._loop: EngineLoop | None = None
+        self.cache_folder: CacheFolder | None = None
+        self._used_folders: weakref.WeakSet[CacheFolder] = weakref.WeakSet()
         if self._runner:
             try:
                 speculator = self._load_companions()
+                if isinstance(options, EngineOptions) and options.cache_dir:
+                    self._open_cache_folder(options.cache_dir, options.cache_disk << 20)
             except BaseException:
                 self._runner.close()
                 raise
@@ -163,6 +172,10 @@ class LoadedModel:
             request.scales = request.scales or self.runner.scales
             request.short_rope_limit = self.runner.plan.model.short_rope_limit
             request.choose_rope()
+            if (folder := request.cache_folder or self.cache_folder) and request.uses_prefix_cache:
+                self._used_folders.add(folder)
+                identity, salt = self.identity(request.scales), str(request.cache_salt or "")
+                request.disk_scope = DiskScope(folder, identity, self._arithmetic, salt)
         return self.loop.submit(requests)
 
     def run(self, requests: Sequence[Request]) -> None:
@@ -231,11 +244,32 @@ class LoadedModel:
     def close(self) -> None:
         if self._loop is not None:
             self._loop.close()
+        for folder in list(self._used_folders):
+            folder.writer.flush()
         self._closed = True
         self.tokenizer.release()
         if self._weights and self._runner:
             for digest in self._weights, *(one.weights for one in self._runner.definition.adapters):
                 digest.close()
+
+    @functools.cached_property
+    def _arithmetic(self) -> str:
+        return arithmetic_of(self.runner.plan)
+
+    def _open_cache_folder(self, path: str, capacity_bytes: int) -> None:
+        """Do all that is slow now, so that no request waits for it."""
+        runner = self.runner
+        if not runner.plan.model.decoder_only:
+            warn(f"cache_dir has no effect on {self.file.path.name}, which reuses no prefix.")
+            return
+        self.cache_folder = CacheFolder(path, capacity_bytes)
+        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+            raise StateError(
+                f"{path} cannot hold a cache: it is not writable. Name another folder."
+            )
+        self.cache_folder.refresh()
+        if encoder := self.identity((1.0,) * len(runner.scales)).encoder:
+            encoder()
 
     def _load_companions(self) -> Speculator | None:
         if not isinstance(options := self._options, EngineOptions):

@@ -22,7 +22,7 @@ from ..compat.callbacks import (
     StoppingCriteriaList,
 )
 from ..compat.texts import TextModel
-from ..config.engine import EngineOptions
+from ..config.engine import DiskCacheOptions, EngineOptions
 from ..engine.requests.base import Floats
 from ..engine.requests.embedding_inputs import Truncation
 from ..engine.requests.pooling_request import POOLINGS, PoolingRequest
@@ -87,7 +87,8 @@ class Llama(TextModel):
 
     def __init__(self, model_path: str | os.PathLike[str], **kwargs: Any) -> None:
         """Load a model with the arguments of `llamaloom.Llama`, and warn of unknown ones."""
-        known = {*_DEFAULTS, *EngineOptions.model_fields}
+        # Programs pass it a cache_dir that is meant for downloads, and not to store their prompts.
+        known = {*_DEFAULTS, *EngineOptions.model_fields} - DiskCacheOptions.model_fields.keys()
         given = {name: value for name, value in kwargs.items() if value is not None}
         for name in given.keys() - known - _STALE:
             warn(f"Llama has no argument {name}, so it has no effect.{did_you_mean(name, known)}")

@@ -1,6 +1,7 @@
 """The prompt caches."""
 
-from ..engine.state.prompt_cache import DiskCache, PromptCache, RAMCache
+from ..engine.state.disk_cache import DiskCache
+from ..engine.state.prompt_cache import PromptCache, RAMCache
 
 __all__ = ["BaseLlamaCache", "LlamaCache", "LlamaDiskCache", "LlamaRAMCache"]
 

@@ -29,6 +29,7 @@ from .attention.base import BLOCK, BLOCK_PAGES, Bytes, Stored, hadamard, stored,
 from .planning.plan import KVCachePlan
 
 _SCRUBBED_PAGES = 256  # At a time.
+_OTHER_LAYERS = "The state does not have this model's layers. Make it again."
 _SwappedPage = dict[nn.Attention, list[Bytes]]  # Each sliding window layer's views of one page.
 _SwappedState = list[Bytes]  # Each recurrent layer's row.
 
@@ -147,17 +148,23 @@ class KVCache:
             for view in views if self._plan.attentions[layer].windowed == windowed else ():
                 view[place] = view[origin]
 
+    @property
+    def windowed_parts(self) -> tuple[bool, ...]:
+        """Whether each attention part of a snapshot is in the sliding window pool."""
+        attentions = self._plan.attentions.items()
+        return tuple(own.windowed for layer, own in attentions for _ in own.stored(layer))
+
     def read(self, prefix: Prefix) -> KVSnapshot:
         self._synchronize()
         plan, parts = self._plan, []
         if prefix.length:
             if self._windows:
                 self._windows.fetch(prefix.pages[self._windows.first_page(prefix.length) :])
-            for layer, attention in plan.attentions.items():
-                with self._pages(layer, prefix, writes=False) as (views, where):
-                    both = attention.to_rows(layer, [view[where] for view in views])
-                parts += [rows[: self._rows(layer, prefix.length)].reshape(-1) for rows in both]
-            parts += self._read_state(prefix.state)
+            for layer in plan.attentions:
+                pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
+                rows = self._read_rows(layer, pages, self._rows(layer, prefix.length))
+                parts += [part.reshape(-1) for part in rows]
+            parts += self.read_state(prefix.state)
         self._synchronize()
         types = plan.attention.key_type, plan.attention.value_type
         return KVSnapshot(prefix.length, self._needs_whole_length(prefix.length), *types, parts)
@@ -166,7 +173,7 @@ class KVCache:
         """Restore the start of a snapshot into pages that nothing else holds."""
         found = [part.size for part in snapshot.parts], snapshot.recurrent
         if found != (list(self._sizes(snapshot)), self._needs_whole_length(snapshot.length)):
-            raise StateError("The state does not have this model's layers. Make it again.")
+            raise StateError(_OTHER_LAYERS)
         self._synchronize()
         parts = iter(snapshot.parts)
 
@@ -175,14 +182,48 @@ class KVCache:
             given = [next(parts).reshape(count, -1)[: prefix.length] for _ in held]
             # A latent layer has no use for the values that a snapshot may have.
             rows = list(map(_converted, given, held, attention.stored(layer)))
-            with self._pages(layer, prefix, writes=True) as (views, where):
-                for view, new in zip(views, attention.from_rows(layer, rows), strict=True):
-                    view[where] = new.reshape(-1, *view.shape[2:])
-        rows_of_state = [prefix.state]
+            pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
+            self._write_rows(layer, pages, rows)
+        self.write_state(prefix.state, list(parts))
+
+    def read_pages(self, pages: Sequence[int], tokens: int, *, windowed: bool) -> list[Bytes]:
+        """Copy the first tokens of some pages, in the layers of one pool: a row for each token."""
+        self._synchronize()
+        layers = self._layers(windowed=windowed)
+        parts = [part for layer in layers for part in self._read_rows(layer, pages, tokens)]
+        self._synchronize()
+        return parts
+
+    def write_pages(self, pages: Sequence[int], parts: Sequence[Bytes], *, windowed: bool) -> None:
+        """The reverse of `read_pages`, into pages that nothing else holds."""
+        held = {
+            one: self._plan.attentions[one].stored(one) for one in self._layers(windowed=windowed)
+        }
+        widths = [s.type.nbytes((one.kv_heads, s.size)) for one, own in held.items() for s in own]
+        if [part.shape[1] for part in parts] != widths:
+            raise StateError(_OTHER_LAYERS)
+        self._synchronize()
+        remaining = iter(parts)
+        for layer, own in held.items():
+            self._write_rows(layer, pages, [next(remaining) for _ in own])
+        self._synchronize()
+
+    def read_state(self, state: int) -> list[Bytes]:
+        """Copy a recurrent state: a row of each recurrent layer."""
+        if not (pool := self._state_pool):
+            return self._download_states([state])[0]
+        copy: _SwappedState | None = pool.swapped.get(state)
+        return copy or self._download_states(pool.physical([state]))[0]
+
+    def write_state(self, state: int, parts: list[Bytes]) -> None:
+        """The reverse of `read_state`, into a new state."""
+        if [part.size for part in parts] != self._state_sizes():
+            raise StateError(_OTHER_LAYERS)
+        rows = [state]
         if self._state_pool:
-            self._state_pool.place([], rows_of_state)
-            rows_of_state = self._state_pool.physical(rows_of_state)
-        self._upload_states(rows_of_state, [list(parts)])
+            self._state_pool.place([], rows)
+            rows = self._state_pool.physical(rows)
+        self._upload_states(rows, [parts])
 
     def scrub(self, table: PageTable) -> tuple[set[int], set[int]]:
         """Zero the pages that hold NaN or infinity. Return them, and the states that hold any."""
@@ -233,11 +274,20 @@ class KVCache:
             finite &= np.isfinite(dequantize(rows, part.type)).reshape(len(finite), -1).all(axis=1)
         return finite
 
-    def _read_state(self, state: int) -> _SwappedState:
-        if not (pool := self._state_pool):
-            return self._download_states([state])[0]
-        copy: _SwappedState | None = pool.swapped.get(state)
-        return copy or self._download_states(pool.physical([state]))[0]
+    def _layers(self, *, windowed: bool) -> list[nn.Attention]:
+        return [layer for layer, own in self._plan.attentions.items() if own.windowed == windowed]
+
+    def _read_rows(self, layer: nn.Attention, pages: Sequence[int], count: int) -> list[Bytes]:
+        with self._pages(layer, pages, writes=False) as (views, where):
+            both = self._plan.attentions[layer].to_rows(layer, [view[where] for view in views])
+        return [np.ascontiguousarray(rows[:count]) for rows in both]
+
+    def _write_rows(self, layer: nn.Attention, pages: Sequence[int], parts: list[Bytes]) -> None:
+        padded = [np.pad(rows, ((0, -len(rows) % PAGE_SIZE), (0, 0))) for rows in parts]
+        laid_out = self._plan.attentions[layer].from_rows(layer, padded)
+        with self._pages(layer, pages, writes=True) as (views, where):
+            for view, new in zip(views, laid_out, strict=True):
+                view[where] = new.reshape(-1, *view.shape[2:])
 
     def _download_states(self, rows: Sequence[int]) -> list[_SwappedState]:
         self._synchronize()
@@ -256,7 +306,7 @@ class KVCache:
     def _download_windows(self, physical: Sequence[int]) -> list[_SwappedPage]:
         self._synchronize()
         copies: list[_SwappedPage] = [{} for _ in physical]
-        for layer in (one for one, own in self._plan.attentions.items() if own.windowed):
+        for layer in self._layers(windowed=True):
             with self._physical_pages(layer, physical, writes=False) as (views, where):
                 for copy, *place in zip(copies, *where, strict=True):
                     copy[layer] = [view[tuple(place)].copy() for view in views]
@@ -273,9 +323,8 @@ class KVCache:
         self._synchronize()
 
     def _pages(
-        self, layer: nn.Attention, prefix: Prefix, *, writes: bool
+        self, layer: nn.Attention, pages: Sequence[int], *, writes: bool
     ) -> AbstractContextManager[tuple[list[Bytes], tuple[Any, Any]]]:
-        pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
         windows = self._windows if self._plan.attentions[layer].windowed else None
         return self._physical_pages(
             layer, (windows or self._page_map).physical(pages), writes=writes
@@ -332,15 +381,18 @@ class KVCache:
             for kind, size, *_ in snapshot.stored(layer):
                 whole = self._rows(layer, snapshot.length) * kind.nbytes((layer.kv_heads, size))
                 yield -1 if size % kind.block else whole  # No such snapshot exists.
-        yield from (self._tensors[layer][0].piece_bytes for layer in self._recurrent)
+        yield from self._state_sizes()
+
+    def _state_sizes(self) -> list[int]:
+        return [self._tensors[layer][0].piece_bytes for layer in self._recurrent]
 
 
 def _converted(rows: Bytes, held: Stored, wanted: Stored) -> Bytes:
-    """A snapshot's rows as the KV cache stores them, padded to whole pages."""
+    """A snapshot's rows as the KV cache stores them."""
     runs = [part.run if part.type.block > 1 else 0 for part in (held, wanted)]
     if held.type is not wanted.type or runs[0] != runs[1]:
         values = dequantize(rows, held.type) * np.float32(held.scale / wanted.scale)
         for run in filter(None, runs) if runs[0] != runs[1] else ():  # Undo one, apply the other.
             values = values.reshape(-1, run) @ hadamard(run)
         rows = quantize(values.reshape(len(rows), -1), wanted.type)
-    return np.pad(rows, ((0, -len(rows) % PAGE_SIZE), (0, 0)))
+    return rows

@@ -13,6 +13,8 @@ from ...errors import ComputeError, InputError
 from ...runtime.kv_cache import KVSnapshot
 from ..decoding.batch_sampler import Choice, Forecast
 from ..multimodal.image_spans import ImageSpan
+from ..state.disk_sequence import DiskScope
+from ..state.folder import CacheFolder
 
 Floats = NDArray[np.float32]
 _END = object()
@@ -44,6 +46,10 @@ class Request:
     """The prompt's images, in order. Their tokens are in no vocabulary."""
     uses_prefix_cache = True
     """Whether it may start from the prefix cache."""
+    cache_folder: CacheFolder | None = None
+    """The disk cache that it brings along, if the model has none."""
+    disk_scope: DiskScope | None = None
+    """Its part of the disk cache, which submitting sets."""
     num_encoder_tokens = 0
     """For an encoder-decoder: how many of the first tokens are the encoder's."""
     branch_point = 0

@@ -22,6 +22,7 @@ from ..model import LoadedModel
 from ..multimodal.image_spans import ImageSpan
 from ..results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from ..scheduling.time_slice import LONG_SLICE, Resumable, TimeSlice
+from ..state.disk_cache import DiskCache
 from ..state.prompt_cache import PromptCache, load_from, store_in
 from .base import Floats, Request
 
@@ -145,6 +146,8 @@ class GenerationRequest(Request):
         self.image_spans, self.scales = prompt.image_spans, model.scales(options.lora)
         for span in prompt.image_spans:
             self.tokens[span.start : span.end] = span.tokens
+        if isinstance(params.cache, DiskCache):
+            self.cache_folder = params.cache.folder
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.
         form = prompt.reply
         sampling = SamplerContext(
@@ -203,7 +206,7 @@ class GenerationRequest(Request):
         return load_from(cache, identity, tokens, known, short_rope=self.short_rope)
 
     def save_snapshot(self, read: Callable[[], KVSnapshot]) -> None:
-        if (cache := self._params.cache) is not None:
+        if (cache := self._params.cache) is not None and not self.cache_folder:
             store_in(cache, self._model.identity(self.scales), self.tokens, read())
 
     def start(self, reused: int) -> None:

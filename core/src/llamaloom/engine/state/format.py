@@ -28,12 +28,11 @@ from ..multimodal.image_spans import has_image_tokens
 
 VERSION = 2
 """Version 1 has the values of latent layers too."""
-PARTIAL_SUFFIX = ".partial"
 _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
 _CHECKSUM_BYTES = 32
 _MAX_HEADER_BYTES = 256 << 20
-_TypeName = Literal[
+TypeName = Literal[
     "F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1"
 ]
 
@@ -55,8 +54,8 @@ class Header(BaseModel):
     length: NonNegativeInt
     """How many of the tokens the KV snapshot covers."""
     recurrent: bool
-    key_type: _TypeName
-    value_type: _TypeName
+    key_type: TypeName
+    value_type: TypeName
     sizes: list[NonNegativeInt] = Field(max_length=1 << 16, fail_fast=True)
     seed: NonNegativeInt | None = None
     short_rope: bool = False
@@ -110,21 +109,16 @@ class State:
     def save(self, path: str | os.PathLike[str]) -> None:
         """The file gets its name only when it is whole, and replaces nothing but a state."""
         path = Path(os.path.realpath(path))
-        partial = path.with_name(f".llamaloom-{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
-        try:
-            with _blaming(path, "written"):
-                replaces = _holds_state(path)
-                # It spells out the prompt, so it is for its owner alone.
-                with open(partial, "xb", opener=lambda p, f: os.open(p, f, 0o600)) as file:
-                    file.write(self.llama_state)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if replaces:
-                    copy_permissions(path, partial)
-                partial.replace(path)
-        finally:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+        with _blaming(path, "written"):
+            empty = not path.exists() or (path.is_file() and not path.stat().st_size)
+            if not (empty or holds_state(path)):
+                raise StateError(
+                    f"{path} is not a llamaloom state, and is not written over. Name another file."
+                )
+            with replacing(path, keep_permissions=not empty) as file:
+                file.write(self.llama_state)
+                file.flush()
+                os.fsync(file.fileno())
 
     @property
     def input_ids(self) -> NDArray[np.intc]:
@@ -228,17 +222,29 @@ def identify(file: ModelFile, planned: PlannedModel, options: LoadOptions) -> st
     return digest.hexdigest()
 
 
-def _holds_state(path: Path) -> bool:
-    """False for a file that is missing or empty. Any other that is no state is an error."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
+def holds_state(path: Path) -> bool:
+    if not path.is_file():
         return False
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(_MAGIC)) == _MAGIC:
-                return True
-    raise StateError(
-        f"{path} is not a llamaloom state, and is not written over. Name another file."
-    )
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, keep_permissions: bool = False) -> Iterator[BinaryIO]:
+    """A new file that gets its name only when it is whole.
+
+    It spells out a prompt, so it is for its owner alone.
+    """
+    partial = path.with_name(f".llamaloom-{secrets.token_hex(8)}.partial")
+    try:
+        with open(partial, "xb", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+            yield file
+        if keep_permissions:
+            copy_permissions(path, partial)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _header_size(start: bytes, source: str) -> int:

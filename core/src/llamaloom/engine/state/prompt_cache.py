@@ -3,41 +3,25 @@
 import abc
 import contextlib
 import hashlib
-import math
-import os
-import re
 import threading
-import time
-import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from ...errors import InputError, LlamaloomWarning, StateError
+from ...errors import InputError, StateError
 from ...memory import PAGE_SIZE, common_length
 from ...runtime.kv_cache import KVSnapshot
-from .format import (
-    PARTIAL_SUFFIX,
-    Header,
-    NewerFormatError,
-    State,
-    StateIdentity,
-    header_of,
-    pack_state,
-    read_header,
-    unpack_state,
-)
+from .folder import warn_of
+from .format import State, StateIdentity, header_of, pack_state, unpack_state
 from .index import PromptCacheIndex
 
-_DEFAULT_CAPACITY = 2 << 30
-_FILE_NAME = re.compile(r"[0-9a-f]{32}\.state")
-_ABANDONED_SECONDS = 3600
-_RESCAN_SECONDS = 5
+DEFAULT_CAPACITY = 2 << 30
 
 
 class PromptCache(abc.ABC):
     """A mapping from tokens to the state that starts most like them."""
 
-    def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
+    def __init__(self, capacity_bytes: int = DEFAULT_CAPACITY) -> None:
         if not isinstance(capacity_bytes, int | float) or not capacity_bytes >= 0:
             raise InputError(f"capacity_bytes is {capacity_bytes!r:.40}. Give a number of bytes.")
         self.capacity_bytes = capacity_bytes
@@ -67,18 +51,8 @@ class PromptCache(abc.ABC):
         """Remove a state that turned out to be damaged."""
 
 
-class _LRUCache(PromptCache):
-    """A prompt cache with LRU eviction, which several models and threads may share."""
-
-    def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
-        super().__init__(capacity_bytes)
-        self._lock = threading.RLock()
-        self._index = PromptCacheIndex()
-
-    @property
-    def cache_size(self) -> int:
-        with self._current() as index:
-            return index.size
+class IndexedCache(PromptCache):
+    """A prompt cache with an index of whole states, which several models and threads may share."""
 
     def __contains__(self, key: Sequence[int]) -> bool:
         with self._current() as index:
@@ -101,10 +75,7 @@ class _LRUCache(PromptCache):
                 covered = new.usable(old.tokens[: old.length]) == old.length
                 if covered and old.tokens == new.tokens[: len(old.tokens)]:
                     self._remove(name)
-            while index.size + size > self.capacity_bytes:
-                self._remove(next(iter(index.entries)))
-            self._write(name := _name(value), value)
-            index.add(name, new, size)
+            self._write(_name(value), value)
 
     def _best(
         self, model: StateIdentity, tokens: Sequence[int], cached: int, short_rope: bool
@@ -122,110 +93,53 @@ class _LRUCache(PromptCache):
         name = max(lengths, key=lengths.__getitem__, default=None)
         if name is None or lengths[name] <= cached:
             raise KeyError("No state starts with these tokens.")
-        self._index.entries.move_to_end(name)
         return self._read(name)
 
-    def _remove(self, name: str) -> None:
-        self._delete(name)
-        self._index.remove(name)
+    @abc.abstractmethod
+    def _current(self) -> AbstractContextManager[PromptCacheIndex]:
+        """The index, locked and up to date."""
+
+    @abc.abstractmethod
+    def _read(self, name: str) -> State: ...
+
+    @abc.abstractmethod
+    def _write(self, name: str, state: State) -> None:
+        """Add a state, and evict the least recently used for it."""
+
+    @abc.abstractmethod
+    def _remove(self, name: str) -> None: ...
+
+
+class RAMCache(IndexedCache):
+    """A prompt cache in the process's memory."""
+
+    def __init__(self, capacity_bytes: int = DEFAULT_CAPACITY) -> None:
+        super().__init__(capacity_bytes)
+        self._lock, self._index = threading.RLock(), PromptCacheIndex()
+        self._states: dict[str, State] = {}
+
+    @property
+    def cache_size(self) -> int:
+        return self._index.size
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[PromptCacheIndex]:
         with self._lock:
             yield self._index
 
-    @abc.abstractmethod
-    def _read(self, name: str) -> State: ...
-
-    @abc.abstractmethod
-    def _write(self, name: str, state: State) -> None: ...
-
-    @abc.abstractmethod
-    def _delete(self, name: str) -> None: ...
-
-
-class RAMCache(_LRUCache):
-    """A prompt cache in the process's memory."""
-
-    def __init__(self, capacity_bytes: int = _DEFAULT_CAPACITY) -> None:
-        super().__init__(capacity_bytes)
-        self._states: dict[str, State] = {}
-
     def _read(self, name: str) -> State:
+        self._index.entries.move_to_end(name)
         return self._states[name]
 
     def _write(self, name: str, state: State) -> None:
+        while self._index.size + state.llama_state_size > self.capacity_bytes:
+            self._remove(next(iter(self._index.entries)))
         self._states[name] = state
+        self._index.add(name, header_of(state), state.llama_state_size)
 
-    def _delete(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         del self._states[name]
-
-
-class DiskCache(_LRUCache):
-    """A prompt cache in a folder, which processes may share. Other files there are left alone."""
-
-    def __init__(
-        self,
-        cache_dir: str | os.PathLike[str] = ".cache/llama_cache",
-        capacity_bytes: int = _DEFAULT_CAPACITY,
-    ) -> None:
-        super().__init__(capacity_bytes)
-        self._folder = Path(cache_dir).absolute()
-        self._scanned, self._changed = -math.inf, 0
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StateError(f"{cache_dir} cannot hold a cache: {error.strerror}.") from error
-        for partial in self._folder.glob(f".llamaloom-*{PARTIAL_SUFFIX}"):
-            with contextlib.suppress(OSError):
-                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                    partial.unlink()
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[PromptCacheIndex]:
-        """Rescan when the folder's mtime changes, and periodically, since an mtime is coarse."""
-        with self._lock:
-            stale = time.monotonic() - self._scanned > _RESCAN_SECONDS
-            if stale or self._changed != self._folder_mtime():
-                self._scan()
-            try:
-                yield self._index
-            finally:
-                self._changed = self._folder_mtime()
-
-    def _folder_mtime(self) -> int:
-        with contextlib.suppress(OSError):
-            return self._folder.stat().st_mtime_ns
-        return 0
-
-    def _scan(self) -> None:
-        found, known = [], self._index.entries
-        for path in self._folder.glob("*.state"):
-            # Another process may have just evicted it, or a later release written it.
-            with contextlib.suppress(OSError, NewerFormatError):
-                if _FILE_NAME.fullmatch(path.name):
-                    status = path.stat()
-                    if header := known[path.name][0] if path.name in known else _header(path):
-                        found.append((status.st_mtime_ns, path.name, header, status.st_size))
-        self._index, self._scanned = PromptCacheIndex(), time.monotonic()
-        for _, name, header, size in sorted(found):
-            self._index.add(name, header, size)
-
-    def _read(self, name: str) -> State:
-        with contextlib.suppress(OSError):
-            self._touch(name)
-        return State.load(self._folder / name)
-
-    def _write(self, name: str, state: State) -> None:
-        state.save(self._folder / name)
-        self._touch(name)
-
-    def _delete(self, name: str) -> None:
-        (self._folder / name).unlink(missing_ok=True)
-
-    def _touch(self, name: str) -> None:
-        """Mark a file as used. The file system's own clock is too coarse for LRU order."""
-        os.utime(self._folder / name, ns=(time.time_ns(),) * 2)
+        self._index.remove(name)
 
 
 def load_from(
@@ -243,7 +157,7 @@ def load_from(
     except KeyError:
         return None
     except (StateError, OSError) as error:
-        _warn(error)
+        warn_of(error)
         with contextlib.suppress(OSError):
             if isinstance(state, State):
                 cache._discard(state)
@@ -262,25 +176,8 @@ def store_in(
     try:
         cache[tuple(tokens)] = pack_state(model, tokens, snapshot)
     except (StateError, OSError) as error:
-        _warn(error)
-
-
-def _header(path: Path) -> Header | None:
-    """A state file's header. A damaged file is deleted, and gives None."""
-    try:
-        with path.open("rb") as file:
-            return read_header(file)
-    except NewerFormatError:
-        raise
-    except StateError as error:
-        _warn(error)
-        path.unlink()
-        return None
+        warn_of(error)
 
 
 def _name(state: State) -> str:
     return hashlib.sha256(state.llama_state[-32:]).hexdigest()[:32] + ".state"
-
-
-def _warn(error: Exception) -> None:
-    warnings.warn(f"The prompt cache was passed over. {error}", LlamaloomWarning, stacklevel=2)
