@@ -1,14 +1,39 @@
-"""The formats, as the families' own templates write them."""
+"""The formats that have a name. Any other is derived from the template.
+
+They hold what no template tells: other ways in which models write a call, and the calls of models
+whose templates write none.
+"""
 
 import hashlib
 import re
 
-from llamaloom.hookspecs import ChatFormat, Message, Notation, Tagged
+from llamaloom.hookspecs import ChatFormat, Keywords, Message, Notation, Tagged
+
+
+def _spaced(pattern: str) -> str:
+    return re.sub(r"\|>(?=\w)", "|> ", pattern)
+
+
+def _calls_in_content(before: str, call: str, after: str) -> str:
+    """A prelude that appends calls to their message's content. In `call`, `f` is the function."""
+    return (
+        "{% set joined = namespace(messages=[]) %}{% for m in messages %}{% if m.tool_calls %}"
+        "{% set text %}{{ m.content or '' }}"
+        + before
+        + "{% for f in m.tool_calls|map(attribute='function') %}"
+        + call
+        + "{{ '' if loop.last else ', ' }}{% endfor %}"
+        + after
+        + "{% endset %}{% set m = dict(m, content=text) %}{% endif %}"
+        "{% set joined.messages = joined.messages + [m] %}{% endfor %}"
+        "{% set messages = joined.messages %}"
+    )
 
 
 class Generic(ChatFormat):
-    """With no signs, it serves every template that is of no other format."""
+    """With no signs, it serves every template that writes no calls of its own."""
 
+    tentative = True
     calls = (
         '{ "name": "@name", "arguments": @arguments }',
         '```json\n{ "name": "@name", "arguments": @arguments }\n```',
@@ -19,6 +44,7 @@ class Hermes(ChatFormat):
     """Also Qwen 2.5 and 3, and Granite 4."""
 
     signs = ("<tool_call>", '"arguments"')
+    tentative = True
     calls = ('<tool_call>\n{ "name": "@name", "arguments": @arguments }\n</tool_call>',)
 
 
@@ -26,18 +52,21 @@ class QwenCoder(ChatFormat):
     """Also Qwen 3.5."""
 
     signs = ("<tool_call>", "<function=", "<parameter=")
+    tentative = True
     calls = ("<tool_call>\n<function=@name>\n@arguments\n</function>\n</tool_call>",)
     arguments = Tagged("<parameter=@key>", "</parameter>", padding="\n")
 
 
 class Glm(ChatFormat):
     signs = ("<tool_call>", "<arg_key>", "<arg_value>")
+    tentative = True
     calls = ("<tool_call>@name\n@arguments\n</tool_call>",)
     arguments = Tagged("<arg_key>@key</arg_key>\n<arg_value>", "</arg_value>")
 
 
 class Llama3(ChatFormat):
     signs = ("<|start_header_id|>ipython", '"parameters"')
+    tentative = True
     calls = tuple(
         f'{tag}{{ {kind}"name": "@name", "parameters": @arguments }}'
         for tag in ("", "<|python_tag|> ")
@@ -48,6 +77,7 @@ class Llama3(ChatFormat):
 
 class MistralNemo(ChatFormat):
     signs = ("[TOOL_CALLS]",)
+    tentative = True
     calls = (
         '{ "name": "@name", "arguments": @arguments, "id": "@id" }',
         '{ "name": "@name", "arguments": @arguments }',
@@ -79,6 +109,7 @@ class Mistral(ChatFormat):
 
 class DeepSeekV31(ChatFormat):
     signs = ("<｜tool▁calls▁begin｜>",)
+    tentative = True
     calls = ("<｜tool▁call▁begin｜>@name<｜tool▁sep｜>@arguments<｜tool▁call▁end｜>",)
     before, after = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 
@@ -87,6 +118,7 @@ class DeepSeekR1(ChatFormat):
     """Also V3."""
 
     signs = (*DeepSeekV31.signs, "```json")
+    tentative = True
     calls = (
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>@name\n```json\n@arguments\n```<｜tool▁call▁end｜>",
     )
@@ -129,10 +161,70 @@ class Harmony(ChatFormat):
         return message
 
 
+class LlmJp(Harmony):
+    """Its tokenizer puts a space after each control token, and it may make several calls."""
+
+    signs = (*Harmony.signs, "llm-jp-harmony")
+    calls = tuple(map(_spaced, Harmony.calls))
+    answers = tuple(map(_spaced, Harmony.answers))
+    between = answer_end = _spaced(Harmony.answer_end)
+    reasoning = (_spaced(Harmony.reasoning[0]), answer_end)
+    parallel = True
+
+
+class KimiK2(ChatFormat):
+    """Its published template writes a call's id alone, which therefore has to hold the name."""
+
+    signs = ("<|tool_call_argument_begin|>",)
+    tentative = True
+    call_id = "functions.@name:@index"
+    calls = (
+        f"<|tool_call_begin|> {call_id} <|tool_call_argument_begin|>@arguments<|tool_call_end|>",
+    )
+    before, after = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+
+
+class Lfm2(ChatFormat):
+    signs = ("List of tools: ",)
+    tentative = True
+    calls = ("@name(@arguments)",)
+    arguments = Keywords()
+    before, between, after = "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"
+    prelude = _calls_in_content(
+        before,
+        "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}="
+        "{{ value if value is boolean or value is none else value|tojson }}"
+        "{{ '' if loop.last else ', ' }}{% endfor %})",
+        after,
+    )
+
+
+class Granite3(ChatFormat):
+    signs = ("<|tool_call|> followed by a JSON list",)
+    tentative = True
+    calls = ('{ "name": "@name", "arguments": @arguments }',)
+    before, between, after = "<|tool_call|> [", ", ", "]"
+    prelude = _calls_in_content("<|tool_call|>[", "{{ f|tojson }}", after)
+
+
+class FireFunction(ChatFormat):
+    """Its template takes the tools and the date in variables of its own."""
+
+    signs = ("functools[",)
+    tentative = True
+    calls = Granite3.calls
+    before, between, after = "functools[", ", ", "]"
+    prelude = (
+        "{% set functions = functions or (tools or [])|tojson(indent=2) %}"
+        "{% set datetime = datetime or strftime_now('%b %d %Y') %}"
+    )
+
+
 class CommandR(ChatFormat):
     """Command R7B and Command A."""
 
     signs = ("<|START_ACTION|>", "<|START_RESPONSE|>")
+    tentative = True
     calls = ('{ "tool_call_id": "@id", "tool_name": "@name", "parameters": @arguments }',)
     before, between, after = "<|START_ACTION|> [", ", ", "] <|END_ACTION|>"
     reasoning = ("<|START_THINKING|>", "<|END_THINKING|>")

@@ -11,24 +11,27 @@ from ..hookspecs import ChatFormat
 _LETTER = r"[\w./:-]"
 NAME = _LETTER + "{1,128}"
 BLANK = r"[ \t\r\n]"
-_ATOM = re.compile(r"@name|@key|@id|\s+|.", re.DOTALL)
-_ANY = {"@name": NAME, "@key": r"[^<>]+", "@id": r"\w*"}
+_ATOM = re.compile(r"@name|@key|@id|@index|@type|\s+|.", re.DOTALL)
+_ANY = {"@name": NAME, "@key": r"[^<>]+", "@id": r"[\w-]*", "@index": r"\d+", "@type": r"\w+"}
 
 
 class Marker:
-    """A marker's regexes. Whitespace matches any or none, and group 1 is the name or key."""
+    """A marker's regexes. Whitespace matches any or none, and `@name` is the group "name"."""
 
     def __init__(self, pattern: str, names: Collection[str] = ()) -> None:
         self.pattern = pattern
         whole, begun = [], []
-        for part in _ATOM.findall(pattern.strip()):
+        parts = _ATOM.findall(pattern.strip())
+        for index, part in enumerate(parts):
             atom = f"{BLANK}*" if part.isspace() else _ANY.get(part) or re.escape(part)
             begun.append(atom)
             if part == "@name":
-                whole += [f"({'|'.join(map(re.escape, names))})", rf"(?!{_LETTER}|\Z)"]
+                atom = "|".join(map(re.escape, names))
+            group = f"?P<{part[1:]}>" if part in _ANY and part not in parts[:index] else "?:"
+            whole.append(f"({group}{atom})" if part in _ANY else atom)
+            if part == "@name" and not re.fullmatch(_LETTER, "".join(parts[index + 1 : index + 2])):
+                whole.append(rf"(?!{_LETTER}|\Z)")
                 begun.append(whole[-1])
-            else:
-                whole.append(f"({atom})" if part == "@key" else atom)
         self.whole = re.compile("".join(whole))
         self.begun = re.compile("".join(rf"(?:{atom}|\Z)" for atom in begun[:-1]) + r"\Z")
         """Matches what more text could complete, and at least the very end."""
@@ -73,7 +76,7 @@ class ReplySyntax:
 
     def patterns(self) -> Sequence[str]:
         form = self.format
-        patterns = [*(self.reasoning or ()), *form.answers, form.answer_end]
+        patterns = [*(self.reasoning or ()), *form.answers, form.answer_end, form.ending]
         if self.tools:
             patterns += [*form.calls, form.before, form.between, form.after]
             for value in vars(form.arguments).values() if form.arguments else ():

@@ -10,7 +10,7 @@ from .messages import as_json
 _T = TypeVar("_T")
 Waiting = Generator[None, None, _T]
 Event = tuple[str, str]
-"""More "content", "reasoning" or "arguments", or the name of a new "call"."""
+"""More "content", "reasoning" or "arguments", the name of a new "call", or before that its "id"."""
 Found = tuple[Marker, re.Match[str]] | None
 
 

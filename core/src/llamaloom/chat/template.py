@@ -1,8 +1,9 @@
 """A model's chat template, and the tokens of a chat."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 
@@ -11,10 +12,12 @@ from ..hookspecs import Tokenizer
 from ..templating.limits import metered
 from ..templating.sandbox import compile_template
 from .images import TILE, Layout, encode_around
+from .message_style import MessageStyle
 from .messages import as_json, plain
 from .special_token_escape import SpecialTokenEscape
 
 Messages = Sequence[Mapping[str, Any]]
+_Renderer = TypeVar("_Renderer", bound="TemplateRenderer")
 _CUT = "CONTINUEFROMHERE "  # It ends in a space, to tell whether the template trims.
 
 
@@ -25,6 +28,7 @@ class TemplateRenderer:
         """`origin` names the file that the template came from, for messages."""
         self.source, self.origin = source, origin
         self._usual: dict[str, Any] = {"tools": None, "documents": None}
+        self.style = MessageStyle()
         try:
             self._template = compile_template(source)
         except Exception as error:
@@ -32,6 +36,12 @@ class TemplateRenderer:
                 f"The chat template of {origin} does not compile: {_reason(error)}. "
                 "Use another template, or give the model a plain prompt."
             ) from error
+
+    def styled(self: _Renderer, style: MessageStyle) -> _Renderer:
+        """The same template, which gets its messages in this style."""
+        other = copy.copy(self)
+        other.style = style
+        return other
 
     def render(
         self,
@@ -45,7 +55,9 @@ class TemplateRenderer:
 
         `variables` are the template's others, such as `tools`.
         """
-        given = _given(messages, add_generation_prompt, continue_final_message, variables)
+        given = _given(
+            messages, self.style, add_generation_prompt, continue_final_message, variables
+        )
         return self._render(given, cut=continue_final_message)
 
     def _render(self, given: Mapping[str, Any], *, cut: bool) -> str:
@@ -94,7 +106,9 @@ class ChatTemplate(TemplateRenderer):
         Only the template's own text gives control tokens, unless `parse_special` is set. Nor do
         users and tools then give the tokens of `marks`. There is one of `layouts` for each image.
         """
-        given = _given(messages, add_generation_prompt, continue_final_message, variables)
+        given = _given(
+            messages, self.style, add_generation_prompt, continue_final_message, variables
+        )
         render = functools.partial(self._render, cut=continue_final_message)
         if parse_special:
             encode = functools.partial(self._tokenizer.encode, special=True)
@@ -183,7 +197,11 @@ class ChatTemplate(TemplateRenderer):
 
 
 def _given(
-    messages: Messages, prompted: bool, continued: bool, variables: Mapping[str, Any]
+    messages: Messages,
+    style: MessageStyle,
+    prompted: bool,
+    continued: bool,
+    variables: Mapping[str, Any],
 ) -> dict[str, Any]:
     copies = plain(list(messages), "messages")
     for index, message in enumerate(copies):
@@ -200,6 +218,8 @@ def _given(
         if not (isinstance(last, dict) and isinstance(last.get(key), str)):
             raise InputError("The last message does not end in a text that could be continued.")
         last[key] += _CUT
+    for message in copies:
+        style.apply(message)
     own = {"messages": copies, "add_generation_prompt": prompted and not continued}
     return {name: plain(value, name) for name, value in variables.items()} | own
 

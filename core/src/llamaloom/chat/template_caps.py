@@ -15,7 +15,6 @@ from .reasoning_spacing import find_spacing
 from .template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "probeQ"}
-_NO_REASONING = {"reasoning_content": ""}
 _ROLES = ("system", "user", "assistant", "tool")
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOL = {
@@ -58,14 +57,6 @@ class TemplateCaps:
         return None if "probeR" in text and len(text) < len(self._exchange("")) else ""
 
     @functools.cached_property
-    def needs_reasoning(self) -> bool:
-        """Whether each of the assistant's messages must have reasoning, if only an empty one."""
-        reply = {"role": "assistant", "content": "probeA"}
-        return not self._try([_QUESTION, reply, _QUESTION], self.no_tools) and bool(
-            self._try([_QUESTION, reply | _NO_REASONING, _QUESTION], self.no_tools)
-        )
-
-    @functools.cached_property
     def shows_type_lists(self) -> bool:
         listed = _SCHEMA | {"properties": {"x": {"type": ["string", "null"], "description": "x"}}}
         function = {"name": "probeT", "description": "x", "parameters": listed}
@@ -96,10 +87,8 @@ class TemplateCaps:
         return self._openings[shape, tools]
 
     def completed(self, messages: list[Message], *, shows_images: bool = False) -> list[Message]:
-        """The messages, with their contents and their empty fields in the template's form."""
+        """The messages, with their contents in the template's form."""
         for message in messages:
-            if message["role"] == "assistant" and self.needs_reasoning:
-                message.setdefault("reasoning_content", "")
             if "tool_calls" in message and not message["content"]:
                 message["content"] = self.no_content
             content = message["content"]
@@ -136,7 +125,6 @@ class TemplateCaps:
 
     def _exchange(self, content: str | None, result: Message = _RESULT) -> str:
         call = {"role": "assistant", "content": content, "tool_calls": [_CALL]}
-        call |= _NO_REASONING if self.needs_reasoning else {}
         return self._try([_QUESTION, call, result], [_TOOL])
 
     def _try(self, messages: list[Message], tools: list[Message] | None) -> str:

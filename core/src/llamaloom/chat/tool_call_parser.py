@@ -9,7 +9,7 @@ from ..hookspecs import Notation, Tagged
 from . import schemas
 from .markers import Marker, ReplySyntax, marker
 from .messages import as_json
-from .scanner import Found, Scanner, Waiting
+from .scanner import Event, Found, Scanner, Waiting
 
 _JSON_PART = re.compile(r'\\.|["{}\[\]]|[^\\"{}\[\]]+', re.DOTALL)
 _BARE = re.compile(r"[^\s,:{}\[\]]+(?=[\s,:{}\[\]])|\S(?<=[,:{}\[\]])")
@@ -33,18 +33,47 @@ class ToolCallParser:
 
     def parse(self, found: Found) -> Waiting[None]:
         """Add each call's name and arguments to the scanner's events. It yields for more text."""
-        form = self._format
-        tails = dict.fromkeys(call.partition("@arguments")[2] for call in form.calls)
+        tails = dict.fromkeys(call.partition("@arguments")[2] for call in self._format.calls)
+        ends = [marker(tail) for tail in tails if tail.strip()]
         while found:
-            self._scan.events.append(("call", name := found[1][1]))
-            if isinstance(form.arguments, Tagged):
-                yield from self._parse_tagged_arguments(form.arguments, self._syntax.tools[name])
-            elif isinstance(form.arguments, Notation):
-                yield from self._parse_notation_arguments(marker(form.arguments.quote))
-            else:
-                yield from self._parse_json_arguments()
-            yield from self._scan.at([marker(tail) for tail in tails if tail.strip()])
+            steps = self._parse_call(found[1], ends)
+            # A call's first event has its id, so a call that ends with its id has to wait for it.
+            yield from self._held_back(steps) if "@id" in "".join(tails) else steps
             found = yield from self._scan.at(self._later_heads)
+
+    def _parse_call(self, head: re.Match[str], ends: Sequence[Marker]) -> Waiting[None]:
+        self._emit_id(head)
+        self._scan.events.append(("call", head["name"]))
+        yield from self._parse_arguments(head["name"])
+        if tail := (yield from self._scan.at(ends)):
+            self._emit_id(tail[1])
+
+    def _emit_id(self, match: re.Match[str]) -> None:
+        """Pass on what the model wrote of the id that the template will be given."""
+        for group, text in match.groupdict().items():
+            if group != "name" and f"@{group}" in self._format.call_id:
+                self._scan.emit("id", text)
+
+    def _held_back(self, steps: Waiting[None]) -> Waiting[None]:
+        """Run the steps, and give their events only when they are done, with the id first."""
+        scan, held = self._scan, list[Event]()
+        earlier = len(scan.events)
+        for _ in steps:
+            held += scan.events[earlier:]
+            del scan.events[earlier:]
+            earlier = 0
+            yield
+        held += scan.events[earlier:]
+        scan.events[earlier:] = sorted(held, key=lambda event: event[0] != "id")
+
+    def _parse_arguments(self, name: str) -> Waiting[None]:
+        syntax = self._format.arguments
+        if isinstance(syntax, Tagged):
+            yield from self._parse_tagged_arguments(syntax, self._syntax.tools[name])
+        elif isinstance(syntax, Notation):
+            yield from self._parse_notation_arguments(marker(syntax.quote))
+        else:
+            yield from self._parse_json_arguments()
 
     def _parse_json_arguments(self) -> Waiting[None]:
         yield from self._scan.skip_space()

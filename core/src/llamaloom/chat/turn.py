@@ -18,16 +18,20 @@ from ..errors import (
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
 from ..modelfile import ModelFile
 from ..plugins import Plugins
+from .formats.call_ids import restore_call_ids
+from .formats.detection import Detected, detect
 from .grammar import reply_grammar
 from .images import MARK, Layout
 from .markers import ReplySyntax
-from .messages import read_messages, read_tools
+from .messages import as_json, plain, read_messages, read_tools
 from .named_templates import named_template
 from .output_parser import OutputParser
 from .template import ChatTemplate
 from .template_caps import TemplateCaps, fit_messages, fit_tools
 
 _KEY = "tokenizer.chat_template"
+_MAX_PROBED = 8  # Sets of a template's variables, whose formats are remembered.
+_SWITCHES = "enable_thinking", "thinking"
 _TAIL = 32  # The last tokens of a prompt, which tell whether its reasoning is open.
 
 
@@ -51,7 +55,7 @@ class Turn:
     def output_parser(self, *, constrained: bool) -> OutputParser | None:
         """A parser for the reply, or None if the reply is all content."""
         syntax = self.syntax
-        marked = syntax.tools or syntax.reasoning or syntax.format.answers
+        marked = syntax.tools or syntax.reasoning or syntax.format.answers or syntax.format.ending
         return OutputParser(syntax, inline=self.inline, constrained=constrained) if marked else None
 
 
@@ -86,8 +90,9 @@ class Chat:
                 f"{path} has no chat template. Give one (chat_template, chat_format, "
                 "--chat-template), or a text to continue."
             )
-        self._loaded: dict[str, tuple[ChatTemplate, TemplateCaps, type[ChatFormat]]] = {}
-        self._load(self._sources[0])
+        self._templates: dict[str, ChatTemplate] = {}
+        self._probed: dict[tuple[str, str], tuple[Detected, TemplateCaps]] = {}
+        self._template(self._sources[0])
 
     def prepare(
         self,
@@ -104,8 +109,10 @@ class Chat:
         wanted = callable_tools or any("tool_calls" in message for message in messages)
         source = str(for_tools if wanted and for_tools else usual)
         written = next((one for one in placeholders if one in source), None)
-        template, caps, detected = self._load(source.replace(written, MARK) if written else source)
-        form, native = detected, bool(detected.signs)
+        template = self._template(source.replace(written, MARK) if written else source)
+        variables = _variables(template, options)
+        detected, caps = self._probe(template, variables)
+        template, form, native = detected.template, detected.format, detected.native
         if options.tool_format:
             form = self._formats.load(options.tool_format)
             native = bool(form.signs)
@@ -120,7 +127,8 @@ class Chat:
         begun = (last["content"], last.get("reasoning_content")) if continued else None
         offered = _listed(tools, callable_tools)
         shown = offered and native and caps.shows_tools
-        variables = _variables(template, options)
+        if native:
+            restore_call_ids(messages, form)
         fitted = fit_messages(
             messages, offered, form, caps, native=native, shows_images=bool(written)
         )
@@ -142,7 +150,7 @@ class Chat:
             parallel=form.parallel
             and options.parallel_tool_calls
             and isinstance(options.tool_choice, str),
-            reasoning=self._reasoning(template, detected, options),
+            reasoning=_reasoning(detected, options),
             may_reason=not off,
         )
         tail = "".join(map(template.spell, tokens[-_TAIL:]))
@@ -151,7 +159,7 @@ class Chat:
         if syntax.reasoning and budget is not None:
             syntax = replace(
                 syntax,
-                spacing=caps.spacing(detected),
+                spacing=caps.spacing(detected.format),
                 line_breaks=len(tail) - len(tail.rstrip("\n")),
                 reasoned=syntax.start == "reasoning"
                 and not tail.rstrip().endswith(syntax.reasoning[0]),
@@ -177,32 +185,36 @@ class Chat:
         """The Jinja source of the template that is used when there are no tools."""
         return str(self._sources[0])
 
-    def _load(self, source: str) -> tuple[ChatTemplate, TemplateCaps, type[ChatFormat]]:
-        if source in self._loaded:
-            return self._loaded[source]
-        template = ChatTemplate(source, self._tokenizer, origin=self._origin)
-        fitting: list[type[ChatFormat]] = []
+    def detected(self) -> Detected:
+        """The format of a chat with tools, under the template's default variables."""
+        usual, for_tools = self._sources
+        return self._probe(self._template(str(for_tools or usual)), {})[0]
+
+    def _template(self, source: str) -> ChatTemplate:
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(source, self._tokenizer, origin=self._origin)
+        return self._templates[source]
+
+    def _probe(
+        self, template: ChatTemplate, variables: Mapping[str, Any]
+    ) -> tuple[Detected, TemplateCaps]:
+        given = {name: plain(v, name) for name, v in variables.items() if name not in _SWITCHES}
+        key = template.source, as_json(given)
+        if not (probed := self._probed.get(key)):
+            detected = detect(template, self._tokenizer, self._declared, given)
+            probed = detected, TemplateCaps(detected.template)
+            self._probed = dict([*self._probed.items(), (key, probed)][-_MAX_PROBED:])
+        return probed
+
+    @functools.cached_property
+    def _declared(self) -> dict[str, type[ChatFormat]]:
+        declared = {}
         for name in self._formats.names:
             try:
-                form = self._formats.load(name)
+                declared[name] = self._formats.load(name)
             except PluginError as error:
                 warn(f"{error} Chat goes on without it.")
-                continue
-            if all(sign in source.replace('\\"', '"') for sign in form.signs):
-                fitting.append(form)
-        most_specific = max(fitting, key=lambda form: len(form.signs), default=ChatFormat)
-        self._loaded[source] = template, TemplateCaps(template), most_specific
-        return self._loaded[source]
-
-    def _reasoning(
-        self, template: ChatTemplate, form: type[ChatFormat], options: ChatOptions
-    ) -> tuple[str, str] | None:
-        opener, closer = form.reasoning
-        if opener in template.source or closer in template.source or self._is_token(opener):
-            return form.reasoning
-        if options.reasoning or options.reasoning_budget:
-            warn("reasoning and reasoning_budget have no effect: this model does not reason.")
-        return None
+        return declared
 
     def _marks(self, form: type[ChatFormat]) -> set[str]:
         """The tags of its calls that are tokens."""
@@ -211,6 +223,14 @@ class Chat:
 
     def _is_token(self, text: str) -> bool:
         return len(self._tokenizer.encode(text, special=True)) == 1
+
+
+def _reasoning(detected: Detected, options: ChatOptions) -> tuple[str, str] | None:
+    if detected.reasons:
+        return detected.format.reasoning
+    if options.reasoning or options.reasoning_budget:
+        warn("reasoning and reasoning_budget have no effect: this model does not reason.")
+    return None
 
 
 def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> list[str]:
@@ -251,7 +271,7 @@ def _variables(template: ChatTemplate, options: ChatOptions) -> dict[str, Any]:
             warn(f"{name} has no effect: the chat template of {template.origin} never reads it.")
     off = options.reasoning_budget == 0 or options.reasoning_effort == "none"
     if (thinks := False if off else options.reasoning) is not None:
-        variables = {"enable_thinking": thinks, "thinking": thinks} | variables
+        variables = dict.fromkeys(_SWITCHES, thinks) | variables
     return variables
 
 

@@ -67,10 +67,16 @@ class ChatFormat:
 
     signs: ClassVar[tuple[str, ...]] = ()
     """A template whose source has all of these is of this format. The format with most wins."""
+    tentative: ClassVar[bool] = False
+    """Whether marks that are derived from the template win, where it writes other ones."""
+    prelude: ClassVar[str] = ""
+    """Jinja that runs first, if the template writes no calls."""
 
     calls: ClassVar[tuple[str, ...]] = ()
     """How to write a tool call, the usual way first. `@name` comes before `@arguments`, once or
     more. An `@id` is some letters and digits, and an `@index` is a number."""
+    call_id: ClassVar[str] = "@id"
+    """The id that the template gets for an earlier call, with `@name`, `@id` or `@index`."""
     arguments: ClassVar[ArgumentSyntax] = None
     """None is a JSON object."""
     before: ClassVar[str] = ""

@@ -186,7 +186,8 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def limited(*args: Any, **kwargs: Any) -> Any:
-        values = _listed(args[first:]) if name in _JOINING | _QUADRATIC else args[first:]
+        listed = name in _JOINING | _QUADRATIC or name == "tojson"
+        values = _listed(args[first:]) if listed else args[first:]
         _guard(name, values[0], [*values[1:], *kwargs.values()])
         result = function(*args[:first], *values, **kwargs)
         return _each(result) if _is_lazy(result) else _weighed(result)
@@ -224,7 +225,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
-    def limit(self, source: str) -> nodes.Template:
+    def limit(self, source: str, dialect: NodeTransformer) -> nodes.Template:
         """Call it once, when all filters are in place. The result is for `from_string`."""
         if len(source) > _MAX_SOURCE:
             raise SecurityError(f"it has over {_MAX_SOURCE:,} characters")
@@ -235,7 +236,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
         for name in _SLOW_FILTERS:
             del self.filters[name]
-        tree: nodes.Template = _Instrument().visit(self.parse(source))
+        tree: nodes.Template = _Instrument().visit(dialect.visit(self.parse(source)))
         tree.set_environment(self)
         return tree
 

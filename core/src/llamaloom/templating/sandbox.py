@@ -15,6 +15,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from .limits import LimitedEnvironment
 
@@ -36,7 +37,7 @@ def compile_template(source: str) -> jinja2.Template:
         dict=lambda *args, **items: dict(*args, **items),
         namespace=_namespace,
     )
-    return environment.from_string(environment.limit(source))
+    return environment.from_string(environment.limit(source, _NamespaceQueues()))
 
 
 class _GenerationBlock(Extension):
@@ -51,6 +52,36 @@ class _GenerationBlock(Extension):
 
     def _render(self, caller: Callable[[], str]) -> str:
         return caller()
+
+
+class _NamespaceQueues(NodeTransformer):
+    """Allows `set x = ns.list.append(item)` and `ns.list.pop(0)`, which Kimi's templates use.
+
+    They give the namespace a new list. No list ever changes, which the limits rely on.
+    """
+
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Node | list[nodes.Node]:
+        match node.node:
+            case nodes.Call(
+                node=nodes.Getattr(
+                    node=nodes.Getattr(node=nodes.Name(name=name), attr=attr) as old, attr=method
+                ),
+                args=[argument],
+            ):
+                pass
+            case _:
+                return node
+        result: nodes.Expr
+        new: nodes.Expr
+        if method == "append":
+            result, new = nodes.Const(None), nodes.Add(old, nodes.List([argument]))
+        elif method == "pop" and argument == nodes.Const(0):
+            result = nodes.Getitem(old, argument, "load")
+            new = nodes.Getitem(old, nodes.Slice(nodes.Const(1), None, None), "load")
+        else:
+            return node
+        steps = nodes.Assign(node.target, result), nodes.Assign(nodes.NSRef(name, attr), new)
+        return [step.set_lineno(node.lineno) for step in steps]
 
 
 class _PublicNamespace(Namespace):

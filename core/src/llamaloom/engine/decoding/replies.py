@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 from ...hookspecs import Frame
 from ..results import ToolCall
 
-_ID_LENGTH = 9  # Mistral's templates take no other.
+_ID_LENGTH = 9
 
 
 class Reader(Protocol):
     """An incremental parser of a reply's content, reasoning and tool calls."""
 
     def push(self, text: str, *, final: bool = False) -> list[tuple[str, str]]:
-        """More "content", "reasoning" or "arguments", or the name of a new "call"."""
+        """More "content", "reasoning" or "arguments", the name of a new "call", or its "id"."""
 
     def closing(self) -> tuple[str, str] | None:
         """What would end ongoing reasoning: line breaks, then the mark with those after it."""
@@ -59,11 +59,14 @@ class Reply:
         if self._reader is None:
             self._parts.append(ReplyParts(text, "", []))
             return self._parts[-1]
-        parts = []
+        parts, written = [], ""
         for kind, part in self._reader.push(text, final=final):
             if kind == "call":
-                self._calls.append(ToolCall(len(self._calls), _new_id(), part, ""))
-            if kind in ("call", "arguments"):
+                self._calls.append(ToolCall(len(self._calls), _new_id() + written, part, ""))
+                written = ""
+            if kind == "id":  # `chat.formats.call_ids` takes it out again.
+                written = f"_{part}"
+            elif kind in ("call", "arguments"):
                 call = replace(self._calls[-1], arguments="" if kind == "call" else part)
                 parts.append(ReplyParts("", "", [call]))
             else:
