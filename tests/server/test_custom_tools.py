@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 
 from llamaloom.errors import ConstraintError
-from llamaloom.server.routes.openai.lark_regex import lark_to_regex
+from llamaloom.server.routes.openai.tool_grammars import to_pattern
 from llamaloom.server.routes.openai.tools import CustomInput
 from tests.server.test_openai import client_of
 
@@ -165,7 +165,7 @@ class Bytes:
 def test_a_grammars_regex_accepts_what_llguidance_accepts():
     tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Bytes()))
     matcher = llguidance.LLMatcher(tokenizer, EDITS, log_level=0)
-    regex, rng, accepted = re.compile(lark_to_regex(EDITS)), random.Random(0), 0
+    regex, rng, accepted = re.compile(to_pattern("lark", EDITS)), random.Random(0), 0
     lines = ["+a\n", "+\r\n", "+\n", "+ab\n", "-\n", "-12\n", "@@ 3\n", "@@\n", "-x\n"]
     for _ in range(300):
         middle = "".join(rng.choices(lines, k=rng.randrange(4)))
@@ -190,7 +190,7 @@ def test_a_grammars_regex_accepts_what_llguidance_accepts():
 )
 def test_a_grammar_without_a_regex_says_why(grammar, why):
     with pytest.raises(ConstraintError, match=why):
-        lark_to_regex(grammar)
+        to_pattern("lark", grammar)
 
 
 def test_reasoning_may_be_an_object(thinking_server):

@@ -17,6 +17,9 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,"
 CHECKS += "response_schema_conformance"
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
+GRAMMAR = {"syntax": "lark", "definition": 'start: "a"+'}
+CUSTOM = {"type": "custom", "name": "c", "format": {"type": "grammar", **GRAMMAR}}
+NAMESPACE = {"type": "namespace", "name": "n", "description": "d", "tools": [CUSTOM]}
 USER = {"role": "user", "content": [{"type": "text", "text": "a"}]}
 SAMPLING = {"seed": 1, "stop": ["x"], "logit_bias": [[5, 1.0], ["a", False]], "top_k": 5}
 SAMPLING |= {"samplers": ["dry", "top_k"], "dry_multiplier": 1, "dry_sequence_breakers": ["a"]}
@@ -61,6 +64,40 @@ REAL = {
         "tools": [{"type": "function", **FUNCTION}], "tool_choice": "auto", "stream": True,
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
         "reasoning": {"effort": "low"}, "truncation": "auto",
+    },
+    "/responses": {
+        "input": [
+            {"type": "additional_tools", "tools": [{"type": "tool_search", "execution": "client"}]},
+            USER,
+            {"type": "tool_search_call", "call_id": "1", "arguments": {"a": 1}},
+            {"type": "tool_search_output", "call_id": "1", "tools": [NAMESPACE]},
+            {"type": "custom_tool_call", "namespace": "n", "name": "c", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "2", "output": "b"},
+        ],
+        "tools": [NAMESPACE], "tool_choice": {"type": "custom", "namespace": "n", "name": "c"},
+        "previous_response_id": None, "store": True, "stream": True,
+    },
+    "/chat/completions/input_tokens": {
+        "messages": [
+            USER,
+            {"role": "assistant", "reasoning": "r", "reasoning_details": [{"text": "r"}],
+             "tool_calls": [{"id": "1", "type": "custom", "custom": {"name": "c", "input": "a"}}]},
+        ],
+        "tools": [{"type": "custom", "custom": {"name": "c", "format": {"grammar": GRAMMAR}}}],
+        "tool_choice": {"type": "custom", "custom": {"name": "c"}},
+        "reasoning": {"effort": "low", "enabled": True, "max_tokens": 1},
+    },
+    "/v1/messages/count_tokens": {
+        "messages": [
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [
+                {"type": "tool_reference", "tool_name": "f"},
+                {"type": "document", "title": "t", "source": {**USER, "type": "content"}},
+                {"type": "search_result", "citations": {"enabled": True}, **USER}]}]},
+            {"role": "system", "output_config": {"effort": "low"}, "content": [
+                {"type": "tool_addition", "tool": {"definition": {"name": "g"}}},
+                {"type": "tool_removal", "tool": {"name": "f"}}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA, "defer_loading": True}],
     },
     "/v1/chat/completions/input_tokens": {
         "messages": [{"role": "assistant", "content": [{"type": "refusal", "refusal": "n"}]}, USER],

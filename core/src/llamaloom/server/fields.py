@@ -41,6 +41,7 @@ _ALIASES = {
 _LABELS = {
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "cache_control"),
     *("chat_format", "reasoning_format", "reasoning_in_content", "speculative.types"),
+    "client_metadata",
 }
 """Fields that do not affect the completion."""
 _REFUSED = {

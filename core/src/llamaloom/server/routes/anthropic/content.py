@@ -54,7 +54,8 @@ class Conversation:
         """The results of tools are messages of their own, which go first."""
         role, content = message.get("role"), message.get("content")
         results, calls, thoughts, others = [], [], [], []
-        for block in content if isinstance(content, list) else [content]:
+        blocks: list[Any] = content if isinstance(content, list) else [content]
+        for block in blocks:
             match block:
                 case {"type": "tool_result"}:
                     text = _joined(self._parts(block.get("content") or "", where, of_tool=True))

@@ -14,6 +14,7 @@ from ... import prompts
 from ...content_blocks import ContentBlock, ContentBlocks, new_id
 from ...fields import GenerationBody
 from ...generation import EVENTS, GenerationCall, ResponseFormatter, answer
+from ...http import notes
 from ...http.context import ContextDependency, Items, Json, Objects, RequestContext, make_router
 from ...served_model import ServedModel
 from .content import Conversation
@@ -86,6 +87,8 @@ def _thinking_options(body: MessagesBody) -> dict[str, Any]:
     configs = [body.output_config, *(message.get("output_config") for message in body.messages)]
     efforts = [one["effort"] for one in configs if isinstance(one, dict) and one.get("effort")]
     options = {"reasoning_effort": efforts[-1] if efforts else None}
+    if body.thinking.get("display") == "omitted":  # No signature could stand in for the text.
+        notes.ignore(["thinking.display"])
     match body.thinking.get("type"):
         case "enabled":
             budget = body.thinking.get("budget_tokens")

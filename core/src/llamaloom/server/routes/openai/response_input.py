@@ -84,12 +84,15 @@ def read_items(items: list[Item], tools: Toolset) -> list[dict[str, Any]]:
                 tools.extend(item.get("tools"), deferred=False)
             case "reasoning":
                 if thought := _thought(item.get("content")) or _thought(item.get("summary")):
-                    reply()["reasoning_content"] = reply().get("reasoning_content", "") + thought
+                    reply().setdefault("reasoning_content", []).append(thought)
             case kind:
                 raise UnsupportedError(
                     f"input[{index}] has the type {kind!r:.40}: not supported. Send messages, "
                     "reasoning, and the calls and outputs of functions and custom tools."
                 )
+    for message in chat:
+        if "reasoning_content" in message:
+            message["reasoning_content"] = "\n".join(message["reasoning_content"])
     return chat
 
 

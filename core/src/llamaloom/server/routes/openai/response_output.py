@@ -133,7 +133,9 @@ class ResponsesFormatter(ResponseFormatter):
         item: dict[str, Any] = {"type": self._type(block), "id": self._id(block), "status": status}
         if not block.call:
             item["content"] = [self._part(block, change)] if change == "stop" else []
-            return item | ({"summary": []} if block.kind == "reasoning" else {"role": "assistant"})
+            if block.kind == "reasoning":
+                return item | {"summary": []}
+            return item | {"role": "assistant"}
         tool, item["call_id"] = self._tools[block.call.name], block.call.id
         if tool.kind == SEARCH:
             return item | {"execution": "client", "arguments": block.arguments}

@@ -7,9 +7,11 @@ import pydantic_core
 
 from ....errors import ConstraintError, InputError
 from ...http import notes
-from .lark_regex import explicit_dots, lark_to_regex
+from ...http.context import MAX_OBJECTS
+from .tool_grammars import to_pattern
 
 SEARCH = "tool_search"
+_MAX_NAME = 128
 _NOT_SHOWN = ("type", "defer_loading", "execution")
 
 
@@ -52,6 +54,8 @@ class Toolset:
 
     def _add(self, name: ToolName, function: dict[str, Any]) -> None:
         self.functions[function["name"]], self.names[function["name"]] = function, name
+        if len(self.functions) > MAX_OBJECTS:
+            raise InputError(f"There are more than {MAX_OBJECTS:,} tools. Give fewer.")
 
     def _read(
         self, tools: list[Any], namespace: str | None = None
@@ -62,6 +66,8 @@ class Toolset:
                 case {"type": "namespace", "name": str(name), "tools": list(inner)} if (
                     not namespace
                 ):
+                    if len(name) > _MAX_NAME:
+                        raise InputError(f"The namespace {name!r:.40} has too long a name.")
                     members = self._read(inner, name)
                     if members and (about := tool.get("description")):
                         first = members[0][1]
@@ -133,11 +139,9 @@ def custom_function(tool: dict[str, Any]) -> dict[str, Any]:
             "syntax": "lark" | "regex" as syntax,
             "definition": str(grammar),
         }:
-            if syntax == "lark":
-                description += f"\n\nThe input must follow this Lark grammar:\n{grammar}"
+            description += f"\n\nThe input must follow this {syntax} grammar:\n{grammar}"
             try:
-                regex = lark_to_regex(grammar) if syntax == "lark" else _unanchored(grammar)
-                text["pattern"] = f"^{regex}$"
+                text["pattern"] = to_pattern(syntax, grammar)
             except ConstraintError as error:
                 name = tool.get("name")
                 notes.note(f"The grammar of {name!r:.60} is described, and not enforced: {error}.")
@@ -148,11 +152,6 @@ def custom_function(tool: dict[str, Any]) -> dict[str, Any]:
             )
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return {"name": tool.get("name"), "description": description.strip(), "parameters": schema}
-
-
-def _unanchored(regex: str) -> str:
-    end = -1 if regex.endswith("$") and not regex.replace("\\\\", "").endswith("\\$") else None
-    return f"(?:{explicit_dots(regex[:end].removeprefix('^'))})"
 
 
 class CustomInput:

@@ -1,4 +1,4 @@
-"""Turns a custom tool's Lark grammar into a regex, which can constrain a string in any format."""
+"""Turns a custom tool's grammar into a regex, which can constrain a string in any format."""
 
 import json
 import re
@@ -9,8 +9,9 @@ MAX_LENGTH = 4096
 """Of the regex, which becomes part of the prompt."""
 _MAX_SOURCE, _MAX_DEPTH = 1 << 16, 64
 _TOKEN = re.compile(
-    r"""(?://|\#).* | ->\s*\w+ | "(?:\\.|[^"\\\n])*"(?:\.\."[^"\\\n]"|i\b)?
-    | /(?:\\.|[^/\\\n])+/[a-z]* | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{\d+,?\d*\} | [%\w.]+ | \n | \S""",
+    r"""(?://|\#).* | ->\s*\w+ | "(?:\\.|[^"\\\n])*"?(?:\.\."[^"\\\n]"|i\b)?
+    | /(?:\\.|[^/\\\n])+/?[a-z]*
+    | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{\d+(?:,\d*)?\} | [%\w.]+ | \n | \S""",
     re.VERBOSE,
 )
 _OPERATORS = {"(": "(?:", "[": "(?:", ")": ")", "]": ")?", "|": "|", "?": "?", "*": "*", "+": "+"}
@@ -31,8 +32,15 @@ _COMMON = {
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"} | {c: f"\\{c}" for c in r"\^$.|?*+()[]{}"}
 
 
-def lark_to_regex(grammar: str) -> str:
-    """The regex of a grammar without recursion. Raises `ConstraintError` for any other."""
+def to_pattern(syntax: str, grammar: str) -> str:
+    """A JSON Schema's `pattern` for a Lark grammar or a regex. Raises `ConstraintError` if none."""
+    if syntax == "lark":
+        return f"^{_lark_to_regex(grammar)}$"
+    anchored = grammar.endswith("$") and not grammar.replace("\\\\", "").endswith("\\$")
+    return f"^(?:{_explicit_dots(grammar[: -1 if anchored else None].removeprefix('^'))})$"
+
+
+def _lark_to_regex(grammar: str) -> str:
     rules = _read_rules(grammar)
     done: dict[str, str] = {}
 
@@ -56,7 +64,7 @@ def lark_to_regex(grammar: str) -> str:
 
 def _read_rules(grammar: str) -> dict[str, list[str]]:
     """The tokens of each rule's and terminal's body."""
-    if len(grammar) > _MAX_SOURCE or max(map(len, grammar.split("\n"))) > MAX_LENGTH:
+    if len(grammar) > _MAX_SOURCE:
         raise ConstraintError("it is too large")
     lines: list[list[str]] = [[]]
     for token in _TOKEN.findall(grammar):
@@ -89,15 +97,17 @@ def _atom(token: str) -> str | None:
             return None
         return f"(?i:{regex})" if quoted[2] else _grouped(regex)
     if slashed := re.fullmatch(r"/(.+)/(i?)(s?)", token):
-        regex = explicit_dots(slashed[1], newline=bool(slashed[3]))
+        regex = _explicit_dots(slashed[1], newline=bool(slashed[3]))
         return f"(?i:{regex})" if slashed[2] else _grouped(regex)
     if counts := re.fullmatch(r"~\s*(\d+)(?:\s*\.\.\s*(\d+))?", token):
         return f"{{{counts[1]},{counts[2] or counts[1]}}}"
     return token if re.fullmatch(r"\{.+\}", token) else _OPERATORS.get(token)
 
 
-def explicit_dots(regex: str, *, newline: bool = False) -> str:
+def _explicit_dots(regex: str, *, newline: bool = False) -> str:
     """Spell `.` as a class, since in a JSON Schema it would not match a carriage return."""
+    if len(regex) > MAX_LENGTH:
+        raise ConstraintError("it is too large")
     dot = r"[\s\S]" if newline else r"[^\n]"
     parts = re.findall(r"(?s)\\.|\[(?:\\.|[^\]\\])*\]?|.", regex)
     return "".join(dot if part == "." else part for part in parts)
