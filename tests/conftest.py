@@ -31,6 +31,7 @@ SLOW = (
     ),
     *(
         "server/test_cache_dir.py",
+        "server/test_keep_alive.py",
         "server/test_mcp.py",
         "server/test_openapi.py",
         "server/test_page",
