@@ -1,3 +1,4 @@
+import re
 from datetime import datetime
 
 import pytest
@@ -234,7 +235,10 @@ def test_tools_parts_options_and_a_prefill_render_as_in_transformers(corpus):
                 [expected], _ = render_jinja_template(
                     [messages], chat_template=source, bos_token="<s>", eos_token="</s>", **options
                 )
-            except Exception:
+            except Exception as error:
+                if re.search("'append' of 'list'|type generator", str(error)):
+                    assert ours.render(messages, **options)  # As llama.cpp does.
+                    continue
                 with pytest.raises(ChatTemplateError):
                     ours.render(messages, **options)
                 continue
