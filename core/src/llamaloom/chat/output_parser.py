@@ -21,11 +21,13 @@ class OutputParser:
         self._scan = Scanner(has_content=syntax.start == "answer")
         self._tool_calls = ToolCallParser(syntax, self._scan)
         self._unread: list[str] = []
+        self._cut = False
         self._reasoning = syntax.start == "reasoning"
         self._reasoned, self._line_breaks = syntax.reasoned, syntax.line_breaks
         self._parser = self._parse_reply()
 
-    def push(self, text: str, *, final: bool = False) -> list[Event]:
+    def push(self, text: str, *, final: bool = False, cut: bool = False) -> list[Event]:
+        self._cut = cut
         self._unread.append(text)
         stripped = text.rstrip("\n")
         self._line_breaks = len(text) - len(stripped) + (0 if stripped else self._line_breaks)
@@ -39,6 +41,10 @@ class OutputParser:
         self._unread, self._scan.final, self._scan.events = [], final, []
         next(self._parser, None)
         return self._scan.events
+
+    @property
+    def unparsed(self) -> int:
+        return len(self._scan.text) + sum(map(len, self._unread))
 
     def closing(self) -> tuple[str, str] | None:
         """The text that would end open reasoning: line breaks, then the closing marker."""
@@ -62,7 +68,7 @@ class OutputParser:
         while True:
             if not scan.has_content and (found := (yield from scan.at(openers))):
                 if self._inline:
-                    scan.emit("content", found[1].string[: found[1].end()])
+                    scan.emit("inline", found[1].string[: found[1].end()])
                 yield from self._parse_reasoning()
             elif self._constrained and not (answers or syntax.required):
                 found = None if scan.has_content else (yield from scan.at(heads))
@@ -80,8 +86,8 @@ class OutputParser:
         assert self._syntax.reasoning
         closers, self._reasoning = [marker(self._syntax.reasoning[1])], True
         if self._inline:
-            found = yield from self._scan.until(closers, "content", spaces="keep")
-            self._scan.emit("content", found[1][0] if found else "")
+            found = yield from self._scan.until(closers, "inline", spaces="keep")
+            self._scan.emit("inline", found[1][0] if found else "")
             self._reasoning = False
             return
         yield from self._scan.skip_space()

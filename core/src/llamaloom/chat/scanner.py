@@ -10,7 +10,8 @@ from .messages import as_json
 _T = TypeVar("_T")
 Waiting = Generator[None, None, _T]
 Event = tuple[str, str]
-"""More "content", "reasoning" or "arguments", the name of a new "call", or before that its "id"."""
+"""More "content", "reasoning", "inline" reasoning or "arguments", the name of a new "call", or
+before that its "id"."""
 Found = tuple[Marker, re.Match[str]] | None
 
 
@@ -82,5 +83,5 @@ class Scanner:
         if kind == "escaped":
             kind, text = "arguments", as_json(text)[1:-1]
         if text:
-            self.has_content |= kind == "content"
+            self.has_content |= kind in ("content", "inline")
             self.events.append((kind, text))

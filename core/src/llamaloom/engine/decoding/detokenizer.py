@@ -34,17 +34,44 @@ class StopStrings:
         return len(text)
 
 
+class StopScanner:
+    """Passes a streamed text on up to its first stop string."""
+
+    def __init__(self, stops: StopStrings) -> None:
+        self._stops = stops
+        self.stopped = ""
+        """The stop string that ended it, if one has."""
+        self.withheld = ""
+        """The text that may start a stop string, or else all from the one that was found."""
+
+    def push(self, more: str, *, final: bool = False) -> str:
+        """The text that is now certain. With `final`, that is all the rest."""
+        if not self._stops:
+            return more
+        text = self.withheld + more
+        if self.stopped:
+            certain = 0
+        elif found := self._stops.first(text, len(self.withheld)):
+            certain, self.stopped = found
+        else:
+            certain = len(text) if final else self._stops.begun(text)
+        self.withheld = text[certain:]
+        return text[:certain]
+
+
 class IncrementalDetokenizer:
     """Decodes tokens as they come, holding back partial characters and possible stop strings."""
 
     def __init__(self, stops: StopStrings) -> None:
-        self.stopped = ""
-        """The stop string that ended it, if one has."""
-        self._stops = stops
+        self._scanner = StopScanner(stops)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
         self.latest = ""
         """The characters that the last piece completed, held back or not."""
+
+    @property
+    def stopped(self) -> str:
+        """The stop string that ended it, if one has."""
+        return self._scanner.stopped
 
     @property
     def whole(self) -> bool:
@@ -56,12 +83,4 @@ class IncrementalDetokenizer:
         if self.stopped:
             return ""
         self.latest = self._decoder.decode(piece, final)
-        if not self._stops:
-            return self.latest
-        text = self._held + self.latest
-        if found := self._stops.first(text, len(self._held)):
-            end, self.stopped = found
-            return text[:end]
-        certain = len(text) if final else self._stops.begun(text)
-        self._held = text[certain:]
-        return text[:certain]
+        return self._scanner.push(self.latest, final=final)

@@ -90,9 +90,8 @@ def generations(
     if encodes and (options.context_shift or options.prompt_logprobs is not None):
         raise UnsupportedError("An encoder-decoder can neither shift nor score its prompt.")
     spare = (0 if options.max_tokens == 0 else 1) + (1 if encodes else 0)
-    stops_with = functools.cache(lambda *more: StopStrings([*options.stop, *more]))
+    stops = StopStrings(options.stop)
     for number, prompt in enumerate(prompts):
-        stops = stops_with(*prompt.reply.stop) if prompt.reply else stops_with()
         own = _for_images(params) if prompt.image_spans else params
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
         shown = prompt.tokens[:1] if own.options.context_shift else prompt.tokens
@@ -154,8 +153,9 @@ class GenerationRequest(Request):
             model.tokenizer, self._history, random, form.frame if form else None, options.min_keep
         )
         self._sampler = SamplerChain(params.samplers, sampling)
-        self._detokenizer, self._sent = IncrementalDetokenizer(stops), 0
-        self._reply = Reply(form, constrained=self._sampler.constrained)
+        # A template's own stop strings stand for an end token, so they count anywhere.
+        self._detokenizer = IncrementalDetokenizer(StopStrings(form.stop if form else ()))
+        self._reply = Reply(form, stops, constrained=self._sampler.constrained)
         self._shown = form.shown if form else ()
         self._forced: list[int] = []  # Tokens that the model has no say in.
         self._time = TimeSlice()
@@ -283,7 +283,7 @@ class GenerationRequest(Request):
     @property
     def stop_text(self) -> str:
         """The stop string that ended it, if one did."""
-        return self._detokenizer.stopped
+        return self._reply.stopped or self._detokenizer.stopped
 
     def so_far(self) -> tuple[Usage, Timings]:
         """The usage and timings up to now. Any thread may ask."""
@@ -297,8 +297,10 @@ class GenerationRequest(Request):
     def finish(self) -> None:
         del self._sampler, self._sampling  # They hold logits, and a group keeps its requests.
         rest = self._detokenizer.push(b"", final=True)
-        if self._detokenizer.stopped:
-            length = self._sent + len(rest)
+        cut = not (self.ended or self._detokenizer.stopped)
+        last, whole = self._reply.add(rest, final=True, cut=cut), self._reply.whole()
+        if self.stop_text:
+            self._finish, length = "stop", self._reply.settled
             self._logprobs = [entry for entry in self._logprobs if entry.offset < length]
         elif self._logprobs and self._detokenizer.latest:  # The answer ends within a character.
             self._logprobs[-1] = replace(
@@ -306,7 +308,6 @@ class GenerationRequest(Request):
             )
         usage, timings = self.so_far()
         answer = self._history[len(self._prompt.tokens) :]
-        last, whole = self._reply.add(rest, final=True), self._reply.whole()
         finish = self._finish or ("cancelled" if self.group.cancelled else "length")
         self.completion = Completion(
             text=whole.text,
@@ -401,15 +402,11 @@ class GenerationRequest(Request):
             text = self._detokenizer.push(tokenizer.piece(token, special=token in self._shown))
         if options.logprobs is not None:
             self._logprobs.append(self._logprob(token, self._detokenizer.latest, raw))
-        if text:
-            self._sent += len(text)
-            if any(parts := self._reply.add(text)):
-                self._send(parts)
+        if text and any(parts := self._reply.add(text)):
+            self._send(parts)
 
         full = len(self.tokens) + 1 >= self._context
-        if self._detokenizer.stopped or (
-            callbacks.should_stop and callbacks.should_stop(history, logits)
-        ):
+        if self.stop_text or (callbacks.should_stop and callbacks.should_stop(history, logits)):
             self._finish = "stop"
         elif len(history) - len(self._prompt.tokens) == options.max_tokens or (
             full and (not options.context_shift or options.max_tokens == -2)
@@ -435,7 +432,7 @@ class GenerationRequest(Request):
         """A token's log-probability goes out with the first of its text."""
         if self._params.stream:
             unsent = self._logprobs[self._sent_logprobs :]
-            due = [entry for entry in unsent if completion or entry.offset < self._sent]
+            due = [entry for entry in unsent if completion or entry.offset < self._reply.settled]
             self._sent_logprobs += len(due)
             logprobs = None if self._options.logprobs is None else due
             tokens, self._sent_tokens = self._history[self._sent_tokens :], len(self._history)
