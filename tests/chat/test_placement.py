@@ -143,6 +143,10 @@ def test_where_a_misplaced_message_goes(sources, name, shape, ending):
     assert prompt_of(sources[name], shape).endswith(ending)
 
 
+def test_a_last_call_without_a_result_is_shown(sources):
+    assert "v1v" in prompt_of(sources["NVIDIA-Nemotron-Nano-v2"], "uc", tools=TOOLS)
+
+
 def test_a_joined_last_message_is_continued(sources):
     prompt = prompt_of(sources[MINISTRAL], "uaa", add_generation_prompt=None)
     assert prompt.endswith("[/INST]«1»\n\n«2»")

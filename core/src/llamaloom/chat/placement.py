@@ -43,6 +43,8 @@ def place_messages(messages: list[Message], shows: Shows, *, calls: bool) -> lis
                 placed[-1] = _joined(placed[-1], message)
                 continue
         _append(placed, message, shows)
+    if placed and _letter(placed[-1]) == "c" and not shows("uc"):
+        _append(placed, {"role": "user", "content": ""}, shows)
     placed = _opened(leading, placed, shows, calls=calls)
     for message in placed[:-1]:
         if _letter(message) == "a" and not message["content"] and not shows("ueu"):
