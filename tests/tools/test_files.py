@@ -29,6 +29,16 @@ def test_a_description_is_what_the_gguf_library_reads(tiny_file):
     assert template == expected.keys["tokenizer.chat_template"] + "\n"
 
 
+def test_inspect_tells_the_chat_format(model, out):
+    calls = "{% for c in m.tool_calls %}<use {{ c.function.name }}>{{ c.function.arguments|tojson }}"
+    source = "{% for m in messages %}{{ m.content }}" + calls + "</use>{% endfor %}{% endfor %}"
+    rewritten(model, out, keys={"tokenizer.chat_template": source})
+    told = "Chat format: derived. Tool calls: <use @name>@arguments</use> Reasoning: none"
+    assert told in llamaloom("inspect", out).stdout
+    rewritten(model, broken := out.with_name("b.gguf"), keys={"tokenizer.chat_template": "{% if"})
+    assert tools.inspect(broken).chat_format is None
+
+
 def test_a_model_that_cannot_run_is_still_described(model, out):
     rewritten(model, out, keys={"general.architecture": "unheard", "a\x1b[2J": "\x1b[2J"})
     done = llamaloom("inspect", out, "--tensors")

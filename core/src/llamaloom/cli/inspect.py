@@ -119,6 +119,10 @@ def _show(model: Description, *, brief: bool) -> None:
         )
     else:
         print(*map(reports.printable, str(model.cannot_run).split("\n")), sep="\n")
+    if form := model.chat_format:
+        reasoning = " ... ".join(form.reasoning) or "none"
+        line = f"Chat format: {form.name}. Tool calls: {form.call} Reasoning: {reasoning}"
+        print(reports.printable(" ".join(line.split())))
     rows = [(key, _abridged(value)) for key, value in model.metadata.items()]
     reports.print_table(rows, title="Metadata")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...chat import Chat
 from ...config.engine import EngineOptions
 from ...config.options import LoadOptions
 from ...config.validation import PathName, checked, validate
@@ -21,7 +22,7 @@ from ...modelfile.damage import find_damage
 from ...plugins import installed_plugins
 from ...runtime.planning.memory_estimate import measure
 from ...runtime.planning.plan import Plan
-from ...runtime.planning.scheduler import PlannedModel
+from ...runtime.planning.scheduler import PlannedModel, make_tokenizer
 
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -39,6 +40,18 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class ReplyFormat:
+    """How the model writes tool calls and reasoning, as found from its chat template."""
+
+    name: str
+    """A value of `tool_format`, or "derived"."""
+    call: str
+    """The pattern of a reply with one call."""
+    reasoning: list[str]
+    """The opening and the closing marker, or none."""
+
+
+@dataclass(frozen=True)
 class Description:
     """A model's metadata, tensors and estimated memory use."""
 
@@ -50,6 +63,8 @@ class Description:
     metadata: dict[str, Any]
     tensors: list[TensorSummary]
     chat_template: str | None
+    chat_format: ReplyFormat | None
+    """None without a working template and tokenizer."""
     memory: Memory | None
     cannot_run: str | None
     """Why there is no `memory`."""
@@ -82,6 +97,7 @@ def inspect(
             metadata={key: _plain(value) for key, value in file.metadata.items()},
             tensors=tensors,
             chat_template=texts.get(_TEMPLATE),
+            chat_format=_reply_format(file, settings) if _TEMPLATE in texts else None,
             memory=memory,
             cannot_run=reason,
             damage=find_damage(file, progress=progress) if check_tensors else None,
@@ -95,6 +111,17 @@ def measured_plan(file: ModelFile, options: LoadOptions) -> PlannedModel:
     with contextlib.closing(planned.machine):
         sizes = planned.plan.compute_buffers or measure(*planned).compute_buffers
     return planned._replace(plan=dataclasses.replace(planned.plan, compute_buffers=sizes))
+
+
+def _reply_format(file: ModelFile, options: LoadOptions) -> ReplyFormat | None:
+    plugins = installed_plugins().pinned(options.plugins)
+    try:
+        found = Chat(make_tokenizer(file, plugins, options.tokenizer), file, plugins).detected()
+    except LlamaloomError:
+        return None
+    form = found.format
+    call = "".join([form.before, *form.calls[:1], form.after])
+    return ReplyFormat(found.name, call, list(form.reasoning) if found.reasons else [])
 
 
 def _memory(plan: Plan) -> Memory:
