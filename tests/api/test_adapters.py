@@ -140,6 +140,13 @@ def test_each_request_of_a_batch_has_its_own_and_shares_no_memory(tiny_file, two
         assert max(steps) > 2 and list(blocker)
 
 
+def test_the_disk_cache_keeps_adapters_and_scales_apart(tiny_file, two, tmp_path):
+    for cached in 0, len(TOKENS) - 1:
+        with Engine(tiny_file, lora=two, cache_dir=tmp_path) as engine:
+            for lora in {0: 1.0}, {0: 0.5}, {1: 1.0}, {}:
+                assert engine.generate(TOKENS, lora=lora, **GREEDY).usage.cached_tokens == cached
+
+
 def test_states_and_prompt_caches_belong_to_their_adapters(tiny_file, two):
     cache = RAMCache()
     with Engine(tiny_file, lora=two, cache=cache) as engine:

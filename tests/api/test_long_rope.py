@@ -7,6 +7,7 @@ import pytest
 
 from llamaloom import Llama
 from llamaloom.engine.requests.base import Request
+from llamaloom.engine.state.disk_cache import DiskCache
 from llamaloom.engine.state.format import State
 from llamaloom.engine.state.prompt_cache import RAMCache
 from tests.architectures.families import FACTORS, rope
@@ -76,8 +77,9 @@ def test_texts_that_run_together_keep_their_own_factors(phi):
 
 
 @pytest.mark.parametrize("length", [40, TRAINED + 1, 80])
-def test_a_prompt_cache_serves_only_texts_with_its_factors(phi, length):
-    cache = RAMCache()
+@pytest.mark.parametrize("disk", [False, True])
+def test_a_prompt_cache_serves_only_texts_with_its_factors(phi, length, disk, tmp_path):
+    cache = DiskCache(tmp_path) if disk else RAMCache()
     for lengths in [length], [50], [100]:
         with load(phi) as model:
             model.set_cache(cache)

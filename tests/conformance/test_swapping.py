@@ -47,6 +47,19 @@ def test_a_prefix_from_host_memory_gives_what_it_gave_before(forgetful, gpus, va
             assert relative_error(first_logits(engine, [*prompt, 5, 6]), wanted) < LIMIT
 
 
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_disk_cache_fills_a_full_pool(forgetful, gpus, variant, tmp_path):
+    prompts = [random_tokens(length, seed=length) for length in (203, 150, 176)]
+    options = gpus.options | SIZES | VARIANTS[variant] | {"cache_dir": tmp_path}
+    with Engine(forgetful, **options) as engine:
+        answers = engine.generate(prompts, max_tokens=9, ignore_eos=True)
+    with Engine(forgetful, **options) as engine, Engine(forgetful, **CPU) as cpu:
+        for prompt, answer in zip(prompts, answers, strict=True):
+            longer = prompt + answer.tokens
+            assert engine.generate(longer, max_tokens=1).usage.cached_tokens == len(longer) - 1
+            assert relative_error(first_logits(engine, longer), first_logits(cpu, longer)) < LIMIT
+
+
 def test_a_saved_state_loads_into_a_full_pool(forgetful, gpus):
     prompt = random_tokens(200)
     with Engine(forgetful, **CPU) as cpu:

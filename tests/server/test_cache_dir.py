@@ -90,4 +90,8 @@ def test_each_key_and_each_model_has_its_own_pages(tiny_file, hybrid_file, tmp_p
         found = [
             cached(server, key, model) for key in ("one", "two") for model in ("dense", "hybrid")
         ]
+        for key, model in ("one", "dense"), ("two", "hybrid"):
+            assert cached(server, key, model, id_slot=3) == 89
+            server.ok("/slots/3?action=erase", {"X-API-Key": key}, model=model)
+            assert cached(server, key, model) == 0
     assert found == [89, 0, 0, 89]

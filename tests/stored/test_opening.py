@@ -48,6 +48,14 @@ def test_a_folder_of_states_serves_as_a_prompt_cache():
         assert answer(engine)[0] == kept
 
 
+def test_a_disk_caches_segments_give_what_their_prompt_gives(tmp_path):
+    unpack("0.2", tmp_path)
+    with Engine(MODEL) as fresh, Engine(MODEL) as restored:
+        restored.load_state(state := DiskCache(tmp_path)[fresh.tokenize("a fox")])
+        assert state.input_ids.tolist() == fresh.tokenize("a fox")
+        assert answer(restored) == (state.n_tokens, pytest.approx(answer(fresh)[1], abs=0.01))
+
+
 def test_a_pipeline_goes_on_from_its_journal():
     # No run would give this answer, so it can only come from the journal.
     journal = Path("output.jsonl.journal").read_text().replace("beast", "noted")

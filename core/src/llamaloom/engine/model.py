@@ -173,9 +173,7 @@ class LoadedModel:
             request.short_rope_limit = self.runner.plan.model.short_rope_limit
             request.choose_rope()
             if (folder := request.cache_folder or self.cache_folder) and request.uses_prefix_cache:
-                self._used_folders.add(folder)
-                identity, salt = self.identity(request.scales), str(request.cache_salt or "")
-                request.disk_scope = DiskScope(folder, identity, self._arithmetic, salt)
+                request.disk_scope = self._disk_scope(folder, request)
         return self.loop.submit(requests)
 
     def run(self, requests: Sequence[Request]) -> None:
@@ -254,7 +252,13 @@ class LoadedModel:
 
     @functools.cached_property
     def _arithmetic(self) -> str:
-        return arithmetic_of(self.runner.plan)
+        return arithmetic_of(self.runner.plan, self.plugins)
+
+    def _disk_scope(self, folder: CacheFolder, request: Request) -> DiskScope:
+        self._used_folders.add(folder)
+        encoder = self.vision_encoder.arithmetic if self.vision_encoder else ""
+        identity, salt = self.identity(request.scales), str(request.cache_salt or "")
+        return DiskScope(folder, identity, self._arithmetic, encoder, salt)
 
     def _open_cache_folder(self, path: str, capacity_bytes: int) -> None:
         """Do all that is slow now, so that no request waits for it."""

@@ -149,6 +149,11 @@ class Plugins:
             for offers, spec in offered:
                 offers.setdefault(spec.name, []).append(PluginEntry(spec, _origin(entry_point)))
 
+    @functools.cached_property
+    def releases(self) -> list[tuple[str, str]]:
+        """The name and version of each distribution that has a plugin. Core is one."""
+        return sorted({(e.dist.name, e.dist.version) for e in self._entry_points if e.dist})
+
     def pinned(self, pins: Sequence[str]) -> "Plugins":
         """The registry in which pinned distributions win name clashes. Pins are as for pip."""
         if not pins:

@@ -22,6 +22,7 @@ from ...runtime.planning.vision_plan import plan_encoder
 from ...runtime.runner import ModelRunner
 from ...runtime.vision_runner import VisionRunner
 from ..requests.base import Floats
+from ..state.disk_sequence import arithmetic_of
 from .image_spans import ImageSpan
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class VisionEncoder:
         runner.companions.callback(self._runner.close)
         runner.companion_guards += self._runner.guards
         self.weights_digest = self._runner.weights_digest
+        self.arithmetic = arithmetic_of(planned.plan, plugins)
         self.placeholders = self._runner.encoder.placeholders
         own = tokenizer.encode(self.placeholders[0], special=True)
         self._pad_token = own[len(own) // 2] if {*own} <= {*tokenizer.control_tokens} else 0

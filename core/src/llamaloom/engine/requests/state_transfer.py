@@ -11,6 +11,7 @@ from ...runtime.kv_cache import KVSnapshot
 from ..lora import Scales
 from ..model import LoadedModel
 from ..multimodal.image_spans import has_image_tokens
+from ..state.disk_sequence import DiskSequence
 from ..state.format import Header, State, pack_state, unpack_state
 from .base import Request
 
@@ -46,11 +47,11 @@ class StateTransfer(Request):
 
 
 class PrefixEviction(Request):
-    """A request that removes some tokens' pages from the prefix cache."""
+    """A request that removes some tokens' pages from the prefix cache and the disk cache."""
 
     def __init__(self, model: LoadedModel, tokens: list[int], scales: Scales | None) -> None:
         super().__init__([], range(0))
-        self.scales = scales
+        self.scales, self._runner = scales, model.runner
         self._cache, self._forgotten = (
             model.loop.batch_scheduler.kv_cache_manager.prefix_cache,
             tokens,
@@ -60,6 +61,8 @@ class PrefixEviction(Request):
         for short_rope in True, False:
             self.short_rope = short_rope
             self._cache.forget(self.cache_key, self._forgotten)
+            if scope := self.disk_scope:
+                DiskSequence(scope, self._runner, self._forgotten, short_rope=short_rope).discard()
 
 
 def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None) -> State:

@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ... import __version__
 from ...errors import StateError
 from ...memory import PAGE_SIZE, Prefix, pages_for
+from ...plugins import Plugins
 from ...runtime.attention.base import Bytes
 from ...runtime.attention.paged import PagedAttentionBackend
 from ...runtime.planning.plan import Plan
@@ -30,6 +30,8 @@ class DiskScope:
     folder: CacheFolder
     identity: StateIdentity
     arithmetic: str
+    encoder_arithmetic: str
+    """These are `arithmetic_of` the model and of any vision encoder."""
     salt: str
     """The request's cache salt, as text."""
 
@@ -51,16 +53,17 @@ class DiskScope:
         )
 
 
-def arithmetic_of(plan: Plan) -> str:
+def arithmetic_of(plan: Plan, plugins: Plugins) -> str:
     """A digest of what, beside the model and the cache types, decides the KV cache's bits."""
     weights, kv_cache = plan.weights, plan.kv_cache
     facts = (
-        __version__,
+        plugins.releases,
+        plugins.versions,
         [(device.name, device.description, device.features) for device in plan.devices],
         weights.products and weights.products.name,
         sorted(
             (p.tensor.name, p.device.name if p.device else "", p.panel, bool(p.buffer_type))
-            for p in weights.placements.values()
+            for p in weights.all_placements.values()
         ),
         len(weights.offloaded),
         [
@@ -156,12 +159,13 @@ class DiskSequence:
         self._touch(prefix.length)
 
     def discard(self) -> None:
-        """Delete all that it could be restored from."""
-        while (found := self.find(len(self._tokens))).matched:
-            with self._folder.lock:
-                first = self._folder.segments.nearest(self._namespace, "full", self._pages[0])
-            for name in {*found.names, *([first.name] if first else [])}:
-                self._folder.delete(name)
+        """Delete the segments that have any of its pages or states."""
+        self._folder.refresh()
+        pages = self._paged(len(self._tokens))
+        with self._folder.lock:
+            names = self._folder.segments.along(self._namespace, pages)
+        for name in names:
+            self._folder.delete(name)
 
     def _save_pages(self, kind: Kind, prefix: Prefix, end: int, *, once: bool) -> None:
         """Copy the pages up to `end` that the disk lacks. With `once`, only one segment of them."""
@@ -249,8 +253,8 @@ class DiskSequence:
 
     @functools.cached_property
     def _encoder_mask(self) -> int:
-        encoder = self._scope.identity.encoder
-        return int(encoder()[:31], 16) if encoder else 0
+        encoder, arithmetic = self._scope.identity.encoder, self._scope.encoder_arithmetic
+        return int(encoder()[:31], 16) ^ int(arithmetic[:31], 16) if encoder else 0
 
     def _rejected(self, name: str, error: StateError) -> StateError:
         self._folder.delete(name)

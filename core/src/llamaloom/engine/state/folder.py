@@ -39,13 +39,14 @@ class CacheFolder:
     """The segments and whole states in a folder, with LRU eviction.
 
     A file never changes once it has its name, and any process may delete it at any time, so
-    processes need no lock. `lock` guards the two indexes, and the writer never holds it for I/O.
+    processes need no lock between them. The writer never holds `lock` for I/O.
     """
 
     def __init__(self, path: str | os.PathLike[str], capacity_bytes: float) -> None:
         self.path, self._capacity = Path(path).absolute(), capacity_bytes
         self.segments, self.states = SegmentIndex(), PromptCacheIndex()
-        self.lock, self.writer = threading.RLock(), BackgroundWriter()
+        self.writer = BackgroundWriter()
+        self._locks: dict[int, threading.RLock] = {}
         self.size = 0
         """The bytes of its files."""
         self._files: dict[str, _File] = {}
@@ -56,6 +57,11 @@ class CacheFolder:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise StateError(f"{path} cannot hold a cache: {error.strerror}.") from error
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """The lock of the two indexes. A fork gets a new one, since the writer may hold the old."""
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
     def refresh(self) -> None:
         """Take in what other processes have written or deleted."""

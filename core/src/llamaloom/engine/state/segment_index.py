@@ -1,8 +1,9 @@
 """Finds a disk cache's segments by their tokens, through a chain of page hashes."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from ...memory import PAGE_SIZE, common_length, pages_for
 from .segment import Kind, Namespace, SegmentHeader
@@ -105,6 +106,15 @@ class SegmentIndex:
         """The segment with the recurrent state after this last, partial page."""
         siblings = self._trees.get((namespace, "state"), {}).get(last.parent, {})
         return next(iter(siblings.get(last.tokens, ())), None)
+
+    def along(self, namespace: Namespace, pages: Sequence[Page]) -> set[str]:
+        """The segments of all kinds that have one of these pages, or the start of one."""
+        names = set[str]()
+        for kind, (parent, tokens) in itertools.product(get_args(Kind), pages):
+            for own, holders in self._trees.get((namespace, kind), {}).get(parent, {}).items():
+                if own == tokens[: len(own)] or (tokens and tokens == own[: len(tokens)]):
+                    names.update(holders)
+        return names
 
     def resumption(self, namespace: Namespace, pages: Sequence[Page]) -> Resumption:
         full: list[Hit] = []
