@@ -30,7 +30,7 @@ def test_a_description_is_what_the_gguf_library_reads(tiny_file):
 
 
 def test_inspect_tells_the_chat_format(model, out):
-    calls = "{% for c in m.tool_calls %}<use {{ c.function.name }}>{{ c.function.arguments|tojson }}"
+    calls = "{% for c in m.tool_calls %}<use {{ c.function.name }}>{{ c.function.arguments|tojson}}"
     source = "{% for m in messages %}{{ m.content }}" + calls + "</use>{% endfor %}{% endfor %}"
     rewritten(model, out, keys={"tokenizer.chat_template": source})
     told = "Chat format: derived. Tool calls: <use @name>@arguments</use> Reasoning: none"
