@@ -18,6 +18,7 @@ from ..errors import (
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
 from ..modelfile import ModelFile
 from ..plugins import Plugins
+from .call_spelling import respell_calls
 from .formats.call_ids import restore_call_ids
 from .formats.detection import Detected, detect
 from .grammar import reply_grammar
@@ -104,6 +105,7 @@ class Chat:
     ) -> Turn:
         """Prepare a turn. For messages from `take_images`, give the layouts and placeholders."""
         messages, tools = read_messages(given), read_tools(options.tools or ())
+        respell_calls(messages, tools)
         callable_tools = _callable(tools, options.tool_choice)
         usual, for_tools = self._sources
         wanted = callable_tools or any("tool_calls" in message for message in messages)
