@@ -39,7 +39,7 @@ SLOW = (
         "server/test_starting.py",
     ),
     *("test_example_plugin.py", "test_plugins.py", "tools/test_commands.py"),
-    "test_toolbox_plugin.py",
+    *("test_toolbox_plugin.py", "memory/test_agent_chats.py"),
 )
 """Starts of paths. These spend their time in other processes, and are two fifths of the whole."""
 

@@ -26,6 +26,7 @@ from .images import MARK, Layout
 from .markers import ReplySyntax
 from .messages import as_json, plain, read_messages, read_tools
 from .named_templates import named_template
+from .outline import Outline, find_outline
 from .output_parser import OutputParser
 from .template import ChatTemplate
 from .template_caps import TemplateCaps, fit_messages, fit_tools
@@ -52,6 +53,8 @@ class Turn:
     inline: bool
     render: Callable[[], str]
     """The prompt as text."""
+    outline: Callable[[Sequence[int]], Outline]
+    """Finds the messages among the prompt's tokens, which may have images in place of tiles."""
 
     def output_parser(self, *, constrained: bool) -> OutputParser | None:
         """A parser for the reply, or None if the reply is all content."""
@@ -131,9 +134,10 @@ class Chat:
         shown = offered and native and caps.shows_tools
         if native:
             restore_call_ids(messages, form)
-        fitted = fit_messages(
-            messages, offered, form, caps, native=native, shows_images=bool(written)
+        fit = functools.partial(
+            fit_messages, form=form, caps=caps, native=native, shows_images=bool(written)
         )
+        fitted = fit(plain(messages, "messages"), offered)
         variables |= {
             "add_generation_prompt": options.add_generation_prompt is not False,
             "continue_final_message": continued,
@@ -143,6 +147,10 @@ class Chat:
         tokens = template.encode(
             fitted, parse_special=options.parse_special, marks=marks, layouts=layouts, **variables
         )
+
+        def render_with(messages: list[Message], tools: list[Message]) -> str:
+            own = {"tools": fit_tools(tools, caps)} if shown else {}
+            return template.render(fit(messages, tools), **variables | own)
 
         off = variables.get("enable_thinking") is False
         syntax = ReplySyntax(
@@ -179,6 +187,9 @@ class Chat:
             inline=options.reasoning_format == "none",
             render=lambda: template.render(fitted, **variables).replace(
                 MARK, written or "<__media__>"
+            ),
+            outline=functools.partial(
+                find_outline, messages, offered, render_with, self._tokenizer
             ),
         )
 

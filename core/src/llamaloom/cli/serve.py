@@ -60,7 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--log-file", metavar="PATH", help="log there too")
     add("--log-disable", action="store_true", help="log errors only")
-    add("-v", "--verbose", "--log-verbose", action="store_true", help="log GET requests too")
+    add(
+        "-v",
+        "--verbose",
+        "--log-verbose",
+        action="store_true",
+        help="log GET requests and cache use",
+    )
     command_line.add_options(parser, "defaults of requests", [TemplateOptions, *sampling_models()])
     command_line.add_options(parser, "loading", [EngineOptions])
     command_line.add_options(parser, "replicas", [ClusterOptions])
@@ -157,7 +163,8 @@ def _start_log(arguments: argparse.Namespace) -> None:
     for name in "uvicorn.error", "mcp":
         logging.getLogger(name).setLevel(logging.CRITICAL)
     if not arguments.log_disable:
-        log.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
+        for one in log, logging.getLogger("llamaloom.cache"):
+            one.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
     # Each request gets its own warnings, and none is remembered.
     warnings.simplefilter("always", LlamaloomWarning)
     warnings.showwarning = lambda message, *_, **__: notes.note(str(message))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..errors import ContextOverflowError
 from ..runtime.runner import ModelRunner
+from .cache_log import log_reuse
 from .kv_cache_manager import KVCacheManager, RunningSequence
 from .requests.base import RequestGroup
 from .scheduling.admission import Admission
@@ -91,7 +92,8 @@ class BatchScheduler:
             try:
                 if victims:  # Preempting them has changed the prefix cache.
                     found = self.kv_cache_manager.find_prefix(request)
-                self.kv_cache_manager.attach(new, *found)
+                with log_reuse(self.kv_cache_manager.prefix_cache, new, found[0].length):
+                    self.kv_cache_manager.attach(new, *found)
                 request.start(new.length)
             except BaseException as error:
                 self.finish(new, error)
@@ -172,6 +174,7 @@ class BatchScheduler:
     def update(self, running: RunningSequence) -> None:
         """After a request has taken its outputs, finish it, requeue it or let it run on."""
         request, running.last_step = running.request, self._budget.steps
+        self.kv_cache_manager.plan_checkpoints(running)
         self.kv_cache_manager.persist(running)
         if request.rewritten:
             self.requeue(running)

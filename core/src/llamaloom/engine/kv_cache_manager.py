@@ -12,7 +12,8 @@ from .multimodal.image_spans import ImageSpan
 from .requests.base import Request
 from .state.disk_sequence import DiskScope, DiskSequence
 
-_LATEST_STATES = 3  # What one request leaves: after its messages, its prompt and its output.
+# What one chat needs: after its opening, its last user message, its messages and its reply.
+_MIN_CHECKPOINTS = 4
 _sequence_ids = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
 
 
@@ -25,13 +26,23 @@ class RunningSequence:
     length: int = 0
     """The number of its tokens that are in the KV cache."""
     state_save_positions: set[int] = field(default_factory=set)
-    """Lengths at which a recurrent state is worth keeping. No chunk runs past one."""
+    """Lengths at which to keep a checkpoint. No chunk of a recurrent model runs past one."""
+    fallback_positions: set[int] = field(default_factory=set)
+    """Those of them from which no prompt is expected to resume."""
+    cached_until: int = 0
+    """The length up to which the prefix cache has been given its checkpoints."""
     last_step: int = -1
     disk: DiskSequence | None = None
 
     @property
     def left(self) -> int:
         return len(self.request.tokens) - self.length
+
+    @property
+    def at_branch_point(self) -> bool:
+        """Whether a later prompt is expected to resume from its length."""
+        length = self.length
+        return length in self.state_save_positions and length not in self.fallback_positions
 
     @property
     def isolated(self) -> bool:
@@ -60,6 +71,7 @@ class KVCacheManager:
         self._runner, self._table = runner, runner.pages
         self._reuse = runner.plan.model.decoder_only
         self.prefix_cache = PrefixCache(runner.pages)
+        self._longest = 0  # In pages.
 
     def find_prefix(self, request: Request) -> tuple[Prefix, int]:
         """Look a request's prompt up in the prefix cache. See `PrefixCache.find`."""
@@ -90,25 +102,38 @@ class KVCacheManager:
             snapshot, length = saved
             self._restore(new, length, 0, lambda to: self._runner.kv_cache.write(to, snapshot))
         if table.checkpointed:
+            key, points = request.cache_key, request.branch_points
+            self.prefix_cache.resume(key, request.tokens, new.length, points)
+            new.cached_until = new.length
+            if table.windows:  # It may start within another checkpoint's window.
+                self.cache_prefix(new, state=True)
             # The same prompt may come again, and others may part from it where this one did.
             shared = matched if matched >= new.length + PAGE_SIZE else 0
-            new.state_save_positions = {
-                request.output_positions.start,
-                shared,
-                request.branch_point,
-            }
+            new.state_save_positions = {request.output_positions.start, shared}
+            self.plan_checkpoints(new)
+
+    def plan_checkpoints(self, running: RunningSequence) -> None:
+        """Take over the request's branch points, to which its reply may have added."""
+        request = running.request
+        if self._table.checkpointed:
+            running.state_save_positions |= request.branch_points
+            running.fallback_positions |= request.fallback_points - running.state_save_positions
+            running.state_save_positions |= request.fallback_points
 
     def cache_prefix(self, running: RunningSequence, *, state: bool) -> None:
-        """Add a sequence's pages to the prefix cache, and with `state` its recurrent state."""
-        if self._reuse and not running.request.rewritten:
-            prefix = self._computed(running)
-            kept = prefix if state else Prefix(prefix.length, prefix.pages)
-            self.prefix_cache.add(running.request.cache_key, running.request.tokens, kept)
-            if windows := self._table.windows:
-                stops = running.state_save_positions | ({running.length} if state else set())
-                for stop in sorted(stops):
-                    if stop <= running.length:
-                        windows.keep(prefix.pages, stop)
+        """Add a sequence's pages to the prefix cache, and with `state` a checkpoint at its end.
+
+        A sliding window is also kept at the checkpoints that the last step ran past.
+        """
+        request, length = running.request, running.length
+        self._longest = max(self._longest, pages_for(length))
+        if self._reuse and not request.rewritten:
+            stops = {n for n in running.state_save_positions if running.cached_until < n < length}
+            if state:
+                stops.add(length)
+            prefix, fallbacks = self._computed(running), running.fallback_positions
+            self.prefix_cache.add(request.cache_key, request.tokens, prefix, stops, fallbacks)
+            running.cached_until = length
 
     def checkpoint(self, running: RunningSequence) -> Prefix:
         """Note where a sequence is before draft tokens run. `drop_rejected_drafts` must follow."""
@@ -144,7 +169,7 @@ class KVCacheManager:
         """After a step, copy what a sequence has computed for its disk cache, if it has one."""
         request, length = running.request, running.length
         if running.disk and not request.rewritten:
-            checkpoint = length in running.state_save_positions
+            checkpoint = running.at_branch_point
             running.disk.save(
                 functools.partial(self._computed, running), length, checkpoint=checkpoint
             )
@@ -157,6 +182,7 @@ class KVCacheManager:
 
     def free_pages(self, running: RunningSequence) -> None:
         """Free a sequence's KV pages. The prefix cache keeps them until it must evict them."""
+        running.fallback_positions.discard(running.length)
         # After a step that was never delivered, the state has seen more tokens than `length`.
         self.cache_prefix(running, state=self._table.length(running.sequence) == running.length)
         self._table.truncate(running.sequence, 0)
@@ -164,31 +190,35 @@ class KVCacheManager:
     def trim_prefix_cache(self, running: list[RunningSequence]) -> None:
         """Evict until the prefix cache's pages, sliding windows and states fit in `cache_ram`.
 
-        The latest request's entries are kept. The kind that uses most memory is evicted first.
+        The latest request's entries are kept, and a few checkpoints. The kind that uses most memory
+        is evicted first.
         """
         table, cache, windows = self._table, self.prefix_cache, self._table.windows
         plan = self._runner.plan.kv_cache
         budget, unit = plan.prefix_cache_bytes, plan.units
+        # Without this, one short request would cut off the end of a chat that exceeds the budget.
+        exempt = self._longest if plan.keeps_longest else 0
 
         def sizes(held: int) -> tuple[int, int, int]:
             kept = windows.kept if windows else 0
-            pages = table.allocator.used - held
+            pages = max(0, table.allocator.used - held - exempt)
             return pages * unit.page, kept * unit.window_page, cache.states * unit.state
 
         if sum(sizes(0)) <= budget:
             return
         held = len(self._held(running))
         cap = _equal_cap(sizes(held), budget)
-        while cache.states > _LATEST_STATES and cache.states * unit.state > cap:
-            cache.evict_state()
+        while cache.states > _MIN_CHECKPOINTS and cache.states * unit.state > cap:
+            cache.evict_checkpoint()
         if windows:
-            windows.keep_only(cap // unit.window_page)
-        cache.evict_until(lambda: sum(sizes(held)) <= budget)
+            windows.keep_only(max(cap // unit.window_page, _MIN_CHECKPOINTS * windows.window_pages))
+        room = max(cap, budget - sum(sizes(held)[1:]))
+        cache.evict_until(lambda: sizes(held)[0] <= room)
 
     def make_room(self, counts: Mapping[int, int]) -> bool:
         """Evict until these sequences can each take their count of tokens, if that is enough."""
         table, cache = self._table, self.prefix_cache
-        while table.recurrent and table.states.free < len(counts) and cache.evict_state():
+        while table.recurrent and table.states.free < len(counts) and cache.evict_checkpoint():
             pass
 
         needed = table.needed(counts)

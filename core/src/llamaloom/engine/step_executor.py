@@ -166,7 +166,7 @@ class StepExecutor:
         stopped = running.length in running.state_save_positions
         if stopped or count > 1:
             self._kv_cache_manager.cache_prefix(running, state=stopped)
-        if stopped and running.left and self._runner.pages.checkpointed:
+        if running.at_branch_point and running.left and self._runner.pages.checkpointed:
             self._kv_cache_manager.offer_snapshot(running)
         request.advance(running.length)
         if positions:
@@ -199,6 +199,9 @@ class StepExecutor:
             request.on_drafts_verified(len(draft), accepted)
         finally:
             self._kv_cache_manager.drop_rejected_drafts(running, checkpoint)
+        stops = running.state_save_positions
+        if any(checkpoint.length < stop <= running.length for stop in stops):
+            self._kv_cache_manager.cache_prefix(running, state=running.length in stops)
 
     def _contain_nan(
         self, failed: Mapping[RunningSequence, int], suspect: RunningSequence | None

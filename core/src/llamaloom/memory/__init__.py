@@ -3,7 +3,7 @@
 from .batch import Batch, Embedded, PreparedBatch
 from .compaction import PhysicalPageMap
 from .page_table import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
-from .prefix_cache import PrefixCache, common_length
+from .prefix_cache import Miss, PrefixCache, common_length
 from .sliding_window import SlidingWindowPool
 from .state_pool import StatePool
 from .swap import Transfer
@@ -13,6 +13,7 @@ __all__ = [
     "PAGE_SIZE",
     "Batch",
     "Embedded",
+    "Miss",
     "PageTable",
     "PhysicalPageMap",
     "Prefix",

@@ -2,12 +2,16 @@
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from .checkpoint import MAX_CHECKPOINTS, Checkpoint
 from .page_table import BLANK_STATE, PAGE_SIZE, PageTable, Prefix, pages_for
 
 _Key = tuple[int, ...]
+Miss = Literal["new", "differs", "evicted"]
+"""Why a prompt's next token has no page."""
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -26,8 +30,10 @@ class _Node:
     children: "dict[_Key, _Node]" = field(default_factory=dict)
     keys: list[_Key] = field(default_factory=list)
     """The children's, sorted. None is the start of another."""
-    states: dict[_Key, int] = field(default_factory=dict)
-    """Recurrent states, by the tokens that they have seen after this page."""
+    checkpoints: dict[_Key, Checkpoint] = field(default_factory=dict)
+    """By the tokens that they have seen after this page."""
+    evicted: _Key = ()
+    """The key of the child that it lost last."""
 
     def nearest(self, key: _Key) -> "tuple[int, _Node | None]":
         """The child that starts most like `key`, and how far the two agree."""
@@ -38,6 +44,19 @@ class _Node:
         length, best = max(near, default=(0, ()))
         return length, self.children[best] if length else None
 
+    def last_pages(self, count: int) -> list[int]:
+        """Its page and those before it, `count` in all."""
+        pages, node = list[int](), self
+        while node.parent and len(pages) < count:
+            pages.append(node.page)
+            node = node.parent
+        return pages
+
+    def checkpoints_within(self, key: _Key) -> list[Checkpoint]:
+        """Those that have seen a start of `key` after this page, in their order."""
+        tails = sorted(tail for tail in self.checkpoints if tail == key[: len(tail)])
+        return [self.checkpoints[tail] for tail in tails]
+
 
 class PrefixCache:
     """A radix tree of pages for each cache key. It holds pages and states as a sequence does."""
@@ -47,7 +66,8 @@ class PrefixCache:
         self._roots: dict[Hashable, _Node] = {}
         # Least recently used first. A page is always more recent than its children.
         self._nodes: OrderedDict[_Node, None] = OrderedDict()
-        self._states: OrderedDict[tuple[_Node, _Key], None] = OrderedDict()
+        self._checkpoints: dict[Checkpoint, tuple[_Node, _Key]] = {}
+        self._requests = 0  # The clock by which checkpoints age.
 
     @property
     def pages(self) -> int:
@@ -55,43 +75,48 @@ class PrefixCache:
 
     @property
     def states(self) -> int:
-        return len(self._states)
+        return len(self._checkpoints) if self._table.recurrent else 0
 
     def find(self, cache_key: Hashable, tokens: Sequence[int]) -> tuple[Prefix, int]:
         """The longest usable start of `tokens`, and how many of them have pages.
 
         The two differ only where a state or a sliding window must have been kept too.
         """
-        if (node := self._roots.get(cache_key)) is None:
-            return Prefix(), 0
-        path: list[_Node] = []
-        matched, kept = 0, (0, node, tuple[int, ...]())
-        while True:
-            start, key = matched, tuple(tokens[matched : matched + PAGE_SIZE])
-            length, child = node.nearest(key)
-            matched += length
-            for tail in node.states:
-                if len(tail) <= length and tail == key[: len(tail)] and start + len(tail) > kept[0]:
-                    kept = start + len(tail), node, tail
-            if child is None:
-                break
-            path.append(child)
-            if length < PAGE_SIZE:
-                break
-            node = child
-        self._touch(path)
-        usable, state = matched, BLANK_STATE
+        path, matched = self._match(cache_key, tokens)
+        self._touch(path[1:])
+        pages, usable, state = [node.page for node in path[1:]], matched, BLANK_STATE
         if windows := self._table.windows:
-            usable = windows.usable([node.page for node in path], matched)
+            usable = windows.usable(pages, matched)
         elif self._table.recurrent:
-            usable, node, tail = kept
-            if usable:
-                state = node.states[tail]
-                self._states.move_to_end((node, tail))
-        return Prefix(usable, tuple(n.page for n in path[: pages_for(usable)]), state), matched
+            last = [Checkpoint(0), *_checkpoints_on(path, tokens, matched)][-1]
+            usable, state = last.length, last.state
+        return Prefix(usable, tuple(pages[: pages_for(usable)]), state), matched
 
-    def add(self, cache_key: Hashable, tokens: Sequence[int], prefix: Prefix) -> None:
-        """Cache the pages of `tokens[:prefix.length]`, and its state unless that is blank."""
+    def explain(self, cache_key: Hashable, tokens: Sequence[int]) -> tuple[int, Miss]:
+        """How many of `tokens` have pages, and why no more do."""
+        path, matched = self._match(cache_key, tokens)
+        if not path or matched == len(tokens):
+            return matched, "new"
+        whole, seen = divmod(matched, PAGE_SIZE)
+        node, key = path[whole], tuple(tokens[matched - seen : matched - seen + PAGE_SIZE])
+        if common_length(node.evicted, key) > seen:
+            return matched, "evicted"
+        others = any(len(own) > seen and own[:seen] == key[:seen] for own in node.keys)
+        return matched, "differs" if others else "new"
+
+    def add(
+        self,
+        cache_key: Hashable,
+        tokens: Sequence[int],
+        prefix: Prefix,
+        checkpoints: Collection[int] = (),
+        fallbacks: Container[int] = (),
+    ) -> None:
+        """Cache the pages of `tokens[:prefix.length]`, and keep checkpoints at these lengths.
+
+        A recurrent model can have one only at the prefix's end. Those that are also among
+        `fallbacks` are evicted early.
+        """
         if not prefix.length:
             return
         path = [self._roots.setdefault(cache_key, _Node(cache_key))]
@@ -99,14 +124,38 @@ class PrefixCache:
             key = tuple(tokens[start : min(start + PAGE_SIZE, prefix.length)])
             path.append(self._child(path[-1], key, page))
         self._touch(path[1:])
-        if prefix.state != BLANK_STATE:
-            whole = prefix.length // PAGE_SIZE
-            node, tail = path[whole], tuple(tokens[whole * PAGE_SIZE : prefix.length])
-            if tail not in node.states:
-                node.states[tail] = prefix.state
+        if not self._table.windows:
+            checkpoints = {prefix.length} & {*checkpoints} if prefix.state != BLANK_STATE else ()
+        for length in sorted(checkpoints):
+            node, seen = path[length // PAGE_SIZE], length % PAGE_SIZE
+            if (tail := tuple(tokens[length - seen : length])) not in node.checkpoints:
+                node.checkpoints[tail] = Checkpoint(length, prefix.state)
+                self._checkpoints[node.checkpoints[tail]] = node, tail
                 self._table.states.hold(prefix.state)
-            self._states[node, tail] = None
-            self._states.move_to_end((node, tail))
+            node.checkpoints[tail].fallback &= length in fallbacks
+            node.checkpoints[tail].used = self._requests
+        if checkpoints:
+            self._appraise(list(_checkpoints_on(path, tokens, prefix.length)))
+
+    def resume(
+        self, cache_key: Hashable, tokens: Sequence[int], length: int, wanted: Collection[int]
+    ) -> None:
+        """Note that a request starts after `length` cached tokens, and needs checkpoints `wanted`.
+
+        The others that it has passed become fallbacks, so a long chat holds only a few. Those
+        before the first that it wants are in the opening that chats share, and keep their rank.
+        """
+        self._requests += 1
+        path, matched = self._match(cache_key, tokens[:length])
+        passed, opening = list(_checkpoints_on(path, tokens, matched)), min(wanted, default=0)
+        for checkpoint in passed:
+            if checkpoint.length in wanted or checkpoint.length == length:
+                checkpoint.fallback = False
+            elif checkpoint.length > opening:
+                checkpoint.fallback = True
+            if not checkpoint.fallback:
+                checkpoint.used = self._requests
+        self._appraise(passed)
 
     def forget(self, cache_key: Hashable, tokens: Sequence[int]) -> None:
         """Drop the pages of a prefix that no other cached prefix extends."""
@@ -122,9 +171,9 @@ class PrefixCache:
 
     def discard(self, pages: Container[int], states: Container[int]) -> None:
         """Drop these pages and recurrent states, and every page that follows one of the pages."""
-        for node, tail in list(self._states):
-            if node.states[tail] in states:
-                self._drop_state(node, tail)
+        for checkpoint in list(self._checkpoints) if self._table.recurrent else ():
+            if checkpoint.state in states:
+                self._drop(checkpoint)
         dropped = set[_Node]()
         for node in reversed(self._nodes):
             if node.page in pages or node.parent in dropped:
@@ -146,14 +195,50 @@ class PrefixCache:
             nodes.move_to_end(node, last=False)
         return done
 
-    def evict_state(self) -> bool:
-        if not self._states:
+    def evict_checkpoint(self) -> bool:
+        """Drop the checkpoint with the lowest priority, if there is any."""
+        if not self._checkpoints:
             return False
-        self._drop_state(*next(iter(self._states)))
+        self._drop(min(self._checkpoints, key=self._priority))
         return True
 
     def clear(self) -> None:
         self.evict_until(lambda: False, shared=True)
+
+    def _match(self, cache_key: Hashable, tokens: Sequence[int]) -> tuple[list[_Node], int]:
+        """The root and the pages that agree with `tokens`, and for how many tokens they do."""
+        path, matched, node = list[_Node](), 0, self._roots.get(cache_key)
+        while node:
+            path.append(node)
+            if matched % PAGE_SIZE:
+                break
+            length, node = node.nearest(tuple(tokens[matched : matched + PAGE_SIZE]))
+            matched += length
+        return path, matched
+
+    def _priority(self, checkpoint: Checkpoint) -> tuple[bool, float]:
+        return checkpoint.priority(self._requests)
+
+    def _appraise(self, checkpoints: list[Checkpoint]) -> None:
+        """Update what the checkpoints along one prefix save, and the order of sliding windows."""
+        before = 0
+        for checkpoint in checkpoints:
+            if not checkpoint.fallback:
+                checkpoint.saves, before = checkpoint.length - before, checkpoint.length
+        if not (windows := self._table.windows):
+            return
+        ranked, kept = sorted(self._checkpoints, key=self._priority, reverse=True), list[int]()
+        for rank, checkpoint in enumerate(ranked):
+            # The window of its page's start serves a prompt that finds another copy of that page.
+            (node, tail), whole = self._checkpoints[checkpoint], checkpoint.length // PAGE_SIZE
+            pages = node.last_pages(whole - windows.first_page(whole * PAGE_SIZE))
+            if rank >= MAX_CHECKPOINTS or not windows.holds(pages):
+                self._drop(checkpoint)
+                continue
+            kept += pages
+            if tail and (child := node.nearest(tail)[1]):
+                kept.append(child.page)
+        windows.keep(kept)
 
     def _child(self, parent: _Node, key: _Key, page: int) -> _Node:
         length, near = parent.nearest(key)
@@ -177,18 +262,29 @@ class PrefixCache:
             self._nodes.move_to_end(node)
 
     def _remove(self, node: _Node) -> None:
-        for tail in list(node.states):
-            self._drop_state(node, tail)
+        for checkpoint in list(node.checkpoints.values()):
+            self._drop(checkpoint)
         if (parent := node.parent) is None:
             del self._roots[node.key]
             return
         assert isinstance(node.key, tuple)
+        parent.evicted = node.key
         del self._nodes[node], parent.children[node.key]
         del parent.keys[bisect.bisect_left(parent.keys, node.key)]
         self._table.allocator.release(node.page)
         if parent.parent is None and not parent.children:
             self._remove(parent)
 
-    def _drop_state(self, node: _Node, tail: _Key) -> None:
-        del self._states[node, tail]
-        self._table.states.release(node.states.pop(tail))
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        node, tail = self._checkpoints.pop(checkpoint)
+        del node.checkpoints[tail]
+        self._table.states.release(checkpoint.state)
+
+
+def _checkpoints_on(path: list[_Node], tokens: Sequence[int], length: int) -> Iterator[Checkpoint]:
+    """The checkpoints within the first `length` of `tokens`, whose root and pages are `path`."""
+    for start, node in zip(range(0, length + 1, PAGE_SIZE), path, strict=False):
+        if node.checkpoints:
+            yield from node.checkpoints_within(
+                tuple(tokens[start : min(start + PAGE_SIZE, length)])
+            )

@@ -1,6 +1,5 @@
 """The KV cache of sliding window attention layers."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import ContextOverflowError, InputError
@@ -19,7 +18,7 @@ class SlidingWindowPool(SwappingPool):
     def __init__(self, table: PageTable, size: int, capacity: int, *, swap_pages: int = 0) -> None:
         super().__init__(capacity)
         self._table, self._size, self._swap_pages = table, size, swap_pages
-        self._kept: OrderedDict[int, None] = OrderedDict()  # Least recent first.
+        self._kept: dict[int, None] = {}  # The first is evicted first.
         table.allocator.on_free = self._drop
 
     @property
@@ -41,19 +40,19 @@ class SlidingWindowPool(SwappingPool):
             length = (length - 1) // PAGE_SIZE * PAGE_SIZE
         return length
 
-    def keep(self, pages: Sequence[int], length: int) -> None:
-        """Keep the pages needed to resume from `length`, or from the start of its last page."""
-        for page in reversed(
-            pages[self.first_page(length - length % PAGE_SIZE) : pages_for(length)]
-        ):
-            if page in self._physical or page in self.swapped:
-                self._kept[page] = None
-                self._kept.move_to_end(page)
+    @property
+    def window_pages(self) -> int:
+        """The most pages that one checkpoint needs."""
+        return pages_for(self._size) + 2
+
+    def keep(self, pages: Iterable[int]) -> None:
+        """Keep these pages, the most valuable first. Later steps reuse the others."""
+        here = [p for p in dict.fromkeys(pages) if p in self._physical or p in self.swapped]
+        self._kept = dict.fromkeys(reversed(here))
 
     def keep_only(self, count: int) -> None:
-        """Keep only the most recent pages, at least one window. Later steps reuse the others."""
-        while len(self._kept) > max(count, pages_for(self._size) + 2):
-            self._kept.popitem(last=False)
+        """Keep only so many of the most valuable pages."""
+        self.keep(list(reversed(self._kept))[:count])
 
     def allocate(
         self, starts: Mapping[int, int], copies: Sequence[tuple[int, int]], *, blank: bool = False
@@ -102,7 +101,7 @@ class SlidingWindowPool(SwappingPool):
             )
 
     def _evict(self, count: int, spare: list[int]) -> None:
-        """Free `count` physical pages. `spare` are the pages that may go, least recent first."""
+        """Free `count` physical pages. `spare` are the pages that may go, in that order."""
         resident = [page for page in spare if page in self._physical]
         short = count - self.allocator.free
         # Each swap waits for the GPU and copies whole blocks, so a window's pages leave together.

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import string
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -31,6 +31,14 @@ class Reader(Protocol):
         """What would end ongoing reasoning: line breaks, then the mark with those after it."""
 
 
+class Outline(Protocol):
+    """Where a chat's messages are in its prompt. `chat.outline.Outline` implements it."""
+
+    def branch_points(self) -> set[int]: ...
+    def fallback_points(self) -> set[int]: ...
+    def describe(self, position: int) -> str: ...
+
+
 class ReplyForm(Protocol):
     """What generation needs to know of a chat's turn. `chat.turn.Turn` implements it."""
 
@@ -42,6 +50,8 @@ class ReplyForm(Protocol):
     def stop(self) -> Sequence[str]: ...
     @property
     def budget(self) -> int | None: ...
+    @property
+    def outline(self) -> Callable[[Sequence[int]], Outline]: ...
     def output_parser(self, *, constrained: bool) -> Reader | None: ...
 
 
@@ -108,6 +118,11 @@ class Reply:
             self._calls.append(ToolCall(len(self._calls), _new_id() + id_suffix, text, ""))
             return ReplyParts("", "", self._calls[-1:])
         return ReplyParts("", "", [replace(self._calls[-1], arguments=text)])
+
+    @property
+    def stage(self) -> tuple[bool, int]:
+        """Whether it is reasoning, and how many calls it has begun."""
+        return bool(self._reader and self._reader.closing()), len(self._calls)
 
     def whole(self) -> ReplyParts:
         return _joined(self._parts)

@@ -52,8 +52,10 @@ class Request:
     """Its part of the disk cache, which submitting sets."""
     num_encoder_tokens = 0
     """For an encoder-decoder: how many of the first tokens are the encoder's."""
-    branch_point = 0
-    """A length at which a later prompt is likely to diverge from this one."""
+    branch_points: frozenset[int] = frozenset()
+    """Lengths at which a later prompt is likely to diverge from its tokens."""
+    fallback_points: frozenset[int] = frozenset()
+    """Lengths at which a checkpoint limits the loss if a later prompt diverges elsewhere."""
     top_k_suffices = False
     """The plan's `top` largest logits will do. `on_outputs` may get those and their tokens."""
     rewritten = False
@@ -91,6 +93,10 @@ class Request:
         for span in self.image_spans:
             tokens[span.start : span.end] = [span.pad_token] * (span.end - span.start)
         return tokens
+
+    def describe_position(self, position: int) -> str:
+        """For the log: where in a chat one of its tokens is, if that is known. It has no text."""
+        return ""
 
     def max_draft_tokens(self) -> int:
         """How many draft tokens may be proposed for it in this step."""

@@ -1,9 +1,10 @@
 """Text generation: the request that samples one answer to one prompt."""
 
 import functools
+import logging
 import time
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +14,11 @@ from ...config.options import RequestOptions
 from ...errors import InputError, LlamaloomWarning, UnsupportedError
 from ...hookspecs import Sampler, SamplerContext
 from ...runtime.kv_cache import KVSnapshot
+from ..cache_log import log
 from ..decoding.batch_sampler import Choice, Forecast
 from ..decoding.detokenizer import IncrementalDetokenizer, StopStrings
 from ..decoding.logprobs import UNPREDICTED, Measured, line_up, measure, measure_among
-from ..decoding.replies import Reply, ReplyForm, ReplyParts
+from ..decoding.replies import Outline, Reply, ReplyForm, ReplyParts
 from ..decoding.sampler_chain import SamplerChain
 from ..model import LoadedModel
 from ..multimodal.image_spans import ImageSpan
@@ -25,8 +27,7 @@ from ..scheduling.time_slice import LONG_SLICE, Resumable, TimeSlice
 from ..state.disk_cache import DiskCache
 from ..state.prompt_cache import PromptCache, load_from, store_in
 from .base import Floats, Request
-
-_MAX_GENERATION_PROMPT = 16
+from .branch_points import CALL_INTERVAL, INTERVAL, branch_points, fallback_points
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Prompt:
     """How a chat's reply is parsed."""
     image_spans: Sequence[ImageSpan] = ()
     """The images, in whose places `tokens` has pad tokens."""
+    outline: Outline | None = None
+    """Where a chat's messages are. `generations` finds that out if it is needed."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,8 @@ def generations(
         what = f"The prompt at index {number}" if len(prompts) > 1 else "The prompt"
         shown = prompt.tokens[:1] if own.options.context_shift else prompt.tokens
         model.check_length(shown, what=what, spare=spare)
+        if prompt.reply and (model.runner.pages.checkpointed or log.isEnabledFor(logging.DEBUG)):
+            prompt = replace(prompt, outline=prompt.reply.outline(prompt.tokens))
         for choice in range(options.n):
             seed = options.seed if options.seed is None or not choice else [options.seed, choice]
             random = np.random.default_rng(seed)
@@ -140,8 +145,10 @@ class GenerationRequest(Request):
         if (start := model.runner.plan.model.start_token) is not None:
             self.num_encoder_tokens = len(self.tokens)
             self.tokens.append(start)
-        elif prompt.reply and model.runner.pages.checkpointed:
-            self.branch_point = _end_of_messages(self.tokens, model.tokenizer.end_tokens)
+        elif prompt.outline and model.runner.pages.checkpointed:
+            ends = model.tokenizer.end_tokens
+            self.branch_points = branch_points(self.tokens, prompt.outline, ends)
+            self.fallback_points = fallback_points(self.tokens, prompt.outline)
         self.image_spans, self.scales = prompt.image_spans, model.scales(options.lora)
         for span in prompt.image_spans:
             self.tokens[span.start : span.end] = span.tokens
@@ -156,6 +163,7 @@ class GenerationRequest(Request):
         # A template's own stop strings stand for an end token, so they count anywhere.
         self._detokenizer = IncrementalDetokenizer(StopStrings(form.stop if form else ()))
         self._reply = Reply(form, stops, constrained=self._sampler.constrained)
+        self._stage = self._reply.stage
         self._shown = form.shown if form else ()
         self._forced: list[int] = []  # Tokens that the model has no say in.
         self._time = TimeSlice()
@@ -219,6 +227,10 @@ class GenerationRequest(Request):
         self.computed = length
         if self._params.progress and self._started_at and not self._first_token_at:
             self._send(ReplyParts("", "", []))
+
+    def describe_position(self, position: int) -> str:
+        outline = None if self.shifted else self._prompt.outline
+        return outline.describe(position) if outline else ""
 
     def max_draft_tokens(self) -> int:
         if self._first_token_at is None or not self.output_positions:
@@ -417,7 +429,18 @@ class GenerationRequest(Request):
             if full:
                 self._shift()
                 self.rewritten = True
+            elif self.branch_points:
+                self._mark_reply()
         return self._finish is None
+
+    def _mark_reply(self) -> None:
+        """The next prompt may spell what follows the reasoning, or a call, in another way."""
+        length, (reasoning, calls) = len(self.tokens), self._reply.stage
+        if self._stage != (reasoning, calls) and not reasoning:
+            self.branch_points |= {length}
+        elif length % (CALL_INTERVAL if calls else INTERVAL) == 0:
+            self.fallback_points |= {length}
+        self._stage = reasoning, calls
 
     def _logprob(self, token: int, text: str, raw: Floats) -> TokenLogprob:
         before, top = self._logprobs[-1] if self._logprobs else None, self._options.logprobs or 0
@@ -448,9 +471,3 @@ class GenerationRequest(Request):
         keep = min(asked + self._model.tokenizer.adds_bos, max(self._context - 4, 0))
         self.tokens[keep:] = self.tokens[-max(1, (self._context - keep) // 2) :]
         self.shifted = True
-
-
-def _end_of_messages(tokens: Sequence[int], ends: Container[int]) -> int:
-    """What follows opens the reply, and templates often write that otherwise in later turns."""
-    start = max(0, len(tokens) - _MAX_GENERATION_PROMPT)
-    return max((at + 1 for at in range(start, len(tokens)) if tokens[at] in ends), default=start)

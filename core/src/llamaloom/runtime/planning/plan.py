@@ -120,6 +120,8 @@ class KVCachePlan:
     """The same for pages of sliding windows."""
     prefix_cache_bytes: int = 0
     """The most that the prefix cache may keep, over all pools."""
+    keeps_longest: bool = False
+    """Whether it may keep as many pages more as the longest sequence so far has had."""
     units: CacheUnits = field(default_factory=CacheUnits)
 
     @property

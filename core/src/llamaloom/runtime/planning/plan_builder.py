@@ -196,6 +196,7 @@ class PlanBuilder:
             swap_states=pools.swap_states,
             swap_pages=pools.swap_pages(cells),
             prefix_cache_bytes=self._options.cache_ram << 20,
+            keeps_longest="cache_ram" not in self._options.model_fields_set,
             units=CacheUnits(
                 page=max(_MIN_PAGE_BYTES, PAGE_SIZE * self._bytes_per_token(attentions)),
                 window_page=PAGE_SIZE * self._window_bytes,
