@@ -1,6 +1,5 @@
 """JSON Schemas, for an answer or for a tool. What they allow must pass `jsonschema`."""
 
-import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 import jsonschema
 import pydantic
 
-from llamaloom.chat.grammar import reply_grammar
+from llamaloom.chat.grammar import reply_frame
 from llamaloom.chat.markers import ReplySyntax
 from llamaloom.chat.messages import read_tools
 from llamaloom.chat.output_parser import OutputParser
-from llamaloom.hookspecs import Frame
 from llamaloom.plugins import installed_plugins
 
 from ._chats import SCHEMA, answer
@@ -49,8 +47,8 @@ def run(data: bytes, folder: Path) -> None:
     if text is None:
         return
     value, judge = json.loads(text), jsonschema.Draft202012Validator
-    # Keys may come twice, numbers round, and outside JSON oneOf is anyOf.
-    loose = ("oneOf", "multipleOf", 'Properties": 2', "$schema", "$id")
+    # Keys may come twice, and numbers round.
+    loose = ("multipleOf", 'Properties": 2', "$schema", "$id")
     if judge(judge.META_SCHEMA).is_valid(schema) and not any(
         k in json.dumps(schema) for k in loose
     ):
@@ -64,8 +62,8 @@ def run(data: bytes, folder: Path) -> None:
 def _arguments(name: str, schema: Any, data: bytes) -> str | None:
     tools = {"f": read_tools([{"name": "f", "parameters": schema}])["f"]["function"]["parameters"]}
     form = installed_plugins().chat_formats.load(name)
-    syntax = ReplySyntax(form, tools, required=True, parallel=False)
-    text = answer(data, Frame(functools.partial(reply_grammar, syntax, {}), needed=True))
+    syntax = ReplySyntax(form, tools, frozenset(tools), required=True, parallel=False)
+    text = answer(data, reply_frame(syntax, {}, ""))
     if text is None:
         return None
     events = OutputParser(syntax, inline=False, constrained=False).push(text, final=True)

@@ -128,9 +128,10 @@ def read_at_every_cut(turn, text):
 
 def test_references_cannot_multiply_the_work_on_a_tool(corpus):
     tokenizer, chat = chat_of(corpus / "chat-templates" / "GLM-4.6.jinja", control=True)
-    keys = {f"k{n}": {"$ref": "#/$defs/many"} for n in range(3000)}
+    keys = {f"k{n}": {"$ref": "#/$defs/many", "title": str(n)} for n in range(3000)}
     schema = {"type": "object", "properties": keys, "$defs": {"many": {"enum": ["a"] * 3000}}}
-    turn = chat.prepare([QUESTION], ChatOptions(tools=[{"name": "f", "parameters": schema}]))
+    tools = [{"name": "f", "parameters": schema, "strict": True}]
+    turn = chat.prepare([QUESTION], ChatOptions(tools=tools))
     with pytest.raises(ConstraintError, match="too many alternatives"):
         Walk(tokenizer, frame=turn.frame)
 
@@ -174,7 +175,7 @@ PLAIN = {"type": "object", "properties": {"x": {"type": "string", "description":
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_any_call_that_the_grammar_allows_is_valid_and_can_be_history(start, name):
-    tools = [{"name": "get"}, {"name": "get_all", "parameters": SCHEMA}]
+    tools = [{"name": "get"}, {"name": "get_all", "parameters": SCHEMA, "strict": True}]
     tokenizer, turn = start(name, tools=tools, tool_choice="required", reasoning=False)
     walk, numbers, found = Walk(tokenizer, frame=turn.frame), np.random.default_rng(0), []
     closers = {*'"]}</|>_', *MARK.findall("".join(turn.syntax.patterns()))}
@@ -326,9 +327,11 @@ def test_every_template_shows_tools_calls_and_results_and_users_text_stays_text(
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "google-gemma-4-31B-it", "Qwen-Qwen3-0.6B"])
-@pytest.mark.parametrize("rule", [{"not": {}}, {"type": "string", "format": "zz"}, {"$ref": "#/x"}])
+@pytest.mark.parametrize(
+    "rule", [{"not": {"const": 1}}, {"type": "string", "format": "zz"}, {"$ref": "#/x"}]
+)
 def test_a_tools_schema_that_cannot_be_enforced_says_where(start, name, rule):
-    tools = [{"name": "f", "parameters": {"properties": {"a": rule}}}]
+    tools = [{"name": "f", "parameters": {"properties": {"a": rule}}, "strict": True}]
     tokenizer, turn = start(name, tools=tools)
     with pytest.raises(ConstraintError, match=r"tool 'f'.*#/properties/a"):
         Walk(tokenizer, frame=turn.frame)

@@ -1,12 +1,10 @@
-"""The walk over JSON Schemas, and the relaxing of tools' schemas that is built on it."""
+"""The walk over JSON Schemas."""
 
 import copy
 import random
 
-import jsonschema
 import pytest
 
-from llamaloom.chat.schemas import relaxed
 from llamaloom.hookspecs.schemas import resolve, subschemas
 
 LEAVES = [
@@ -34,18 +32,6 @@ def test_every_subschema_is_found_once_and_its_pointer_leads_to_it(seed):
     found = dict(subschemas(schema))
     assert len(found) == count
     assert all(resolve(pointer, schema) is part for pointer, part in found.items())
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_relaxed_schema_allows_all_that_the_original_does(seed):
-    schema, _ = random_schema(random.Random(seed), 3)
-    before, loose = copy.deepcopy(schema), relaxed(schema)
-    assert schema == before and relaxed(loose) == loose
-    assert not any(part.keys() & {"not", "uniqueItems", "pattern"} for _, part in subschemas(loose))
-    scalars = [1, 2, "a", "b", [1, 1], {"not": 1}]
-    for value in (*scalars, *([one] for one in scalars), *({"not": one} for one in scalars)):
-        if jsonschema.Draft202012Validator(schema).is_valid(value):
-            jsonschema.Draft202012Validator(loose).validate(value)
 
 
 def test_references_are_unescaped_and_a_dangling_one_gives_none():

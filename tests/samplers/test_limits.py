@@ -88,7 +88,7 @@ def test_only_the_latest_grammars_keep_a_process_and_the_others_start_again(toke
 
 def test_a_query_keeps_its_process_only_while_someone_waits_for_it(tokenizer):
     pool = tokenizer.derived(parser_pool.ParserPool)
-    compiling = pool.grammar('start: "a"')
+    compiling = pool.grammar('start: "a"', 1)
     compiling.wait(query := compiling.submit("problem"), 0)
     abandoned = Walk(tokenizer, grammar=COSTLY)
     assert not abandoned.guide.ready(0)

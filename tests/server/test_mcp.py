@@ -115,7 +115,7 @@ def test_a_rule_that_no_grammar_enforces_does_not_keep_a_tool_from_a_chat(server
     response = server.post("/v1/chat/completions", messages=messages, tools=tools, max_tokens=1)
     assert response.is_success and "not enforced" in response.headers["x-llamaloom-warning"]
     prompt = server.ok("/apply-template", messages=messages, tools=tools)["prompt"]
-    assert '"contains"' in prompt and r"{\"uniqueItems\": true}" in prompt
+    assert '"contains"' in prompt and '"uniqueItems": true' in prompt
     tools[0]["function"]["strict"] = True
     assert server.post("/v1/chat/completions", messages=messages, tools=tools).status_code == 400
 

@@ -1,70 +1,76 @@
 """Compiles a request's constraint and its chat's frame as one grammar, and explains a failure."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable
 
-from llamaloom.errors import ConstraintError
-from llamaloom.hookspecs import SamplerContext, Tokenizer
+from llamaloom.errors import ConstraintError, warn
+from llamaloom.hookspecs import SamplerContext
 from llamaloom.hookspecs.schemas import Schema
 
-from .lengths import MAX_SOURCE, check_lark
+from .lengths import check_lark
 from .matching import Matcher
 from .parser_pool import Grammar, ParserPool
-from .schemas import explain_fault, prepare_schema
+from .schemas import explain_fault
 
 _FRAME = "The grammar for these tools"
 
 
-class Compilation:
-    """Collects the schemas that go into a grammar, so that a fault can be traced back to one."""
+def compile_matcher(
+    context: SamplerContext, answer: str | None, what: str, frame: str | None, schema: Schema | None
+) -> Callable[[SamplerContext], Matcher]:
+    """What makes a matcher for each answer.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._size = tokenizer, 0
-        self._schemas: list[tuple[Schema, str]] = []
+    `frame` is the Lark of a whole reply, and `answer` that of its answer, which messages call
+    `what`. One of the two may be None. `schema` is what the answer was made from, if anything.
+    """
+    pool, fallback = context.tokenizer.derived(ParserPool), context.frame and context.frame.fallback
 
-    def schema(self, schema: Schema, what: str) -> str:
-        """The Lark for a JSON Schema. `what` is its name in messages."""
-        self._size += len(json.dumps(schema, ensure_ascii=False))
-        if self._size > MAX_SOURCE:
-            raise ConstraintError(
-                f"{what} brings the request's schemas to over {MAX_SOURCE:,} characters. Give "
-                "fewer tools, or simplify them."
-            )
-        self._schemas.append((prepared := prepare_schema(schema, what), what))
-        return f"%json {json.dumps(prepared)}"
-
-    def matcher(
-        self, answer: str | None, what: str, frame: str | None
-    ) -> Callable[[SamplerContext], Matcher]:
-        """What makes a matcher for each answer.
-
-        `frame` is the Lark of a whole reply, and `answer` that of its answer, which messages call
-        `what`. One of the two may be None.
-        """
+    def compiled(frame: str | None, *, retry: bool) -> Callable[[SamplerContext], Matcher]:
         text = frame or answer or ""
         if frame and answer:
             parts = [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": answer}]
             text = json.dumps({"grammars": parts})
-        grammar = self._tokenizer.derived(ParserPool).grammar(text)
+        # A frame's groups are shallow, whereas an answer's may be nested without end.
+        groups = sum(map((answer or "").count, ("\n", "\\n", "(", '": {')))
+        grammar = pool.grammar(text, (frame or "").count("\n") + groups)
+        if grammar.compiles is False and not retry:
+            raise ConstraintError(f"{_FRAME} cannot be compiled.")
         if not grammar.compiles:
-            self._check(grammar, answer, what, frame)
+            try:
+                _check(grammar, answer, what, frame, schema)
+            except ConstraintError:
+                grammar.compiles = False
+                raise
             grammar.compiles = True
         return functools.partial(
             Matcher, grammar=grammar, holds_answer=bool(answer), json="%json" in text
         )
 
-    def _check(self, grammar: Grammar, answer: str | None, what: str, frame: str | None) -> None:
-        for lark, name in (answer or "", what), (frame or "", _FRAME):
-            check_lark(lark, name)
-            try:
-                lark.encode()
-            except UnicodeEncodeError as error:
-                raise ConstraintError(f"{name} is not Unicode text: {error}.") from None
-        if not (problem := grammar.ask("problem")):
-            return
-        explain_fault(self._schemas, grammar)
-        if frame:
-            own = answer and grammar.ask("problem", answer)
-            what, problem = (what, own) if own else (_FRAME, problem)
-        raise ConstraintError(f"{what} cannot be compiled: {problem:.600}")
+    if not fallback:
+        return compiled(frame, retry=True)
+    with contextlib.suppress(ConstraintError):
+        return compiled(frame, retry=False)
+    start = compiled(fallback(bool(answer)), retry=True)
+    warn("The schemas of the tools that are not strict are too complex, and are not enforced.")
+    return start
+
+
+def _check(
+    grammar: Grammar, answer: str | None, what: str, frame: str | None, schema: Schema | None
+) -> None:
+    check_lark(answer or "", what)
+    for lark, name in (answer or "", what), (frame or "", _FRAME):
+        try:
+            lark.encode()
+        except UnicodeEncodeError as error:
+            raise ConstraintError(f"{name} is not Unicode text: {error}.") from None
+    if not (problem := grammar.ask("problem")):
+        return
+    if schema is not None:
+        explain_fault(schema, what, grammar)
+    if frame:
+        own = answer and grammar.ask("problem", answer)
+        what, problem = (what, own) if own else (_FRAME, problem)
+    raise ConstraintError(f"{what} cannot be compiled: {problem:.600}")

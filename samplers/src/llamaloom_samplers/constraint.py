@@ -108,10 +108,10 @@ class Constraint(Sampler):
         return self._latest[1](context)
 
     def _prepare(self, kind: str | None, context: SamplerContext) -> _Start:
-        from .compiling import Compilation  # Most answers need none of it.
+        from .compiling import compile_matcher  # Most answers need none of it.
+        from .schemas import prepare_schema
 
-        compilation = Compilation(context.tokenizer)
-        frame = context.frame.grammar(bool(kind), compilation.schema) if context.frame else None
+        frame = context.frame.grammar(bool(kind)) if context.frame else None
         begun, answer = context.frame.begun if context.frame else "", None
         rests = [one[len(begun) :] for one in self.choices or () if one.startswith(begun)]
         if rests and (tokens := usual_tokens(rests, context.tokenizer)):
@@ -119,11 +119,13 @@ class Constraint(Sampler):
                 return functools.partial(Chooser, choices=sorted(tokens))
             if sum(map(len, tokens)) <= _MAX_FRAMED_TOKENS:
                 answer = choices_to_lark(begun, rests, tokens)
+        what, schema = f"The {_NAMES.get(kind or '', kind)}", None
         if self.json_schema is not None:
-            answer = f"start: {compilation.schema(self.json_schema, 'The JSON Schema')}"
+            schema = prepare_schema(self.json_schema, what)
+            answer = f"start: %json {json.dumps(schema)}"
         elif kind and not answer:
             answer = self._lark(context)
-        return compilation.matcher(answer, f"The {_NAMES.get(kind or '', kind)}", frame)
+        return compile_matcher(context, answer, what, frame, schema)
 
     def _lark(self, context: SamplerContext) -> str:
         if self.grammar is not None:

@@ -15,7 +15,7 @@ from llamaloom.errors import ConstraintError
 from llamaloom.hookspecs.schemas import resolve
 
 MAX_SOURCE = 1_000_000
-"""The characters of a constraint, or of all the schemas of a chat's tools."""
+"""The characters of a constraint."""
 _MAX_CHARACTERS = 100_000
 _COUNT = r"\{\s*(?:\d+\s*)?(?:,\s*(?:\d+\s*)?)?\}|[*+?]"
 # What is opened need not be closed, so that no text is searched twice.

@@ -46,11 +46,12 @@ class ParserPool:
         self.closed = False
         self._reset()
 
-    def grammar(self, text: str) -> "Grammar":
+    def grammar(self, text: str, rules: int) -> "Grammar":
+        """`rules` is how many rules and groups the text may have within one another."""
         self._survive_fork()
         with self._lock:
             if (grammar := self._grammars.get(text)) is None:
-                grammar = self._grammars[text] = Grammar(self, text)
+                grammar = self._grammars[text] = Grammar(self, text, rules)
             if grammar in self._running:
                 self._running.move_to_end(grammar)
             return grammar
@@ -117,15 +118,14 @@ class Query:
 class Grammar:
     """One grammar's process, which answers a query at a time. It starts again when it must."""
 
-    def __init__(self, pool: ParserPool, text: str) -> None:
-        rules = sum(map(text.count, ("\n", "\\n", "(", '": {')))
+    def __init__(self, pool: ParserPool, text: str, rules: int) -> None:
         if rules > _MAX_RULES:
             raise ConstraintError(
                 f"The constraint has over {_MAX_RULES:,} rules and groups. Simplify it."
             )
         self.stack = _SPARE_STACK + _STACK_PER_RULE * rules
-        self.compiles = False
-        """Whether it is known to."""
+        self.compiles: bool | None = None
+        """None if that is not known yet."""
         self._pool, self._text, self._lock = weakref.ref(pool), text, threading.Lock()
         self._owner = os.getpid()
         self._connection: Connection | None = None

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from llamaloom.errors import ConstraintError, LlamaloomWarning, did_you_mean
@@ -13,6 +12,8 @@ from .parser_pool import Grammar
 
 # With one way to write the space between values, a key and all around it are forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Or else llguidance allows \u for control characters only, and turns \u00e9 into \u007f.
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _COMBINED = ("allOf", "anyOf", "oneOf")
 _KNOWN = "minLength maxLength minItems maxItems minimum maximum pattern required properties enum"
 _BY_LETTERS = {"".join(sorted(known.lower())): known for known in _KNOWN.split()}
@@ -42,16 +43,16 @@ def prepare_schema(schema: Schema, what: str) -> Schema:
                 warnings.warn(message, LlamaloomWarning, stacklevel=2)
     if not isinstance(own := schema.setdefault("x-guidance", {}), dict) or own.get("lenient"):
         raise ConstraintError(f"{what} needs an object for x-guidance, without `lenient`.")
-    schema["x-guidance"] = _LAYOUT | own
+    schema["x-guidance"] = _LAYOUT | _ESCAPES | own
     check_schema(schema, what)
     return schema
 
 
-def explain_fault(schemas: Sequence[tuple[Schema, str]], grammar: Grammar) -> None:
-    """Raise for the first prepared schema that llguidance refuses. Each comes with its name."""
-    if not (fault := grammar.ask("faulty_schema", [schema for schema, _ in schemas])):
+def explain_fault(schema: Schema, what: str, grammar: Grammar) -> None:
+    """Raise if llguidance refuses a prepared schema, with the part that it refuses."""
+    if not (fault := grammar.ask("faulty_schema", [schema])):
         return
-    (schema, what), problem = schemas[fault[0]], fault[1]
+    problem = fault[1]
     shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     parts = list(subschemas(schema))
     suspects = parts[::-1] if len(parts) <= _MAX_SUSPECTS else []

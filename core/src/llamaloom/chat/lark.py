@@ -6,9 +6,8 @@ its closing marker, or where that is a control token, may not spell that token.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-
-from .schemas import MAX_VISITS
 
 ANY = "/(?s:.*)/"
 SPACE = "SPACE?"
@@ -23,15 +22,22 @@ class LarkBuilder:
         self._controls, self._lead = controls, lead
         spellings = map(re.escape, sorted(controls, key=len, reverse=True))
         self._parts = re.compile(
-            f"({'|'.join([*spellings, '@name|@key|@id|@arguments', _SPACES])})"
+            f"({'|'.join([*spellings, '@name|@key|@type|@id|@index|@arguments', _SPACES])})"
         )
-        self.visits = iter(range(MAX_VISITS))
-        """What is left of the limit on reading the schemas that go into this grammar."""
+        self.uses = Counter[str]()
+        """How often each name was asked for."""
+        self.void: set[str] = set()
+        """The reserved names that turned out to match nothing, and have no definition."""
         self._names: dict[object, str] = {}
-        self._lines = [r"SPACE: /[ \t\n]{1,8}/", "ID: /[A-Za-z0-9]{1,9}/"]
+        self._bodies = {
+            "SPACE": r"/[ \t\r\n]{1,64}/",
+            "ID": "/[A-Za-z0-9_-]{1,40}/",
+            "INDEX": "/[0-9]{1,4}/",
+        }
 
     def text(self, start: str) -> str:
-        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines])
+        lines = (f"{name}: {body}" for name, body in self._bodies.items())
+        return "\n".join(["%llguidance {}", f"start: {start}", *lines])
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
         name, new = self.reserve((body, lazy))
@@ -42,10 +48,12 @@ class LarkBuilder:
     def reserve(self, key: object) -> tuple[str, bool]:
         """A rule's name before its body is known, and whether it is still to be defined."""
         new = key not in self._names
-        return self._names.setdefault(key, f"r{len(self._names)}"), new
+        name = self._names.setdefault(key, f"r{len(self._names)}")
+        self.uses[name] += 1
+        return name, new
 
     def define(self, name: str, body: str) -> None:
-        self._lines.append(f"{name}: {body}")
+        self._bodies[name] = body
 
     def lexeme(self, body: str) -> str:
         name, new = self.reserve(("lexeme", body))
@@ -55,15 +63,14 @@ class LarkBuilder:
 
     def items(self, pattern: str, **values: str) -> list[str]:
         """`values` are the Lark for `@name` and its like."""
-        items = []
+        items, values = list[str](), {"id": "ID", "index": "INDEX"} | values
         for part in filter(None, self._parts.split(pattern)):
             if part in self._controls:
                 items.append(f"<[{self._controls[part]}]>")
             elif part.isspace():
                 items += [] if items[-1:] == [SPACE] else [SPACE]
             else:
-                items.append(({"id": "ID"} | values).get(part[1:], "") if part[0] == "@" else "")
-                items[-1] = items[-1] or literal(part)
+                items.append((part[0] == "@" and values.get(part[1:])) or literal(part))
         return items
 
     def mark(self, pattern: str, **values: str) -> str:
@@ -81,14 +88,23 @@ class LarkBuilder:
             return self.opening(items)
         return " ".join([self.rule(self.opening(items[:1]), lazy=True), *items[1:]])
 
-    def until(self, text: str, closer: str, *, padding: str = "") -> str:
-        """A text that matches the Lark of a lexeme, then `padding` and a marker that it lacks."""
-        first, *rest = self.items(closer.strip())
-        text = f"({text}) {literal(padding)}" if padding else f"({text})"
-        text = f"({text}) & {lacking([self.spelled(first)])}"
-        if is_token(first):
-            return " ".join([self.lexeme(text), first, *rest])
-        return " ".join([self.rule(f"{self.lexeme(text)} {first}", lazy=True), *rest])
+    def until(self, text: str, closer: str, *, lacks: str = "") -> str:
+        """A text that matches the Lark of a lexeme, then a marker.
+
+        The text lacks the marker's first word, or that of `lacks`, which the marker starts with.
+        """
+        word, rest = self._first_word(closer)
+        lacked = self._first_word(lacks or closer)[0]
+        text = f"(({text}) & {lacking([' '.join(map(self.spelled, lacked))])})"
+        if is_token(word[-1]):
+            return " ".join([self.lexeme(" ".join([text, *word[:-1]])), word[-1], *rest])
+        return " ".join([self.rule(f"{self.lexeme(text)} {word[0]}", lazy=True), *rest])
+
+    def _first_word(self, pattern: str) -> tuple[list[str], list[str]]:
+        """A marker's first item, with the control token that may end it, and its other items."""
+        items = self.items(pattern.strip())
+        size = 2 if not is_token(items[0]) and items[1:] and is_token(items[1]) else 1
+        return items[:size], items[size:]
 
     def spelled(self, item: str) -> str:
         spellings = {f"<[{token}]>": spelling for spelling, token in self._controls.items()}

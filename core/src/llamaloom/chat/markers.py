@@ -60,6 +60,8 @@ class ReplySyntax:
     format: type[ChatFormat]
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The schemas of the tools that may be called."""
+    strict: frozenset[str] = frozenset()
+    """The names of those whose schemas must be enforced in full."""
     required: bool = False
     parallel: bool = True
     reasoning: tuple[str, str] | None = None
@@ -73,6 +75,9 @@ class ReplySyntax:
     """The number of line breaks that end the prompt."""
     reasoned: bool = False
     """Whether the prompt ends within reasoning that has some text already."""
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     def patterns(self) -> Sequence[str]:
         form = self.format

@@ -151,14 +151,23 @@ def read_tools(tools: Iterable[Any]) -> dict[str, Message]:
         if name in read:
             raise InputError(f"Two tools are named {name!r}. Give each its own name.")
         function = {key: value for key, value in function.items() if key != "type"}
+        if tool.get("strict"):
+            function["strict"] = True
         # Templates take these for granted.
         function["description"] = function.get("description") or ""
-        schema = function["parameters"] = function.get("parameters") or {}
-        if not isinstance(schema, dict) or schema.setdefault("type", "object") != "object":
-            raise InputError(
-                f"The parameters of {where} are {schema!r:.80}. Give an object's schema."
-            )
-        if not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
-            schema.setdefault("properties", {})
+        function["parameters"] = _parameters(function, where)
         read[name] = {"type": "function", "function": function}
     return read
+
+
+def _parameters(function: Message, where: str) -> Message:
+    """A function's schema, under OpenAI's key or taken from Anthropic's or MCP's."""
+    others = [function.pop(key, None) for key in ("input_schema", "inputSchema")]
+    schema = next(filter(None, [function.get("parameters"), *others]), {})
+    schema = {"additionalProperties": True} if schema is True else schema
+    if not isinstance(schema, dict):
+        raise InputError(f"The parameters of {where} are {schema!r:.80}. Give an object's schema.")
+    schema.setdefault("type", "object")
+    if not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
+        schema.setdefault("properties", {})
+    return schema

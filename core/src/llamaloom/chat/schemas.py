@@ -1,183 +1,312 @@
-"""What grammars can enforce of a tool's JSON Schema, and its alternatives for non-JSON calls."""
+"""A tool's JSON Schema as plain alternatives, from which grammars and parsers are made."""
 
-import copy
 import itertools
-import json
-import operator
-import re
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import ConstraintError
-from ..hookspecs.schemas import Schema, resolve, subschemas
+from ..hookspecs.schemas import ANNOTATION_FORMATS, Schema, resolve, subschemas
+from .patterns import FORMATS
 
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
-_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_BYTE = "(25[0-5]|(2[0-4]|1[0-9]|[1-9]|)[0-9])"
-FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "uri": "[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
-}
-"""The regular expression of each string `format` that is enforced."""
-IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-"""Finds a pattern's lookarounds, backreferences and word boundaries."""
+MAX_WORK = 200_000
+"""The limit on reading the schemas of a chat's tools, which references can multiply."""
+_KEY_WORK = 10  # A key takes that much more of a grammar than an alternative or a constant does.
+_MAX_WAYS, _MAX_DEPTH = 256, 32
 # fmt: off
-_RULES = {
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
-    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains",
-              "unevaluatedItems"},
-    "object": {"properties", "required", "additionalProperties", "patternProperties",
-               "minProperties", "maxProperties", "propertyNames", "dependentRequired",
-               "dependentSchemas", "dependencies", "unevaluatedProperties"},
-    "boolean": set(),
-    "null": set(),
+_KINDS = {
+    str: "string", float: "number", bool: "boolean", type(None): "null", list: "array",
+    dict: "object", int: "integer",
 }
+_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _BEYOND_GRAMMARS = {
-    "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "propertyNames",
-    "minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies",
-    "unevaluatedProperties", "not", "if", "then", "else",
+    "array": ("uniqueItems", "contains", "unevaluatedItems"),
+    "object": ("dependentRequired", "dependentSchemas", "dependencies"),
+}
+_SHAPES: dict[str, Any] = {
+    "type": str | list, "$ref": str, "pattern": str, "format": str,
+    **dict.fromkeys(("enum", "required", "prefixItems", "allOf", "anyOf", "oneOf"), list),
+    **dict.fromkeys(("properties", "patternProperties"), dict),
+    **dict.fromkeys((
+        "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength",
+        "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
+    ), int | float),
 }
 # fmt: on
-_RULES["integer"] = _RULES["number"]
-_LOGIC = {"type", "const", "enum", "$ref", "anyOf", "oneOf", "allOf", "not", "if"}
-_KEYWORDS = _LOGIC.union(*_RULES.values())
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_BOUNDS = {"minimum": operator.ge, "maximum": operator.le, "minLength": operator.ge}
-_BOUNDS |= {
-    "exclusiveMinimum": operator.gt,
-    "exclusiveMaximum": operator.lt,
-    "maxLength": operator.le,
-}
-_MAX_DEPTH = 32
-MAX_VISITS = 200_000
-"""The limit on visits to the parts of a chat's tool schemas, which references can multiply."""
+_ANY_KEY = ("", ".*", "^.*$", "^(.*)$")
 
 
-def ways(
-    schema: Any, root: Schema, visits: Iterator[int] | None = None, depth: int = 0
-) -> list[Schema]:
-    """A schema's alternatives. Each has a `const`, or one `type` and only the keywords for that.
+@dataclass(frozen=True)
+class Way:
+    """One alternative of a schema: the values of one type that keep some rules."""
 
-    Calls that are given the same `visits` share that limit on their work.
-    """
-    visits = visits or iter(range(MAX_VISITS))
-    size = len(schema) + len(schema.get("enum", ())) if isinstance(schema, dict) else 0
-    if next(itertools.islice(visits, size, None), None) is None:
-        raise ConstraintError("it has too many alternatives")
-    if schema is False:
-        return []
-    if not isinstance(schema, dict | bool) or depth > _MAX_DEPTH:
-        raise ConstraintError(f"{schema!r:.40} is no schema, or refers to nothing but itself")
-    own = {} if isinstance(schema, bool) else {k: v for k, v in schema.items() if k in _KEYWORDS}
-    options = None
-    if "$ref" in own:
-        if (target := resolve(str(reference := own.pop("$ref")), root)) is None:
-            raise ConstraintError(f"the reference {reference!r:.60} leads nowhere")
-        options = [target]
-    elif choice := next((key for key in ("anyOf", "oneOf") if key in own), None):
-        options = own.pop(choice)
-    elif len(own.get("allOf", ())) == 1:
-        options = own.pop("allOf")
-    if options is not None:
-        return [w for one in options for w in ways(_merged(own, one), root, visits, depth + 1)]
-    refuse_others(own, allowed=_KEYWORDS - {"allOf", "not", "if"})
-    kinds = own.get("type", [kind for kind in _RULES if kind != "integer"])
-    kinds = [kinds] if isinstance(kinds, str) else kinds
-    if unknown := [kind for kind in kinds if kind not in _RULES]:
-        raise ConstraintError(f"{unknown[0]!r} is no type")
-    typed = [{"type": kind} | {k: v for k, v in own.items() if k in _RULES[kind]} for kind in kinds]
-    if "const" in own or "enum" in own:
-        values = own.get("enum", [own.get("const")])
-        return [{"const": v} for v in values if any(_within(v, way) for way in typed)]
-    return typed
+    kind: str
+    values: tuple[Any, ...] | None = None
+    """The only scalars that are allowed."""
+    least: float = -math.inf
+    most: float = math.inf
+    """The inclusive bounds of a number, or of the size of any other value."""
+    patterns: tuple[str, ...] = ()
+    """Of a string, or of an object's free keys."""
+    steps: tuple[float, ...] = ()
+    """What a number is a multiple of."""
+    members: Mapping[Any, Any] = field(default_factory=dict)
+    """The schemas of an object's listed keys, or of an array's first items by their index."""
+    others: Any = None
+    """The schema of all other members. None if it is not given."""
+    required: tuple[str, ...] = ()
+
+    def member(self, key: str | int) -> Any:
+        return self.members.get(key, True if self.others is None else self.others)
+
+    def holds(self, value: Any) -> bool:
+        """Whether a value has the type and keeps the bounds."""
+        kind = _KINDS[type(value)]
+        whole = kind == "integer" or (kind == "number" and value.is_integer())
+        if self.kind not in (("number", "integer") if whole else (kind,)):
+            return False
+        size = len(value) if kind in _SIZES else value or 0
+        return self.least <= size <= self.most and (self.values is None or value in self.values)
 
 
-def refuse_others(way: Schema, *, allowed: set[str]) -> None:
-    if others := [key for key, value in way.items() if key not in allowed and value is not False]:
-        raise ConstraintError(f"{others[0]} cannot be enforced in this model's form of calls")
+ANY_WAYS = [Way(kind) for kind in _KINDS.values() if kind != "integer"]
 
 
-def member(schema: Schema, key: str) -> Any:
-    """The schema of a key of a tool's arguments."""
-    [way, *_] = ways(schema, schema)
-    return way.get("properties", {}).get(key, way.get("additionalProperties") or True)
+class ToolSchema:
+    """Reads one tool's schema, within a limit on its `work`, and notes the rules that it drops."""
+
+    def __init__(self, root: Schema, *, strict: bool = False, work: int = MAX_WORK) -> None:
+        self.root, self.strict, self.work = root, strict, work
+        self.path = ["#"]
+        """The place that a grammar has reached."""
+        self.loosened: dict[str, str] = {}
+        """The rules that no grammar can enforce, each with the first place that has it."""
+
+    def loosen(self, rule: str) -> None:
+        self.loosened.setdefault(rule, "/".join(self.path))
+
+    def ways(self, schema: Any, depth: int = 0) -> list[Way]:
+        if not isinstance(schema, dict):
+            if not isinstance(schema, bool | None):
+                self.loosen("a malformed schema")
+            return [] if schema is False else ANY_WAYS
+        own = {key: value for key, value in schema.items() if self._well_formed(key, value)}
+        keys = len(own.get("properties", ())) + len(own.get("prefixItems", ()))
+        work = 1 + len(own.get("enum", ())) + len(own.get("required", ())) + _KEY_WORK * keys
+        if depth > _MAX_DEPTH or not self._affords(work):
+            self.loosen("too many alternatives")
+            return ANY_WAYS
+        ways = [way for kind in self._kinds(own) if (way := self._way(kind, own))]
+        for options in self._conditions(own, depth + 1):
+            merged = list(itertools.islice(self._merged(ways, options), len(options) + _MAX_WAYS))
+            if len(merged) < len(options) + _MAX_WAYS and self._affords(len(merged)):
+                ways = merged
+            else:
+                self.loosen("too many alternatives")
+        return [*ways, Way("null")] if own.get("nullable") is True else ways
+
+    def member_ways(self, parents: Sequence[Way], key: str | int) -> list[Way]:
+        """The alternatives of a member. Parents that list it count before those that do not."""
+        parents = [way for way in parents if key in way.members] or parents
+        return [way for parent in parents for way in self.ways(parent.member(key))] or ANY_WAYS
+
+    def fits(self, value: Any, ways: Sequence[Way], *, unsure: bool) -> bool:
+        """Whether a value satisfies an alternative. `unsure` stands in for patterns and steps."""
+
+        def fitting(way: Way) -> bool:
+            if not way.holds(value) or ((way.patterns or way.steps) and not unsure):
+                return False
+            if not isinstance(value, list | dict):
+                return True
+            members = value if isinstance(value, dict) else dict(enumerate(value))
+            return all(key in members for key in way.required) and all(
+                self.fits(item, self.ways(way.member(key)), unsure=unsure)
+                for key, item in members.items()
+            )
+
+        return ways is ANY_WAYS or any(map(fitting, ways))
+
+    def _affords(self, work: int) -> bool:
+        if affords := work <= self.work:
+            self.work -= work
+        return affords
+
+    def _well_formed(self, key: str, value: Any) -> bool:
+        if value is None:
+            return key == "const"
+        if not isinstance(value, _SHAPES.get(key, object)) or value != value:
+            self.loosen(f"a malformed {key}")
+            return False
+        return True
+
+    def _kinds(self, own: Schema) -> list[str]:
+        kinds = own.get("type", [])
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        if any(kind not in _KINDS.values() for kind in kinds):
+            self.loosen("an unknown type")
+            kinds = []
+        return list(dict.fromkeys(kinds)) or [way.kind for way in ANY_WAYS]
+
+    def _conditions(self, own: Schema, depth: int) -> Iterator[list[Way]]:
+        """Lists of alternatives, of each of which a value must satisfy one."""
+        if "const" in own:
+            yield self._constants([own["const"]])
+        if "enum" in own:
+            yield self._constants(own["enum"])
+        if "$ref" in own:
+            yield self.ways(self._target(own["$ref"]), depth)
+        for part in own.get("allOf", ()):
+            yield self.ways(part, depth)
+        for key in "anyOf", "oneOf":
+            branches = [self.ways(branch, depth) for branch in own.get(key, ())]
+            if key == "oneOf" and self.strict and self._overlap(branches):
+                self.loosen("a oneOf whose branches may overlap. Use anyOf")
+            if branches:
+                yield [way for branch in branches for way in branch]
+        if own.get("not") in (True, {}):
+            yield []
+        elif "not" in own:
+            self.loosen("not")
+        if "if" in own:
+            self.loosen("if")
+
+    def _target(self, reference: str) -> Any:
+        if (target := resolve(reference, self.root)) is None:
+            # TypeBox refers to a schema by its $id.
+            for _, part in subschemas(self.root):
+                if part.get("$id") == reference or not self._affords(1):
+                    return part if part.get("$id") == reference else self.loosen("a $ref by $id")
+            self.loosen("a $ref that leads nowhere")
+        return target
+
+    def _constants(self, values: list[Any]) -> list[Way]:
+        ways, scalars = [], dict[str, list[Any]]()
+        for value in values:
+            kind = _KINDS[type(value)].replace("integer", "number")
+            if isinstance(value, list | dict):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                members = {key: {"const": item} for key, item in items}
+                required = tuple(value) if isinstance(value, dict) else ()
+                ways.append(
+                    Way(kind, least=len(value), members=members, others=False, required=required)
+                )
+            elif not isinstance(value, float) or math.isfinite(value):
+                scalars.setdefault(kind, []).append(value)
+        return [*ways, *(Way(kind, tuple(found)) for kind, found in scalars.items())]
+
+    def _way(self, kind: str, own: Schema) -> Way | None:
+        for key in _BEYOND_GRAMMARS.get(kind, ()):
+            if own.get(key) or (key != "uniqueItems" and own.get(key) in (False, {})):
+                self.loosen(key)
+        way = Way(kind)
+        if size := _SIZES.get(kind):
+            way = Way(kind, None, own.get(f"min{size}", way.least), own.get(f"max{size}", way.most))
+        if kind in ("number", "integer"):
+            steps = (own["multipleOf"],) if "multipleOf" in own else ()
+            way = Way(kind, None, _bound(own, "Minimum", 1), _bound(own, "Maximum", -1), (), steps)
+        elif kind == "string":
+            way = replace(way, patterns=self._patterns(own))
+        elif kind == "array":
+            first, others = own.get("prefixItems", ()), own.get("items")
+            if isinstance(others, list):
+                first, others = others, own.get("additionalItems")
+            way = replace(way, members=dict(enumerate(first)), others=others)
+        elif kind == "object":
+            way = self._object(way, own)
+        return way if way.least <= way.most and -math.inf < way.most else None
+
+    def _patterns(self, own: Schema) -> tuple[str, ...]:
+        patterns = [own["pattern"]] if "pattern" in own else []
+        # To JSON Schema a format is an annotation, and tools differ in what they take for one.
+        if self.strict and (name := own.get("format")) and name not in ANNOTATION_FORMATS:
+            if name not in FORMATS:
+                self.loosen(f"the format {name!r:.40}, which is none of {', '.join(FORMATS)}")
+            else:
+                patterns.append(f"^({FORMATS[name]})$")
+        return tuple(patterns)
+
+    def _object(self, way: Way, own: Schema) -> Way:
+        members, others = own.get("properties", {}), own.get("additionalProperties")
+        required = tuple(dict.fromkeys(k for k in own.get("required", ()) if isinstance(k, str)))
+        patterns: tuple[str, ...] = ()
+        if by_pattern := own.get("patternProperties"):
+            (pattern, schema), *more = by_pattern.items()
+            closed = others is False or (self.strict and others is None)
+            if more or members or required or not (closed or pattern in _ANY_KEY):
+                self.loosen("patternProperties")
+                others = {"anyOf": [*by_pattern.values(), others]}
+            else:
+                patterns, others = (() if pattern in _ANY_KEY else (pattern,)), schema
+        names = [one for one in self.ways(own.get("propertyNames")) if one.kind == "string"]
+        if names != [Way("string")]:
+            if (
+                members
+                or required
+                or not names
+                or names != [Way("string", patterns=names[0].patterns)]
+            ):
+                self.loosen("propertyNames")
+            else:
+                patterns += names[0].patterns
+        # A strict object that lists keys is closed, which is all that `false` asks for.
+        closed = self.strict and bool(members or "allOf" in own)
+        if own.get("unevaluatedProperties", True) not in (True, {}, not closed):
+            self.loosen("unevaluatedProperties")
+        return replace(way, members=members, others=others, required=required, patterns=patterns)
+
+    def _merged(self, first: Sequence[Way], second: Sequence[Way]) -> Iterator[Way]:
+        """The alternatives of the values that satisfy one of each."""
+        for one, other in itertools.product(first, second):
+            kinds = {one.kind, other.kind}
+            way = Way(
+                "integer" if kinds == {"integer", "number"} else one.kind,
+                least=max(one.least, other.least),
+                most=min(one.most, other.most),
+            )
+            if (len(kinds) > 1 and kinds != {"integer", "number"}) or way.least > way.most:
+                continue
+            if (values := other.values or one.values) is not None:
+                allowed = set(one.values or values)
+                if not (values := tuple(v for v in values if v in allowed and way.holds(v))):
+                    continue
+            keys = dict.fromkeys([*one.members, *other.members])
+            if keys and (one.patterns or other.patterns):
+                self.loosen("patternProperties")
+            yield replace(
+                way,
+                values=values,
+                patterns=one.patterns + other.patterns,
+                steps=one.steps + other.steps,
+                members={key: _both(one.member(key), other.member(key)) for key in keys},
+                others=_both(one.others, other.others),
+                required=tuple(dict.fromkeys(one.required + other.required)),
+            )
+
+    def _overlap(self, branches: Sequence[Sequence[Way]]) -> bool:
+        return any(
+            not self._affords(1)
+            or any(
+                all(self.ways(way.member(key)) for key in way.required)
+                for way in self._merged(first, second)
+            )
+            for first, second in itertools.combinations(branches, 2)
+        )
 
 
-def is_text(way: Schema) -> bool:
-    return way.get("type") == "string" or isinstance(way.get("const"), str)
+def _both(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    if first is True or second is True:
+        return second if first is True else first
+    return False if first is False or second is False else {"allOf": [first, second]}
 
 
-def surely_fits(value: Any, way: Schema) -> bool:
-    """Whether a value satisfies an alternative. False also where that is too hard to tell."""
-    if "const" in way:
-        return type(value) is type(way["const"]) and bool(value == way["const"])
-    if not _within(value, way):
-        return False
-    rules = {k: v for k, v in way.items() if k not in ("type", *_BOUNDS) and v not in (True, {})}
-    if rules.keys() == {"items"} and isinstance(items := rules["items"], dict):
-        plain = {key: rule for key, rule in items.items() if key in _KEYWORDS}
-        return all(surely_fits(item, plain) for item in value)
-    return not rules
-
-
-def _within(value: Any, way: Schema) -> bool:
-    """Whether it has the type and keeps the bounds."""
-    kind = "string" if isinstance(value, str) else _TYPES.get(type(value), "null")
-    if way.get("type") not in (kind, "number" if kind == "integer" else kind):
-        return False
-    size = len(value) if isinstance(value, str) else value
-    return all(keeps(size, way[key]) for key, keeps in _BOUNDS.items() if key in way)
-
-
-def standing_alone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with the whole among its definitions if it refers to that."""
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if not isinstance(value, dict):
-            return value
-        new = {key: moved(item) for key, item in value.items()}
-        if isinstance(reference := new.get("$ref"), str):
-            new["$ref"] = re.sub("^#", "#/$defs/whole", reference)
-        return new
-
-    alone: Schema = moved(part)
-    return alone if alone == part else alone | {"$defs": {"whole": moved(root)}}
-
-
-def relaxed(schema: Any) -> Any:
-    """A copy whose unenforceable rules are moved into the descriptions, for the model to read."""
-    schema = copy.deepcopy(schema)
-    for _, part in subschemas(schema):
-        if "oneOf" in part and "anyOf" not in part:
-            part["anyOf"] = part.pop("oneOf")
-        if removed := {key: part.pop(key) for key in list(part) if not _enforceable(key, part)}:
-            rules = json.dumps(removed, ensure_ascii=False)
-            part["description"] = f"{part.get('description', '')} {rules}".strip()
-    return schema
-
-
-def _enforceable(key: str, schema: Schema) -> bool:
-    if key == "format":
-        return str(schema[key]) in FORMATS
-    if key == "pattern":
-        return not IRREGULAR.search(str(schema[key]))
-    return key not in _BEYOND_GRAMMARS
-
-
-def _merged(own: Schema, option: Any) -> Any:
-    if not own or not isinstance(option, dict):
-        return own if option is True else option
-    if both := [key for key in own if option.get(key, own[key]) != own[key]]:
-        raise ConstraintError(f"{both[0]} is given twice, which this model's form cannot enforce")
-    return own | option
+def _bound(own: Schema, name: str, inwards: int) -> float:
+    """The tighter of an inclusive and an exclusive bound. Draft 4 has `true` for the second."""
+    bound: float = own.get(name.lower(), -inwards * math.inf)
+    beyond = own.get(f"exclusive{name}", False)
+    if beyond is False or abs(beyond := bound if beyond is True else beyond) == math.inf:
+        return bound
+    exact = isinstance(beyond, int) and abs(beyond) > 2**53
+    beyond = beyond + inwards if exact else math.nextafter(beyond, inwards * math.inf)
+    return max(bound, beyond) if inwards > 0 else min(bound, beyond)

@@ -21,7 +21,7 @@ from ..plugins import Plugins
 from .call_spelling import respell_calls
 from .formats.call_ids import restore_call_ids
 from .formats.detection import Detected, detect
-from .grammar import reply_grammar
+from .grammar import reply_frame
 from .images import MARK, Layout
 from .markers import ReplySyntax
 from .messages import as_json, plain, read_messages, read_tools
@@ -156,6 +156,7 @@ class Chat:
         syntax = ReplySyntax(
             form,
             {name: _closed(tools[name]["function"]["parameters"]) for name in callable_tools},
+            strict=frozenset(n for n in callable_tools if tools[n]["function"].get("strict")),
             required=options.tool_choice not in ("auto", "none"),
             parallel=form.parallel
             and options.parallel_tool_calls
@@ -176,11 +177,10 @@ class Chat:
             )
         patterns = "\0".join(syntax.patterns())
         controls = {text: token for text, token in template.controls.items() if text in patterns}
-        grammar = functools.partial(reply_grammar, syntax, controls)
         return Turn(
             tokens,
             syntax,
-            Frame(grammar, needed=bool(syntax.tools), begun=answer),
+            reply_frame(syntax, controls, answer),
             frozenset(controls.values()),
             self._stop,
             budget=budget,

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,16 +102,17 @@ class Guide(abc.ABC):
 class Frame:
     """The structure around a chat reply's answer: reasoning, its markers and tool calls."""
 
-    grammar: Callable[[bool, Callable[[dict[str, Any], str], str]], str | None]
+    grammar: Callable[[bool], str | None]
     """llguidance's Lark for the whole reply, or None if the reply needs none.
 
-    It is told whether the stage has a grammar for the answer, which the result calls `@answer`. It
-    also gets a function from a JSON Schema, and what to call that in messages, to Lark.
+    It is told whether the stage has a grammar for the answer, which the result calls `@answer`.
     """
     needed: bool = False
     """Whether there is a grammar even for a free answer."""
     begun: str = ""
     """The start of the answer, if the prompt ends with that."""
+    fallback: Callable[[bool], str | None] | None = None
+    """A looser `grammar` that will do if that cannot be compiled."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from ..api.params import CHAT_ALIASES, SAMPLING_ALIASES, RequestParams, among
-from ..chat.schemas import relaxed
 from ..config.chat import ChatOptions
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import named_sampler_types
@@ -140,30 +139,14 @@ def _renamed(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _chat_options(served: ServedModel, given: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(tools := given.get("tools"), list):
-        if allowed := _allowed_tools(tools, given.get("tool_choice")):
-            tools, given["tool_choice"] = allowed
-        given["tools"] = list(map(_relaxed_tool, tools))
+    tools = given.get("tools")
+    if isinstance(tools, list) and (allowed := _allowed_tools(tools, given.get("tool_choice"))):
+        given["tools"], given["tool_choice"] = allowed
     if isinstance(variables := given.get(name := "chat_template_kwargs"), dict):
         given[name] = served.spec.chatting.get(name, {}) | variables
     if not served.spec.serving.prefill_assistant:
         given.setdefault("continue_final_message", False)
     return given
-
-
-def _relaxed_tool(tool: Any) -> Any:
-    """A tool without the rules that no grammar enforces, one of which would fail every chat.
-
-    One that is `strict` stays as it is, and so does a malformed one, which fails later.
-    """
-    if not isinstance(tool, dict) or tool.get("strict"):
-        return tool
-    if "function" in tool:
-        return tool | {"function": _relaxed_tool(tool["function"])}
-    if (schema := relaxed(tool.get("parameters"))) == tool.get("parameters"):
-        return tool
-    notes.note(f"Some rules of the tool {tool.get('name')!r:.60} are described, and not enforced.")
-    return tool | {"parameters": schema}
 
 
 def _allowed_tools(tools: list[Any], choice: Any) -> tuple[list[Any], Any] | None:
