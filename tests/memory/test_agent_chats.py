@@ -9,7 +9,7 @@ import pytest
 
 from llamaloom import Engine
 from tests.memory.agent import TOOLS, WRITERS, Agent, template, tiny_model
-from tests.models import first_logits
+from tests.models import first_logits, random_tokens
 
 QWEN, GEMMA, GPT_OSS, MINISTRAL, GLM = WRITERS
 FAMILIES = {"dense": "qwen3", "hybrid": "qwen35", "windowed": "gemma3"}
@@ -65,6 +65,39 @@ def test_a_random_task_computes_its_new_tokens_with_a_cold_runs_bits(start, kind
         with start(kind, name) as cold:
             logits = first_logits(cold, agent.prompts[index])
         assert np.array_equal(logits, agent.first_logits[index])
+
+
+@pytest.mark.parametrize(("kind", "name"), [("hybrid", QWEN), ("windowed", GEMMA)])
+def test_a_task_with_a_restart_at_every_turn_loses_nothing(start, kind, name, tmp_path):
+    def restarted(ask, messages):
+        with start(kind, name, cache_dir=tmp_path) as agent.engine:
+            return ask(messages)
+
+    with start(kind, name) as cold:
+        agent = Agent(cold, name)
+        system = agent.say("system", 700)
+        for _ in range(2):
+            messages = [system]
+            for _ in range(2):
+                messages.append(agent.say("user", 5, 60))
+                messages += restarted(agent.call, messages)
+                messages.append(restarted(agent.answer, messages))
+        assert np.array_equal(first_logits(cold, agent.prompts[-1]), agent.first_logits[-1])
+    assert sum(agent.computed) <= 1.05 * sum(agent.new)
+
+
+def test_a_long_chat_keeps_its_system_prompts_state_on_a_small_disk(start, tmp_path):
+    with start("hybrid", QWEN, cache_dir=tmp_path, cache_disk=2) as engine:
+        agent = Agent(engine, QWEN)
+        system = agent.say("system", 100)
+        messages = [system, agent.say("user", 40)]
+        messages += agent.call(messages)
+        for seed in range(12):  # Other prompts fill the disk several times between its turns.
+            engine.generate(random_tokens(800, seed=seed), max_tokens=1)
+            agent.answer(messages)
+    with start("hybrid", QWEN, cache_dir=tmp_path) as agent.engine:
+        agent.answer([system, agent.say("user", 9)])
+    assert waste(agent)[-1] < 16
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "windowed"])

@@ -255,7 +255,7 @@ class KVCacheManager:
                 prefix, _ = self.find_prefix(request)
                 self._table.adopt(new.sequence, prefix)
                 new.length = prefix.length
-        disk.start(self._computed(new))
+        disk.start(self._computed(new), request.branch_points)
         new.disk = disk
         return found.matched
 

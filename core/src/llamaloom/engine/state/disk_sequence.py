@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ...errors import StateError
@@ -91,6 +91,7 @@ class DiskSequence:
         self._path: dict[str, None] = {}  # The segments of its full pages, in order.
         self._state_length = self._length = 0
         self._interim_state: str | None = None
+        self._branch_points: list[int] = []
 
     def find(self, length: int) -> Resumption:
         """What the disk can restore of its first `length` tokens."""
@@ -99,9 +100,10 @@ class DiskSequence:
         with self._folder.lock:
             return self._folder.segments.resumption(self._namespace, pages)
 
-    def start(self, prefix: Prefix) -> None:
+    def start(self, prefix: Prefix, branch_points: Collection[int]) -> None:
         """Note the cached prefix that it starts from. A recurrent state is there only now."""
         self._state_length = self._length = prefix.length
+        self._branch_points = sorted(branch_points)
         if self._namespace.recurrent:
             self.save_all(prefix, state=True)
         else:
@@ -137,7 +139,10 @@ class DiskSequence:
         """
         namespace, prompt, before = self._namespace, self._prompt_length, self._length
         self._length = length
-        due = checkpoint or length >= self._state_length + _MIN_TOKENS
+        since = length - self._state_length
+        # A chat ends with several checkpoints a few tokens apart, and a state has many megabytes.
+        covered = since < PAGE_SIZE and self._state_length > 0 and not self._interim_state
+        due = not covered if checkpoint else since >= _MIN_TOKENS
         state = namespace.recurrent and due and before < length < prompt
         exact = state or before < prompt <= length
         end = length if exact else length - length % PAGE_SIZE
@@ -230,12 +235,16 @@ class DiskSequence:
         return self._folder.add_segment(header, parts, after=list(self._path), replaces=replaces)
 
     def _touch(self, length: int) -> None:
-        folder, namespace, pages = self._folder, self._namespace, self._paged(length)
+        """Mark as used what it takes to resume from this length, and from each branch point."""
+        folder, namespace = self._folder, self._namespace
+        points = [point for point in self._branch_points if point < length]
+        prefixes = [self._paged(end) for end in (*points, length)]
 
         def touch() -> None:
             with folder.lock:
-                found = folder.segments.resumption(namespace, pages)
-            folder.touch(found.names)
+                found = [folder.segments.resumption(namespace, pages) for pages in prefixes]
+            pages = [hit.name for hit in found[-1].hits["full"]]
+            folder.touch(dict.fromkeys([*pages, *(name for one in found for name in one.names)]))
 
         if length and folder.writer.has_room:
             folder.writer.submit(touch, length * 8)
