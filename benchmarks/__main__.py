@@ -13,6 +13,7 @@ from . import (
     engine,
     footprint,
     machine,
+    many_tools,
     overlap,
     pipelines,
     quality,
@@ -37,6 +38,7 @@ _PARTS = (
     "sharing",
     "soak",
     "sampling",
+    "many-tools",
     "tokenizing",
     "footprint",
     "scale",
@@ -103,6 +105,8 @@ def main() -> None:
         soak.report((models or [SMALL])[0], threads=threads)
     if "sampling" in parts:
         sampling.report((models or [SMALL])[0], threads=threads, rounds=arguments.rounds)
+    if "many-tools" in parts:
+        many_tools.report((models or [SMALL])[0], rounds=arguments.rounds)
     if "tokenizing" in parts:
         tokenizing.report(list(map(str, map(model_path, models or ()))), rounds=arguments.rounds)
     if "footprint" in parts:

@@ -19,6 +19,8 @@ class SpecialTokenEscape:
         self._stand_ins = dict(zip({s[0] for s in spellings}, unused, strict=False))
 
     def hide_spellings(self, text: str) -> str:
+        if not any(opener in text for opener in self._stand_ins):
+            return text
         for spelling in self._spellings:
             text = text.replace(spelling, self._stand_ins[spelling[0]] + spelling[1:])
         return text

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from ..errors import ChatTemplateError, UnsupportedError
 from ..hookspecs import ChatFormat, Message
@@ -13,8 +12,10 @@ from .messages import as_json, result_as_text, text_of
 from .placement import place_messages, probe_messages
 from .reasoning_spacing import find_spacing
 from .template import ChatTemplate
+from .tool_fitting import fit_tools
 
 _QUESTION = {"role": "user", "content": "probeQ"}
+_MAX_TOOL_LISTS = 16
 _ROLES = ("system", "user", "assistant", "tool")
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _TOOL = {
@@ -35,6 +36,7 @@ class TemplateCaps:
         self._texts: dict[tuple[str, bool], str] = {}
         self._openings: dict[tuple[str, bool], str | None] = {}
         self._spacings: dict[type[ChatFormat], Spacing] = {}
+        self._fitted_tools: dict[str, list[Message]] = {}
 
     @functools.cached_property
     def no_tools(self) -> list[Message] | None:
@@ -56,11 +58,13 @@ class TemplateCaps:
         text = self._exchange(None)
         return None if "probeR" in text and len(text) < len(self._exchange("")) else ""
 
-    @functools.cached_property
-    def shows_type_lists(self) -> bool:
-        listed = _SCHEMA | {"properties": {"x": {"type": ["string", "null"], "description": "x"}}}
-        function = {"name": "probeT", "description": "x", "parameters": listed}
-        return bool(self._try([_QUESTION], [{"type": "function", "function": function}]))
+    def fit_tools(self, tools: list[Message]) -> list[Message]:
+        """The tools in a form that the template renders."""
+        known = self._fitted_tools  # An agent sends the same ones with every request.
+        if (key := as_json(tools)) not in known:
+            fitted = fit_tools(tools, lambda some: bool(self._try([_QUESTION], some)))
+            known = self._fitted_tools = dict([*known.items(), (key, fitted)][-_MAX_TOOL_LISTS:])
+        return known[key]
 
     def spacing(self, form: type[ChatFormat]) -> Spacing:
         if form not in self._spacings:
@@ -167,21 +171,6 @@ def fit_messages(
     if calls and not form.parallel:
         messages = _one_by_one(messages)
     return list(map(form.adapt, caps.completed(messages, shows_images=shows_images)))
-
-
-def fit_tools(tools: list[Message], caps: TemplateCaps) -> list[Message]:
-    """The tools, with each list of types as an `anyOf` if the template fails on such lists."""
-
-    def fitted(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return list(map(fitted, value)) if isinstance(value, list) else value
-        copy = {key: fitted(item) for key, item in value.items()}
-        if isinstance(copy.get("type"), list):
-            copy["anyOf"] = [{"type": kind} for kind in copy.pop("type")]
-        return copy
-
-    others: list[Message] = fitted(tools)
-    return tools if others == tools or caps.shows_type_lists else others
 
 
 def _role(message: Message) -> str:

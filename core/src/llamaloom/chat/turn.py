@@ -29,7 +29,8 @@ from .named_templates import named_template
 from .outline import Outline, find_outline
 from .output_parser import OutputParser
 from .template import ChatTemplate
-from .template_caps import TemplateCaps, fit_messages, fit_tools
+from .template_caps import TemplateCaps, fit_messages
+from .tool_list_cache import ToolListCache
 
 _KEY = "tokenizer.chat_template"
 _MAX_PROBED = 8  # Sets of a template's variables, whose formats are remembered.
@@ -96,6 +97,7 @@ class Chat:
             )
         self._templates: dict[str, ChatTemplate] = {}
         self._probed: dict[tuple[str, str], tuple[Detected, TemplateCaps]] = {}
+        self._tool_lists = ToolListCache(tokenizer)
         self._template(self._sources[0])
 
     def prepare(
@@ -134,23 +136,29 @@ class Chat:
         shown = offered and native and caps.shows_tools
         if native:
             restore_call_ids(messages, form)
-        fit = functools.partial(
-            fit_messages, form=form, caps=caps, native=native, shows_images=bool(written)
-        )
-        fitted = fit(plain(messages, "messages"), offered)
         variables |= {
             "add_generation_prompt": options.add_generation_prompt is not False,
             "continue_final_message": continued,
-            "tools": fit_tools(offered, caps) if shown else caps.no_tools,
         }
         marks = self._marks(form) if wanted else ()
-        tokens = template.encode(
-            fitted, parse_special=options.parse_special, marks=marks, layouts=layouts, **variables
-        )
+
+        def given_with(messages: list[Message], tools: list[Message]) -> dict[str, Any]:
+            fitted = fit_messages(
+                messages, tools, form, caps, native=native, shows_images=bool(written)
+            )
+            listed = caps.fit_tools(tools) if shown else caps.no_tools
+            return variables | {"messages": fitted, "tools": listed}
 
         def render_with(messages: list[Message], tools: list[Message]) -> str:
-            own = {"tools": fit_tools(tools, caps)} if shown else {}
-            return template.render(fit(messages, tools), **variables | own)
+            return template.render(**given_with(messages, tools))
+
+        def encode_with(tools: list[Message]) -> list[int]:
+            given = given_with(plain(messages, "messages"), tools)
+            special = options.parse_special
+            return template.encode(**given, parse_special=special, marks=marks, layouts=layouts)
+
+        settings = template, form, options.parse_special, repr(variables)
+        tokens = self._tool_lists.encode(messages, offered, encode_with, settings)
 
         off = variables.get("enable_thinking") is False
         syntax = ReplySyntax(
@@ -185,7 +193,7 @@ class Chat:
             self._stop,
             budget=budget,
             inline=options.reasoning_format == "none",
-            render=lambda: template.render(fitted, **variables).replace(
+            render=lambda: render_with(plain(messages, "messages"), offered).replace(
                 MARK, written or "<__media__>"
             ),
             outline=functools.partial(
