@@ -135,12 +135,12 @@ class Gemma4(ChatFormat):
 
 class Harmony(ChatFormat):
     signs = ("<|channel|>commentary", "<|channel|>analysis")
-    calls = (
-        "<|channel|>commentary to=functions.@name <|constrain|> json<|message|>@arguments",
-        "<|channel|>commentary to=functions.@name<|message|>@arguments",
-        "<|channel|>analysis to=functions.@name <|constrain|> json<|message|>@arguments",
-        "to=functions.@name<|channel|>commentary json<|message|>@arguments",
-        "to=functions.@name<|channel|>commentary <|constrain|> json<|message|>@arguments",
+    # The recipient makes a message a call, whatever its channel and its type.
+    calls = tuple(
+        f"{header.format(channel)}{kind}<|message|>@arguments"
+        for header in ("<|channel|>{} to=functions.@name", "to=functions.@name<|channel|>{}")
+        for channel in ("commentary", "analysis")
+        for kind in (" <|constrain|> json", " ", " json", " code")
     )
     parallel = False
     answer_end = "<|end|><|start|>assistant"

@@ -94,11 +94,14 @@ class LarkBuilder:
         The text lacks the marker's first word, or that of `lacks`, which the marker starts with.
         """
         word, rest = self._first_word(closer)
-        lacked = self._first_word(lacks or closer)[0]
-        text = f"(({text}) & {lacking([' '.join(map(self.spelled, lacked))])})"
+        text = f"(({text}) & {self.without(lacks or closer)})"
         if is_token(word[-1]):
             return " ".join([self.lexeme(" ".join([text, *word[:-1]])), word[-1], *rest])
         return " ".join([self.rule(f"{self.lexeme(text)} {word[0]}", lazy=True), *rest])
+
+    def without(self, marker: str) -> str:
+        """The Lark of any text that lacks a marker's first word."""
+        return lacking([" ".join(map(self.spelled, self._first_word(marker)[0]))])
 
     def _first_word(self, pattern: str) -> tuple[list[str], list[str]]:
         """A marker's first item, with the control token that may end it, and its other items."""

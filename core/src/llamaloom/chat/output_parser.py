@@ -4,7 +4,9 @@ The parser is a generator that yields whenever it needs more text, so it reads f
 and its result does not depend on where the chunks end.
 """
 
+from .call_variants import calls_in_reasoning
 from .markers import ReplySyntax, marker
+from .reasoning_calls import nothing_follows, try_calls
 from .scanner import Event, Scanner, Waiting
 from .tool_call_parser import ToolCallParser
 
@@ -21,7 +23,7 @@ class OutputParser:
         self._scan = Scanner(has_content=syntax.start == "answer")
         self._tool_calls = ToolCallParser(syntax, self._scan)
         self._unread: list[str] = []
-        self._cut = False
+        self._cut = self._calling = False
         self._reasoning = syntax.start == "reasoning"
         self._reasoned, self._line_breaks = syntax.reasoned, syntax.line_breaks
         self._parser = self._parse_reply()
@@ -50,9 +52,13 @@ class OutputParser:
         """The text that would end open reasoning: line breaks, then the closing marker."""
         if not (self._reasoning and self._syntax.reasoning):
             return None
+        # A call that has begun must be finished first, or the grammar would refuse the marker.
+        begun, closer = self._scan.text.strip(), self._syntax.reasoning[1]
+        if self._calling or not closer[:-1].startswith(begun):
+            return None
         spacing = self._syntax.spacing
         missing = (spacing.before if self._reasoned else spacing.empty) - self._line_breaks
-        return "\n" * missing, self._syntax.reasoning[1] + "\n" * spacing.after
+        return "\n" * missing, closer + "\n" * spacing.after
 
     def _parse_reply(self) -> Waiting[None]:
         syntax, form, scan = self._syntax, self._format, self._scan
@@ -84,13 +90,26 @@ class OutputParser:
 
     def _parse_reasoning(self) -> Waiting[None]:
         assert self._syntax.reasoning
-        closers, self._reasoning = [marker(self._syntax.reasoning[1])], True
-        if self._inline:
-            found = yield from self._scan.until(closers, "inline", spaces="keep")
-            self._scan.emit("inline", found[1][0] if found else "")
-            self._reasoning = False
-            return
-        yield from self._scan.skip_space()
-        yield from self._scan.until(closers, "reasoning", spaces="drop")
+        scan, closer, self._reasoning = self._scan, marker(self._syntax.reasoning[1]), True
+        heads = self._tool_calls.first_call_markers if calls_in_reasoning(self._format) else []
+        kind, spaces = ("inline", "keep") if self._inline else ("reasoning", "drop")
+        if not self._inline:
+            yield from scan.skip_space()
+        while found := (yield from scan.until([closer, *heads], kind, spaces=spaces)):
+            if found[0] is closer:
+                break
+            self._calling = True
+            text, calls = yield from try_calls(self._syntax, scan, found)
+            self._calling = False
+            if (yield from nothing_follows(self._syntax, scan)) and not self._cut:
+                scan.events += calls
+                scan.text = ending[0] if (ending := closer.whole.search(scan.text)) else ""
+            else:
+                before = "" if self._inline else found[1].string[: found[1].start()]
+                space = before[len(before.rstrip()) :]
+                scan.emit(kind, space + text)
         self._reasoning = False
-        yield from self._scan.skip_space("\n" if self._constrained else None)
+        if self._inline:
+            scan.emit(kind, found[1][0] if found else "")
+        else:
+            yield from scan.skip_space("\n" if self._constrained else None)

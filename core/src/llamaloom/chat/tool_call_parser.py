@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from .arguments import parse_arguments
+from .call_variants import call_leads, call_patterns
 from .markers import Marker, ReplySyntax, marker
 from .scanner import Event, Found, Scanner, Waiting
 from .schemas import ToolSchema
@@ -15,18 +16,24 @@ class ToolCallParser:
     def __init__(self, syntax: ReplySyntax, scanner: Scanner) -> None:
         self._syntax, self._format, self._scan = syntax, syntax.format, scanner
         # The markers of many tools take long to compile, which the engine's thread must not do.
-        self.first_call_markers = self._heads(self._format.before)
+        self.first_call_markers = [
+            head for lead in call_leads(self._format) for head in self._heads(lead)
+        ]
         self._later_heads = self._heads(self._format.between)
 
     def _heads(self, lead: str) -> list[Marker]:
         """The markers that come before a call's arguments, one for each way to write a call."""
         names = tuple(self._syntax.tools)
-        heads = dict.fromkeys(call.partition("@arguments")[0] for call in self._format.calls)
+        heads = dict.fromkeys(
+            call.partition("@arguments")[0] for call in call_patterns(self._format)
+        )
         return [marker(f"{lead} {head}", names) for head in heads] if names else []
 
     def parse(self, found: Found) -> Waiting[None]:
         """Add each call's name and arguments to the scanner's events. It yields for more text."""
-        tails = dict.fromkeys(call.partition("@arguments")[2] for call in self._format.calls)
+        tails = dict.fromkeys(
+            call.partition("@arguments")[2] for call in call_patterns(self._format)
+        )
         ends = [marker(tail) for tail in tails if tail.strip()]
         while found:
             steps = self._parse_call(found[1], ends)
