@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,7 @@ def write_random_model(
     tied: bool = False,
     optional: Container[str] = (),
     holes: bool = False,
+    add_tokenizer: Callable[[gguf.GGUFWriter, int], None] | None = None,
 ) -> None:
     """`settings` are the fields of its config, and `optional` names such weights that it has.
 
@@ -73,7 +74,7 @@ def write_random_model(
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
         )
     if not holes:
-        _add_tokenizer(writer, model.config.vocab_size)
+        (add_tokenizer or _add_tokenizer)(writer, model.config.vocab_size)
 
     model.drop_absent(lambda name: name in optional)
     weights = {

@@ -55,7 +55,7 @@ def test_files_of_settings_are_valid(tmp_path, monkeypatch):
     schema["$defs"]["sampling"]["properties"]["top_a"] = {}  # The example plugin's.
     for page in PAGES:
         for table in map(tomli.loads, blocks(page, "toml")):
-            if not table.keys() & {"project", "tool"}:
+            if not table.keys() & {"project", "tool", "model_providers"}:  # Other programs' files.
                 jsonschema.validate(table, schema)
         for text in blocks(page, "json"):
             if servers := next(iter(json.loads(text).values())) if page.stem == "page" else None:

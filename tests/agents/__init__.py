@@ -1,0 +1,1 @@
+"""The real Claude Code, Codex and opencode, on a tiny model that gives scripted replies."""
