@@ -13,6 +13,7 @@ from .messages import as_json, read_tools
 
 MIN_TOOLS = 32
 _MAX_ENTRIES = 8
+_OVERLAP = 8  # Both heads end in the same tokens, so what follows is tokenized alike.
 _NAME = "standinforalltools"
 _STAND_IN = list(read_tools([{"name": _NAME}]).values())
 
@@ -36,8 +37,8 @@ class ToolListCache:
             return encode(tools)
         # A template may look a tool up to write a call of it.
         called = {call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
-        few = [*_STAND_IN, *(tool for tool in tools if tool["function"]["name"] in called)]
-        key, short = (as_json(tools), settings), encode(few)
+        few = [*(tool for tool in tools if tool["function"]["name"] in called), *_STAND_IN]
+        key, short = (as_json([tools, few]), settings), encode(few)
         if (heads := self._heads.get(key)) and short[: len(heads[0])] == heads[0]:
             rest = short[len(heads[0]) :]
             # Some templates list the tools again, before a later message.
@@ -45,11 +46,8 @@ class ToolListCache:
                 return heads[1] + rest
         whole = encode(tools)
         pairs = zip(reversed(short), reversed(whole), strict=False)
-        same = [token for token, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][::-1]
-        # After a control token, no token depends on the text before it.
-        ends = (n for n, token in enumerate(same) if token in self._tokenizer.control_tokens)
-        if (index := next(ends, None)) is not None:
-            size = len(same) - index - 1
+        same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if (size := same - _OVERLAP) >= 0:
             kept = [entry for entry in self._heads.items() if entry[0] != key]
             new = key, (short[: len(short) - size], whole[: len(whole) - size])
             self._heads = dict([*kept, new][-_MAX_ENTRIES:])
