@@ -10,6 +10,7 @@ from tests.server.test_anthropic import client_of
 HI = {"role": "user", "content": "Hi"}
 RULES = {"type": "text", "text": "Be brief. " * 20}
 FIXED = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"]}
+FIXED["additionalProperties"] = False
 SEARCH = {"name": "search", "input_schema": FIXED}
 LOOK = {"name": "look", "description": "Looks up.", "input_schema": FIXED, "defer_loading": True}
 USE = {

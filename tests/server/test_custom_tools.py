@@ -17,6 +17,7 @@ from tests.server.test_openai import client_of
 
 HI = {"role": "user", "content": "Hi"}
 FIXED = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"]}
+FIXED["additionalProperties"] = False
 ADD = {"type": "function", "name": "add", "parameters": FIXED, "strict": False}
 NOTES = {"type": "namespace", "name": "mcp__notes", "description": "Notes.", "tools": [ADD]}
 EDITS = r"""

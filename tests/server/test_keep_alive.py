@@ -31,6 +31,17 @@ def test_messages_get_pings(server):
     assert (streamed.content[0].text, streamed.usage) == (whole.content[0].text, whole.usage)
 
 
+def test_claude_code_gets_events_that_are_no_pings(server):
+    asked = {"model": "", "max_tokens": 40, "messages": MESSAGES, "extra_body": OWN}
+    asked["extra_headers"] = {"User-Agent": "claude-cli/2.1.358 (external, sdk-cli)"}
+    with test_anthropic.client_of(server) as client, client.messages.stream(**asked) as stream:
+        _, first, second, *_ = stream
+        streamed, whole = stream.get_final_message(), client.messages.create(**asked)
+    assert (first.type, second.type, first.delta.stop_reason) == (*["message_delta"] * 2, None)
+    assert (streamed.content[0].text, streamed.usage) == (whole.content[0].text, whole.usage)
+    assert streamed.stop_reason == "end_turn"
+
+
 def test_responses_get_events(server):
     events = list(map(read_event, server.events("/v1/responses", input=LONG, **OWN)))
     assert [one.type for one in events[:3]] == ["response.created", *["response.in_progress"] * 2]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 from pydantic import Field
 
 from ....api.params import RequestParams
@@ -40,10 +40,13 @@ class MessagesBody(GenerationBody):
 
 
 @router.post("/v1/messages", responses=EVENTS)
-async def messages(body: MessagesBody, ctx: ContextDependency) -> Response:
+async def messages(body: MessagesBody, ctx: ContextDependency, request: Request) -> Response:
+    claude_code = request.headers.get("user-agent", "").startswith("claude-cli/")
+
     def prepare(served: ServedModel) -> ResponseFormatter:
         prompt, params = _translate(ctx, served, body)
-        return _MessageFormatter(GenerationCall(ctx, served, body, [prompt], params))
+        call = GenerationCall(ctx, served, body, [prompt], params)
+        return _MessageFormatter(call, claude_code=claude_code)
 
     return await answer(ctx, body, prepare)
 
@@ -105,8 +108,9 @@ def _thinking_options(body: MessagesBody) -> dict[str, Any]:
 class _MessageFormatter(ResponseFormatter):
     named = True
 
-    def __init__(self, answers: GenerationCall) -> None:
+    def __init__(self, answers: GenerationCall, *, claude_code: bool) -> None:
         super().__init__(answers)
+        self._claude_code = claude_code
         self._blocks, self._begun = ContentBlocks(), False
 
     def whole(self) -> Any:
@@ -128,6 +132,10 @@ class _MessageFormatter(ResponseFormatter):
         yield {"type": "ping"}
         if block := self._blocks.open:
             yield _delta(block, "")
+        elif self._claude_code:
+            # It gives up after ten minutes of pings. Other clients may take this for the end.
+            unfinished = {"stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_delta", "delta": unfinished, "usage": {"output_tokens": 0}}
 
     def last_events(self) -> Iterator[Any]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}

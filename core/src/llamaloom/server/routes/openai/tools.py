@@ -150,7 +150,12 @@ def custom_function(tool: dict[str, Any]) -> dict[str, Any]:
                 f"A custom tool's format is {other!r:.80}. Give the type text, or grammar with a "
                 "definition and the syntax lark or regex."
             )
-    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    schema: dict[str, Any] = {
+        "type": "object",
+        "properties": {"input": text},
+        "required": ["input"],
+    }
+    schema["additionalProperties"] = False
     return {"name": tool.get("name"), "description": description.strip(), "parameters": schema}
 
 
