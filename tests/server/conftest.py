@@ -36,6 +36,7 @@ def smollm_engine(smollm_f16):
 def agent_server(small_file):
     """A random model with two keys, whose template lists tools first and shows every message."""
     flags = "-c", 4096, "-t", 1, "--api-key", "none,other", "--responses-memory", 1, "--temp", 0
+    flags += "--frequency-penalty", 5  # Or it would fill a call with white space.
     headers = {"X-API-Key": "none"}
     with serving("-m", small_file, "--chat-template", TOOLS, *flags, headers=headers) as server:
         yield server
