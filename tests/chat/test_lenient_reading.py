@@ -80,7 +80,7 @@ def test_calls_in_the_reasoning_count_only_if_the_reply_ends_with_them(start, na
         f"{call}{closer}{call}": ("", call, [GET]),
         f"{call} is it: {call}": ("", f"{call} is it:", [GET]),
     }.items():
-        assert read_at_every_cut(turn, opener + text) == expected
+        assert read(turn, opener + text) == read(turn, [opener + text]) == expected
         assert walk.accepts(opener + text), text
     for text in "Hm.", f"{call} Hm.", call.replace("7", "x"):
         assert not walk.accepts(opener + text), text

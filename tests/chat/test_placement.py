@@ -16,8 +16,8 @@ from tests.tokenizers_.helpers import small_bpe
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 TOOLS = [{"name": "look", "description": "Looks.", "parameters": SCHEMA}]
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant"}
-NO_CHATS = re.compile("tts|ASR|translategemma|firefunction")
-"""These show one message, or want fields or variables of their own."""
+NO_CHATS = re.compile("tts|ASR|translategemma")
+"""These show one message, or want fields of their own."""
 ROUNDS = 6
 MINISTRAL, THINKS = "mistralai-Ministral-3-14B-Reasoning-2512", "<|im_start|>assistant\n<think>\n"
 LATE = [("au", late) for late in ("aus", "asu", "auu", "aau", "adsu", "aur")]
