@@ -167,6 +167,8 @@ def _parameters(function: Message, where: str) -> Message:
     schema = {"additionalProperties": True} if schema is True else schema
     if not isinstance(schema, dict):
         raise InputError(f"The parameters of {where} are {schema!r:.80}. Give an object's schema.")
+    if schema == {"type": "object"}:  # Any object, whereas an empty `properties` means none.
+        schema["additionalProperties"] = True
     schema.setdefault("type", "object")
     if not schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         schema.setdefault("properties", {})

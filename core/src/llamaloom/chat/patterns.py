@@ -82,9 +82,11 @@ def pattern_to_lark(pattern: str, spell: Callable[[Characters], str], *, wide: b
     for token in _TOKEN.finditer(pattern):
         word, nodes = token[0], groups[-1][-1]
         if count := token["count"]:
-            if not nodes or any(int(n) > MAX_COUNT for n in re.findall(r"\d+", count)):
+            sizes = [int(size) for size in re.findall(r"\d+", count)]
+            if not nodes or sizes != sorted(sizes) or max(sizes, default=0) > MAX_COUNT:
                 raise IrregularPatternError
-            nodes[-1] = f"({_lark(nodes[-1], '', '')}){count}"
+            never = sizes[-1:] == [0] and not count.endswith(",}")
+            nodes[-1] = '""' if never else f"({_lark(nodes[-1], '', '')}){count}"
         elif token["open"] and len(groups) < _MAX_DEPTH:
             nodes.append(group := [[]])
             groups.append(group)

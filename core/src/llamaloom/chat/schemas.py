@@ -1,24 +1,21 @@
 """A tool's JSON Schema as plain alternatives, from which grammars and parsers are made."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..hookspecs.schemas import ANNOTATION_FORMATS, Schema, resolve, subschemas
 from .patterns import FORMATS
+from .ways import ANY_WAYS, KINDS, SIZES, Way
 
 MAX_WORK = 200_000
 """The limit on reading the schemas of a chat's tools, which references can multiply."""
 _KEY_WORK = 10  # A key takes that much more of a grammar than an alternative or a constant does.
 _MAX_WAYS, _MAX_DEPTH = 256, 32
 # fmt: off
-_KINDS = {
-    str: "string", float: "number", bool: "boolean", type(None): "null", list: "array",
-    dict: "object", int: "integer",
-}
-_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _BEYOND_GRAMMARS = {
     "array": ("uniqueItems", "contains", "unevaluatedItems"),
     "object": ("dependentRequired", "dependentSchemas", "dependencies"),
@@ -34,42 +31,6 @@ _SHAPES: dict[str, Any] = {
 }
 # fmt: on
 _ANY_KEY = ("", ".*", "^.*$", "^(.*)$")
-
-
-@dataclass(frozen=True)
-class Way:
-    """One alternative of a schema: the values of one type that keep some rules."""
-
-    kind: str
-    values: tuple[Any, ...] | None = None
-    """The only scalars that are allowed."""
-    least: float = -math.inf
-    most: float = math.inf
-    """The inclusive bounds of a number, or of the size of any other value."""
-    patterns: tuple[str, ...] = ()
-    """Of a string, or of an object's free keys."""
-    steps: tuple[float, ...] = ()
-    """What a number is a multiple of."""
-    members: Mapping[Any, Any] = field(default_factory=dict)
-    """The schemas of an object's listed keys, or of an array's first items by their index."""
-    others: Any = None
-    """The schema of all other members. None if it is not given."""
-    required: tuple[str, ...] = ()
-
-    def member(self, key: str | int) -> Any:
-        return self.members.get(key, True if self.others is None else self.others)
-
-    def holds(self, value: Any) -> bool:
-        """Whether a value has the type and keeps the bounds."""
-        kind = _KINDS[type(value)]
-        whole = kind == "integer" or (kind == "number" and value.is_integer())
-        if self.kind not in (("number", "integer") if whole else (kind,)):
-            return False
-        size = len(value) if kind in _SIZES else value or 0
-        return self.least <= size <= self.most and (self.values is None or value in self.values)
-
-
-ANY_WAYS = [Way(kind) for kind in _KINDS.values() if kind != "integer"]
 
 
 class ToolSchema:
@@ -93,17 +54,26 @@ class ToolSchema:
         own = {key: value for key, value in schema.items() if self._well_formed(key, value)}
         keys = len(own.get("properties", ())) + len(own.get("prefixItems", ()))
         work = 1 + len(own.get("enum", ())) + len(own.get("required", ())) + _KEY_WORK * keys
+        work += len(own.get("pattern", "")) // 4
         if depth > _MAX_DEPTH or not self._affords(work):
             self.loosen("too many alternatives")
             return ANY_WAYS
         ways = [way for kind in self._kinds(own) if (way := self._way(kind, own))]
         for options in self._conditions(own, depth + 1):
-            merged = list(itertools.islice(self._merged(ways, options), len(options) + _MAX_WAYS))
-            if len(merged) < len(options) + _MAX_WAYS and self._affords(len(merged)):
+            merged, limit = None, len(options) + _MAX_WAYS
+            if self._affords(len(ways) * len(options) // len(ANY_WAYS)):
+                merged = list(itertools.islice(self._merged(ways, options), limit))
+            work = sum(2 * len(way.members) for way in merged or ())
+            if merged is not None and len(merged) < limit and self._affords(work):
                 ways = merged
             else:
                 self.loosen("too many alternatives")
         return [*ways, Way("null")] if own.get("nullable") is True else ways
+
+    def is_open(self, way: Way) -> bool:
+        """Whether it may have unlisted members. A strict object with keys has to say so."""
+        silent = way.others is None and way.kind == "object" and bool(way.members)
+        return way.others is not False and not (silent and self.strict)
 
     def member_ways(self, parents: Sequence[Way], key: str | int) -> list[Way]:
         """The alternatives of a member. Parents that list it count before those that do not."""
@@ -142,7 +112,7 @@ class ToolSchema:
     def _kinds(self, own: Schema) -> list[str]:
         kinds = own.get("type", [])
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        if any(kind not in _KINDS.values() for kind in kinds):
+        if any(kind not in KINDS.values() for kind in kinds):
             self.loosen("an unknown type")
             kinds = []
         return list(dict.fromkeys(kinds)) or [way.kind for way in ANY_WAYS]
@@ -173,16 +143,19 @@ class ToolSchema:
     def _target(self, reference: str) -> Any:
         if (target := resolve(reference, self.root)) is None:
             # TypeBox refers to a schema by its $id.
-            for _, part in subschemas(self.root):
-                if part.get("$id") == reference or not self._affords(1):
-                    return part if part.get("$id") == reference else self.loosen("a $ref by $id")
+            target = self._by_id.get(reference)
+        if target is None:
             self.loosen("a $ref that leads nowhere")
         return target
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str, Schema]:
+        return {str(part["$id"]): part for _, part in subschemas(self.root) if "$id" in part}
 
     def _constants(self, values: list[Any]) -> list[Way]:
         ways, scalars = [], dict[str, list[Any]]()
         for value in values:
-            kind = _KINDS[type(value)].replace("integer", "number")
+            kind = KINDS[type(value)].replace("integer", "number")
             if isinstance(value, list | dict):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 members = {key: {"const": item} for key, item in items}
@@ -196,10 +169,10 @@ class ToolSchema:
 
     def _way(self, kind: str, own: Schema) -> Way | None:
         for key in _BEYOND_GRAMMARS.get(kind, ()):
-            if own.get(key) or (key != "uniqueItems" and own.get(key) in (False, {})):
+            if own.get(key) or (key in ("contains", "unevaluatedItems") and key in own):
                 self.loosen(key)
         way = Way(kind)
-        if size := _SIZES.get(kind):
+        if size := SIZES.get(kind):
             way = Way(kind, None, own.get(f"min{size}", way.least), own.get(f"max{size}", way.most))
         if kind in ("number", "integer"):
             steps = (own["multipleOf"],) if "multipleOf" in own else ()
@@ -257,13 +230,14 @@ class ToolSchema:
     def _merged(self, first: Sequence[Way], second: Sequence[Way]) -> Iterator[Way]:
         """The alternatives of the values that satisfy one of each."""
         for one, other in itertools.product(first, second):
-            kinds = {one.kind, other.kind}
+            if len(kinds := {one.kind, other.kind}) > 1 and kinds != {"integer", "number"}:
+                continue
             way = Way(
-                "integer" if kinds == {"integer", "number"} else one.kind,
+                "integer" if "integer" in kinds else one.kind,
                 least=max(one.least, other.least),
                 most=min(one.most, other.most),
             )
-            if (len(kinds) > 1 and kinds != {"integer", "number"}) or way.least > way.most:
+            if way.least > way.most:
                 continue
             if (values := other.values or one.values) is not None:
                 allowed = set(one.values or values)

@@ -18,8 +18,10 @@ from ..patterns import (
     without,
 )
 from ..scanner import Found, Scanner, Waiting
-from ..schemas import ANY_WAYS, ToolSchema, Way
+from ..schemas import ToolSchema
+from ..ways import ANY_WAYS, Way
 from . import numbers
+from .any_order import any_order
 from .strings import RAW, Quoting
 
 WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
@@ -28,8 +30,6 @@ _MAX_DEPTH = 40
 _UNREACHABLE = 1 << 24  # No reply is that long.
 _MAX_UNLISTED = 16
 _MAX_CHECKED_LENGTH = 64  # Beside a pattern. llguidance searches the product of the two.
-# A rule's 64-bit parameter has a bit for each of an object's first keys, then two counters.
-_TRACKED, _IN_ORDER, _FREE = 48, "[48:58]", "[58:64]"
 
 
 class Key(NamedTuple):
@@ -51,9 +51,13 @@ class ArgumentGrammar(ABC):
 
     def arguments(self) -> str:
         ways = [way for way in self.schema.ways(self.schema.root) if way.kind == "object"]
-        if not (found := some(map(self.call, ways))):
+        if not (found := some(map(self.call, self.alternatives(ways)))):
             self.schema.loosen("a schema that allows no arguments at all")
         return found or str(self.call(Way("object")))
+
+    def alternatives(self, ways: Sequence[Way]) -> Sequence[Way]:
+        """The objects that the arguments may be, as far as the syntax can tell them apart."""
+        return ways
 
     @abstractmethod
     def call(self, way: Way) -> str | None:
@@ -181,10 +185,7 @@ class ArgumentGrammar(ABC):
         end: str,
         empty: str,
     ) -> str | None:
-        """An object's members in any order and its `end`, or else `empty`.
-
-        The rules' parameter says which keys have come, so each comes once and none is missing.
-        """
+        """An object's members in any order and its `end`, or else `empty`."""
         listed: dict[str, str] = {}
         for key in dict.fromkeys([*way.required, *way.members]):
             self.schema.path.append(f"properties/{key}")
@@ -209,61 +210,31 @@ class ArgumentGrammar(ABC):
         if listed or free:
             rules = tuple(listed.values())
             options.append(
-                self._any_order(rules, len(way.required), free, allowance, separator, end)
+                any_order(
+                    self.lark,
+                    self.schema,
+                    rules,
+                    len(way.required),
+                    free,
+                    allowance,
+                    separator,
+                    end,
+                )
             )
         return some(options)
 
     def _free_keys(self, way: Way, listed: int) -> int | None:
         """How many keys may come beside the listed ones. None is any number."""
         allowance = None
-        if way.others is False:
+        if not self.schema.is_open(way):
             allowance = 0
         elif way.others is None and way.members:
-            allowance = 0 if self.schema.strict else _MAX_UNLISTED
+            allowance = _MAX_UNLISTED
         if way.most < (_UNREACHABLE if allowance is None else listed + allowance):
             if listed == len(way.required) and way.most - listed < 64:
                 return int(way.most - listed)
             self.schema.loosen("maxProperties")
         return allowance
-
-    def _any_order(
-        self,
-        listed: tuple[str, ...],
-        required: int,
-        free: str | None,
-        allowance: int | None,
-        separator: str,
-        end: str,
-    ) -> str:
-        """The first of `listed` are the `required` ones."""
-        late = max(required - _TRACKED, 0) if self.schema.strict else 0
-        if late >= 1 << 10:
-            self.schema.loosen("so many required keys")
-            late = 0
-        pick, new = self.lark.reserve((listed, required, late, free, allowance, separator, end))
-        if new:
-            then, picks = f"{pick}_then", []
-            for index, rule in enumerate(listed):
-                if index < _TRACKED:
-                    picks.append(f"{rule} {then}::set_bit({index}) %if bit_clear({index})")
-                elif (turn := index - _TRACKED) < late:
-                    picks.append(f"{rule} {then}::incr({_IN_ORDER}) %if eq({_IN_ORDER}, {turn})")
-                else:
-                    picks.append(f"{rule} {then}::_")
-            left = [f"bit_count_lt([0:{_TRACKED}], {min(len(listed), _TRACKED)})"]
-            left += [f"lt({_IN_ORDER}, {late})"] if late else []
-            if free and allowance:
-                left.append(f"lt({_FREE}, {allowance})")
-                picks.append(f"{free} {then}::incr({_FREE}) %if {left[-1]}")
-            elif free:
-                picks.append(f"{free} {then}::_")
-            endless = (free and not allowance) or len(listed) > _TRACKED + late
-            done = [f"is_ones([0:{min(required, _TRACKED)}])"] if required else []
-            done += [f"eq({_IN_ORDER}, {late})"] if late else []
-            self.lark.define(f"{pick}::_", " | ".join(picks))
-            more = f"{separator} {pick}::_{_if('or', [] if endless else left)}"
-            self.lark.define(f"{then}::_", f"{end}{_if('and', done)} | {more}")
-        return f"{pick}::0x0"
 
     def key_text(self, key: Key, quoting: Quoting = RAW, within: str = "") -> str:
         """A lexeme's body for a key. A free one is also `within` that."""
@@ -302,12 +273,3 @@ def some(options: Iterable[str | None]) -> str | None:
 
 def _times(least: int, most: int | None) -> str:
     return "*" if (least, most) == (0, None) else f"{{{least},{'' if most is None else most}}}"
-
-
-def _if(operator: str, conditions: Sequence[str]) -> str:
-    if not conditions:
-        return ""
-    whole = conditions[0]
-    for condition in conditions[1:]:
-        whole = f"{operator}({whole}, {condition})"
-    return f" %if {whole}"

@@ -9,9 +9,10 @@ from ..lark import SPACE, LarkBuilder, is_token
 from ..markers import marker
 from ..messages import as_json
 from ..scanner import Scanner, Waiting
-from ..schemas import ToolSchema, Way
+from ..schemas import ToolSchema
+from ..ways import Way
 from .base import ArgumentGrammar, Key, parse_string, some
-from .raw_text import typed_json
+from .raw_text import reconciled, typed_json
 
 
 class ElementGrammar(ArgumentGrammar):
@@ -21,6 +22,9 @@ class ElementGrammar(ArgumentGrammar):
         super().__init__(lark, schema)
         self._start, self._end = syntax.start.split("@key"), syntax.end.split("@key")
         self._item = syntax.item
+
+    def alternatives(self, ways: Sequence[Way]) -> Sequence[Way]:
+        return reconciled(ways, self.schema)
 
     def call(self, way: Way) -> str | None:
         return self.members(way, self._element, '""', '""', '""')
@@ -36,14 +40,14 @@ class ElementGrammar(ArgumentGrammar):
     def _content(self, ways: Sequence[Way]) -> str | None:
         """All from a start tag to the name in its end tag."""
         end, texts, options = self._spaced(self._end[0]), list[str | None](), []
+        for way in self.alternatives([way for way in ways if way.kind == "array"]):
+            options.append(self.items(way, self._listed, '""', end, end))
+        for way in self.alternatives([way for way in ways if way.kind == "object"]):
+            options.append(self.members(way, self._element, '""', end, end))
         for way in ways:
-            if way.kind == "array":
-                options.append(self.items(way, self._listed, '""', end, end))
-            elif way.kind == "object":
-                options.append(self.members(way, self._element, '""', end, end))
-            elif way.kind == "string":
+            if way.kind == "string":
                 texts.append(self.text(way))
-            else:
+            elif way.kind not in ("array", "object"):
                 texts += [self.scalar(way), '""' if way.kind == "null" else None]
         if text := some(texts):
             options.append(self.lark.until(text, self._end[0], lacks=self._start[0]))

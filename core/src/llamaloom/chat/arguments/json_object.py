@@ -6,7 +6,7 @@ from typing import Any
 
 from ..lark import SPACE, literal
 from ..scanner import Scanner, Waiting
-from ..schemas import Way
+from ..ways import Way
 from .base import ArgumentGrammar, Key, some
 from .strings import JSON
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..lark import ANY, SPACE, either, literal
 from ..markers import marker
 from ..scanner import Scanner, Waiting
-from ..schemas import Way
+from ..ways import Way
 from .bare_keys import bare_key, parse_bare_key, parse_literal
 from .base import Key
 from .json_object import JsonGrammar

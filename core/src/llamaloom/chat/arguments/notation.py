@@ -4,7 +4,8 @@ from ...hookspecs import Notation
 from ..lark import LarkBuilder
 from ..markers import marker
 from ..scanner import Scanner, Waiting
-from ..schemas import ToolSchema, Way
+from ..schemas import ToolSchema
+from ..ways import Way
 from .bare_keys import bare_key, parse_bare_key, parse_literal
 from .base import Key, parse_string, some
 from .json_object import JsonGrammar

@@ -9,10 +9,11 @@ from ..lark import ANY, SPACE, LarkBuilder, either, literal
 from ..markers import Marker, marker
 from ..messages import as_json
 from ..scanner import Found, Scanner, Waiting
-from ..schemas import ToolSchema, Way
+from ..schemas import ToolSchema
+from ..ways import Way
 from .base import Key, parse_string, some
 from .keywords import PythonGrammar
-from .raw_text import typed_json
+from .raw_text import reconciled, typed_json
 
 _STRING = re.compile(r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'|(?P<open>["'].*)""", re.DOTALL)
 
@@ -23,6 +24,9 @@ class TaggedGrammar(PythonGrammar):
     def __init__(self, lark: LarkBuilder, schema: ToolSchema, syntax: Tagged) -> None:
         super().__init__(lark, schema)
         self._tags = syntax
+
+    def alternatives(self, ways: Sequence[Way]) -> Sequence[Way]:
+        return ways if self._tags.types else reconciled(ways, self.schema)
 
     def call(self, way: Way) -> str | None:
         return self.members(way, self._argument, SPACE, '""', '""')
