@@ -39,6 +39,13 @@ def test_going_on_from_a_response_is_sending_the_whole_conversation(client):
     assert counted.input_tokens == third.usage.input_tokens
 
 
+def test_reasoning_that_ends_the_input_is_not_continued(client):
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Let me see."}]}
+    first = client.responses.create(input=[user("One")], **ASKED)
+    retried = client.responses.create(input=[user("One"), thought], **ASKED)
+    assert retried.usage.input_tokens == first.usage.input_tokens
+
+
 def assert_absent(client, response):
     for route in client.responses.retrieve, client.responses.delete:
         with pytest.raises(openai.NotFoundError):

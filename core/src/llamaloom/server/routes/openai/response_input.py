@@ -90,6 +90,9 @@ def read_items(items: list[Item], tools: Toolset) -> list[dict[str, Any]]:
                     f"input[{index}] has the type {kind!r:.40}: not supported. Send messages, "
                     "reasoning, and the calls and outputs of functions and custom tools."
                 )
+    last = chat[-1] if chat else {}
+    if "reasoning_content" in last and not (last["content"] or "tool_calls" in last):
+        chat.pop()  # No prefill: Codex retries a broken stream with the reasoning that it got.
     for message in chat:
         if "reasoning_content" in message:
             message["reasoning_content"] = "\n".join(message["reasoning_content"])
