@@ -132,6 +132,14 @@ class Gemma4(ChatFormat):
     between = ""
     reasoning = ("<|channel>thought", "<channel|>")
 
+    @classmethod
+    def adapt(cls, message: Message) -> Message:
+        if "tool_calls" in message and isinstance(said := message["content"], str) and said:
+            # The template would write it after the results, and then end the turn for good.
+            thoughts = filter(None, [message.get("reasoning_content"), said])
+            message |= {"reasoning_content": "\n\n".join(thoughts), "content": ""}
+        return message
+
 
 class Harmony(ChatFormat):
     signs = ("<|channel|>commentary", "<|channel|>analysis")
@@ -167,7 +175,8 @@ class LlmJp(Harmony):
     signs = (*Harmony.signs, "llm-jp-harmony")
     calls = tuple(map(_spaced, Harmony.calls))
     answers = tuple(map(_spaced, Harmony.answers))
-    between = answer_end = _spaced(Harmony.answer_end)
+    answer_end = _spaced(Harmony.answer_end)
+    between = f"{answer_end} "
     reasoning = (_spaced(Harmony.reasoning[0]), answer_end)
     parallel = True
 

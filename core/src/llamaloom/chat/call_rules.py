@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..hookspecs import ChatFormat
 from .call_variants import call_leads, call_patterns
 from .lark import ANY, SPACE, LarkBuilder, either, is_token, lacking, literal
 from .markers import BLANK, ReplySyntax
@@ -79,7 +80,9 @@ def call_rules(
     def any_tool(named: dict[str, str]) -> str:
         return lark.rule(either([f"{name} {rest}" for name, rest in named.items()]))
 
-    more = " ".join([SPACE, *lark.items(form.after), *ending_rules(lark, syntax)])
+    more = " ".join(
+        [SPACE, *lark.items(form.after and f"{form.after} "), *ending_rules(lark, syntax)]
+    )
     if singles and syntax.parallel:
         each = [" ".join([*items, any_tool(named), ends[0]]) for items, named, ends, _ in singles]
         more = lark.rule(f"({lark.mark(form.between)} {lark.rule(either(each))})* {more}")
@@ -92,15 +95,21 @@ def call_rules(
         )
         for lead in call_leads(form):
             start_items = [*lark.items(lead), SPACE, *items] if lead else items
-            announced = usual and lead == form.before and start_items[0] not in _BARE
+            announced = usual and lead == form.before and _announces(lark, start_items[0], form)
             made.append(
                 Calls(start_items, rests[0], rests[1], "" if "" in named else names, announced)
             )
     return made
 
 
+def _announces(lark: LarkBuilder, item: str, form: type[ChatFormat]) -> bool:
+    """Whether a call's first item is neither JSON, nor a word of prose, nor a reply's ending."""
+    prose = re.fullmatch(r'"\w+:?"', item)
+    return not (item in _BARE or prose or [item] == lark.items(form.ending)[:1])
+
+
 def ending_rules(lark: LarkBuilder, syntax: ReplySyntax) -> list[str]:
-    return [f"({lark.mark(syntax.format.ending)})?"] if syntax.format.ending else []
+    return [f"({lark.mark(syntax.format.ending)} {SPACE})?"] if syntax.format.ending else []
 
 
 def _named(
@@ -150,7 +159,10 @@ def text_then_calls(lark: LarkBuilder, syntax: ReplySyntax, calls: Sequence[Call
         opener = lark.spelled(lark.items(syntax.reasoning[0])[0])
         allowed += rf" & ~(/\s*/ {opener} {ANY})"
     watched = [(one, 1 if one.announced else _trigger_size(one), one.rest) for one in calls]
-    return _watching(lark, allowed, watched, lambda text: text, mentions=False)
+    # Any text can spell an ending that has no control token.
+    tokens = any(map(is_token, lark.items(syntax.format.ending)[:1]))
+    ending = " ".join(ending_rules(lark, syntax)) if tokens else ""
+    return _watching(lark, allowed, watched, lambda text: f"{text} {ending}", mentions=False)
 
 
 def reasoning_with_calls(lark: LarkBuilder, closer: str, calls: Sequence[Calls], reply: str) -> str:
@@ -177,6 +189,10 @@ def _trigger_size(calls: Calls) -> int:
     return len(text) or 1
 
 
+def _is_glued(calls: Calls) -> bool:
+    return calls.start[0] == literal("<") and any(map(is_token, calls.start[1:2]))
+
+
 def _watching(
     lark: LarkBuilder,
     allowed: str,
@@ -190,8 +206,11 @@ def _watching(
     If those items reach up to the name and no tool's follows, they were text, which goes on. For
     calls that are announced, that holds only with `mentions`.
     """
+    # DeepSeek's tags are `<` and a token. Only the token announces a call: any text has `<`.
+    watched = [(one, 2 if _is_glued(one) else size, rest) for one, size, rest in watched]
     triggers = [
-        " ".join(one.start[:size]).replace(SPACE, f"/{BLANK}*/") for one, size, _ in watched
+        " ".join(one.start[1 if _is_glued(one) else 0 : size]).replace(SPACE, f"/{BLANK}*/")
+        for one, size, _ in watched
     ]
     if tokens := [lark.spelled(trigger) for trigger in triggers if is_token(trigger)]:
         allowed += f" & {lacking(tokens)}"
@@ -208,8 +227,9 @@ def _watching(
             following = [" ".join([*one.start[size:], rest])]
             if one.names and size == len(one.start) and (mentions or not one.announced):
                 following.append(text_rule(f" & ~{lark.lexeme(one.names)}"))
+            before = lark.lexeme(f"{text} {one.start[0]}") if _is_glued(one) else text
             up_to = (
-                f"{text} {trigger}"
+                f"{before} {trigger}"
                 if is_token(trigger)
                 else lark.rule(f"{lead} {trigger}", lazy=True)
             )

@@ -9,7 +9,7 @@ from ..hookspecs import Frame
 from .arguments import argument_rules
 from .call_rules import Calls, call_rules, ending_rules, reasoning_with_calls, text_then_calls
 from .call_variants import calls_in_reasoning
-from .lark import ANY, SPACE, LarkBuilder, either, lacking
+from .lark import ANY, SPACE, LarkBuilder, either, is_token, lacking
 from .markers import ReplySyntax
 
 _LINES = r"/\n{1,8}/?"
@@ -77,12 +77,19 @@ def _reply(
             free = lark.lexeme(
                 lacking([lark.spelled(lark.items(form.answer_end)[0])]) + f" & {ANY}"
             )
-            bodies = [*called, f"{opener} ({free} | {ended} {either([*called, *ending])}?)"]
+            answers = [free, f"{ended} {either([*called, *ending])}?"]
+            # An ending that is text, and not a token, is a part of `free`.
+            cut_short = ending and form.answer_end.startswith(form.ending)
+            if cut_short and is_token(lark.items(form.ending)[0]):
+                answers.append(lark.until(ANY, form.ending))
+            bodies = [*called, f"{opener} {either(answers)}"]
     else:
         bodies = [*called, "@answer"] if constrained else [text_then_calls(lark, syntax, calls)]
     body = lark.rule(either(bodies))
     # Free text takes the space after reasoning in, and so does the start of a call.
     spaced = f"{_LINES} {body}" if exact else body
+    if syntax.lone_closer:
+        body = f"{lark.at_once(lark.items(syntax.lone_closer))} {spaced} | {body}"
     if syntax.reasoning and (opens or start == "reasoning"):
         opener, closer = syntax.reasoning
         early = calls if syntax.tools and calls_in_reasoning(form) else []

@@ -79,6 +79,12 @@ class ReplySyntax:
     def __hash__(self) -> int:
         return hash(repr(self))
 
+    @property
+    def lone_closer(self) -> str:
+        """The closing marker, if a reply may start with it to say that it has no reasoning."""
+        closer = self.reasoning[1] if self.reasoning and self.start == "fresh" else ""
+        return "" if self.format.answers else closer
+
     def patterns(self) -> Sequence[str]:
         form = self.format
         patterns = [*(self.reasoning or ()), *form.answers, form.answer_end, form.ending]

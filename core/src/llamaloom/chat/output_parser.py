@@ -5,9 +5,9 @@ and its result does not depend on where the chunks end.
 """
 
 from .call_variants import calls_in_reasoning
-from .markers import ReplySyntax, marker
+from .markers import Marker, ReplySyntax, marker
 from .reasoning_calls import nothing_follows, try_calls
-from .scanner import Event, Scanner, Waiting
+from .scanner import Event, Found, Scanner, Waiting
 from .tool_call_parser import ToolCallParser
 
 _LONG_SPACE = 32
@@ -69,7 +69,12 @@ class OutputParser:
         elif syntax.start == "reasoned" and not self._constrained:
             yield from scan.skip_space()
         elif syntax.start == "answer" and answers:
-            yield from scan.until([marker(form.answer_end)], "content")
+            yield from self._text_until([marker(form.answer_end)], "content")
+        elif syntax.lone_closer and (found := (yield from scan.at([marker(syntax.lone_closer)]))):
+            if self._inline:
+                scan.emit("inline", found[1].string[: found[1].end()])
+            else:
+                yield from scan.skip_space("\n" if self._constrained else None)
         text_goes_to: str | list[str] = [] if syntax.required else "content"
         while True:
             if not scan.has_content and (found := (yield from scan.at(openers))):
@@ -80,13 +85,29 @@ class OutputParser:
                 found = None if scan.has_content else (yield from scan.at(heads))
                 yield from self._tool_calls.parse(found) if found else scan.until([], "content")
                 return
-            elif not (found := (yield from scan.until([*answers, *heads], text_goes_to))):
+            elif not (found := (yield from self._text_until([*answers, *heads], text_goes_to))):
                 return
             elif found[0] in answers:
-                yield from scan.until([marker(form.answer_end)], "content")
+                yield from self._text_until([marker(form.answer_end)], "content")
             else:
                 yield from self._tool_calls.parse(found)
                 return
+
+    def _text_until(self, marks: list[Marker], kind: str | list[str]) -> Waiting[Found]:
+        """Like `Scanner.until`, but the format's `ending` is dropped if nothing follows it."""
+        scan, ending = self._scan, self._format.ending
+        endings = [marker(ending)] if ending else []
+        while (found := (yield from scan.until([*marks, *endings], kind))) and found[
+            0
+        ] not in marks:
+            while not (scan.text.strip() or scan.final):
+                yield
+            if not scan.text.strip():
+                scan.text = ""
+            elif isinstance(kind, str):
+                before = found[1].string[: found[1].start()]
+                scan.emit(kind, before[len(before.rstrip()) :] + found[1][0])
+        return found
 
     def _parse_reasoning(self) -> Waiting[None]:
         assert self._syntax.reasoning

@@ -212,7 +212,7 @@ def _given(
     if continued:
         last = copies[-1] if copies else {}
         thinking = (key for key in ("reasoning_content", "thinking") if last.get(key))
-        key = "content" if last.get("content") else next(thinking, "content")
+        key = "content" if str(last.get("content") or "").strip() else next(thinking, "content")
         if isinstance(last.get(key), list):
             last, key = last[key][-1], "text"
         if not (isinstance(last, dict) and isinstance(last.get(key), str)):

@@ -314,7 +314,7 @@ def _with_start_state(
     answer = text.rpartition(closer)[2].lstrip() if closer in text else text
     form = syntax.format
     first = re.split(r"[\s@]", form.before or form.calls[0])[0] if syntax.tools else "{"
-    if first != "{" and first in answer:
+    if first not in ("", "{") and first in answer:
         raise UnsupportedError(
             f"A last message with {first!r} cannot be continued. Use tool_choice to start a call."
         )

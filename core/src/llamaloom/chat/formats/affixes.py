@@ -25,8 +25,12 @@ def split_suffix(text: str, other: str) -> tuple[str, str]:
     return text[:cut], text[cut:]
 
 
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
 def same(text: str, other: str) -> bool:
-    return "".join(text.split()) == "".join(other.split())
+    return squeezed(text) == squeezed(other)
 
 
 def split_list(first: str, middle: str, last: str) -> tuple[str, str, str, str, str]:

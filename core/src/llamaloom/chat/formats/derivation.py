@@ -48,7 +48,10 @@ def find_style(prober: Prober) -> None:
         prober.style = replace(usual, reasoning_key=key)
         if THOUGHT in prober.reply(thought=True, text=True) + prober.reply(thought=True, calls=1):
             return
-    prober.style = usual
+    prober.style = replace(usual, reasoning_as_part=True)
+    reply = prober.reply(thought=True, text=True)
+    if THOUGHT not in reply or "type" in reply:  # Some print the list of parts as it is.
+        prober.style = usual
 
 
 def derive_reasoning(prober: Prober) -> tuple[str, str] | None:

@@ -10,7 +10,7 @@ from ...hookspecs import ChatFormat, Tokenizer
 from ..markers import ReplySyntax
 from ..output_parser import OutputParser
 from ..template import ChatTemplate
-from .affixes import same
+from .affixes import same, squeezed
 from .derivation import (
     after_reasoning,
     derive_answers,
@@ -72,8 +72,8 @@ def detect(
             fields["reasoning"] = reasoning
         name = DERIVED if "calls" in fields else name
         form = type(form.__name__, (form,), fields) if fields else form
-    opener, closer = form.reasoning
-    known = opener in source or closer in source or len(tokenizer.encode(opener, special=True)) == 1
+    known = any(squeezed(mark) in squeezed(source) for mark in form.reasoning)
+    known = known or len(tokenizer.encode(form.reasoning[0], special=True)) == 1
     return Detected(template.styled(prober.style), form, name, known or "reasoning" in fields)
 
 
