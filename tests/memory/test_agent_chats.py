@@ -50,7 +50,7 @@ def waste(agent):
 def test_a_random_task_computes_its_new_tokens_with_a_cold_runs_bits(start, kind, name, options):
     with start(kind, name, **options) as engine:
         agent = Agent(engine, name, seed=f"{kind} {name} {options}")
-        system, respell = agent.say("system", 700), agent.random.choice(SPELLINGS)
+        system, respell = agent.say("system", 1300), agent.random.choice(SPELLINGS)
         for _ in range(2):
             messages = [system]
             for _ in range(2):
@@ -61,6 +61,8 @@ def test_a_random_task_computes_its_new_tokens_with_a_cold_runs_bits(start, kind
                         agent.answer([agent.say("system", 20), agent.say("user", 9)], tools=None)
                 messages.append(agent.answer(messages))
     assert sum(agent.computed) <= 1.05 * sum(agent.new)
+    # The first side request may diverge within gpt-oss's own header, which has no checkpoint.
+    assert sorted(waste(agent))[-2] < 32
     for index in -1, agent.random.randrange(len(agent.prompts)):
         with start(kind, name) as cold:
             logits = first_logits(cold, agent.prompts[index])
@@ -84,6 +86,8 @@ def test_a_task_with_a_restart_at_every_turn_loses_nothing(start, kind, name, tm
                 messages.append(restarted(agent.answer, messages))
         assert np.array_equal(first_logits(cold, agent.prompts[-1]), agent.first_logits[-1])
     assert sum(agent.computed) <= 1.05 * sum(agent.new)
+    # The first side request may diverge within gpt-oss's own header, which has no checkpoint.
+    assert sorted(waste(agent))[-2] < 32
 
 
 def test_a_long_chat_keeps_its_system_prompts_state_on_a_small_disk(start, tmp_path):

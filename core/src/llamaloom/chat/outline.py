@@ -86,7 +86,8 @@ def find_outline(
         parts = re.split(rf"{tag}(\d+)([SE])", render(tagged, ends))
     except ChatTemplateError:
         return Outline([], roles)
-    pieces = [tokenizer.piece(token, special=True) for token in tokens]
+    known = {token: tokenizer.piece(token, special=True) for token in set(tokens)}
+    pieces = [known[token] for token in tokens]
     token_ends = list(itertools.accumulate(map(len, pieces)))
     texts = [text.encode(errors="replace") for text in parts[::3]]
     found = zip(_offsets(texts, b"".join(pieces)), parts[1::3], parts[2::3], strict=True)
