@@ -6,6 +6,7 @@ whose templates write none.
 
 import hashlib
 import re
+from typing import ClassVar
 
 from llamaloom.hookspecs import ChatFormat, Keywords, Message, Notation, Tagged
 
@@ -142,7 +143,7 @@ class Gemma4(ChatFormat):
 
 
 class Harmony(ChatFormat):
-    signs = ("<|channel|>commentary", "<|channel|>analysis")
+    signs: ClassVar[tuple[str, ...]] = ("<|channel|>commentary", "<|channel|>analysis")
     # The recipient makes a message a call, whatever its channel and its type.
     calls = tuple(
         f"{header.format(channel)}{kind}<|message|>@arguments"
@@ -153,7 +154,7 @@ class Harmony(ChatFormat):
     parallel = False
     answer_end = "<|end|><|start|>assistant"
     reasoning = ("<|channel|>analysis<|message|>", answer_end)
-    answers = (
+    answers: ClassVar[tuple[str, ...]] = (
         "<|channel|>final<|message|>",
         "<|channel|>final <|constrain|> json<|message|>",
         "<|channel|>commentary<|message|>",

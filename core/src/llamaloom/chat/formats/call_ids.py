@@ -20,7 +20,7 @@ def restore_call_ids(messages: list[Message], form: type[ChatFormat]) -> None:
     for message in messages:
         for call in message.get("tool_calls", ()):
             ours = _OURS.fullmatch(given := call["id"])
-            values = {
+            values: dict[str, str] = {
                 "@name": call["function"]["name"],
                 "@id": ours[1] if ours else given,
                 "@index": ours[1] if ours and ours[1].isdigit() else str(count),
