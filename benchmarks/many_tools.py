@@ -73,7 +73,7 @@ def _request(engine: Engine, tools: list[dict[str, Any]], turn: int) -> tuple[in
         {"role": ("user", "assistant")[n % 2], "content": "Go."} for n in range(2 * turn + 1)
     ]
     prompt = inputs.prompt(messages, params)
-    tokenizer, frame = inputs.model.tokenizer, prompt.reply and prompt.reply.frame
+    tokenizer, frame = inputs.model.tokenizer, prompt.reply.frame if prompt.reply else None
     context = SamplerContext(tokenizer, prompt.tokens, np.random.default_rng(0), frame)
     if guide := Constraint().start(context):
         ids = np.arange(len(tokenizer.vocabulary.tokens))

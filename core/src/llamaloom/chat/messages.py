@@ -163,7 +163,7 @@ def read_tools(tools: Iterable[Any]) -> dict[str, Message]:
 def _parameters(function: Message, where: str) -> Message:
     """A function's schema, under OpenAI's key or taken from Anthropic's or MCP's."""
     others = [function.pop(key, None) for key in ("input_schema", "inputSchema")]
-    schema = next(filter(None, [function.get("parameters"), *others]), {})
+    schema: Any = next(filter(None, [function.get("parameters"), *others]), {})
     schema = {"additionalProperties": True} if schema is True else schema
     if not isinstance(schema, dict):
         raise InputError(f"The parameters of {where} are {schema!r:.80}. Give an object's schema.")

@@ -88,8 +88,8 @@ def pattern_to_lark(pattern: str, spell: Callable[[Characters], str], *, wide: b
             never = sizes[-1:] == [0] and not count.endswith(",}")
             nodes[-1] = '""' if never else f"({_lark(nodes[-1], '', '')}){count}"
         elif token["open"] and len(groups) < _MAX_DEPTH:
-            nodes.append(group := [[]])
-            groups.append(group)
+            groups.append([[]])
+            nodes.append(groups[-1])
         elif word == ")" and len(groups) > 1:
             groups.pop()
         elif word == "|":

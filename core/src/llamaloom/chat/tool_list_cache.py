@@ -5,7 +5,7 @@ one only in a head that ends after the list of tools, which is swapped for the c
 """
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from ..hookspecs import Message, Tokenizer
 from .images import TILE
@@ -23,14 +23,14 @@ class ToolListCache:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._heads: dict[Hashable, tuple[list[int], list[int]]] = {}
+        self._heads: dict[object, tuple[list[int], list[int]]] = {}
 
     def encode(
         self,
         messages: list[Message],
         tools: list[Message],
         encode: Callable[[list[Message]], list[int]],
-        settings: Hashable,
+        settings: object,
     ) -> list[int]:
         """What `encode` gives for the tools. `settings` is all else that it depends on."""
         if len(tools) < MIN_TOOLS:

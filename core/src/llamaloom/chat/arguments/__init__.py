@@ -21,7 +21,7 @@ def argument_rules(
     lark: LarkBuilder, syntax: ArgumentSyntax, tools: Mapping[str, Schema], strict: Collection[str]
 ) -> tuple[dict[str, str], list[str]]:
     """The rule for each tool's arguments, and words for all that is not enforced."""
-    rules, loosened, work = {}, [], MAX_WORK
+    rules, loosened, work = dict[str, str](), list[str](), MAX_WORK
     # Strict tools take what work they need. The others share the rest, the smallest first.
     for name in sorted(tools, key=lambda name: (name not in strict, len(str(tools[name])))):
         share = work if name in strict else work // (len(tools) - len(rules))
