@@ -116,3 +116,12 @@ def test_five_hundred_tools_are_each_held_to_their_own_schema():
         "<parameter=p499_0>\na\n</parameter>\n</function>\n</tool_call>"
     )
     assert (walk.accepts(call.format(599)), walk.accepts(call.format(600))) == (True, False)
+
+
+@pytest.mark.parametrize("more", [{}, {"additionalProperties": True}])
+def test_a_model_that_knows_no_tools_gets_unlisted_keys_only_if_the_schema_says_so(more):
+    tokenizer, chat = new_chat("{% for m in messages %}{{ m.content }}{% endfor %}")
+    tool = {"name": "f", "parameters": {"properties": {"a": {}}, "required": ["a"]} | more}
+    walk = Walk(tokenizer, frame=chat.prepare([QUESTION], ChatOptions(tools=[tool])).frame)
+    assert walk.accepts('{"name": "f", "arguments": {"a": 1}}')
+    assert walk.accepts('{"name": "f", "arguments": {"a": 1, "b": 2}}') == bool(more)

@@ -163,7 +163,10 @@ class Chat:
         off = variables.get("enable_thinking") is False
         syntax = ReplySyntax(
             form,
-            {name: _closed(tools[name]["function"]["parameters"]) for name in callable_tools},
+            {
+                name: _closed(tools[name]["function"]["parameters"], native=native)
+                for name in callable_tools
+            },
             strict=frozenset(n for n in callable_tools if tools[n]["function"].get("strict")),
             required=options.tool_choice not in ("auto", "none"),
             parallel=form.parallel
@@ -277,9 +280,18 @@ def _listed(tools: Mapping[str, Message], callable_tools: Sequence[str]) -> list
     return [tool for name, tool in tools.items() if callable_tools and name not in deferred]
 
 
-def _closed(schema: Message) -> Message:
-    """A tool that lists no parameters takes none."""
+def _closed(schema: Message, *, native: bool) -> Message:
+    """A tool that lists no parameters takes none.
+
+    A model with no `native` format was not trained on tools, and copies keys from the prompt into
+    its arguments. So it gets only those that are listed, unless the schema allows more.
+    """
     said = {key for key, value in schema.items() if value} - {"type", "title", "description"}
+    if not native and "properties" in said:
+        said -= {"properties", "required", "$defs", "definitions", "$schema"}
+        listed, required = schema["properties"], schema.get("required") or []
+        known = isinstance(listed, dict) and isinstance(required, list)
+        said |= set() if known and set(map(str, required)) <= listed.keys() else {"required"}
     return schema if said else {"additionalProperties": False} | schema
 
 
