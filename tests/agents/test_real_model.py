@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from llamaloom.hub import fetch_model
-from tests.server import serving
+from tests.server import eventually, serving
 
 pytestmark = pytest.mark.weights
 QUESTION = "Find out which city Alice lives in. When you know it, get the temperature there."
@@ -15,7 +15,7 @@ TOOLS = {
     "get_city": ("Get the city that a person lives in.", "person"),
     "get_temperature": ("Get the temperature in a city.", "city"),
 }
-# Only the first result can tell the model what to ask next.
+# Only the first result tells what to ask next. With parallel calls, the model guesses a city.
 CALLS = [("get_city", {"person": "Alice"}), ("get_temperature", {"city": "Cusco"})]
 RESULTS = ["Cusco", "13 degrees Celsius"]
 
@@ -29,7 +29,9 @@ def declared(schema_key):
 @pytest.fixture(scope="module")
 def server():
     flags = "-c", 2048, "--temp", 0, "--reasoning", "off"
-    with serving("-m", fetch_model("HuggingFaceTB/SmolLM3-3B:Q4_K_M"), *flags) as server:
+    path = fetch_model("HuggingFaceTB/SmolLM3-3B:Q4_K_M")
+    with serving("-m", path, *flags, ready=False) as server:
+        eventually(lambda: server.get("/health").is_success, seconds=600)
         yield server
 
 
@@ -40,7 +42,7 @@ def test_a_loop_through_openais_client(server):
 
         def ask():
             asked = {"model": "", "messages": messages, "tools": tools, "max_tokens": 100}
-            return client.chat.completions.create(**asked).choices[0]
+            return client.chat.completions.create(**asked, parallel_tool_calls=False).choices[0]
 
         for expected, result in zip(CALLS, RESULTS, strict=True):
             message = ask().message
@@ -58,7 +60,8 @@ def test_a_loop_through_anthropics_client(server):
 
         def ask():
             asked = {"model": "", "messages": messages, "tools": tools, "max_tokens": 100}
-            with client.messages.stream(**asked) as stream:
+            choice = {"type": "auto", "disable_parallel_tool_use": True}
+            with client.messages.stream(**asked, tool_choice=choice) as stream:
                 return stream.get_final_message()
 
         for expected, result in zip(CALLS, RESULTS, strict=True):
