@@ -245,9 +245,10 @@ def test_a_queue_in_a_namespace_changes_no_list():
         ("google-gemma-4-31B-it", "Hm.\n\nSo.\n<channel|><|tool_call>", "<tool_response|>"),
     ],
 )
-def test_earlier_reasoning_reaches_a_template_in_its_own_form(name, shown, end):
+@pytest.mark.parametrize("text", ["So.", [{"type": "text", "text": "So."}]], ids=["text", "parts"])
+def test_earlier_reasoning_reaches_a_template_in_its_own_form(name, shown, end, text):
     call = {"id": "a", "function": {"name": "search", "arguments": "{}"}}
-    said = {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]}
+    said = {"role": "assistant", "content": text, "reasoning_content": "Hm.", "tool_calls": [call]}
     messages = [QUESTION, said, {"role": "tool", "tool_call_id": "a", "content": "Result"}]
     prompt = chat_of(sources()[name])[1].prepare(messages, ChatOptions(tools=TOOLS)).render()
     assert shown in prompt

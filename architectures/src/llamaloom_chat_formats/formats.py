@@ -135,10 +135,12 @@ class Gemma4(ChatFormat):
 
     @classmethod
     def adapt(cls, message: Message) -> Message:
-        if "tool_calls" in message and isinstance(said := message["content"], str) and said:
-            # The template would write it after the results, and then end the turn for good.
-            thoughts = filter(None, [message.get("reasoning_content"), said])
-            message |= {"reasoning_content": "\n\n".join(thoughts), "content": ""}
+        if "tool_calls" in message and (said := message["content"]):
+            # The template would write a text after the results, and then end the turn for good.
+            parts = [{"text": said}] if isinstance(said, str) else said
+            thoughts = [message.get("reasoning_content"), *(part.get("text") for part in parts)]
+            message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
+            message["content"] = [part for part in parts if "text" not in part] or ""
         return message
 
 
