@@ -291,3 +291,27 @@ def test_a_config_names_the_folder_beside_itself(tiny_file, tmp_path):
     with Engine.from_config(config) as engine:
         answer(engine, PROMPT)
     assert restarted(tiny_file, cache_dir=tmp_path / "kv")[0] == 199
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_loaded_states_rounding_never_reaches_the_disk(model, family, tmp_path, own_products):
+    path, longer, other = model(family), [*PROMPT, 5, 6], PROMPT[:20] + random_tokens(90, seed=1)
+    with Engine(path, **SMALL, cache_type_k="q4_0") as coarse:
+        state = coarse.save_state(PROMPT)
+    with Engine(path, **SMALL, cache_dir=tmp_path) as engine:
+        engine.load_state(state)
+        cached, _, rounded = answer(engine, longer)
+        answer(engine, other)
+    assert cached == 199 and not np.array_equal(rounded, restarted(path, longer)[2])
+    assert restarted(path, other, cache_dir=tmp_path)[0] == 109  # It only started alike.
+    for prompt in other, longer:
+        later = restarted(path, prompt, cache_dir=tmp_path)[2]
+        assert np.array_equal(later, restarted(path, prompt)[2])
+
+
+def test_a_disk_cache_stores_what_follows_a_loaded_state_whole(tiny_file, tmp_path):
+    longer = PROMPT + random_tokens(60, seed=1)
+    with Engine(tiny_file, **SMALL) as engine:
+        DiskCache(tmp_path)[PROMPT] = engine.save_state(PROMPT)
+    cached = [restarted(tiny_file, longer, cache=DiskCache(tmp_path))[0] for _ in range(2)]
+    assert cached == [199, 259] and not size_of(tmp_path)

@@ -13,9 +13,9 @@ from llamaloom import Engine
 from llamaloom.engine.decoding import batch_sampler
 from llamaloom.engine.decoding.batch_sampler import BatchSampler, RowSampler
 from llamaloom.engine.decoding.sampler_chain import SamplerChain, configure_samplers
-from llamaloom.engine.kv_cache_manager import RunningSequence
 from llamaloom.engine.overlap_executor import OverlapExecutor
 from llamaloom.engine.requests import generation
+from llamaloom.engine.running_sequence import RunningSequence
 from llamaloom.engine.speculative.cost_model import StepCostModel
 from llamaloom.errors import ComputeError
 from llamaloom.ggml.executor import Executor

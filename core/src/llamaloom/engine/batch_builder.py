@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ..memory import Batch, Embedded
-from .kv_cache_manager import RunningSequence
 from .multimodal.image_spans import ImageSpan, mrope_positions
 from .requests.base import Floats
+from .running_sequence import RunningSequence
 
 
 def make_batch(

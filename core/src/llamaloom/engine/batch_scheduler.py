@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ..errors import ContextOverflowError
 from ..runtime.runner import ModelRunner
 from .cache_log import log_reuse
-from .kv_cache_manager import KVCacheManager, RunningSequence
+from .kv_cache_manager import KVCacheManager
 from .requests.base import RequestGroup
+from .running_sequence import RunningSequence
 from .scheduling.admission import Admission
 from .scheduling.fairness import Shares
 from .scheduling.token_budget import TokenBudget

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..memory import Miss, PrefixCache
-from .kv_cache_manager import RunningSequence
+from .running_sequence import RunningSequence
 
 log = logging.getLogger("llamaloom.cache")
 _CAUSES: dict[Miss, str] = {

@@ -1,67 +1,18 @@
 """Allocates and frees requests' KV cache pages, and reuses or evicts cached prefixes."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from ..errors import StateError
 from ..memory import BLANK_STATE, PAGE_SIZE, Prefix, PrefixCache, pages_for
 from ..runtime.runner import ModelRunner
-from .multimodal.image_spans import ImageSpan
 from .requests.base import Request
+from .running_sequence import RunningSequence
 from .state.disk_sequence import DiskScope, DiskSequence
 
 # What one chat needs: after its opening, its last user message, its messages and its reply.
 _MIN_CHECKPOINTS = 4
-_sequence_ids = count(1 << 20)  # Lower ones are for whoever uses a runner directly.
-
-
-@dataclass(eq=False)
-class RunningSequence:
-    """A request that has been admitted, with its sequence number in the KV cache."""
-
-    request: Request
-    sequence: int = field(default_factory=lambda: next(_sequence_ids))
-    length: int = 0
-    """The number of its tokens that are in the KV cache."""
-    state_save_positions: set[int] = field(default_factory=set)
-    """Lengths at which to keep a checkpoint. No chunk of a recurrent model runs past one."""
-    fallback_positions: set[int] = field(default_factory=set)
-    """Those of them from which no prompt is expected to resume."""
-    cached_until: int = 0
-    """The length up to which the prefix cache has been given its checkpoints."""
-    last_step: int = -1
-    disk: DiskSequence | None = None
-
-    @property
-    def left(self) -> int:
-        return len(self.request.tokens) - self.length
-
-    @property
-    def at_branch_point(self) -> bool:
-        """Whether a later prompt is expected to resume from its length."""
-        length = self.length
-        return length in self.state_save_positions and length not in self.fallback_positions
-
-    @property
-    def isolated(self) -> bool:
-        return self.length < self.request.isolated_until
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        """The names of the outputs that its next step reads."""
-        return () if self.length < self.request.num_encoder_tokens else self.request.output_names
-
-    @property
-    def step_kind(self) -> Hashable:
-        """Only requests of the same kind share a step."""
-        return self.output_names, self.request.short_rope
-
-    def image_spans_in(self, count: int) -> list[ImageSpan]:
-        """The image spans that its next `count` tokens are part of."""
-        start, end = self.length, self.length + count
-        return [span for span in self.request.image_spans if span.start < end and span.end > start]
+_MIN_STATE_TOKENS = 128
 
 
 class KVCacheManager:
@@ -75,10 +26,13 @@ class KVCacheManager:
 
     def find_prefix(self, request: Request) -> tuple[Prefix, int]:
         """Look a request's prompt up in the prefix cache. See `PrefixCache.find`."""
-        reusable = (
-            request.output_positions.start if self._reuse and request.uses_prefix_cache else 0
-        )
-        return self.prefix_cache.find(request.cache_key, request.tokens[:reusable])
+        # With a disk cache, `attach` turns to loaded states once it knows what the disk has.
+        loaded = None if request.disk_scope else self._find(request, from_state=True)
+        computed = self._find(request, from_state=False)
+        if loaded and (loaded[0].length, loaded[1]) > (computed[0].length, computed[1]):
+            request.from_state = True
+            return loaded
+        return computed
 
     def fits(self, request: Request, prefix: Prefix, running: list[RunningSequence]) -> bool:
         """Whether the KV cache holds all their tokens so far, and a page more for each."""
@@ -95,12 +49,10 @@ class KVCacheManager:
         request, table = new.request, self._table
         table.adopt(new.sequence, prefix)
         new.length = prefix.length
-        restorable = self._reuse and not request.isolated_until
         if self._reuse and request.disk_scope:
             matched = max(matched, self._attach_disk(new, request.disk_scope))
-        if restorable and (saved := request.load_snapshot(new.length)):
-            snapshot, length = saved
-            self._restore(new, length, 0, lambda to: self._runner.kv_cache.write(to, snapshot))
+        if self._reuse and not request.isolated_until:
+            self._attach_state(new)
         if table.checkpointed:
             key, points = request.cache_key, request.branch_points
             self.prefix_cache.resume(key, request.tokens, new.length, points)
@@ -230,6 +182,33 @@ class KVCacheManager:
             return True
         # Evicting a page that is in use frees none, but may save a copy or make its parent a leaf.
         return cache.evict_until(lambda: table.needed(counts) <= table.num_free_pages, shared=True)
+
+    def _find(self, request: Request, *, from_state: bool) -> tuple[Prefix, int]:
+        """Look a request up in one of its two trees, which becomes its own."""
+        request.from_state = from_state
+        reuses = self._reuse and request.uses_prefix_cache
+        tokens = request.tokens[: request.output_positions.start if reuses else 0]
+        return self.prefix_cache.find(request.cache_key, tokens)
+
+    def _attach_state(self, new: RunningSequence) -> None:
+        """Lengthen a new sequence from a state that was loaded earlier, or from its own."""
+        request = new.request
+
+        def is_worth(length: int) -> bool:
+            """Nearly all chats start alike, which must not keep them all off the disk."""
+            half = (request.output_positions.start - new.length) // 2
+            return length - new.length > (min(half, _MIN_STATE_TOKENS) if new.disk else 0)
+
+        if new.disk:
+            prefix, _ = self._find(request, from_state=True)
+            request.from_state = is_worth(prefix.length)
+            if request.from_state:
+                self._table.adopt(new.sequence, prefix)
+                new.length, new.disk = prefix.length, None
+        if (saved := request.load_snapshot(new.length)) and is_worth(saved[1]):
+            snapshot, length = saved
+            request.from_state, new.disk = True, None
+            self._restore(new, length, 0, lambda to: self._runner.kv_cache.write(to, snapshot))
 
     def _attach_disk(self, new: RunningSequence, scope: DiskScope) -> int:
         """Lengthen a new sequence from its disk cache. Return how many tokens have pages there."""

@@ -19,8 +19,8 @@ from ..runtime.runner import ModelRunner
 from .batch_builder import make_batch
 from .batch_scheduler import BatchScheduler, can_overlap
 from .decoding.batch_sampler import BatchSampler, Forecast, RowSampler
-from .kv_cache_manager import RunningSequence
 from .requests.base import Floats, Request
+from .running_sequence import RunningSequence
 from .step_executor import StepExecutor, StepRows
 
 

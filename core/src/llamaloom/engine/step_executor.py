@@ -11,9 +11,9 @@ from ..runtime.base_runner import Cancelled
 from ..runtime.runner import ModelRunner
 from .batch_builder import make_batch
 from .batch_scheduler import BatchScheduler, SchedulerOutput
-from .kv_cache_manager import RunningSequence
 from .multimodal.image_spans import ImageSpan
 from .requests.base import Floats
+from .running_sequence import RunningSequence
 from .scheduling.time_slice import LONG_SLICE, SHORT_SLICE
 from .scheduling.token_budget import FEW_TOKENS
 

@@ -50,6 +50,11 @@ class Request:
     """The disk cache that it brings along, if the model has none."""
     disk_scope: DiskScope | None = None
     """Its part of the disk cache, which submitting sets."""
+    from_state = False
+    """Whether it starts from a loaded state, whose numbers may have been rounded otherwise.
+
+    Its pages then have a tree of their own in the prefix cache, and stay out of the disk cache.
+    """
     num_encoder_tokens = 0
     """For an encoder-decoder: how many of the first tokens are the encoder's."""
     branch_points: frozenset[int] = frozenset()
@@ -76,7 +81,7 @@ class Request:
     @property
     def cache_key(self) -> Hashable:
         """The key of its tree in the prefix cache."""
-        return self.cache_salt, self.scales, self.short_rope
+        return self.cache_salt, self.scales, self.short_rope, self.from_state
 
     @property
     def outgrew_short_rope(self) -> bool:

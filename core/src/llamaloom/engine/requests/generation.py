@@ -214,7 +214,7 @@ class GenerationRequest(Request):
         return load_from(cache, identity, tokens, known, short_rope=self.short_rope)
 
     def save_snapshot(self, read: Callable[[], KVSnapshot]) -> None:
-        if (cache := self._params.cache) is not None and not self.cache_folder:
+        if (cache := self._params.cache) is not None and (self.from_state or not self.cache_folder):
             store_in(cache, self._model.identity(self.scales), self.tokens, read())
 
     def start(self, reused: int) -> None:

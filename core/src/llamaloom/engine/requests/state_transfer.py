@@ -60,7 +60,9 @@ class PrefixEviction(Request):
     def start(self, reused: int) -> None:
         for short_rope in True, False:
             self.short_rope = short_rope
-            self._cache.forget(self.cache_key, self._forgotten)
+            for from_state in True, False:
+                self.from_state = from_state
+                self._cache.forget(self.cache_key, self._forgotten)
             if scope := self.disk_scope:
                 DiskSequence(scope, self._runner, self._forgotten, short_rope=short_rope).discard()
 

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from ...memory import PAGE_SIZE, Prefix, common_length
 from ...runtime.runner import ModelRunner
-from ..kv_cache_manager import KVCacheManager, RunningSequence
+from ..kv_cache_manager import KVCacheManager
 from ..requests.base import Request, RequestGroup
+from ..running_sequence import RunningSequence
 from .fairness import Shares, preemptible
 from .waiting_queue import WaitingQueue
 

@@ -6,8 +6,8 @@ Slots are shared equally among cache salts (the server's API keys), and a salt's
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from ..kv_cache_manager import RunningSequence
 from ..requests.base import Request, RequestGroup
+from ..running_sequence import RunningSequence
 
 
 class Shares:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from ...runtime.runner import ModelRunner
-from ..kv_cache_manager import RunningSequence
 from ..requests.base import RequestGroup
+from ..running_sequence import RunningSequence
 from .chunked_prefill import ChunkSize
 
 FEW_TOKENS = 8

@@ -22,9 +22,10 @@ from ...memory import Batch
 from ...modelfile import ModelFile, TokenKind, Vocabulary
 from ...plugins import Plugins
 from ...runtime.runner import ModelRunner
-from ..kv_cache_manager import KVCacheManager, RunningSequence
+from ..kv_cache_manager import KVCacheManager
 from ..planning import plan_draft_model
 from ..requests.base import Floats, Request
+from ..running_sequence import RunningSequence
 from .drafter import SpeculatedRequest
 
 _CONFIDENCE = [DraftKind(("model", tenths), 0.25 + 0.07 * tenths) for tenths in range(11)]

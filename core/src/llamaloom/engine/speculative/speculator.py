@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...hookspecs import Draft, DraftBudget
 from ...runtime.planning.plan import Plan
-from ..kv_cache_manager import RunningSequence
+from ..running_sequence import RunningSequence
 from .cost_model import StepCostModel
 from .drafter import AcceptanceRate, CheckedDrafter, SpeculatedRequest
 
