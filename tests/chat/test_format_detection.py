@@ -255,6 +255,22 @@ def test_earlier_reasoning_reaches_a_template_in_its_own_form(name, shown, end, 
     assert prompt.endswith(end)
 
 
+@pytest.mark.parametrize(
+    ("answer", "shown"),
+    [([{"role": "assistant", "content": "Done."}], "One.\n\nTwo.\n\nDone."), ([], "One.\n\nTwo.")],
+)
+def test_gemma_keeps_the_texts_before_the_calls_of_an_earlier_turn(answer, shown):
+    messages = [QUESTION]
+    for text in "One.", "Two.":
+        call = {"id": text, "function": {"name": "search", "arguments": "{}"}}
+        messages.append({"role": "assistant", "content": text, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": text, "content": "Result"})
+    chat = chat_of(sources()["google-gemma-4-31B-it"])[1]
+    prompt = chat.prepare([*messages, *answer, QUESTION], ChatOptions(tools=TOOLS)).render()
+    assert f"<tool_response|>{shown}<turn|>\n<|turn>user" in prompt
+    assert prompt.count("<|turn>") == prompt.count("<turn|>") + 1
+
+
 def test_reasoning_that_is_a_part_of_the_content_can_be_continued():
     chat = chat_of(sources()["mistralai-Ministral-3-14B-Reasoning-2512"])[1]
     begun = {"role": "assistant", "content": "", "reasoning_content": "Hm, so"}

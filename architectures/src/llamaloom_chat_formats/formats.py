@@ -133,16 +133,6 @@ class Gemma4(ChatFormat):
     between = ""
     reasoning = ("<|channel>thought", "<channel|>")
 
-    @classmethod
-    def adapt(cls, message: Message) -> Message:
-        if "tool_calls" in message and (said := message["content"]):
-            # The template would write a text after the results, and then end the turn for good.
-            parts = [{"text": said}] if isinstance(said, str) else said
-            thoughts = [message.get("reasoning_content"), *(part.get("text") for part in parts)]
-            message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
-            message["content"] = [part for part in parts if "text" not in part] or ""
-        return message
-
 
 class Harmony(ChatFormat):
     signs: ClassVar[tuple[str, ...]] = ("<|channel|>commentary", "<|channel|>analysis")

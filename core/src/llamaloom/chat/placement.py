@@ -52,6 +52,29 @@ def place_messages(messages: list[Message], shows: Shows, *, calls: bool) -> lis
     return placed
 
 
+def move_texts_off_calls(messages: list[Message]) -> None:
+    """For a template that writes a call's text after its results, and ends the turn there.
+
+    In the last turn, such a text joins the reasoning. Templates drop that of earlier turns, so
+    there it goes to the start of the turn's last message.
+    """
+    turns = [list(run) for _, run in itertools.groupby(messages, lambda m: m["role"] == "user")]
+    for turn in turns:
+        replies = [message for message in turn if message["role"] == "assistant"]
+        carried = []
+        for message in replies:
+            if "tool_calls" in message and (text := text_of(message)):
+                message["content"] = ""
+                if turn is turns[-1]:
+                    message["reasoning_content"] = _paragraphs(
+                        message.get("reasoning_content", ""), text
+                    )
+                else:
+                    carried.append(text)
+        if carried:
+            replies[-1]["content"] = _paragraphs(*carried, text_of(replies[-1]))
+
+
 def probe_messages(shape: str) -> tuple[list[Message], list[str]]:
     """A chat of a shape, and the texts that its prompt should have."""
     messages: list[Message] = []
@@ -142,18 +165,19 @@ def _letter(message: Message) -> str:
     return "c" if "tool_calls" in message else _LETTERS.get(message["role"], "?")
 
 
-def _joined(first: Message, second: Message) -> Message:
-    def both(*texts: str) -> str:
-        return "\n\n".join(filter(None, texts))
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
 
+
+def _joined(first: Message, second: Message) -> Message:
     joined = second | first
     if isinstance(parts := first["content"], list):  # Some templates trim each part.
-        last = parts[-1] | {"text": both(parts[-1]["text"], text_of(second))}
+        last = parts[-1] | {"text": _paragraphs(parts[-1]["text"], text_of(second))}
         joined["content"] = [*parts[:-1], last]
     else:
-        joined["content"] = both(parts, text_of(second))
+        joined["content"] = _paragraphs(parts, text_of(second))
     if "reasoning_content" in joined:
-        joined["reasoning_content"] = both(
+        joined["reasoning_content"] = _paragraphs(
             *(m.get("reasoning_content", "") for m in (first, second))
         )
     if "tool_calls" in joined:

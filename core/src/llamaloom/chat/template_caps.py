@@ -9,7 +9,7 @@ from ..hookspecs import ChatFormat, Message
 from .images import MARK, as_parts
 from .markers import Spacing
 from .messages import as_json, result_as_text, text_of
-from .placement import place_messages, probe_messages
+from .placement import move_texts_off_calls, place_messages, probe_messages
 from .reasoning_spacing import find_spacing
 from .template import ChatTemplate
 from .tool_fitting import fit_tools
@@ -57,6 +57,12 @@ class TemplateCaps:
         """The content of a message with only tool calls. Some templates end a turn for ""."""
         text = self._exchange(None)
         return None if "probeR" in text and len(text) < len(self._exchange("")) else ""
+
+    @functools.cached_property
+    def text_follows_results(self) -> bool:
+        """Whether it writes the text of a message with calls only after their results."""
+        text = self._exchange("probeW")
+        return 0 <= text.find("probeR") < text.find("probeW")
 
     def fit_tools(self, tools: list[Message]) -> list[Message]:
         """The tools in a form that the template renders."""
@@ -170,6 +176,8 @@ def fit_messages(
     messages = place_messages(messages, shows, calls=calls)
     if calls and not form.parallel:
         messages = _one_by_one(messages)
+    if used and calls and caps.text_follows_results:
+        move_texts_off_calls(messages)
     return list(map(form.adapt, caps.completed(messages, shows_images=shows_images)))
 
 
