@@ -68,3 +68,20 @@ def test_odd_schemas_change_nothing(inner):
     tool = {"name": "Plan", "parameters": {"properties": {"a": inner}}}
     given = {"a": [{"c": 1, "b": 2}]}
     assert spelled(given, tool) == json.dumps(given)
+
+
+def test_a_large_schema_is_not_walked_again_for_each_value():
+    class Counted(dict):
+        walks = 0
+
+        def __iter__(self):
+            self.walks += 1
+            return super().__iter__()
+
+    properties = Counted.fromkeys("abc", True)
+    schema = {"properties": {"rows": {"items": {"properties": properties}}}}
+    function = {"name": "f", "arguments": {"rows": [{"c": 1, "a": 2}] * 50}}
+    messages = [{"tool_calls": [{"function": function}]}]
+    respell_calls(messages, {"f": {"function": {"parameters": schema}}})
+    assert [list(row) for row in function["arguments"]["rows"]] == [["a", "c"]] * 50
+    assert properties.walks == 1
