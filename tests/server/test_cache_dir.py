@@ -1,5 +1,6 @@
-"""`serve --cache-dir`, across kills and API keys."""
+"""`--cache-dir` on the command line, across kills and API keys."""
 
+import json
 import signal
 import sys
 
@@ -7,8 +8,10 @@ import httpx2
 import pytest
 
 from tests.architectures.families import prepared
+from tests.cli import llamaloom
 from tests.models import random_tokens
-from tests.server import serving
+from tests.pipeline import SAMPLED, write_pipeline
+from tests.server import eventually, serving
 
 COUNTING = """
 import os, runpy, signal
@@ -95,3 +98,19 @@ def test_each_key_and_each_model_has_its_own_pages(tiny_file, hybrid_file, tmp_p
             server.ok("/slots/3?action=erase", {"X-API-Key": key}, model=model)
             assert cached(server, key, model) == 0
     assert found == [89, 0, 0, 89]
+
+
+def test_run_and_pipeline_leave_their_prompts_for_the_server_which_logs_that(tiny_file, tmp_path):
+    flags = "--cache-dir", tmp_path / "cache"
+    asked, listed = "secret fox " * 8, "lazy dog " * 8
+    run = llamaloom("run", "-m", tiny_file, "-no-cnv", "-p", asked, "-n", 2, *flags)
+    job, row = write_pipeline(tmp_path, SAMPLED, tiny_file), json.dumps({"text": listed})
+    piped = llamaloom("pipeline", job, *flags, stdin=row.encode())
+    assert run.returncode == piped.returncode == 0
+    with serving("-m", tiny_file, "-v", *flags) as server:
+        for prompt in asked, f"The {listed}":
+            usage = server.ok("/v1/completions", prompt=prompt, max_tokens=1)["usage"]
+            total = usage["prompt_tokens"]
+            line = f"prompt of {total} tokens: {total - 1} cached, 1 to compute."
+            eventually(lambda line=line: line in server.log)
+    assert "from the disk cache or a state" in server.log and "secret" not in server.log

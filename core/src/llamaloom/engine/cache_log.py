@@ -27,7 +27,7 @@ def log_reuse(cache: PrefixCache, new: RunningSequence, in_memory: int) -> Itera
     reused, total = new.length, len(request.tokens)
     causes = []
     if reused > in_memory:
-        causes.append(f"{reused - in_memory} were loaded from a saved state.")
+        causes.append(f"{reused - in_memory} came from the disk cache or a state.")
     if not request.uses_prefix_cache:
         causes.append("It asked not to use the prefix cache.")
     elif matched == total:
