@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.many_tools import mixed_tool
 from llamaloom.chat import Chat, tool_list_cache
+from llamaloom.chat.template import ChatTemplate
 from llamaloom.config.chat import ChatOptions
 from llamaloom.errors import ChatTemplateError
 from llamaloom.plugins import installed_plugins
@@ -88,6 +89,20 @@ def test_the_cached_head_gives_the_tokens_of_the_whole_rendering(monkeypatch):
             turn = chat.prepare(messages := messages + step, options)
             prompt = decode(tokenizer, turn.tokens).decode()
             assert prompt.removeprefix("<s>") == turn.render().removeprefix("<s>"), name
+
+
+def test_another_key_cannot_tell_by_the_time_that_a_head_is_cached(monkeypatch):
+    _, chat = new_chat(
+        "{{ tools|tojson }}{% for m in messages %}{{ m.content }}{% endfor %}" + "." * 99
+    )
+    options = ChatOptions(tools=[{"name": f"t{n}"} for n in range(tool_list_cache.MIN_TOOLS)])
+    encode, calls, counts = ChatTemplate.encode, [], []
+    monkeypatch.setattr(ChatTemplate, "encode", lambda *a, **k: calls.append(1) or encode(*a, **k))
+    for salt in "one", "one", "two", "one":
+        calls.clear()
+        chat.prepare([QUESTION], options, cache_salt=salt)
+        counts.append(len(calls))
+    assert counts == [2, 1, 2, 1]
 
 
 @pytest.mark.parametrize("key", ["input_schema", "inputSchema"])

@@ -49,10 +49,14 @@ class InputProcessor:
     def params(self, options: Settings, *, chat: bool = False) -> RequestParams:
         return parse_params(self.model, options, self.defaults, chat=chat)
 
-    def prompt(self, given: Any, params: RequestParams, media: Media = OWN_MEDIA) -> Prompt:
+    def prompt(
+        self, given: Any, params: RequestParams, media: Media = OWN_MEDIA, cache_salt: str = ""
+    ) -> Prompt:
         """The prompt for messages if `params` are a chat's, and otherwise for a text."""
         if params.chat:
-            return self.chat_prompt(with_images(given, params.images), params.chat, media)
+            return self.chat_prompt(
+                with_images(given, params.images), params.chat, media, cache_salt
+            )
         if params.images:
             return self.image_prompt(given, params.images, media)
         return self.text_prompt(given)
@@ -112,17 +116,20 @@ class InputProcessor:
             raise InputError(f"The prompt is {prompt!r:.40}. Give a text or token ids.")
         return Prompt(model.checked(prompt))
 
-    def chat_prompt(self, messages: Any, options: ChatOptions, media: Media = OWN_MEDIA) -> Prompt:
+    def chat_prompt(
+        self, messages: Any, options: ChatOptions, media: Media = OWN_MEDIA, cache_salt: str = ""
+    ) -> Prompt:
         """Render and tokenize messages. The prompt's `reply` is the chat's `Turn`."""
         from ..chat.images import take_images
 
         chat, (messages, sources) = self.chat, take_images(messages)
+        prepare = functools.partial(chat.prepare, messages, options, cache_salt=cache_salt)
         if not sources:
-            turn = chat.prepare(messages, options)
+            turn = prepare()
             return Prompt(turn.tokens, reply=turn)
         encoder, images = self._load_images(sources, media)
         layouts = [one.layout for one in images]
-        turn = chat.prepare(messages, options, layouts=layouts, placeholders=encoder.placeholders)
+        turn = prepare(layouts=layouts, placeholders=encoder.placeholders)
         tokens, image_spans = encoder.expand_placeholders(turn.tokens, images)
         return Prompt(tokens, reply=turn, image_spans=image_spans)
 

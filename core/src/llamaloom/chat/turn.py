@@ -9,10 +9,8 @@ from typing import Any
 from ..config.chat import ChatOptions
 from ..errors import (
     ChatTemplateError,
-    InputError,
     PluginError,
     UnsupportedError,
-    did_you_mean,
     warn,
 )
 from ..hookspecs import ChatFormat, Frame, Message, Tokenizer
@@ -30,6 +28,7 @@ from .outline import Outline, find_outline
 from .output_parser import OutputParser
 from .template import ChatTemplate
 from .template_caps import TemplateCaps, fit_messages
+from .tool_choice import callable_names, closed_schema, listed_tools
 from .tool_list_cache import ToolListCache
 
 _KEY = "tokenizer.chat_template"
@@ -107,11 +106,15 @@ class Chat:
         *,
         layouts: Sequence[Layout] = (),
         placeholders: Sequence[str] = (),
+        cache_salt: str = "",
     ) -> Turn:
-        """Prepare a turn. For messages from `take_images`, give the layouts and placeholders."""
+        """Prepare a turn. For messages from `take_images`, give the layouts and placeholders.
+
+        Only turns with the same `cache_salt` share the cached start of a prompt.
+        """
         messages, tools = read_messages(given), read_tools(options.tools or ())
         respell_calls(messages, tools)
-        callable_tools = _callable(tools, options.tool_choice)
+        callable_tools = callable_names(tools, options.tool_choice)
         usual, for_tools = self._sources
         wanted = callable_tools or any("tool_calls" in message for message in messages)
         source = str(for_tools if wanted and for_tools else usual)
@@ -132,7 +135,7 @@ class Chat:
             answering = last["role"] == "assistant" and "tool_calls" not in last
             continued = answering and options.add_generation_prompt is None
         begun = (last["content"], last.get("reasoning_content")) if continued else None
-        offered = _listed(tools, callable_tools)
+        offered = listed_tools(tools, callable_tools)
         shown = offered and native and caps.shows_tools
         if native:
             restore_call_ids(messages, form)
@@ -157,14 +160,14 @@ class Chat:
             special = options.parse_special
             return template.encode(**given, parse_special=special, marks=marks, layouts=layouts)
 
-        settings = template, form, options.parse_special, repr(variables)
+        settings = cache_salt, template, form, options.parse_special, repr(variables)
         tokens = self._tool_lists.encode(messages, offered, encode_with, settings)
 
         off = variables.get("enable_thinking") is False
         syntax = ReplySyntax(
             form,
             {
-                name: _closed(tools[name]["function"]["parameters"], native=native)
+                name: closed_schema(tools[name]["function"]["parameters"], native=native)
                 for name in callable_tools
             },
             strict=frozenset(n for n in callable_tools if tools[n]["function"].get("strict")),
@@ -255,44 +258,6 @@ def _reasoning(detected: Detected, options: ChatOptions) -> tuple[str, str] | No
     if options.reasoning or options.reasoning_budget:
         warn("reasoning and reasoning_budget have no effect: this model does not reason.")
     return None
-
-
-def _callable(tools: Mapping[str, Message], choice: str | Mapping[str, Any]) -> list[str]:
-    if choice == "required" and not tools:
-        raise InputError("tool_choice is 'required', but there are no tools.")
-    if isinstance(choice, str):
-        return [] if choice == "none" else list(tools)
-    function = choice.get("function", choice)
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str) or name not in tools:
-        raise InputError(
-            f"tool_choice is {choice!r:.80}, which names none of the tools: {', '.join(tools)}."
-            f"{did_you_mean(str(name), tools)}"
-        )
-    return [name]
-
-
-def _listed(tools: Mapping[str, Message], callable_tools: Sequence[str]) -> list[Message]:
-    """The tools that the template lists. A deferred one is defined by a message, if at all."""
-    deferred = {name for name, tool in tools.items() if tool["function"].get("defer_loading")}
-    if deferred.issuperset(callable_tools):  # The model would know of nothing to call.
-        deferred -= set(callable_tools)
-    return [tool for name, tool in tools.items() if callable_tools and name not in deferred]
-
-
-def _closed(schema: Message, *, native: bool) -> Message:
-    """A tool that lists no parameters takes none.
-
-    A model with no `native` format was not trained on tools, and copies keys from the prompt into
-    its arguments. So it gets only those that are listed, unless the schema allows more.
-    """
-    said = {key for key, value in schema.items() if value} - {"type", "title", "description"}
-    if not native and "properties" in said:
-        said -= {"properties", "required", "$defs", "definitions", "$schema"}
-        listed, required = schema["properties"], schema.get("required") or []
-        known = isinstance(listed, dict) and isinstance(required, list)
-        said |= set() if known and set(map(str, required)) <= listed.keys() else {"required"}
-    return schema if said else {"additionalProperties": False} | schema
 
 
 def _variables(template: ChatTemplate, options: ChatOptions) -> dict[str, Any]:

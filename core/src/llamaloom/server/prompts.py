@@ -64,7 +64,7 @@ def read_chat(
     ctx.check_text(served, (texts, [fields.get(name) for name in _RENDERED]))
     params = read_params(served, fields, chat=True)
     messages = [_with_reasoning(_with_refusals_as_text(message)) for message in messages]
-    return served.inputs.prompt(messages, params, ctx.server.media), params
+    return served.inputs.prompt(messages, params, ctx.server.media, ctx.caller), params
 
 
 def tool_definition(function: dict[str, Any]) -> str:
