@@ -49,6 +49,7 @@ def build(request, library, library_path, ggml_headers, tmp_path_factory):
 
     def compile_(*arguments):
         flags = ["-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-I", ggml_headers]
+        flags += ["-I", ggml_headers.with_name("src")]
         subprocess.run([*compiler, *flags, *arguments], cwd=folder, check=True)
 
     compile_(HERE / "driver.cpp", "-pthread", "-ldl", "-o", "driver")

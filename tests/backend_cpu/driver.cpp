@@ -47,7 +47,7 @@ int main(int, char** arguments) {
         if (!strcmp(static_cast<char*>(name.data), "loom_pack")) {
             auto pack = reinterpret_cast<void (*)(int, void*, int, int, void*)>(function);
             pack(
-                tensors[1].type, tensors[1].data, tensors[1].ne[1], tensors[1].ne[0],
+                tensors[1].ne[2], tensors[1].data, tensors[1].ne[1], tensors[1].ne[0],
                 tensors[0].data
             );
         } else {

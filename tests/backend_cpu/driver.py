@@ -54,11 +54,13 @@ class Driver:
     def pack(self, kind, data):
         """From (rows, bytes), or (experts, rows, bytes)."""
         rows, size = data.shape[-2:]
-        shape = rows, size // kind.block_bytes * kind.block
+        shape = rows, size // TYPES_BY_NAME[kind.name].block_bytes * kind.block
         packed = []
         for matrix in data.reshape(-1, rows, size):
-            panels = Node(np.zeros((rows + -rows % self._panel) * size, np.uint8), ())
-            self._run("pack", None, panels, [Node(matrix.reshape(-1), shape, kind.name)])
+            panels = Node(
+                np.zeros(kind.nbytes((rows + -rows % self._panel, shape[1])), np.uint8), ()
+            )
+            self._run("pack", None, panels, [Node(matrix.reshape(-1), (kind.id, *shape))])
             packed.append(panels.data)
         node = Node(np.concatenate(packed), (), kind.name)
         return Matrix(node=node, type=kind, rows=rows, columns=shape[1])

@@ -10,6 +10,7 @@ from llamaloom.errors import PluginError
 from llamaloom.runtime.attention.masked import FlashAttention
 from llamaloom.runtime.attention.paged import PagedAttentionBackend
 from llamaloom_backend_cpu.backend import CpuBackend
+from llamaloom_backend_cpu.products import CpuProducts
 from tests.checkpoints import relative_error, save_checkpoint
 from tests.models import converted, loaded, logits_of, random_tokens, requantized, run
 
@@ -61,7 +62,8 @@ def test_the_setting_turns_them_off(library_path, tiny_file):
         assert not any(p.panel for p in off.runner.plan.weights.placements.values())
 
 
-def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path):
+def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuProducts, "packs", lambda _, kind: kind.name != "Q3_K")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 8}
     save_checkpoint(tmp_path, **sizes, num_hidden_layers=1)
     unusual = ("blk.0.attn_k.weight", "blk.0.ffn_up.weight")

@@ -7,7 +7,7 @@ import pytest
 
 from llamaloom import Llama
 from llamaloom.memory import Batch
-from tests.checkpoints import save_checkpoint
+from tests.checkpoints import relative_error, save_checkpoint
 from tests.models import (
     converted,
     first_logits,
@@ -21,10 +21,15 @@ pytestmark = pytest.mark.usefixtures("own_products")
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 MIXED = {"attn_q": "Q4_K", "attn_k": "Q5_1", "attn_v": "Q6_K", "gate_inp": "F32", "gate": "IQ4_XS"}
+LOW = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "NVFP4", "gate_inp": "F32", "down": "TQ1_0"}
 
 
 def mixed_types(name):
     return next((kind for part, kind in MIXED.items() if part in name), "MXFP4")
+
+
+def low_types(name):
+    return next((kind for part, kind in LOW.items() if part in name), "IQ3_S")
 
 
 @pytest.fixture(scope="module", params=["llama with biases", "qwen3", "mixtral"])
@@ -40,8 +45,13 @@ def f32_file(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("types", "memory"),
-    [(lambda _: "F16", "f16"), (lambda _: "Q4_K", "q8_0"), (mixed_types, "q4_0")],
-    ids=["F16", "Q4_K", "mixed"],
+    [
+        (lambda _: "F16", "f16"),
+        (lambda _: "Q4_K", "q8_0"),
+        (mixed_types, "q4_0"),
+        (low_types, "f16"),
+    ],
+    ids=["F16", "Q4_K", "mixed", "under four bits"],
 )
 def test_in_any_batch_with_any_outputs_on_any_threads(f32_file, tmp_path, types, memory):
     """Sequences grow and shrink at random, so their pages interleave and are reused."""
@@ -62,6 +72,15 @@ def test_in_any_batch_with_any_outputs_on_any_threads(f32_file, tmp_path, types,
             logits = model.runner.run(Batch(tokens, positions, owners, wanted))
             for ours, row in zip(logits, wanted, strict=True):
                 assert np.array_equal(ours, alone[owners[row]][positions[row]])
+
+
+def test_with_weights_expanded_or_not(f32_file, tmp_path):
+    path, tokens = requantized(f32_file, tmp_path / "model.gguf", low_types), random_tokens(20)
+    expanded, compact = (logits_of(path, tokens, expand_weights=on) for on in (True, False))
+    assert np.array_equal(expanded, compact)
+    # Not the worst token: another rounding may send one to another expert.
+    errors = map(relative_error, expanded, logits_of(path, tokens, kernels=False))
+    assert np.median(list(errors)) < 0.05
 
 
 def test_a_real_model_with_any_chunks_and_a_reused_prefix(smollm_folder, tmp_path):

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from llamaloom.ggml.types import TYPES_BY_NAME, quantize
+from llamaloom.ggml.types import TYPES_BY_NAME, dequantize, quantize
 from llamaloom.hookspecs.kernels import Activations, Choices
 from llamaloom_backend_cpu.products import CpuProducts
 from tests.backend_cpu.driver import Node
@@ -16,11 +16,18 @@ from tests.backend_cpu.driver import Node
 HALVES = {
     **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"], (0,)),
     **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    **dict.fromkeys(["Q1_0", "Q2_0", "IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S"], (0,)),
+    **dict.fromkeys(["IQ3_XXS", "IQ3_S"], (0,)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
     "Q6_K": (208,),
-    "MXFP4": (),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+    **dict.fromkeys(["MXFP4", "NVFP4", "IQ1_M"], ()),
 }
 QUANTIZED = [TYPES_BY_NAME[name] for name in HALVES]
-KINDS = QUANTIZED + [TYPES_BY_NAME[name] for name in ("F32", "F16", "BF16")]
+KINDS = QUANTIZED + [TYPES_BY_NAME[name] for name in ("F32", "F16", "BF16", "F8_E4M3")]
+EXPANDING = [kind for kind in QUANTIZED if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1"))]
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 
 
@@ -49,13 +56,18 @@ def weights(random, kind, *shape, fill=None):
         if kind.name == "MXFP4":
             data[..., 0] = random.choice([0, 1, 120, 121, 125], size=size[:-1])
             data[..., 0, 0] = 122
+        if kind.name == "IQ1_M":  # This is the top nibble of its scale.
+            data[..., 55] = data[..., 55] & 0x8F | 0x20
         data = data.reshape(*shape[:-1], -1)
+    if kind.name in ("Q1_0", "Q2_0", "F8_E4M3"):  # The package does not read these.
+        return data, dequantize(data.reshape(-1), kind).reshape(shape).astype(np.float64)
     return data, gguf.dequantize(data, gguf.GGMLQuantizationType(kind.id)).astype(np.float64)
 
 
 def exact_inputs(random, kind, rows, columns):
     """Values that rounding to bytes does not change, so that a test can be strict."""
-    x = random.integers(-127, 128, size=(rows, columns // kind.block, kind.block))
+    block = 32 if kind.block in (64, 128) else kind.block
+    x = random.integers(-127, 128, size=(rows, columns // block, block))
     if kind.block > 1:
         x[..., 5] = random.choice([-127, 127], size=x.shape[:-1])
     return (x * 2.0 ** random.integers(-9, -5, size=(*x.shape[:-1], 1))).reshape(rows, columns)
@@ -76,7 +88,7 @@ def silu(x):
 
 def width(kind):
     """More than one chunk, and a part of one where the type allows."""
-    return {1: 301, 32: 352, 256: 512}[kind.block]
+    return {1: 301, 32: 352, 64: 320, 128: 384, 256: 512}[kind.block]
 
 
 @every_kind
@@ -150,6 +162,28 @@ def test_a_lone_token_that_reads_several_panels_at_once_gets_the_same_bits(
     assert np.array_equal(first_rows(1), first_rows(2))
 
 
+def test_every_type_of_weights_has_kernels(products):
+    assert {kind for kind in TYPES_BY_NAME.values() if products.packs(kind)} == set(KINDS)
+    assert {kind for kind in TYPES_BY_NAME.values() if kind.holds_weights} == set(KINDS)
+    assert [kind for kind in KINDS if products.expanded(kind)] == EXPANDING
+
+
+@pytest.mark.parametrize("kind", EXPANDING, ids=lambda kind: kind.name)
+def test_expanded_weights_give_the_same_bits(g, products, random, kind):
+    data, _ = weights(random, kind, 1061, 768)
+    matrices = g.pack(kind, data), g.pack(products.expanded(kind), data)
+    for tokens in 1, 3, 50:
+        x = given(random.standard_normal((tokens, 768)))
+        compact, expanded = (products.project(g, x, [matrix])[0].values for matrix in matrices)
+        assert np.array_equal(compact, expanded)
+
+
+def test_every_byte_is_read_as_ggmls_float_of_eight_bits(g, products):
+    kind, data = TYPES_BY_NAME["F8_E4M3"], np.arange(256, dtype=np.uint8)
+    [ours] = products.project(g, given(np.ones((1, 1))), [g.pack(kind, data[:, None])])
+    assert np.array_equal(ours.values[0], dequantize(data, kind), equal_nan=True)
+
+
 @every_kind
 @pytest.mark.parametrize("magnitude", [1e-20, 1, 1e25])
 def test_any_input_is_rounded_to_eight_bits_at_worst(g, products, random, kind, magnitude):
@@ -173,7 +207,8 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(g, products,
 
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_matrices_of_mixed_types_share_an_input(g, products, random, tokens):
-    kinds = [TYPES_BY_NAME[name] for name in ["Q4_K", "Q6_K", "Q5_K", "IQ4_XS", "Q8_0", "F16"]]
+    names = ["Q4_K", "Q6_K", "Q5_K", "IQ4_XS", "IQ3_S", "Q2_K", "IQ2_XS", "Q8_0", "F16"]
+    kinds = [TYPES_BY_NAME[name] for name in names]
     made = [weights(random, kind, 5 + 9 * i, 256) for i, kind in enumerate(kinds)]
     x = exact_inputs(random, kinds[0], tokens, 256)
     x[:, 5::32] = x[:, 5:6]

@@ -10,7 +10,7 @@ function(add_kernels name needs)
     add_library(${target} MODULE EXCLUDE_FROM_ALL ${sources})
     string(TOUPPER ${name} isa)
     target_compile_definitions(${target} PRIVATE LOOM_${isa})
-    target_include_directories(${target} PRIVATE "${GGML_SOURCE}/include")
+    target_include_directories(${target} PRIVATE "${GGML_SOURCE}/include" "${GGML_SOURCE}/src")
     target_compile_options(
         ${target} PRIVATE -ffp-contract=off -fno-fast-math -fno-math-errno -fno-exceptions ${ARGN})
     set_target_properties(

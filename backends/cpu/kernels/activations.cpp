@@ -34,42 +34,61 @@ INLINE float round_to_bytes(const float* values, int8_t* bytes) {
     return peak * (1.0f / 127);
 }
 
-// The sums of the values that meet in the two halves of a narrow Sum.
+// For each run of COLUMNS in a chunk, the sums of the values that meet in the two halves of a
+// narrow Sum. They are the halves of a word, and have 128 added for each value.
+template <int COLUMNS>
 struct Sums {
-    int low, high;
+    static constexpr int COUNT = CHUNK / COLUMNS;
+    uint32_t words[COUNT];
 
-    INLINE uint32_t less(int offset) const {
-        if (!NARROW_SUMS) return uint32_t(-offset * (low + high));
-        return uint16_t(-offset * low) | uint32_t(-offset * high) << 16;
+    INLINE int low(int i) const { return int(words[i] & 0xffff) - 64 * COLUMNS; }
+    INLINE int high(int i) const { return int(words[i] >> 16) - 64 * COLUMNS; }
+
+    INLINE Sums<2 * COLUMNS> of_pairs() const {
+        Sums<2 * COLUMNS> longer;
+        ROLLED for (int i = 0; i < COUNT / 2; i++) longer.words[i] =
+            words[2 * i] + words[2 * i + 1];
+        return longer;
+    }
+    INLINE void store_less(int offset, uint32_t* to) const {
+        ROLLED for (int i = 0; i < COUNT; i++) {
+            uint32_t narrow = uint16_t(-offset * low(i)) | uint32_t(-offset * high(i)) << 16;
+            to[i] = NARROW_SUMS ? narrow : uint32_t(-offset * (low(i) + high(i)));
+        }
     }
 };
 
-INLINE Sums sums_of_16(const int8_t* bytes) {
-    constexpr uint64_t EVEN = 0x00ff00ff00ff00ff, SIGNS = 0x8080808080808080;
-    uint64_t a = load<uint64_t>(bytes) ^ SIGNS, b = load<uint64_t>(bytes + 8) ^ SIGNS;
-    uint64_t pairs = (a & EVEN) + (a >> 8 & EVEN) + (b & EVEN) + (b >> 8 & EVEN);
-    uint32_t both = uint32_t(pairs + (pairs >> 32));
-    return {int(both & 0xffff) - 8 * 128, int(both >> 16) - 8 * 128};
-}
-
 void quantize(const float* values, int blocks, Form form, ByteChunk& chunk) {
-    if (form == Form::SCALE_PER_CHUNK) {
+    if (form != Form::SCALE_PER_BLOCK) {
         std::fill_n(chunk.scales, BLOCKS, round_to_bytes<CHUNK>(values, chunk.values));
     } else {
         for (int b = 0; b < blocks; b++) {
             chunk.scales[b] = round_to_bytes<BLOCK>(values + b * BLOCK, chunk.values + b * BLOCK);
         }
+        std::fill(chunk.values + blocks * BLOCK, chunk.values + CHUNK, 0);
+        std::fill(chunk.scales + blocks, chunk.scales + BLOCKS, 0);
     }
-    for (int b = 0; b < blocks; b++) {
-        Sums first = sums_of_16(chunk.values + b * BLOCK);
-        Sums second = sums_of_16(chunk.values + b * BLOCK + 16);
-        Sums whole = {first.low + second.low, first.high + second.high};
-        chunk.sums[b] = chunk.scales[b] * float(whole.low + whole.high);
-        chunk.less_8[b] = whole.less(8);
-        chunk.less_16[b] = whole.less(16);
-        if (!NARROW_SUMS) chunk.less_128[b] = whole.less(128);
-        chunk.less_32[2 * b] = first.less(32);
-        chunk.less_32[2 * b + 1] = second.less(32);
+    Sums<4> words;
+    for (int i = 0; i < words.COUNT; i += LANES) {
+        Words bytes = load<Words>(chunk.values + 4 * i) ^ 0x80808080;
+        store(words.words + i, (bytes & 0x00ff00ff) + (bytes >> 8 & 0x00ff00ff));
+    }
+    auto quarters = words.of_pairs();
+    auto halves = quarters.of_pairs();
+    if (form == Form::FINE_SUMS) {
+        if (NARROW_SUMS) quarters.store_less(64, chunk.fine.less_64);
+        if (!NARROW_SUMS) halves.store_less(64, chunk.fine.less_64);
+        ROLLED for (int i = 0; i < 2 * BLOCKS; i++) {
+            chunk.fine.scaled[i] = chunk.scales[0] * float(halves.low(i) + halves.high(i));
+        }
+        return;
+    }
+    auto wholes = halves.of_pairs();
+    wholes.store_less(8, chunk.sums.less_8), wholes.store_less(16, chunk.sums.less_16);
+    halves.store_less(32, chunk.sums.less_32);
+    if (!NARROW_SUMS) wholes.store_less(128, chunk.sums.less_128);
+    ROLLED for (int b = 0; b < BLOCKS; b++) {
+        chunk.sums.scaled[b] = chunk.scales[b] * float(wholes.low(b) + wholes.high(b));
     }
 }
 

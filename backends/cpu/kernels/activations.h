@@ -28,20 +28,34 @@ enum class Form : int32_t {
     FLOATS,           // For float weights.
     SCALE_PER_BLOCK,  // Bytes, for weights in blocks of 32.
     SCALE_PER_CHUNK,  // Bytes, for weights in blocks of 256, whose sums stay integers for longer.
+    FINE_SUMS,        // The same, with sums of shorter runs. Q2_K and IQ2 need them.
 };
 
 struct FloatChunk {
     float values[CHUNK];
 };
 
+// `dot` takes weights with an offset added. A Sum that starts at one of the words `less_OFFSET`,
+// which hold minus the offset times the values, ends without it. A narrow Sum may wrap around on
+// the way.
+struct BlockSums {
+    float scaled[BLOCKS];  // Of the block's values, times its scale.
+    uint32_t less_8[BLOCKS], less_16[BLOCKS], less_128[BLOCKS];
+    uint32_t less_32[2 * BLOCKS];  // For each half of a block.
+};
+struct FineSums {
+    float scaled[2 * BLOCKS];
+    uint32_t less_64[4 * BLOCKS];  // For each quarter of a block if sums are narrow, or each half.
+};
+
+// Any larger, and the chunks of a group of rows would outgrow the L2 cache.
 struct ByteChunk {
     int8_t values[CHUNK];  // -127 to 127.
     float scales[BLOCKS];
-    float sums[BLOCKS];  // Of the block's values, times its scale.
-    // `dot` takes weights with an offset added. A Sum that starts at one of these words, which hold
-    // minus the offset times the values, ends without it. A narrow Sum may wrap around on the way.
-    uint32_t less_8[BLOCKS], less_16[BLOCKS], less_128[BLOCKS];
-    uint32_t less_32[2 * BLOCKS];  // For each half of a block.
+    union {
+        BlockSums sums;
+        FineSums fine;
+    };
 };
 
 // The same values for wide.h. There is room for these after all the ByteChunks.

@@ -78,8 +78,8 @@ public:
         UNROLL for (int j = 0; j < WORDS; j++) {
             words[b][j][part] = as<Words>(as<Bytes>(w.word(b, j, part)) - uint8_t(K::OFFSET));
         }
-        scales[b][part] = w.scale(b, part);
-        if constexpr (K::MINS) mins[b][part] = w.min(b, part);
+        scales[b][part] = w.scale(b, 0, part);
+        if constexpr (K::MINS) mins[b][part] = w.min(b, 0, part);
     }
 
     INLINE void multiply(Slabs slabs, int blocks, PanelSums* __restrict sums) const {
@@ -128,8 +128,9 @@ private:
             sums[t][p] = fma(total, scales[b][p] * x.scales[b], sums[t][p]);
         });
         if constexpr (K::MINS) {
-            each([&](int b, int t, int p, const ByteChunk& x)
-                     INLINED { sums[t][p] = fma(mins[b][p], splat(x.sums[b]), sums[t][p]); });
+            each([&](int b, int t, int p, const ByteChunk& x) INLINED {
+                sums[t][p] = fma(mins[b][p], sum_for_min<K>(x, b, 0), sums[t][p]);
+            });
         }
     }
 
@@ -152,8 +153,10 @@ public:
             planes[LOW][b * WORDS + j][part] = both.low;
             planes[HIGH][b * WORDS + j][part] = both.high;
         }
-        if (b == 0) scales[part] = w.scale(0, part);
-        if constexpr (K::MINS) mins[b][part] = w.min(b, part);
+        if (b == 0) scales[part] = w.scale(0, 0, part);
+        if constexpr (K::MINS) {
+            for (int half = 0; half < K::HALVES; half++) mins[b][half][part] = w.min(b, half, part);
+        }
     }
 
     // While the unit sums one slab, the vectors scale the one before.
@@ -199,21 +202,24 @@ private:
             Ints total = totals[LOW][t % SLAB][p] + 256 * totals[HIGH][t % SLAB][p];
             Floats sum = fma(to_floats(total), scales[p] * x.scales[0], sums[t][p]);
             if constexpr (K::MINS) {
-                UNROLL for (int b = 0; b < BLOCKS; b++) sum =
-                    fma(mins[b][p], splat(x.sums[b]), sum);
+                UNROLL for (int i = 0; i < BLOCKS * K::HALVES; i++) {
+                    int b = i / K::HALVES, half = i % K::HALVES;
+                    sum = fma(mins[b][half][p], sum_for_min<K>(x, b, half), sum);
+                }
             }
             sums[t][p] = sum;
         }
     }
 
     Words planes[2][BLOCKS * WORDS][PARTS];
-    Floats scales[PARTS], mins[BLOCKS][PARTS];
+    Floats scales[PARTS], mins[BLOCKS][K::HALVES][PARTS];
 };
 
 template <class Format, class K = typename Format::K>
 void multiply_with_amx(const uint8_t* panel, int columns, const Rows& rows, PanelSums* sums) {
     using Weights = std::conditional_t<K::SUPER, ByChunk<K>, ByBlock<K>>;
-    if (rows.count < Weights::FEWEST_TOKENS || !amx_is_allowed()) {
+    // With a scale for each 16 columns, sums would leave the unit too often.
+    if (K::SCALES > 1 || rows.count < Weights::FEWEST_TOKENS || !amx_is_allowed()) {
         return multiply_quantized<Format>(panel, columns, rows, sums);
     }
     Shapes shapes(Weights::STEP);
@@ -221,7 +227,7 @@ void multiply_with_amx(const uint8_t* panel, int columns, const Rows& rows, Pane
     int share = divide_up(CHUNK_BYTES<Format>, divide_up(rows.count, SLAB));
     each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
         Weights unpacked;
-        each_block<K::SUPER>(count / BLOCK, [&](int b) INLINED {
+        each_block<Format::UNROLLED>(count / BLOCK, [&](int b) INLINED {
             ROLLED for (int part = 0; part < PARTS; part++) unpacked.fill(w, b, part);
         });
         uintptr_t later = uintptr_t(w.chunk) + 2 * CHUNK_BYTES<Format>;

@@ -27,37 +27,39 @@ INLINE void ask_for_weights(const Format& w, ptrdiff_t offset, int bytes) {
 #endif
 }
 
-// Within a block of 256 the shifts differ from block to block, and unrolling makes them constants.
 template <bool UNROLLED, class Body>
 INLINE void each_block(int blocks, Body body) {
     if constexpr (UNROLLED) {
         UNROLL for (int b = 0; b < BLOCKS; b++) body(b);
     } else {
-        ROLLED for (int b = 0; b < blocks; b++) body(b);
+        ROLLED for (unsigned b = 0; b < unsigned(blocks); b++) body(b);
     }
 }
 
 template <class K>
 struct Unpacked {
     using Chunk = ByteChunk;
+    static constexpr bool UNROLLED = false;
     Words words[BLOCKS][WORDS][PARTS];
-    Floats scales[BLOCKS][PARTS], mins[BLOCKS][PARTS];
+    Floats scales[BLOCKS][K::SCALES][PARTS], mins[BLOCKS][K::HALVES][PARTS];
     Ints factors[BLOCKS][K::HALVES][PARTS];
 
     template <class Format>
     INLINE void fill(Format w, int b, int part) {
         UNROLL for (int j = 0; j < WORDS; j++) words[b][j][part] = w.word(b, j, part);
-        if (b == 0 || !K::SUPER) scales[b][part] = w.scale(b, part);
-        if constexpr (K::MINS) mins[b][part] = w.min(b, part);
-        if constexpr (K::SUPER) {
-            UNROLL for (int half = 0; half < K::HALVES; half++) {
+        if (b == 0 && K::SUPER) scales[0][0][part] = w.scale(0, 0, part);
+        UNROLL for (int half = 0; half < K::HALVES; half++) {
+            if constexpr (K::MINS) mins[b][half][part] = w.min(b, half, part);
+            if constexpr (K::SUPER) {
                 factors[b][half][part] = w.factor(b, half, part);
+            } else {
+                scales[b][half][part] = w.scale(b, half, part);
             }
         }
     }
     INLINE Words word(int b, int j, int part) const { return words[b][j][part]; }
-    INLINE Floats scale(int b, int part) const { return scales[b][part]; }
-    INLINE Floats min(int b, int part) const { return mins[b][part]; }
+    INLINE Floats scale(int b, int half, int part) const { return scales[b][half][part]; }
+    INLINE Floats min(int b, int half, int part) const { return mins[b][half][part]; }
     INLINE Ints factor(int b, int half, int part) const { return factors[b][half][part]; }
 };
 
@@ -79,26 +81,35 @@ INLINE Ints factor_of(const Weights& w, int b, int half, int part) {
 }
 
 template <class K>
-INLINE Sum starting_sum(const ByteChunk& x, int b, int half) {
-    if (K::OFFSET == 8) return splat(x.less_8[b]);
-    if (K::OFFSET == 16) return splat(x.less_16[b]);
-    if (K::OFFSET == 32) return splat(x.less_32[2 * b + half]);
-    if (K::OFFSET == FULL_BYTE && BYTE_OFFSET) return splat(x.less_128[b]);
+INLINE Sum starting_sum(const ByteChunk& x, int b, int run) {
+    if (K::OFFSET == 8) return splat(x.sums.less_8[b]);
+    if (K::OFFSET == 16) return splat(x.sums.less_16[b]);
+    if (K::OFFSET == 32) return splat(x.sums.less_32[2 * b + run]);
+    if (K::OFFSET == 64) {
+        const uint32_t* less = x.fine.less_64;
+        return splat(K::RUNS == 1 ? less[2 * b] + less[2 * b + 1] : less[K::RUNS * b + run]);
+    }
+    if (K::OFFSET == FULL_BYTE && BYTE_OFFSET) return splat(x.sums.less_128[b]);
     return Sum{};
 }
 
-// Adds the products of block b, times its factors, to `totals`.
-template <class K, int T, class Weights>
+template <class K>
+INLINE Floats sum_for_min(const ByteChunk& x, int b, int half) {
+    return splat(K::HALVES == 1 ? x.sums.scaled[b] : x.fine.scaled[2 * b + half]);
+}
+
+// Adds the products of block b, times its factors, to `totals`. Calls `after(run)` after each run.
+template <class K, int T, class Weights, class After>
 INLINE void add_block(
-    const Weights& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS]
+    const Weights& w, int b, const ByteChunk* const* x, Ints (&totals)[T][PARTS], After after
 ) {
-    constexpr int RUN = WORDS / K::HALVES;
-    UNROLL for (int half = 0; half < K::HALVES; half++) {
+    constexpr int RUN = WORDS / K::RUNS;
+    UNROLL for (int run = 0; run < K::RUNS; run++) {
         Sum sums[T][PARTS];
         UNROLL for (int t = 0; t < T; t++) {
-            UNROLL for (int p = 0; p < PARTS; p++) sums[t][p] = starting_sum<K>(*x[t], b, half);
+            UNROLL for (int p = 0; p < PARTS; p++) sums[t][p] = starting_sum<K>(*x[t], b, run);
         }
-        UNROLL for (int j = half * RUN; j < (half + 1) * RUN; j++) {
+        UNROLL for (int j = run * RUN; j < (run + 1) * RUN; j++) {
             look_ahead(w, b, j);
             Words weights[PARTS];
             UNROLL for (int p = 0; p < PARTS; p++) weights[p] = w.word(b, j, p);
@@ -111,12 +122,13 @@ INLINE void add_block(
             }
         }
         UNROLL for (int p = 0; p < PARTS; p++) {
-            Ints factor = factor_of<K>(w, b, half, p);
+            Ints factor = factor_of<K>(w, b, run * K::HALVES / K::RUNS, p);
             UNROLL for (int t = 0; t < T; t++) {
                 totals[t][p] = K::SHORT ? add_short(totals[t][p], sums[t][p], factor)
                                         : totals[t][p] + widen(sums[t][p], factor);
             }
         }
+        after(run);
     }
 }
 

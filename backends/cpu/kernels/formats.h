@@ -2,7 +2,7 @@
 //
 // A panel is PANEL rows of a matrix, 16 in this picture. Their blocks are interleaved one field at
 // a time, and the quants one 4-byte word at a time, so that each lane of a vector owns a row.
-// Nothing grows or is lost.
+// Nothing grows or is lost. formats_low.h and formats_grid.h have more formats.
 //
 //   ggml, Q4_0:  row 0: | d | w0 w1 w2 w3 | d | ...     row 1: | d | w0 w1 w2 w3 | d | ...
 //   a panel:     | d of 16 rows | w0 of 16 rows | w1 of 16 rows | w2 ... | w3 ... | next block ...
@@ -11,7 +11,7 @@
 //
 // A format shows a chunk of 256 columns, for the LANES rows of one `part` of the panel, as
 //
-//   weight = scale(b) * factor(b, half) * (byte - OFFSET) + min(b)
+//   weight = scale(b, half) * factor(b, half) * (byte - OFFSET) + min(b, half)
 //
 // where b counts blocks of 32 columns, and word(b, j) has the bytes of the block's columns 4j on.
 #pragma once
@@ -31,15 +31,21 @@ constexpr uint32_t BYTES = 0x01010101;
 constexpr int FULL_BYTE = 128;
 
 // The arithmetic that a format needs. Formats of one Kind share their kernels for many tokens.
-template <int OFFSET_, bool SUPER_, bool MINS_>
+template <int OFFSET_, bool SUPER_, bool MINS_, int HALVES_ = OFFSET_ == 32 ? 2 : 1>
 struct Kind {
     static constexpr int OFFSET = OFFSET_;
     // One scale serves the chunk, and each block has an integer factor.
     static constexpr bool SUPER = SUPER_;
     static constexpr bool MINS = MINS_;
-    // A narrow Sum holds 16 products of up to 16 * 127, or 8 of up to 32 * 127. So 6-bit weights
-    // are summed in halves of a block, and 8-bit ones have ways of their own.
-    static constexpr int HALVES = OFFSET == 32 ? 2 : 1;
+    // 2 if each half of a block has a factor, or else a scale, and any minimum of its own.
+    static constexpr int HALVES = HALVES_;
+    static constexpr int SCALES = SUPER ? 1 : HALVES;
+    // A narrow Sum holds 16 products of up to 16 * 127, 8 of up to 32 * 127, or 4 of up to
+    // 64 * 127. So a block is summed in this many runs. 8-bit weights have ways of their own.
+    static constexpr int RUNS = OFFSET == 64 && NARROW_SUMS ? 4 : HALVES;
+    static constexpr Form FORM = !SUPER                                 ? Form::SCALE_PER_BLOCK
+                                 : OFFSET == 64 || (MINS && HALVES > 1) ? Form::FINE_SUMS
+                                                                        : Form::SCALE_PER_CHUNK;
     // A block of weights from -8 to 7 has a sum that fits in 16 bits.
     static constexpr bool SHORT = OFFSET == 8 && SUPER;
     static constexpr bool WIDE = OFFSET == FULL_BYTE && NARROW_SUMS;
@@ -54,13 +60,17 @@ struct Field {
 template <int COLUMNS_, int SIZE_>
 struct Blocks {
     static constexpr int COLUMNS = COLUMNS_, SIZE = SIZE_;
-    static constexpr int FIFTH_BITS = 0;  // The offset of a word that `pack` transposes, if any.
+    // Within a block of 256 the shifts differ from block to block. Unrolling makes them constants.
+    static constexpr bool UNROLLED = COLUMNS == CHUNK;
     using Chunk = ByteChunk;
     const uint8_t* chunk;
     int ahead = 4096;  // How many bytes before their use the weights are asked for.
 
+    // How a panel has the word at an offset. Doing this twice gives the word back.
+    static INLINE uint32_t reordered(int, uint32_t word) { return word; }
+
     INLINE const uint8_t* at(int b, int offset, int size, int part) const {
-        int block = COLUMNS == BLOCK ? b : 0;
+        int block = COLUMNS > 1 && COLUMNS < CHUNK ? unsigned(b) * BLOCK / COLUMNS : 0;
         return chunk + PANEL * (block * SIZE + offset) + part * LANES * size;
     }
     INLINE Floats half_at(int b, int offset, int part) const {
@@ -81,29 +91,46 @@ INLINE Words move_bits(Words bytes, int from, int to, int width = 1) {
            (((1 << width) - 1) << to) * BYTES;
 }
 
+// Swaps the bits that `mask` marks with those `distance` above them.
+template <class Word>
+INLINE Word swap_bits(Word word, uint32_t mask, int distance) {
+    Word differ = (word ^ word >> distance) & mask;
+    return word ^ differ ^ differ << distance;
+}
+
+// ggml has one bit of column c at bit c of a word. This moves that of column 4j + i to byte i, at
+// `bit_of_word(j)`, or back. Each swap exchanges two binary digits of a bit's number.
+template <class Word>
+INLINE Word transposed(Word bits) {
+    return swap_bits(swap_bits(bits, 0x00aa00aa, 7), 0x0000cccc, 14);
+}
+constexpr int bit_of_word(int j) { return j / 2 + 4 * (j % 2); }
+
 struct Q4_0 : Blocks<32, 18> {
     using K = Kind<8, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
     INLINE Words word(int b, int j, int part) const { return nibbles(b, 2, j, part); }
 };
 
 struct Q4_1 : Blocks<32, 20> {
     using K = Kind<0, false, true>;
     static constexpr Field FIELDS[] = {{2, 2}, {4, 4}};
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Floats min(int b, int part) const { return half_at(b, 2, part); }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
+    INLINE Floats min(int b, int, int part) const { return half_at(b, 2, part); }
     INLINE Words word(int b, int j, int part) const { return nibbles(b, 4, j, part); }
 };
 
-// ggml has column c's fifth bit at bit c of a word. Here it is at bit c / 4 of byte c % 4.
 struct Q5_0 : Blocks<32, 22> {
     using K = Kind<16, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 5}};
     static constexpr int FIFTH_BITS = 2;
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    static INLINE uint32_t reordered(int offset, uint32_t word) {
+        return offset == FIFTH_BITS ? transposed(word) : word;
+    }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
     INLINE Words word(int b, int j, int part) const {
-        return nibbles(b, 6, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
+        return nibbles(b, 6, j, part) | move_bits(word_at(b, FIFTH_BITS, part), bit_of_word(j), 4);
     }
 };
 
@@ -111,19 +138,22 @@ struct Q5_1 : Blocks<32, 24> {
     using K = Kind<16, false, true>;
     static constexpr Field FIELDS[] = {{2, 2}, {4, 5}};
     static constexpr int FIFTH_BITS = 4;
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
-    INLINE Floats min(int b, int part) const {
-        return fma(scale(b, part), splat(16.0f), half_at(b, 2, part));
+    static INLINE uint32_t reordered(int offset, uint32_t word) {
+        return offset == FIFTH_BITS ? transposed(word) : word;
+    }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
+    INLINE Floats min(int b, int, int part) const {
+        return fma(scale(b, 0, part), splat(16.0f), half_at(b, 2, part));
     }
     INLINE Words word(int b, int j, int part) const {
-        return nibbles(b, 8, j, part) | move_bits(word_at(b, FIFTH_BITS, part), j, 4);
+        return nibbles(b, 8, j, part) | move_bits(word_at(b, FIFTH_BITS, part), bit_of_word(j), 4);
     }
 };
 
 struct Q8_0 : Blocks<32, 34> {
     using K = Kind<FULL_BYTE, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 8}};
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
     INLINE Words word(int b, int j, int part) const {
         return word_at(b, 2 + 4 * j, part) ^ BYTE_OFFSET * BYTES;
     }
@@ -135,7 +165,7 @@ struct MXFP4 : Blocks<32, 17> {
     // 16 plus twice the E2M1 values. The scale is halved to match.
     static constexpr uint8_t LEVELS[] = {16, 17, 18, 19, 20, 22, 24, 28,
                                          16, 15, 14, 13, 12, 10, 8,  4};
-    INLINE Floats scale(int b, int part) const {
+    INLINE Floats scale(int b, int, int part) const {
         Words exponent = as<Words>(load_bytes(at(b, 0, 1, part))) & 255;
         return as<Floats>(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
     }
@@ -154,7 +184,7 @@ constexpr std::array<uint8_t, 16> NONLINEAR = [] {
 struct IQ4_NL : Blocks<32, 18> {
     using K = Kind<FULL_BYTE, false, false>;
     static constexpr Field FIELDS[] = {{2, 1}, {4, 4}};
-    INLINE Floats scale(int b, int part) const { return half_at(b, 0, part); }
+    INLINE Floats scale(int b, int, int part) const { return half_at(b, 0, part); }
     INLINE Words word(int b, int j, int part) const {
         return look_up(&NONLINEAR, nibbles(b, 2, j, part));
     }
@@ -163,7 +193,7 @@ struct IQ4_NL : Blocks<32, 18> {
 struct IQ4_XS : Blocks<256, 136> {
     using K = Kind<FULL_BYTE, true, false>;
     static constexpr Field FIELDS[] = {{2, 2}, {4, 33}};
-    INLINE Floats scale(int, int part) const { return half_at(0, 0, part); }
+    INLINE Floats scale(int, int, int part) const { return half_at(0, 0, part); }
     INLINE Ints factor(int b, int, int part) const {
         Words low = word_at(0, 4, part) >> 4 * b & 15;
         Words high = load_shorts(at(0, 2, 2, part)) >> 2 * b & 3;
@@ -187,12 +217,12 @@ struct SixBitHead : Blocks<256, SIZE> {
         }
         return as<Ints>(bytes >> 8 * (b % 4) & 63);
     }
-    INLINE Floats scale(int, int part) const { return this->half_at(0, 0, part); }
+    INLINE Floats scale(int, int, int part) const { return this->half_at(0, 0, part); }
     INLINE Ints factor(int b, int, int part) const { return as_factor(six_bits(b, 0, part)); }
-    INLINE Floats min(int b, int part) const {
+    INLINE Floats min(int b, int, int part) const {
         Floats stored = -this->half_at(0, 2, part) * to_floats(six_bits(b, 1, part));
         if (!OFFSET) return stored;
-        return fma(scale(b, part) * float(OFFSET), to_floats(six_bits(b, 0, part)), stored);
+        return fma(scale(b, 0, part) * float(OFFSET), to_floats(six_bits(b, 0, part)), stored);
     }
     // Two blocks share 32 bytes, as their low and their high nibbles.
     INLINE Words low_bits(int b, int j, int part) const {
@@ -215,7 +245,7 @@ struct Q5_K : SixBitHead<176, 16> {
 struct Q6_K : Blocks<256, 210> {
     using K = Kind<32, true, false>;
     static constexpr Field FIELDS[] = {{4, 48}, {1, 16}, {2, 1}};
-    INLINE Floats scale(int, int part) const { return half_at(0, 208, part); }
+    INLINE Floats scale(int, int, int part) const { return half_at(0, 208, part); }
     INLINE Ints factor(int b, int half, int part) const {
         return as_factor(load_bytes(at(0, 192 + 2 * b + half, 1, part)));
     }

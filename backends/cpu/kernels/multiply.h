@@ -40,14 +40,13 @@ INLINE void multiply_tile(
     const Weights* w, int chunk, int blocks, const Rows& rows, int first,
     PanelSums* __restrict sums, Between between
 ) {
-    constexpr bool DIRECT = !std::is_same_v<Weights, Copy<K>>;
     const typename Weights::Chunk* x[T];
     UNROLL for (int t = 0; t < T; t++) x[t] = rows.at<typename Weights::Chunk>(chunk, first + t);
 
     Ints totals[S][T][PARTS] = {};
-    auto add_scaled = [&](int s, int b) INLINED {
+    auto add_scaled = [&](int s, int b, int half) INLINED {
         UNROLL for (int p = 0; p < PARTS; p++) {
-            Floats scale = w[s].scale(b, p);
+            Floats scale = w[s].scale(b, half, p);
             UNROLL for (int t = 0; t < T; t++) {
                 Floats& sum = sums[s * T + t][p];
                 sum = fma(to_floats(totals[s][t][p]), scale * x[t]->scales[b], sum);
@@ -55,27 +54,32 @@ INLINE void multiply_tile(
             }
         }
     };
-    each_block<DIRECT && K::SUPER>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
+    each_block<Weights::UNROLLED>(K::SUPER ? BLOCKS : blocks, [&](int b) INLINED {
         between();
         each_stream<K, S>([&](int s) INLINED {
             if constexpr (K::WIDE) {
                 add_wide_block<K>(w[s], b, x, totals[s]);
+                if (!K::SUPER) add_scaled(s, b, 0);
             } else {
-                add_block<K>(w[s], b, x, totals[s]);
+                add_block<K>(w[s], b, x, totals[s], [&](int half) INLINED {
+                    if (!K::SUPER) add_scaled(s, b, half);
+                });
             }
             // Or the compiler would keep what this block loaded for a later one, on the stack.
             if (K::SUPER) asm volatile("" ::: "memory");
-            if (!K::SUPER) add_scaled(s, b);
         });
     });
     each_stream<K, S>([&](int s) INLINED {
-        if (K::SUPER) add_scaled(s, 0);
+        if (K::SUPER) add_scaled(s, 0, 0);
         if constexpr (K::MINS) {
             each_block<K::SUPER>(blocks, [&](int b) INLINED {
-                UNROLL for (int p = 0; p < PARTS; p++) {
-                    Floats min = w[s].min(b, p);
-                    UNROLL for (int t = 0; t < T; t++) {
-                        sums[s * T + t][p] = fma(min, splat(x[t]->sums[b]), sums[s * T + t][p]);
+                UNROLL for (int half = 0; half < K::HALVES; half++) {
+                    UNROLL for (int p = 0; p < PARTS; p++) {
+                        Floats min = w[s].min(b, half, p);
+                        UNROLL for (int t = 0; t < T; t++) {
+                            Floats& sum = sums[s * T + t][p];
+                            sum = fma(min, sum_for_min<K>(*x[t], b, half), sum);
+                        }
                     }
                 }
             });
@@ -143,7 +147,7 @@ void multiply_quantized(const uint8_t* panel, int columns, const Rows& rows, Pan
     }
     each_chunk<Format>(panel, columns, [&](Format w, int chunk, int count) INLINED {
         Copy<K> unpacked;
-        each_block<K::SUPER>(count / BLOCK, [&](int b) INLINED {
+        each_block<Format::UNROLLED>(count / BLOCK, [&](int b) INLINED {
             ROLLED for (int part = 0; part < PARTS; part++) unpacked.fill(w, b, part);
         });
         uintptr_t later = uintptr_t(w.chunk) + 2 * CHUNK_BYTES<Format>;

@@ -5,30 +5,6 @@
 
 namespace loom {
 
-// Swaps the bits that `mask` marks with those `distance` above them.
-INLINE uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
-    uint32_t differ = (word ^ word >> distance) & mask;
-    return word ^ differ ^ differ << distance;
-}
-
-// Bit 4j + i goes to bit 8i + j, or back. Each swap exchanges two binary digits of a bit's number.
-INLINE uint32_t transpose_fifth_bits(uint32_t word, bool forward) {
-    constexpr struct {
-        uint32_t mask;
-        int distance;
-    } SWAPS[] = {
-        {0x0a0a0a0a, 3},
-        {0x00cc00cc, 6},
-        {0x0000f0f0, 12},
-        {0x0000ff00, 8},
-    };
-    UNROLL for (int i = 0; i < 4; i++) {
-        auto swap = SWAPS[forward ? i : 3 - i];
-        word = swap_bits(word, swap.mask, swap.distance);
-    }
-    return word;
-}
-
 // Copies one row of one block, into the panel or out of it.
 template <class Format, bool INTO_PANEL>
 INLINE void move_block(const uint8_t* from, uint8_t* to, int row) {
@@ -38,8 +14,8 @@ INLINE void move_block(const uint8_t* from, uint8_t* to, int row) {
             int packed = PANEL * offset + row * field.size;
             const uint8_t* value = from + (INTO_PANEL ? offset : packed);
             uint8_t* place = to + (INTO_PANEL ? packed : offset);
-            if (Format::FIFTH_BITS && offset == Format::FIFTH_BITS) {
-                store(place, transpose_fifth_bits(load<uint32_t>(value), INTO_PANEL));
+            if (field.size == 4) {
+                store(place, Format::reordered(offset, load<uint32_t>(value)));
             } else {
                 __builtin_memcpy(place, value, field.size);
             }

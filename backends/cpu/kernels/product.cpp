@@ -133,7 +133,7 @@ private:
                                (size_t(group.expert) * panels(matrix) + some.first) * bytes;
         Rows rows = {{chunks, p.inputs, p.columns}, input_rows, group.count};
         for (int s = 0; s < some.count; s++) start_at_bias(matrix, some[s], sums + s);
-        if (STREAMS > 1 && some.count == STREAMS) {
+        if (type.multiply_streams && some.count == STREAMS) {
             return type.multiply_streams(panel, stride, p.columns, rows, sums);
         }
         for (int s = 0; s < some.count; s++) {

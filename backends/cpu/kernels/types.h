@@ -14,13 +14,18 @@ constexpr int STREAMS = 4;
 constexpr int STREAMS = 1;
 #endif
 
+// Added to ggml's number for a type, it names the same weights expanded. See formats_grid.h.
+constexpr int EXPANDED = 256;
+
+using Multiply = void (*)(const uint8_t* panel, int columns, const Rows&, PanelSums* sums);
+
 struct WeightType {
     int block_columns, block_bytes;
     Form form;
     bool wide;  // Whether more than MOST_DIRECT rows need WideChunks.
     void (*pack_panel)(const uint8_t* rows, int count, int columns, uint8_t* panel);
     void (*extract_row)(const uint8_t* panel, int row, int columns, uint8_t* to);
-    void (*multiply)(const uint8_t* panel, int columns, const Rows&, PanelSums* sums);
+    Multiply multiply;
     void (*multiply_streams)(const uint8_t*, size_t stride, int columns, const Rows&, PanelSums*);
 
     size_t row_bytes(int columns) const { return size_t(columns / block_columns) * block_bytes; }

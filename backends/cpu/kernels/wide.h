@@ -17,6 +17,7 @@ namespace loom {
 template <class K>
 struct Widened {
     using Chunk = WideChunk;
+    static constexpr bool UNROLLED = false;
     Split words[BLOCKS][WORDS][PARTS];  // Times the block's factor.
     Words pairs[BLOCKS][PARTS];         // The sum of w0 w1.
     Floats scales[BLOCKS][PARTS];
@@ -32,9 +33,9 @@ struct Widened {
             sum += multiply_pairs(word.even, word.odd);
         }
         pairs[b][part] = sum;
-        if (b == 0 || !K::SUPER) scales[b][part] = w.scale(b, part);
+        if (b == 0 || !K::SUPER) scales[b][part] = w.scale(b, 0, part);
     }
-    INLINE Floats scale(int b, int part) const { return scales[b][part]; }
+    INLINE Floats scale(int b, int, int part) const { return scales[b][part]; }
 };
 
 template <class K, int T>

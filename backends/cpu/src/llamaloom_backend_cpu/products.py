@@ -1,6 +1,7 @@
 """Puts the nodes of kernels/product.cpp into graphs."""
 
 import ctypes
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from ctypes import c_float, c_int32, c_void_p
@@ -45,8 +46,13 @@ class CpuProducts(kernels.Products):
     def packs(self, kind: TensorType) -> bool:
         return self._form(kind) >= 0
 
+    def expanded(self, kind: TensorType) -> TensorType | None:
+        id = kind.id + self._library.constant("expanded")
+        size = self._library.calls.loom_block_bytes(id)
+        return dataclasses.replace(kind, id=id, block_bytes=size) if size else None
+
     def pack(self, kind: TensorType, rows: NDArray[np.uint8], into: NDArray[np.uint8]) -> None:
-        columns = rows.shape[1] // kind.block_bytes * kind.block
+        columns = into.shape[1] // kind.block_bytes * kind.block
         source, target = c_void_p(rows.ctypes.data), c_void_p(into.ctypes.data)
         self._library.calls.loom_pack(kind.id, source, len(rows), columns, target)
 

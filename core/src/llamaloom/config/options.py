@@ -192,6 +192,11 @@ class LoadOptions(AdapterOptions, DeviceOptions):
         None, "--numa", "how the process's threads are tied to NUMA nodes"
     )
     repack: bool = option(True, "--repack", "repack weights at load for faster matmuls", off="-nr")
+    expand_weights: bool | None = option(
+        None,
+        "--expand-weights",
+        "give IQ1 to IQ3 weights up to 60% more memory, for speed; auto does if memory is ample",
+    )
     kv_overrides: dict[str, bool | int | float | str] = option(
         {}, "--override-kv", "replace a metadata value; TYPE is int, float, bool or str"
     )

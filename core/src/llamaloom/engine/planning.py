@@ -28,7 +28,7 @@ from ..runtime.planning.scheduler import (
 _ENCODER, _DRAFT = "vision encoder", "draft model"
 _SHARED = (
     *("n_batch", "n_ubatch", "n_threads", "n_threads_batch", "kernels", "repack"),
-    *("use_mmap", "use_mlock", "check_tensors", "numa", "fit_target", "kv_rows"),
+    *("use_mmap", "use_mlock", "check_tensors", "numa", "fit_target", "kv_rows", "expand_weights"),
 )
 
 

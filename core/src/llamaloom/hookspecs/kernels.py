@@ -114,6 +114,13 @@ class Products(abc.ABC):
     def packs(self, kind: TensorType) -> bool:
         """Whether it has kernels for a type. ggml multiplies by the others."""
 
+    def expanded(self, kind: TensorType) -> TensorType | None:
+        """A layout of the same values that is larger and quicker, and gives the same bits.
+
+        ggml need not know it. `pack` takes it with rows of `kind`, and `get_rows` does not take it.
+        """
+        return None
+
     @abc.abstractmethod
     def pack(self, kind: TensorType, rows: NDArray[np.uint8], into: NDArray[np.uint8]) -> None:
         """Lay out (rows, bytes) that start a panel, over zeros. Several threads call it at once."""

@@ -122,7 +122,9 @@ def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
     if offloaded and plan.weights.offload_device:
         return f"CPU, large batches on {plan.weights.offload_device.name}"
     if placement.panel and plan.weights.products:
-        return f"CPU, {plan.weights.products.name} kernels"
+        return (
+            f"CPU, {plan.weights.products.name} kernels{', expanded' if placement.expanded else ''}"
+        )
     return "CPU, repacked by ggml" if placement.buffer_type else "CPU"
 
 

@@ -20,7 +20,7 @@ from ...ggml.devices import Device
 from ...ggml.library import Handle
 from ...ggml.mapped_range import MappedRange
 from ...ggml.rpc import PACKABLE
-from ...ggml.types import F32, TensorType, dequantize
+from ...ggml.types import F32, I8, TensorType, dequantize
 from ...hookspecs.kernels import Products
 from ...modelfile import ModelFile, TensorInfo
 from ...modelfile.write_guard import WriteGuard
@@ -43,6 +43,8 @@ class Placement:
     """The CPU's buffer type that repacks it, or the GPU's that splits it by rows."""
     panel: int = 0
     """If not 0, the backend's own products pack it, in panels of this many rows."""
+    expanded: TensorType | None = None
+    """The larger and quicker type that those products pack it in, if any."""
     exact: bool = False
     """Whether it is converted to F32."""
     packable: bool = False
@@ -53,7 +55,13 @@ class Placement:
         if not self.panel:
             return self.shape
         *experts, rows, columns = self.shape
+        if self.expanded:
+            columns = self.expanded.nbytes((columns,))
         return (*experts, rows + -rows % self.panel, columns)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.stored_shape)
 
     @property
     def in_host_memory(self) -> bool:
@@ -66,7 +74,12 @@ class Placement:
 
     @property
     def type(self) -> TensorType:
-        return F32 if self.exact else self.tensor.type
+        """Its type to ggml, which takes expanded weights for bytes."""
+        return I8 if self.expanded else F32 if self.exact else self.tensor.type
+
+    @property
+    def packed_type(self) -> TensorType:
+        return self.expanded or self.tensor.type
 
 
 class Weights:
@@ -172,14 +185,15 @@ class Weights:
     def _pack(self, placements: list[Placement], products: Products, threads: int) -> None:
         def pack(p: Placement, target: NDArray[np.uint8]) -> None:
             *experts, rows, columns = p.shape
-            row_bytes = p.type.nbytes((columns,))
+            row_bytes = p.tensor.type.nbytes((columns,))
             step = p.panel * max(1, _PIECE_BYTES // (p.panel * row_bytes))
             staging = np.empty((step, row_bytes), np.uint8)
-            for expert, panels in enumerate(target.reshape(math.prod(experts), -1, row_bytes)):
+            matrices = target.reshape(math.prod(experts), -1, p.packed_type.nbytes((columns,)))
+            for expert, panels in enumerate(matrices):
                 for row in range(0, rows, step):
                     piece, start = staging[: rows - row], (expert * rows + row) * row_bytes
                     self._file.read(p.tensor, into=piece.reshape(-1), start=start)
-                    products.pack(p.type, piece, panels[row : row + step])
+                    products.pack(p.packed_type, piece, panels[row : row + step])
 
         targets = self._allocate(placements)
         pool = ThreadPoolExecutor(threads)

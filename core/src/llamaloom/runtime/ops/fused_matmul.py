@@ -27,7 +27,7 @@ class FusedMatmul:
 
     def __init__(self, products: Products, placements: Mapping[nn.Weight, Placement]) -> None:
         self._products = products
-        self._packed = {weight: p.type for weight, p in placements.items() if p.panel}
+        self._packed = {weight: p.packed_type for weight, p in placements.items() if p.panel}
         self._on_gpus = {weight for weight, p in placements.items() if p.device}
 
     @property

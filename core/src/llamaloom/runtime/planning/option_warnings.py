@@ -19,6 +19,8 @@ def ineffective_options(
     chosen = "cache_type_v" in options.model_fields_set
     if chosen and keys != values and layers and all(layer.latent for layer in layers):
         yield f"-ctv {values} has no effect: this model's values are part of its keys. Use -ctk."
+    if options.expand_weights and not any(p.expanded for p in plan.weights.placements.values()):
+        yield "--expand-weights has no effect: no IQ1 to IQ3 or TQ1_0 weight is repacked."
     yield from _of_devices(plan, file, machine, options)
 
 

@@ -27,6 +27,7 @@ from .devices import Machine
 from .op_offload import worth_offloading
 from .partition import ModelPartition
 from .plan import Threads, WeightPlan, members
+from .weight_expansion import expanded
 
 _MAX_THREADS = 512  # ggml's limit.
 _LATENT_HEAD = 576  # With heads of this size, CUDA and its ports read the values from the keys.
@@ -105,6 +106,9 @@ class Placer:
             ):
                 offloaded.add(weight)
             placements[weight] = plain if weight in offloaded else quickest
+        placements = expanded(
+            placements, parts.tables, self._products, self._machine, self._options
+        )
         exact_sums = frozenset(
             weight
             for weight, p in placements.items()

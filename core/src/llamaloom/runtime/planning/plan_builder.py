@@ -128,8 +128,8 @@ class PlanBuilder:
             for layer, device in cache_devices.items()
         )
         pools = self._pools(choice.slots, on_gpu=on_gpu)
-        on_host = {p.tensor.name: p.tensor for p in weights.placements.values() if p.in_host_memory}
-        room = self._room(tensor.nbytes for tensor in on_host.values())
+        on_host = {p.tensor.name: p for p in weights.placements.values() if p.in_host_memory}
+        room = self._room(p.nbytes for p in on_host.values())
         context, cells = self._context(choice, cache_devices, pools, room)
         if len(members(weights.layer_devices[-1])) > 1:  # ggml cannot read a partial sum.
             signature = dataclasses.replace(signature, shapes=signature.final_shapes)

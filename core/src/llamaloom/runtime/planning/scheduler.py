@@ -241,7 +241,7 @@ def check_fit(plan: Plan, machine: Machine) -> None:
         )
     # Mapped weights are read again when evicted, and the KV cache costs only what is used.
     held = (p for p in set(plan.weights.placements.values()) if not (p.device or p.mapped))
-    needed = sum(p.type.nbytes(p.stored_shape) for p in held)
+    needed = sum(p.nbytes for p in held)
     if machine.free is not None and needed > machine.free + machine.swap:
         raise ComputeError(
             f"The model does not fit: its weights need {_mib(needed)} MiB of the host's memory, "
