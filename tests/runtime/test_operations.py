@@ -28,7 +28,7 @@ from tests.models import loaded, random_tokens, run
 @pytest.fixture(scope="module")
 def evaluate():
     """Runs a function of tensors on arrays, whose first axes stand for tokens."""
-    with closing(Executor(load_devices(CpuBackend.native), AbortFlag(), threads=1)) as executor:
+    with closing(Executor(load_devices(CpuBackend.native), AbortFlag())) as executor:
         workspace = executor.workspace()
 
         def evaluate(function, *arrays):

@@ -153,7 +153,9 @@ class LoadOptions(AdapterOptions, DeviceOptions):
     )
     n_batch: int = option(2048, "-b --batch-size", "upper limit for -ub", gt=0)
     n_ubatch: int = option(512, "-ub --ubatch-size", "most tokens in a forward pass", gt=0)
-    n_threads: int = option(0, "-t --threads", "threads; 0 or -1 is one per physical core", ge=-1)
+    n_threads: int = option(
+        0, "-t --threads", "threads; 0 or -1 is one per free physical core", ge=-1
+    )
     n_threads_batch: int = option(
         0, "-tb --threads-batch", "threads for prefill; 0 or -1 is the same as -t", ge=-1
     )

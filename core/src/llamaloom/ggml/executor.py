@@ -1,6 +1,5 @@
 """Runs graphs on some devices and the CPU, with one persistent thread pool."""
 
-import os
 import warnings
 from collections.abc import Sequence
 
@@ -8,11 +7,9 @@ from ..errors import ComputeError, LlamaloomWarning
 from .arena import Arena
 from .devices import Device
 from .library import Handle, ffi, lib
+from .thread_pool import ThreadPool
 from .workspace import Work, Workspace
 
-# After a graph, idle threads spin for this many times 131,072 pauses, a few milliseconds each.
-# One outlasts the gap between two steps. ggml's 50 would keep other Python threads off the cores.
-_POLL = 1
 _numa_strategies: list[str] = []
 
 
@@ -50,16 +47,14 @@ class Executor:
     """The ggml backends and the thread pool that run graphs.
 
     `devices` are by preference, and end with the CPU. Two executors that take turns should share
-    threads by way of `beside`, since idle threads spin for a while.
+    a pool, since idle threads spin for a while. Without one, there is one thread.
     """
 
     def __init__(
         self,
         devices: Sequence[Device],
         abort_flag: AbortFlag,
-        *,
-        threads: int,
-        beside: "Executor | None" = None,
+        pool: ThreadPool | None = None,
     ) -> None:
         self._backends: dict[Device, Handle] = {}
         for device in devices:
@@ -74,8 +69,8 @@ class Executor:
         self._device.function("ggml_backend_set_abort_callback")(
             self._backend, *abort_flag.callback()
         )
-        self._max_threads, self._threads, self._beside = threads, 0, beside
-        self._start_pool()
+        self.pool, self._threads = pool or ThreadPool(self._device, 1), 0
+        self.pool.attach(self._backend)
         self._workspaces: list[Workspace] = []
         self._busy = False
 
@@ -88,14 +83,9 @@ class Executor:
 
         Without `wait` a GPU may still be at it. Call `wait` before touching any tensor's data.
         """
-        if self._process != os.getpid():  # A fork keeps no thread but its caller.
-            self._start_pool()
-        if self._threads != threads:
-            for device, backend in self._backends.items():
-                if set_threads := device.function("ggml_backend_set_n_threads"):
-                    set_threads(backend, threads)
-            self._threads = threads
-        status = lib.ggml_backend_sched_graph_compute_async(workspace.scheduler, work.graph)
+        with self.pool as available:
+            self._set_threads(min(threads, available))
+            status = lib.ggml_backend_sched_graph_compute_async(workspace.scheduler, work.graph)
         self._busy = len(self._backends) > 1
         if wait:
             self.wait()
@@ -114,24 +104,16 @@ class Executor:
         for workspace in self._workspaces:
             workspace.close()
         self._free_backends()
-        if self._process == os.getpid() and not self._beside:
-            self._device.function("ggml_threadpool_free")(self._pool)
-        del self._backend, self._pool
+        self.pool.detach(self._backend)
+        del self._backend
+
+    def _set_threads(self, threads: int) -> None:
+        if self._threads != threads:
+            for device, backend in self._backends.items():
+                if set_threads := device.function("ggml_backend_set_n_threads"):
+                    set_threads(backend, threads)
+            self._threads = threads
 
     def _free_backends(self) -> None:
         while self._backends:
             lib.ggml_backend_free(self._backends.popitem()[1])
-
-    def _start_pool(self) -> None:
-        """Without a pool, ggml starts and joins its threads for every graph."""
-        if owner := self._beside:
-            if owner._process != os.getpid():
-                owner._start_pool()
-            self._pool: Handle = owner._pool
-        else:
-            settings = ffi.new("struct ggml_threadpool_params *")
-            lib.ggml_threadpool_params_init(settings, self._max_threads)
-            settings.poll = _POLL
-            self._pool = self._device.function("ggml_threadpool_new")(settings)
-        self._device.function("ggml_backend_cpu_set_threadpool")(self._backend, self._pool)
-        self._process: int = os.getpid()

@@ -10,9 +10,11 @@ from contextlib import ExitStack, closing, contextmanager
 from ..errors import ComputeError, InputError, LlamaloomError
 from ..ggml.executor import AbortFlag, Executor
 from ..ggml.library import Handle
+from ..ggml.thread_pool import ThreadPool
 from ..ggml.workspace import Workspace
 from ..modelfile import ModelFile
 from ..remote.link import Link
+from ..system.cpu_load import CpuLoad
 from .graph.base_compiler import CompiledGraph
 from .loading.weights import Weights, reading
 from .planning.scheduler import PlannedModel
@@ -44,8 +46,13 @@ class Runner:
             Weights, products=plan.products, threads=threads, check=self.machine.check
         )
         with resources:
-            shared = beside._executor if beside else None
-            executor = Executor(self.plan.devices, abort_flag, threads=threads, beside=shared)
+            cpu_load = CpuLoad() if self.plan.threads.adaptive else None
+            pool = (
+                beside._executor.pool
+                if beside
+                else ThreadPool(self.plan.devices[-1], threads, cpu_load)
+            )
+            executor = Executor(self.plan.devices, abort_flag, pool)
             self._executor: Executor = resources.enter_context(closing(executor))
             self._weights = [load(file, plan.placements, resources)]
             for adapter, placements in zip(self.definition.adapters, plan.adapters, strict=True):

@@ -25,16 +25,22 @@ def usable_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
+def given_threads() -> int:
+    """The count in LLAMALOOM_THREADS, or 0."""
+    given = os.environ.get("LLAMALOOM_THREADS", "").strip()
+    if given and not (given.isdecimal() and len(given) < 6 and int(given)):
+        raise InputError(f"LLAMALOOM_THREADS is {given!r:.40}. Set it to a count, or unset it.")
+    return int(given or 0)
+
+
 def default_threads(root: Path = _ROOT) -> int:
     """The default thread count: the physical cores that we may run on, within the CPU quota.
 
     A second thread on a core shares its vector units, and at every barrier all threads wait for
     one that the quota has suspended. On a shared machine, LLAMALOOM_THREADS gives the count.
     """
-    if given := os.environ.get("LLAMALOOM_THREADS", "").strip():
-        if not (given.isdecimal() and len(given) < 6 and int(given)):
-            raise InputError(f"LLAMALOOM_THREADS is {given!r:.40}. Set it to a count, or unset it.")
-        return int(given)
+    if given := given_threads():
+        return given
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or cpu for cpu in usable_cpus()})
     for folder in _control_groups(root, "cpu"):

@@ -39,7 +39,7 @@ def measure(
     with ExitStack() as resources:
         arena = Arena(len(plan.weights.all_placements) + 2 * len(plan.kv_cache.tensors))
         compiler = compiler_type(definition, plan, _meta_tensors(plan, arena, resources))
-        executor = resources.enter_context(closing(Executor(plan.devices, AbortFlag(), threads=1)))
+        executor = resources.enter_context(closing(Executor(plan.devices, AbortFlag())))
         for compiled in map(compiler.compile, compiler.largest_keys()):
             fallbacks += compiler.fallbacks(compiled)
             with closing(executor.workspace(offload=bool(plan.weights.offloaded))) as workspace:

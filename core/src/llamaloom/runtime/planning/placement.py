@@ -16,6 +16,7 @@ from ...ggml.types import F16, F32, TYPES_BY_NAME, TensorType
 from ...hookspecs import Backend
 from ...hookspecs.kernels import PagedAttention
 from ...modelfile import ModelFile
+from ...system import host
 from ..attention.base import AttentionBackend, stored
 from ..attention.masked import ClampedFlashAttention, FlashAttention, PlainAttention
 from ..attention.paged import PagedAttentionBackend
@@ -248,7 +249,8 @@ def _threads(machine: Machine, options: LoadOptions) -> Threads:
     decode = options.n_threads if options.n_threads > 0 else machine.cores
     prefill = options.n_threads_batch if options.n_threads_batch > 0 else decode
     most = min(machine.cpus, _MAX_THREADS)
-    return Threads(min(decode, most), min(prefill, most), options.numa)
+    given = max(options.n_threads, options.n_threads_batch) > 0 or host.given_threads()
+    return Threads(min(decode, most), min(prefill, most), options.numa, adaptive=not given)
 
 
 def _may_map(file: ModelFile, machine: Machine, options: LoadOptions) -> bool:

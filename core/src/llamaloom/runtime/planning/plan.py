@@ -138,6 +138,8 @@ class Threads(NamedTuple):
     decode: int
     prefill: int
     numa: str | None
+    adaptive: bool
+    """Whether fewer run while other programs keep CPUs busy."""
 
 
 class Notes(NamedTuple):

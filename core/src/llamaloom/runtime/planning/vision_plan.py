@@ -11,7 +11,7 @@ from .auto_fit import OffloadChoice
 from .devices import Machine
 from .partition import divide
 from .placement import Placer
-from .plan import KVCachePlan, ModelTraits, Notes, Plan, Threads
+from .plan import KVCachePlan, ModelTraits, Notes, Plan
 from .scheduler import PlannedModel
 
 _MAX_TOKENS = 1 << 16
@@ -49,7 +49,7 @@ def plan_encoder(
         weights=weights,
         kv_cache=KVCachePlan(placer.attention(gpu or machine.cpu, False)),
         cpu=machine.cpu,
-        threads=Threads(placer.threads.prefill, placer.threads.prefill, None),
+        threads=placer.threads._replace(decode=placer.threads.prefill, numa=None),
         context=encoder.most_tokens,
         max_batch_tokens=encoder.most_tokens,
         notes=Notes(warnings=list(dict.fromkeys(refusals))),
