@@ -9,6 +9,7 @@ from llamaloom.plugins.backends import find_cpu
 
 from . import (
     adapters,
+    busy,
     drafting,
     engine,
     footprint,
@@ -27,11 +28,14 @@ from . import (
     tokenizing,
     tools,
     vision,
+    weight_types,
 )
 from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 
 _PARTS = (
     "speed",
+    "types",
+    "busy",
     "engine",
     "overlap",
     "serving",
@@ -61,7 +65,12 @@ def main() -> None:
     add("-m", "--model", action="append", help="a GGUF file or REPO:QUANT, in place of the usual")
     add("-d", "--depth", type=int, default=0, help="with -m: tokens already in the context")
     add("-s", "--sequences", type=int, default=1, help="with -m: sequences that generate together")
-    add("-q", "--quant", action="append", help="for budgets and agreement, in place of the usual")
+    add(
+        "-q",
+        "--quant",
+        action="append",
+        help="for types, budgets and agreement, in place of the usual",
+    )
     add("-t", "--threads", type=int, default=2)
     add("-r", "--rounds", type=int, default=3)
     add("--ggml", action="store_true", help="also time us on ggml's kernels, flash on and off")
@@ -74,8 +83,8 @@ def main() -> None:
     if arguments.depth and arguments.sequences != 1:
         parser.error("-d and -s are not supported together")
 
-    if arguments.quant and not {"budgets", "agreement"} & set(parts):
-        parser.error("-q is for the parts budgets and agreement")
+    if arguments.quant and not {"types", "budgets", "agreement"} & set(parts):
+        parser.error("-q is for the parts types, budgets and agreement")
 
     cases = [speed.Case(model, arguments.depth, arguments.sequences) for model in models or ()]
     _, backend, device = find_cpu(installed_plugins())
@@ -92,6 +101,11 @@ def main() -> None:
             )
         rounds, ggml = arguments.rounds, arguments.ggml
         speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
+    if "types" in parts:
+        kinds = arguments.quant or weight_types.USUAL
+        weight_types.report(kinds, threads=threads, rounds=arguments.rounds)
+    if "busy" in parts:
+        busy.report((models or [SMALL])[0], threads=threads, rounds=arguments.rounds)
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
     if "overlap" in parts:

@@ -33,7 +33,7 @@ class Sizes:
     """How much a matrix magnifies a vector."""
 
 
-def write_random_llama(path: Path, sizes: Sizes, quant: str) -> None:
+def write_random_llama(path: Path, sizes: Sizes, quant: str | TensorType) -> None:
     settings = {
         "vocab_size": sizes.vocabulary,
         "context_length": sizes.context,
@@ -53,7 +53,7 @@ def write_random_model(
     path: Path,
     architecture: str,
     settings: dict[str, Any],
-    quant: str,
+    quant: str | TensorType,
     *,
     gain: float = 0.64,
     tied: bool = False,
@@ -63,7 +63,8 @@ def write_random_model(
 ) -> None:
     """`settings` are the fields of its config, and `optional` names such weights that it has.
 
-    With `holes` the file is sparse and has no vocabulary, which is enough to plan it.
+    `quant` names a mix of types, or is the type of every matrix. With `holes` the file is sparse
+    and has no vocabulary, which is enough to plan it.
     """
     family = installed_plugins().architectures.load(architecture)
     model, writer = family(family.config_type(**settings)), gguf.GGUFWriter(path, architecture)
@@ -84,7 +85,10 @@ def write_random_model(
     }
     shapes = {name: weight.shape for name, weight in weights.items()}
     keys = {f"{architecture}.{key}": value for key, value in model.config.to_gguf().items()}
-    chosen = choose_types(QUANTS[quant], shapes, keys | {"general.architecture": architecture})
+    if isinstance(quant, str):
+        chosen = choose_types(QUANTS[quant], shapes, keys | {"general.architecture": architecture})
+    else:
+        chosen = {name: quant for name, shape in shapes.items() if len(shape) > 1}
     types = {name: F32 if w.exact else chosen.get(name, F32) for name, w in weights.items()}
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType(types[name].id)
@@ -113,7 +117,8 @@ def write_random_model(
 def _blocks(kind: TensorType, deviation: float) -> NDArray[np.uint8]:
     """Blocks to draw from, which is much quicker than quantizing every weight."""
     values = np.random.default_rng(0).standard_normal((4096, kind.block), np.float32)
-    return quantize((values - values.mean()) * np.float32(deviation), kind)
+    importance = np.ones(kind.block, np.float32) if kind.needs_importance else None
+    return quantize((values - values.mean()) * np.float32(deviation), kind, importance)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:

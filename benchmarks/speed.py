@@ -18,6 +18,7 @@ from .workers import Worker, peer_python
 PROMPT, STEPS = 512, 64
 _OURS = {
     "default": {},
+    "not expanded": {"expand_weights": False},
     "ggml, flash on": {"kernels": False, "flash_attn": True},
     "ggml, flash off": {"kernels": False, "flash_attn": False},
 }
@@ -50,7 +51,7 @@ def report(cases: Iterable[Case], limits: Limits, *, threads: int, rounds: int, 
     print("\n| Model | Test | llamaloom | llama.cpp | Ratio (lowest to highest) | Of the limit |")
     print("|---|---|---|---|---|---|")
     for case in cases:
-        ours = list(_OURS) if ggml else ["default"]
+        ours = ["default", *(name for name in _OURS if ggml and name.startswith("ggml"))]
         with ExitStack() as stack:
             workers = {
                 name: stack.enter_context(closing(start(case, name, threads)))
