@@ -199,6 +199,12 @@ class LoadOptions(AdapterOptions, DeviceOptions):
         "--expand-weights",
         "give IQ1 to IQ3 weights up to 60% more memory, for speed; auto does if memory is ample",
     )
+    expert_cache: int | None = option(
+        None,
+        "--expert-cache",
+        "MiB for the experts on the CPU; the others are streamed from the file",
+        ge=0,
+    )
     kv_overrides: dict[str, bool | int | float | str] = option(
         {}, "--override-kv", "replace a metadata value; TYPE is int, float, bool or str"
     )

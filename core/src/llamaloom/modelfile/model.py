@@ -1,6 +1,7 @@
 """A model on disk: one GGUF file or a set of shards, with the user's metadata overrides."""
 
 import contextlib
+import copy
 import io
 import json
 import mmap
@@ -86,6 +87,13 @@ class ModelFile:
         first = min(self.files)
         with mmap.mmap(self.files[first].fileno(), 0, access=mmap.ACCESS_READ) as data:
             return read_encoded(data, first)
+
+    def duplicate(self) -> "ModelFile":
+        """The same open files, which stay open until the duplicate is closed too."""
+        other = copy.copy(self)
+        other.guards = {path: guard.duplicate() for path, guard in self.guards.items()}
+        other.files = {path: guard.file for path, guard in other.guards.items()}
+        return other
 
     def check_unchanged(self) -> None:
         """Raise if a file was written to since its header was read."""

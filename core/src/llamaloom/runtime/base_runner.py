@@ -16,6 +16,7 @@ from ..modelfile import ModelFile
 from ..remote.link import Link
 from ..system.cpu_load import CpuLoad
 from .graph.base_compiler import CompiledGraph
+from .loading.expert_cache import ExpertCache
 from .loading.weights import Weights, reading
 from .planning.scheduler import PlannedModel
 
@@ -32,6 +33,7 @@ class Runner:
     def __init__(self, planned: PlannedModel) -> None:
         self.definition, self.machine, self.plan = planned
         self._process = os.getpid() if self.plan.uses_gpus else None
+        self.experts: ExpertCache | None = None
         self._gpu_reads_file = any(
             p.mapped and p.device for p in self.plan.weights.placements.values()
         )
@@ -61,7 +63,16 @@ class Runner:
             for weights in self._weights if plan.mlock else ():
                 weights.lock()
             self.guards = [guard for weights in self._weights for guard in weights.guards]
-            yield {weight: t for one in self._weights for weight, t in one.tensors.items()}
+            tensors: dict[object, Handle] = {
+                weight: t for one in self._weights for weight, t in one.tensors.items()
+            }
+            if plan.products and plan.streams:
+                self.experts = ExpertCache(
+                    file, plan.placements, resources, products=plan.products, abort_flag=abort_flag
+                )
+                self.guards += self.experts.guards
+                tensors |= self.experts.tensors
+            yield tensors
             self.machine.check()
             self._release = weakref.finalize(self, _free, resources.pop_all(), self._process)
         # At exit a daemon thread may still be computing, and the system frees everything anyway.
@@ -80,12 +91,18 @@ class Runner:
     ) -> None:
         self._executor.wait()
         compiled.graph.fill_inputs(inputs)
-        threads = compiled.graph.threads
         # Writers are held off only within `reading`, so a GPU must be done with the file by then.
         wait = wait or (self._gpu_reads_file and any(g.blocks_writers for g in self.guards))
         with reading(self.guards):
-            if not self._executor.compute(compiled.work, workspace, threads=threads, wait=wait):
-                raise Cancelled
+            self._launch(compiled, workspace, wait=wait)
+
+    def _launch(self, compiled: CompiledGraph, workspace: Workspace, *, wait: bool) -> None:
+        threads = compiled.graph.threads
+        finished = self._executor.compute(compiled.work, workspace, threads=threads, wait=wait)
+        if self.experts:
+            self.experts.check()
+        if not finished:
+            raise Cancelled
 
 
 def closed() -> InputError:

@@ -20,7 +20,7 @@ from ..modelfile.write_guard import WriteGuard
 from .attention.base import BLOCK_PAGES
 from .attention.masked import MaskedAttention
 from .attention.paged import PagedAttentionBackend
-from .base_runner import Cancelled, Runner
+from .base_runner import Runner
 from .graph.cache import GraphCache
 from .graph.compiler import MOVES, GraphCompiler, GraphKey, PageMoves
 from .kv_cache import KVCache, make_page_table
@@ -146,9 +146,7 @@ class ModelRunner(Runner):
             step.stage(compiled)
         for staged in step.inputs:
             staged.write()
-        threads = compiled.graph.threads
-        if not self._executor.compute(compiled.work, workspace, threads=threads, wait=False):
-            raise Cancelled
+        self._launch(compiled, workspace, wait=False)
 
     def collect(self, step: PendingStep) -> list[NDArray[Any]]:
         """Wait for a launched step, and return its results. They count once its guards close."""

@@ -78,6 +78,12 @@ def reasons(plan: Plan, machine: Machine) -> Iterator[str]:
             f"{cache.swap_bytes / 2**20:,.0f} MiB. Set that with -cram."
         )
     yield from (*plan.notes.reasons, *machine.problems, *plan.notes.warnings)
+    if streams := weights.streams:
+        whole, held = sum(p.tensor.nbytes for p in streams), sum(p.nbytes for p in streams)
+        yield (
+            f"{whole / 2**20:,.0f} MiB of experts are streamed from the file, and the most used "
+            f"are kept in {held / 2**20:,.0f} MiB. Set that with --expert-cache."
+        )
     if weights.offloaded and weights.offload_device:
         yield (
             f"{len(weights.offloaded)} weights on the CPU keep the file's layout, so that "
@@ -122,9 +128,8 @@ def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
     if offloaded and plan.weights.offload_device:
         return f"CPU, large batches on {plan.weights.offload_device.name}"
     if placement.panel and plan.weights.products:
-        return (
-            f"CPU, {plan.weights.products.name} kernels{', expanded' if placement.expanded else ''}"
-        )
+        notes = {", expanded": placement.expanded, ", streamed": placement.stream}
+        return f"CPU, {plan.weights.products.name} kernels" + "".join(filter(notes.get, notes))
     return "CPU, repacked by ggml" if placement.buffer_type else "CPU"
 
 

@@ -84,8 +84,8 @@ class GraphBuilder(Arena):
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 
-    def stored(self, owner: nn.Weight | nn.Module) -> Handle:
-        """A weight's tensor, or a layer's KV cache or recurrent state."""
+    def stored(self, owner: object) -> Handle:
+        """A weight's tensor, a layer's KV cache or recurrent state, or a `Stream`'s function."""
         try:
             return self._stored[owner]
         except KeyError:

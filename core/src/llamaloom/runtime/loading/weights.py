@@ -30,6 +30,17 @@ _PIECE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A layer whose experts are read from the file as they are chosen. See `ExpertCache`."""
+
+    layer: str
+    pool: int
+    """Layers with the same number have experts of the same types and shapes, and share slots."""
+    slots: int
+    """How many it adds to the pool."""
+
+
+@dataclass(frozen=True)
 class Placement:
     """A weight's device and layout. Equal placements, as of tied weights, share their memory."""
 
@@ -45,6 +56,7 @@ class Placement:
     """If not 0, the backend's own products pack it, in panels of this many rows."""
     expanded: TensorType | None = None
     """The larger and quicker type that those products pack it in, if any."""
+    stream: Stream | None = None
     exact: bool = False
     """Whether it is converted to F32."""
     packable: bool = False
@@ -55,6 +67,8 @@ class Placement:
         if not self.panel:
             return self.shape
         *experts, rows, columns = self.shape
+        if self.stream:
+            experts = [self.stream.slots]
         if self.expanded:
             columns = self.expanded.nbytes((columns,))
         return (*experts, rows + -rows % self.panel, columns)
@@ -100,6 +114,7 @@ class Weights:
         self._resources = resources
         self._arenas: list[Arena] = []
         self._loaded: dict[Placement, Handle] = {}
+        placements = {weight: p for weight, p in placements.items() if not p.stream}
         distinct = list(dict.fromkeys(placements.values()))
         self.guards: list[WriteGuard] = []
         """The guards of the mapped files. Compute only within their `reading`."""
@@ -184,16 +199,8 @@ class Weights:
 
     def _pack(self, placements: list[Placement], products: Products, threads: int) -> None:
         def pack(p: Placement, target: NDArray[np.uint8]) -> None:
-            *experts, rows, columns = p.shape
-            row_bytes = p.tensor.type.nbytes((columns,))
-            step = p.panel * max(1, _PIECE_BYTES // (p.panel * row_bytes))
-            staging = np.empty((step, row_bytes), np.uint8)
-            matrices = target.reshape(math.prod(experts), -1, p.packed_type.nbytes((columns,)))
-            for expert, panels in enumerate(matrices):
-                for row in range(0, rows, step):
-                    piece, start = staging[: rows - row], (expert * rows + row) * row_bytes
-                    self._file.read(p.tensor, into=piece.reshape(-1), start=start)
-                    products.pack(p.packed_type, piece, panels[row : row + step])
+            for expert, matrix in enumerate(target.reshape(math.prod(p.shape[:-2]), -1)):
+                pack_matrix(self._file, products, p, expert, matrix)
 
         targets = self._allocate(placements)
         pool = ThreadPoolExecutor(threads)
@@ -211,6 +218,21 @@ class Weights:
         for p in sorted(placements, key=lambda p: -p.tensor.nbytes):
             buffers.write(self._loaded[p], self._read(p))
             self._check()
+
+
+def pack_matrix(
+    file: ModelFile, products: Products, p: Placement, expert: int, into: NDArray[np.uint8]
+) -> None:
+    """Read a matrix, or one expert's, into its panels. Rows that pad the last are left alone."""
+    *_, rows, columns = p.shape
+    row_bytes = p.tensor.type.nbytes((columns,))
+    step = p.panel * max(1, _PIECE_BYTES // (p.panel * row_bytes))
+    staging = np.empty((step, row_bytes), np.uint8)
+    panels = into.reshape(-1, p.packed_type.nbytes((columns,)))
+    for row in range(0, rows, step):
+        piece, start = staging[: rows - row], (expert * rows + row) * row_bytes
+        file.read(p.tensor, into=piece.reshape(-1), start=start)
+        products.pack(p.packed_type, piece, panels[row : row + step])
 
 
 def _runs(placements: Iterable[Placement]) -> list[list[Placement]]:

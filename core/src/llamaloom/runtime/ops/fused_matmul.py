@@ -15,7 +15,7 @@ from ...nn.tensor import add
 from ..graph import lowering
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import RULES, Deferred, Rule, declared, settle, takes_deferred
-from ..loading.weights import Placement
+from ..loading.weights import Placement, Stream
 from . import matmul
 from .experts import by_token, expert_product
 
@@ -28,6 +28,7 @@ class FusedMatmul:
     def __init__(self, products: Products, placements: Mapping[nn.Weight, Placement]) -> None:
         self._products = products
         self._packed = {weight: p.packed_type for weight, p in placements.items() if p.panel}
+        self._streams = {weight: p.stream for weight, p in placements.items() if p.stream}
         self._on_gpus = {weight for weight, p in placements.items() if p.device}
 
     @property
@@ -94,8 +95,9 @@ class FusedMatmul:
     @takes_deferred
     def _expert_gate(self, g: GraphBuilder, node: Tensor, x: Any, chosen: Handle) -> Handle:
         plain = not any(experts.weight in g.terms for experts in node.subject)
-        if plain and (matrices := self._matrices(g, node.subject)):
-            inputs, choices = _routed(g, node, x, chosen)
+        stream, *others = {self._streams.get(experts.weight) for experts in node.subject}
+        if plain and not others and (matrices := self._matrices(g, node.subject)):
+            inputs, choices = _routed(g, node, x, chosen, stream)
             fused = self._products.gate(g, inputs, *matrices, choices=choices)
             if fused is not None:
                 return g.reshape(fused, node.shape)
@@ -109,7 +111,7 @@ class FusedMatmul:
     ) -> Handle:
         if not (matrices := self._matrices(g, [experts])):
             return expert_product(g, node, experts, settle(x), chosen)
-        inputs, choices = _routed(g, node, x, chosen)
+        inputs, choices = _routed(g, node, x, chosen, self._streams.get(experts.weight))
         [product] = self._products.project(g, inputs, matrices, choices=choices)
         product = matmul.rescaled(g, experts.weight_scale, g.reshape(product, node.shape), chosen)
         if experts.weight not in g.terms:
@@ -189,9 +191,14 @@ def _activations(g: GraphBuilder, x: Any, rows: int) -> Activations:
     return Activations(node=settle(x), rows=rows)
 
 
-def _routed(g: GraphBuilder, node: Tensor, x: Any, chosen: Handle) -> tuple[Activations, Choices]:
+def _routed(
+    g: GraphBuilder, node: Tensor, x: Any, chosen: Handle, stream: Stream | None
+) -> tuple[Activations, Choices]:
     tokens, used, _ = node.shape
     rows = tokens * used if len(node.inputs[0].shape) == 3 else tokens
-    if (key := (_routed, chosen)) not in g.shared:
-        g.shared[key] = g.reshape(chosen, (tokens, used))  # Kernels take no strides.
+    if (key := (_routed, chosen, stream)) not in g.shared:
+        dense = g.reshape(chosen, (tokens, used))  # Kernels take no strides.
+        if stream:  # The kernels take each chosen expert's slot for its number.
+            dense = g.custom(g.stored(stream), None, [dense], (tokens, used), "I32")
+        g.shared[key] = dense
     return _activations(g, x, rows), Choices(node=g.shared[key], count=tokens * used)

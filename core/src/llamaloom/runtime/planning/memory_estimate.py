@@ -64,6 +64,8 @@ def _meta_tensors(plan: Plan, arena: Arena, resources: ExitStack) -> dict[object
     for weight, p in plan.weights.all_placements.items():
         buffer_type = p.buffer_type or (p.device or plan.cpu).buffer_type()
         stored[weight] = place(arena.tensor(p.type, p.stored_shape), buffer_type, weights=True)
+        if p.stream:
+            stored[p.stream] = 0  # Its function, which is not called.
     for layer, specs in plan.kv_cache.tensors.items():
         buffer_type = plan.kv_cache.devices[layer].buffer_type()
         own = [place(arena.tensor(s.type, s.shape), buffer_type, weights=False) for s in specs]

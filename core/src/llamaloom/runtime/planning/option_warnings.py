@@ -21,6 +21,11 @@ def ineffective_options(
         yield f"-ctv {values} has no effect: this model's values are part of its keys. Use -ctk."
     if options.expand_weights and not any(p.expanded for p in plan.weights.placements.values()):
         yield "--expand-weights has no effect: no IQ1 to IQ3 or TQ1_0 weight is repacked."
+    repacked = any(plan.weights.placements[w].panel for w in plan.weights.parts.experts)
+    if options.expert_cache is not None and not repacked:
+        yield "--expert-cache has no effect: no experts are repacked for the CPU."
+    if options.use_mlock and plan.weights.streams:
+        yield "--mlock has no effect on the experts, which are streamed from the file."
     yield from _of_devices(plan, file, machine, options)
 
 

@@ -25,6 +25,7 @@ from ..loading.weights import Placement
 from ..lora import Adapter
 from .auto_fit import OffloadChoice
 from .devices import Machine
+from .expert_streaming import streamed
 from .op_offload import worth_offloading
 from .partition import ModelPartition
 from .plan import Threads, WeightPlan, members
@@ -110,6 +111,7 @@ class Placer:
         placements = expanded(
             placements, parts.tables, self._products, self._machine, self._options
         )
+        placements = streamed(placements, parts, self._machine, self._options)
         exact_sums = frozenset(
             weight
             for weight, p in placements.items()

@@ -92,6 +92,11 @@ class WeightPlan:
     """The weights whose device would accumulate their products in F16, unless told not to."""
     mlock: bool
 
+    @property
+    def streams(self) -> list[Placement]:
+        """The experts that are read from the file as they are chosen."""
+        return [p for p in self.placements.values() if p.stream]
+
     @functools.cached_property
     def all_placements(self) -> dict[nn.Weight, Placement]:
         return {w: p for each in (self.placements, *self.adapters) for w, p in each.items()}
