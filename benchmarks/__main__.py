@@ -25,6 +25,7 @@ from . import (
     sharing,
     soak,
     speed,
+    streaming,
     tokenizing,
     tools,
     vision,
@@ -36,6 +37,7 @@ _PARTS = (
     "speed",
     "types",
     "busy",
+    "streaming",
     "engine",
     "overlap",
     "serving",
@@ -106,6 +108,8 @@ def main() -> None:
         weight_types.report(kinds, threads=threads, rounds=arguments.rounds)
     if "busy" in parts:
         busy.report((models or [SMALL])[0], threads=threads, rounds=arguments.rounds)
+    if "streaming" in parts:
+        streaming.report(threads=threads, rounds=arguments.rounds)
     if "engine" in parts:
         engine.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
     if "overlap" in parts:

@@ -46,7 +46,7 @@ def _rates(model: str, counts: list[int], *, loops: int, engines: int, rounds: i
 
         def rate(count: int, steps: int) -> float:
             asked = pool.map(lambda w: w.ask(before=[], tokens=[99], steps=steps), groups[count])
-            return steps / max(asked)
+            return steps / float(max(asked))
 
         trial = {count: rate(count, 8) for count in counts}
         rates: dict[int, list[float]] = {count: [] for count in counts}

@@ -36,7 +36,7 @@ def streamed(
     pools: dict[object, list[str]] = {}
     for name, own in layers.items():
         pools.setdefault(tuple((placements[w].packed_type, w.shape) for w in own), []).append(name)
-    streams = {}
+    streams: dict[nn.Weight, Stream] = {}
     for pool, names in enumerate(pools.values()):
         count = layers[names[0]][0].shape[0]
         # Two whole layers can be in transit. See `ExpertSlots`.
