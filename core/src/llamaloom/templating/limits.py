@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
@@ -224,6 +224,10 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     """A Jinja sandbox that limits a template's time and memory."""
 
     intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Raise the error as it is. Jinja's rewritten traceback holds its callers in a cycle."""
+        raise
 
     def limit(self, source: str, dialect: NodeTransformer) -> nodes.Template:
         """Call it once, when all filters are in place. The result is for `from_string`."""
