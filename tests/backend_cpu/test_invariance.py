@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("own_products")
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 MIXED = {"attn_q": "Q4_K", "attn_k": "Q5_1", "attn_v": "Q6_K", "gate_inp": "F32", "gate": "IQ4_XS"}
-LOW = {"attn_q": "Q2_K", "attn_k": "Q3_K", "attn_v": "NVFP4", "gate_inp": "F32", "down": "TQ1_0"}
+LOW = {"attn_q": "Q2_K", "attn_k": "IQ3_S", "attn_v": "NVFP4", "gate_inp": "F32", "down": "TQ1_0"}
 
 
 def mixed_types(name):
@@ -29,7 +29,7 @@ def mixed_types(name):
 
 
 def low_types(name):
-    return next((kind for part, kind in LOW.items() if part in name), "IQ3_S")
+    return next((kind for part, kind in LOW.items() if part in name), "Q3_K")
 
 
 @pytest.fixture(scope="module", params=["llama with biases", "qwen3", "mixtral"])
