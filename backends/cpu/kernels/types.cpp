@@ -1,103 +1,28 @@
 #include "types.h"
 
-#include "expanding.h"
-#include "multiply.h"
 #include "node.h"
-#include "packing.h"
-#ifdef LOOM_AMX
-#include "amx.h"
-#endif
+#include "type_templates.h"
 
 namespace loom {
-namespace {
-
-// All but how a panel is filled and read back.
-template <class Format>
-constexpr WeightType multiplying() {
-    WeightType type = {Format::COLUMNS, Format::SIZE, Form::FLOATS};
-    if constexpr (STREAMS > 1) type.multiply_streams = multiply_streams<Format>;
-    if constexpr (Format::COLUMNS == 1) {
-        type.multiply = multiply_floats<Format>;
-    } else {
-        type.form = Format::K::FORM;
-        type.wide = Format::K::WIDE;
-#ifdef LOOM_AMX
-        type.multiply = multiply_with_amx<Format>;
-#else
-        type.multiply = multiply_quantized<Format>;
-#endif
-    }
-    return type;
-}
-
-template <class Format>
-constexpr WeightType PLAIN = [] {
-    WeightType type = multiplying<Format>();
-    type.pack_panel = pack_panel<Format>, type.extract_row = extract_row<Format>;
-    return type;
-}();
-
-template <class Format>
-constexpr WeightType EXPANDED_AT_LOAD = [] {
-    WeightType type = multiplying<typename Format::To>();
-    type.pack_panel = pack_expanded<Format>;
-    return type;
-}();
-
-template <class Format>
-constexpr WeightType EXPANDED_IN_USE = {
-    CHUNK,
-    Format::SIZE,
-    Format::To::K::FORM,
-    false,
-    pack_panel<Format>,
-    extract_row<Format>,
-    multiply_expanding<Format, EXPANDED_AT_LOAD<Format>.multiply>,
-};
-
-}  // namespace
 
 const WeightType* weight_type(int id) {
-#define AS_IT_IS(NAME)     \
-    case GGML_TYPE_##NAME: \
-        return &PLAIN<NAME>
-#define EXPANDING(NAME)                \
-    case GGML_TYPE_##NAME:             \
-        return &EXPANDED_IN_USE<NAME>; \
-    case GGML_TYPE_##NAME + EXPANDED:  \
-        return &EXPANDED_AT_LOAD<NAME>
     switch (id) {
         AS_IT_IS(F32);
         AS_IT_IS(F16);
         AS_IT_IS(BF16);
-        AS_IT_IS(F8_E4M3);
-        AS_IT_IS(Q1_0);
-        AS_IT_IS(Q2_0);
         AS_IT_IS(Q4_0);
         AS_IT_IS(Q4_1);
         AS_IT_IS(Q5_0);
         AS_IT_IS(Q5_1);
         AS_IT_IS(Q8_0);
-        AS_IT_IS(Q2_K);
-        AS_IT_IS(Q3_K);
         AS_IT_IS(Q4_K);
         AS_IT_IS(Q5_K);
         AS_IT_IS(Q6_K);
         AS_IT_IS(IQ4_NL);
         AS_IT_IS(IQ4_XS);
         AS_IT_IS(MXFP4);
-        AS_IT_IS(NVFP4);
-        AS_IT_IS(TQ2_0);
-        EXPANDING(IQ1_S);
-        EXPANDING(IQ1_M);
-        EXPANDING(IQ2_XXS);
-        EXPANDING(IQ2_XS);
-        EXPANDING(IQ2_S);
-        EXPANDING(IQ3_XXS);
-        EXPANDING(IQ3_S);
-        EXPANDING(TQ1_0);
     }
-    return nullptr;
+    return low_weight_type(id);
 }
 
 EXPORT const int32_t loom_panel = PANEL, loom_expanded = EXPANDED;
