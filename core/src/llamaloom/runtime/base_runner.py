@@ -48,12 +48,11 @@ class Runner:
             Weights, products=plan.products, threads=threads, check=self.machine.check
         )
         with resources:
-            cpu_load = CpuLoad() if self.plan.threads.adaptive else None
-            pool = (
-                beside._executor.pool
-                if beside
-                else ThreadPool(self.plan.devices[-1], threads, cpu_load)
-            )
+            if beside:
+                pool = beside._executor.pool
+            else:
+                cpu_load = CpuLoad() if self.plan.threads.adaptive else None
+                pool = ThreadPool(self.plan.devices[-1], threads, cpu_load)
             executor = Executor(self.plan.devices, abort_flag, pool)
             self._executor: Executor = resources.enter_context(closing(executor))
             self._weights = [load(file, plan.placements, resources)]

@@ -108,11 +108,9 @@ class ExpertCache:
     def _pool(
         self, streams: Mapping[Stream, Mapping[nn.Weight, Placement]], resources: ExitStack
     ) -> dict[Stream, _Layer]:
-        slots, first = (
-            sum(stream.slots for stream in streams),
-            next(iter(streams.values())).values(),
-        )
-        count = next(iter(first)).shape[0]
+        slots = sum(stream.slots for stream in streams)
+        first = list(next(iter(streams.values())).values())
+        count = first[0].shape[0]
         tensors = [self._arena.tensor(p.type, (slots, *p.stored_shape[1:])) for p in first]
         buffer, arrays = HostBuffer.holding(tensors, purpose="the experts")
         resources.callback(buffer.close)
@@ -151,7 +149,8 @@ class ExpertCache:
         layer.pool.policy.use(layer.first + distinct)
         slots = self._request(layer, distinct.tolist(), pinned=set())
         count = layer.placements[0].shape[0]
-        for later in self._layers[number + 1 : number + 2] if len(slots) >= _SWEEP * count else ():
+        if len(slots) >= _SWEEP * count and number + 1 < len(self._layers):
+            later = self._layers[number + 1]
             pinned = set(slots) if later.pool is layer.pool else set()
             self._request(later, range(later.placements[0].shape[0]), pinned=pinned)
         for slot in slots:

@@ -220,6 +220,11 @@ class Weights:
             self._check()
 
 
+def resident_bytes(placements: Iterable[Placement]) -> int:
+    """The host memory that they must have. Mapped weights are read again when evicted."""
+    return sum(p.nbytes for p in set(placements) if not (p.device or p.mapped))
+
+
 def pack_matrix(
     file: ModelFile, products: Products, p: Placement, expert: int, into: NDArray[np.uint8]
 ) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 
 from ... import nn
 from ...config.options import LoadOptions
-from ..loading.weights import Placement, Stream
+from ..loading.weights import Placement, Stream, resident_bytes
 from .devices import Machine
 from .partition import ModelPartition
 
@@ -25,7 +25,7 @@ def streamed(
         if isinstance(module, nn.Experts) and module.weight and placements[module.weight].panel:
             layers.setdefault(path.rstrip(".").rpartition(".")[0], []).append(module.weight)
     experts = sum(placements[weight].nbytes for own in layers.values() for weight in own)
-    held = sum(p.nbytes for p in set(placements.values()) if not (p.device or p.mapped))
+    held = resident_bytes(placements.values())
     if options.expert_cache is not None:
         room = float(options.expert_cache << 20)
     elif machine.free is not None and held > _MAX_SHARE * machine.free:
@@ -41,7 +41,10 @@ def streamed(
         count = layers[names[0]][0].shape[0]
         # Two whole layers can be in transit. See `ExpertSlots`.
         slots = max(2 * count, int(len(names) * count * room / experts))
-        for at, name in enumerate(names) if slots < len(names) * count else ():
-            stream = Stream(name, pool, len(range(at, slots, len(names))))
+        if slots >= len(names) * count:
+            continue
+        each, spare = divmod(slots, len(names))
+        for at, name in enumerate(names):
+            stream = Stream(name, pool, each + 1 if at < spare else each)
             streams |= dict.fromkeys(layers[name], stream)
     return {w: dataclasses.replace(p, stream=streams.get(w)) for w, p in placements.items()}

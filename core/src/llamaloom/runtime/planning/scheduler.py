@@ -28,6 +28,7 @@ from ...plugins import Plugins
 from ..definition import ModelDefinition
 from ..loading.model_loader import bind_model, blaming
 from ..loading.weight_scales import read_cache_scales
+from ..loading.weights import resident_bytes
 from ..lora import read_adapters
 from ..ops.residual import read_control_vectors
 from .auto_fit import Fitter, OffloadChoice, headroom
@@ -239,9 +240,7 @@ def check_fit(plan: Plan, machine: Machine) -> None:
             f"The model does not fit: {'; '.join(short)}. "
             f"You can {', '.join(plan.notes.remedies)}, or use a smaller quantization."
         )
-    # Mapped weights are read again when evicted, and the KV cache costs only what is used.
-    held = (p for p in set(plan.weights.placements.values()) if not (p.device or p.mapped))
-    needed = sum(p.nbytes for p in held)
+    needed = resident_bytes(plan.weights.placements.values())  # The KV cache grows as it is used.
     if machine.free is not None and needed > machine.free + machine.swap:
         raise ComputeError(
             f"The model does not fit: its weights need {_mib(needed)} MiB of the host's memory, "
