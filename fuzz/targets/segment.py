@@ -4,16 +4,15 @@ An input is a header, then NUL, then bytes to fill the parts with. The checksum 
 """
 
 import contextlib
-import hashlib
 import json
 import shutil
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from llamaloom import DiskCache, Engine
 from llamaloom.engine.state.segment import read_segment_header
 
+from ._cache_files import PROMPT, generate_through, sealed
 from ._models import tiny_models
 
 WORDS = [
@@ -28,7 +27,6 @@ WORDS = [
     b"[]",
     b"9" * 20,
 ]
-_PROMPT = list(range(3, 53))
 _MAX_BYTES = 1 << 20
 _engines: dict[str, tuple[Engine, Path]] = {}
 
@@ -36,7 +34,7 @@ _engines: dict[str, tuple[Engine, Path]] = {}
 def seeds(folder: Path) -> Iterator[bytes]:
     for name, kind in ("llama", "f16"), ("qwen35", "f16"), ("gemma3", "q8_0"):
         engine = Engine(tiny_models()[name], n_ctx=256, cache_type_k=kind)
-        _generate(engine, DiskCache(sound := folder / name))
+        generate_through(engine, DiskCache(sound := folder / name))
         for header in map(read_segment_header, sorted(sound.iterdir())):
             _engines[header.namespace.model] = engine, sound
             yield header.model_dump_json().encode() + b"\0\1\2\3"
@@ -49,24 +47,13 @@ def run(data: bytes, folder: Path) -> None:
         header = json.loads(text)
         engine, sound = _engines[header["namespace"]["model"]]
         kind, size = header["kind"], min(int(sum(header["sizes"])), _MAX_BYTES)
-    body = struct.pack("<8sII", b"LLOOMSEG", 1, len(text)) + text
-    body += ((filling + b"\0") * (1 + size // (len(filling) + 1)))[:size]
+    content = sealed(b"LLOOMSEG", text, filling, size)
     shutil.rmtree(path := folder / "cache", ignore_errors=True)
     cache = DiskCache(path)
     for file in sound.iterdir():  # One of its own kind would be read in its place.
         if read_segment_header(file).kind != kind:
             shutil.copy(file, path)
-    (path / f"llamaloom-{0:032}.kv").write_bytes(body + hashlib.sha256(body).digest())
+    (path / f"llamaloom-{0:032}.kv").write_bytes(content)
     with contextlib.suppress(KeyError):
-        assert len((state := cache[_PROMPT]).input_ids) == state.n_tokens
-    _generate(engine, cache)
-
-
-def _generate(engine: Engine, cache: DiskCache) -> None:
-    engine._model.loop.forget()
-    engine._cache = cache
-    try:
-        engine.generate(_PROMPT, max_tokens=1)
-    finally:
-        engine._cache = None
-        cache.folder.writer.flush()
+        assert len((state := cache[PROMPT]).input_ids) == state.n_tokens
+    generate_through(engine, cache)

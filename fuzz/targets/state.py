@@ -4,10 +4,8 @@ An input is a header, then NUL, then bytes to fill the memory with. The checksum
 """
 
 import contextlib
-import hashlib
 import json
 import shutil
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,10 +14,10 @@ from llamaloom.engine.state.disk_cache import DiskCache
 from llamaloom.engine.state.format import State, header_of
 from llamaloom.errors import LlamaloomError
 
+from ._cache_files import PROMPT, generate_through, sealed
 from ._models import tiny_models
 
 WORDS = [b"null", b"true", b"false", b"Q8_0", b"Q4_0", b"0,", b"[]", b"9" * 10, b"9" * 20]
-_PROMPT = list(range(3, 53))
 _MAX_BYTES = 1 << 20
 _engines: dict[str, Engine] = {}
 
@@ -28,7 +26,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
     for name, kind in ("llama", "f16"), ("qwen35", "f16"), ("gemma3", "q8_0"):
         engine = Engine(tiny_models()[name], n_ctx=256, cache_type_k=kind)
         for length in 1, 3, 49:
-            header = header_of(engine.save_state(_PROMPT[:length]))
+            header = header_of(engine.save_state(PROMPT[:length]))
             _engines[header.model] = engine
             yield header.model_dump_json().encode() + b"\0\1\2\3"
 
@@ -39,17 +37,11 @@ def run(data: bytes, folder: Path) -> None:
     with contextlib.suppress(ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         header = json.loads(text)
         engine, size = _engines[header["model"]], min(int(sum(header["sizes"])), _MAX_BYTES)
-    body = struct.pack("<8sII", b"LLOOMSTA", 1, len(text)) + text
-    body += ((filling + b"\0") * (1 + size // (len(filling) + 1)))[:size]
+    content = sealed(b"LLOOMSTA", text, filling, size)
     shutil.rmtree(folder / "cache", ignore_errors=True)
     cache = DiskCache(folder / "cache")
-    (path := folder / "cache" / f"{0:032}.state").write_bytes(body + hashlib.sha256(body).digest())
+    (path := folder / "cache" / f"{0:032}.state").write_bytes(content)
     with contextlib.suppress(LlamaloomError):
         assert len((state := State.load(path)).input_ids) == state.n_tokens
         engine.generate([*engine.load_state(path), 3], max_tokens=1)
-    engine._model.loop.forget()
-    engine._cache = cache
-    try:
-        engine.generate(_PROMPT, max_tokens=1)
-    finally:
-        engine._cache = None
+    generate_through(engine, cache)
