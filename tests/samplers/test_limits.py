@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -101,19 +102,18 @@ def test_a_query_keeps_its_process_only_while_someone_waits_for_it(tokenizer):
 
 
 @linux_only
-def test_processes_that_something_killed_start_again(tokenizer):
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["at once", "with the query unread"])
+@pytest.mark.parametrize("grammar", [NESTED, NESTED.replace("b", "c")], ids=["its own", "the forking one"])
+def test_processes_that_something_killed_start_again(tokenizer, grammar, delay):
     others = parser_processes()
     walk = Walk(tokenizer, grammar=NESTED)
     walk.history += tokenizer.encode("((a")
     walk.allowed()
     [group] = set(parser_processes().values()) - set(others.values())
-    ours = [
-        Path(f"/proc/{pid}/fd") for pid, leader in parser_processes().items() if leader == group
-    ]
-    os.killpg(group, signal.SIGKILL)
-    while any(next(one.glob("*"), None) for one in ours):
-        os.sched_yield()
-    walk.history += tokenizer.encode("))")
+    os.killpg(group, signal.SIGSTOP)
+    threading.Timer(delay, os.killpg, [group, signal.SIGKILL]).start()
+    walk = Walk(tokenizer, grammar=grammar)
+    walk.history += tokenizer.encode("((a))")
     assert walk.allowed().ids.tolist() == [257]
 
 

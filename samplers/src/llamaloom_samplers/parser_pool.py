@@ -27,6 +27,7 @@ MAX_MEMORY = 1 << 30
 # A process whose query lasts for this share of its limit gives way to the model's threads.
 _SLOW_SHARE, _SLOW_NICENESS = 0.05, 10
 _MAX_IDLE = 16
+_MAX_RESTARTS = 3  # For one query, of processes that ended before they had read it.
 _MAX_RULES = 50_000
 _SPARE_STACK, _STACK_PER_RULE = 16 << 20, 16 << 10  # llguidance takes about a quarter of that.
 _WAIT_SECONDS = 0.005  # At a time, since other threads may want to send a query.
@@ -113,6 +114,7 @@ class Query:
     done: bool = False
     result: Any = None
     error: str = ""
+    restarts: int = 0
 
 
 class Grammar:
@@ -132,6 +134,7 @@ class Grammar:
         self._queue: deque[weakref.ref[Query]] = deque()
         self._asked: weakref.ref[Query] | None = None  # The one that the process is working on.
         self._compiling = True  # Or else that query is about a token.
+        self._started = self._answered = False  # Whether the process has greeted, and answered.
         self._task: int | None = None  # The system's id for the process, until it is found slow.
         self._slow_at = 0.0
         self._sent: dict[int, int] = {}  # How many tokens of each answer the process has.
@@ -191,21 +194,32 @@ class Grammar:
                 self._send_next()
             if self._asked and self._connection:
                 self._receive(self._connection, seconds)
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError) as error:
             self._open_pool()
-            compiling = self._compiling
-            seconds = COMPILE_SECONDS if compiling else TOKEN_SECONDS
-            self._settle(
-                error=f"{'compiling it' if compiling else 'one token'} takes over {seconds:g} s "
-                f"of CPU time or {MAX_MEMORY >> 30} GiB of memory"
-            )
-            self._stop()
+            # A socket is reset if it is closed with data unread.
+            unread = not self._started or (self._answered and isinstance(error, ConnectionError))
+            self._lose_process(blame_query=not unread)
         except OSError as error:
             self._interrupt()
             raise ConstraintError(f"The constraint's process cannot be started: {error}.") from None
         except BaseException:  # Such as Ctrl-C, after which half a message may be under way.
             self._interrupt()
             raise
+
+    def _lose_process(self, *, blame_query: bool) -> None:
+        query = self._asked() if self._asked else None
+        if blame_query:
+            work = "compiling it" if self._compiling else "one token"
+            seconds = COMPILE_SECONDS if self._compiling else TOKEN_SECONDS
+            self._settle(
+                error=f"{work} takes over {seconds:g} s of CPU time or {MAX_MEMORY >> 30} GiB of "
+                "memory"
+            )
+        elif query and query.restarts < _MAX_RESTARTS:
+            query.restarts += 1
+        else:
+            self._settle(error="its process keeps ending, perhaps for want of memory")
+        self._interrupt()
 
     def _receive(self, connection: Connection, seconds: float) -> None:
         if not connection.poll(seconds):
@@ -218,8 +232,9 @@ class Grammar:
         if kind == "encode":
             connection.send(self._open_pool().encode(value))
         elif kind == "task":
-            self._task = value if _ISOLATED else None
+            self._task, self._started = value if _ISOLATED else None, True
         else:
+            self._answered = True
             self._settle(**{kind: value})
 
     def _open_pool(self) -> ParserPool:
@@ -239,7 +254,7 @@ class Grammar:
                 self._send(query, self._connection)
                 return
         self._sent.clear()
-        self._task = None
+        self._task, self._started, self._answered = None, False, False
         self._connection = self._open_pool().connect(self)
         self._connection.send((self._text, COMPILE_SECONDS))
         self._send(query, self._connection)
