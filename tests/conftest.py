@@ -13,7 +13,7 @@ from llamaloom_buildkit.source import find_source
 from llamaloom_buildkit.support import cache_folder
 from tests.checkpoints import save_checkpoint, save_hybrid
 from tests.models import converted, loaded
-from tests.workers import worker
+from tests.workers import RUNNING, worker
 
 pytest_plugins = ["llamaloom.testing.fixtures"]
 
@@ -64,6 +64,14 @@ def pytest_collection_modifyitems(config, items):
     if part := config.getoption("--part"):
         slow = tuple(f"tests/{start}" for start in SLOW)
         items[:] = [item for item in items if item.nodeid.startswith(slow) == (part == "slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [("an RPC worker's log", one.log[-2000:]) for one in RUNNING]
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from tests.cli import COMMAND
 
+RUNNING = []
+"""Their logs go into the report of a test that fails."""
+
 
 class Worker:
     def __init__(self, log, *flags):
@@ -41,8 +44,10 @@ class Worker:
 def worker(*flags):
     with tempfile.NamedTemporaryFile() as log:
         started = Worker(log, *flags)
+        RUNNING.append(started)
         try:
             yield started
         finally:
+            RUNNING.remove(started)
             started.process.kill()
             started.process.wait()

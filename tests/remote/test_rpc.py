@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from llamaloom import Engine, Llama
@@ -215,6 +216,15 @@ def test_a_worker_outlives_clients_that_send_nonsense(small_file, workers):
             client.sendall(start + choose.randbytes(60))
     with Engine(small_file, rpc=address, n_ctx=256) as engine:
         assert len(engine.generate([5], **GREEDY).tokens) == 8
+
+
+def test_a_server_that_dies_before_its_greeting_is_replaced():
+    with worker("--mem", 99) as started:
+        address = started.address
+        [spare] = psutil.Process(started.process.pid).children()
+        spare.suspend()
+        threading.Timer(1, spare.kill).start()
+        assert free_bytes(address) == 99 << 20
 
 
 def test_a_worker_declines_to_talk_to_other_workers(workers):

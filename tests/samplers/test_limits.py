@@ -103,7 +103,9 @@ def test_a_query_keeps_its_process_only_while_someone_waits_for_it(tokenizer):
 
 @linux_only
 @pytest.mark.parametrize("delay", [0, 0.2], ids=["at once", "with the query unread"])
-@pytest.mark.parametrize("grammar", [NESTED, NESTED.replace("b", "c")], ids=["its own", "the forking one"])
+@pytest.mark.parametrize(
+    "grammar", [NESTED, NESTED.replace("b", "c")], ids=["its own", "the forking one"]
+)
 def test_processes_that_something_killed_start_again(tokenizer, grammar, delay):
     others = parser_processes()
     walk = Walk(tokenizer, grammar=NESTED)

@@ -15,7 +15,7 @@ from .protocol import ALLOCATION, PAIR, Address, Connection
 from .weight_cache import CachedWrites, WeightCache
 
 _MAX_CLIENTS = 8
-_HELLO_SECONDS, _DYING_SECONDS = 10, 0.02
+_HELLO_SECONDS, _LEAVING_SECONDS, _DYING_SECONDS = 10, 2, 0.02
 
 
 class _Server:
@@ -41,8 +41,13 @@ class _Server:
         return None
 
     def connect(self) -> Connection:
-        server = protocol.await_server(self._address, lambda: self.alive)
-        server.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+        """Greet the server. One that does not answer is ended."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            server = protocol.await_server(self._address, lambda: self.alive)
+            undo.callback(server.close)
+            server.ask(protocol.HELLO, protocol.NO_CAPABILITIES)
+            undo.pop_all()
         return server
 
     def close(self) -> None:
@@ -110,12 +115,13 @@ class RpcWorker:
                     raise OSError("it did not start with a greeting")
                 client.receive(size)
                 peer.settimeout(None)
-                if not self._places.acquire(blocking=False):
+                # A client that has just left may still hold its place.
+                if not self._places.acquire(timeout=_LEAVING_SECONDS):
                     raise OSError(f"{_MAX_CLIENTS} clients are being served already")
                 session.callback(self._places.release)
-                process = self._take_server()
+                process, server = self._connect_server()
                 session.callback(self._give_back, process)
-                server = session.enter_context(contextlib.closing(process.connect()))
+                session.callback(server.close)
                 buffers: dict[bytes, tuple[int, int]] = {}  # Device and size, by pointer.
                 session.callback(self._release, buffers)
                 writes = CachedWrites(self._cache, server) if self._cache else None
@@ -192,10 +198,18 @@ class RpcWorker:
             free, total = min(free, self._limit - self._used[device]), min(total, self._limit)
         return PAIR.pack(free, total)
 
-    def _take_server(self) -> _Server:
+    def _connect_server(self) -> tuple[_Server, Connection]:
+        """The spare, or else a new one.
+
+        A second gets a try: the first may have been killed, or lost its port before it listened.
+        """
         with self._lock:
             spare, self._spare = self._spare, None
-        return spare if spare and spare.alive else _Server(self._command)
+        with contextlib.suppress(OSError):
+            process = spare or _Server(self._command)
+            return process, process.connect()
+        process = _Server(self._command)
+        return process, process.connect()
 
     def _give_back(self, server: _Server) -> None:
         if (status := server.status(_DYING_SECONDS)) is not None:
