@@ -10,6 +10,7 @@ from llamaloom.plugins.backends import find_cpu
 from . import (
     adapters,
     busy,
+    depth,
     drafting,
     engine,
     footprint,
@@ -36,6 +37,7 @@ from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, model_path
 _PARTS = (
     "speed",
     "types",
+    "depth",
     "busy",
     "streaming",
     "engine",
@@ -49,6 +51,7 @@ _PARTS = (
     "footprint",
     "scale",
     "quality",
+    "quality-at-depth",
     "drafting",
     "adapters",
     "vision",
@@ -65,7 +68,9 @@ def main() -> None:
     add = parser.add_argument
     add("parts", nargs="*", metavar="|".join(_PARTS), help="default: all")
     add("-m", "--model", action="append", help="a GGUF file or REPO:QUANT, in place of the usual")
-    add("-d", "--depth", type=int, default=0, help="with -m: tokens already in the context")
+    add(
+        "-d", "--depth", type=int, default=0, help="with -m or depth: tokens already in the context"
+    )
     add("-s", "--sequences", type=int, default=1, help="with -m: sequences that generate together")
     add(
         "-q",
@@ -80,7 +85,7 @@ def main() -> None:
     parts, models, threads = arguments.parts or _PARTS, arguments.model, arguments.threads
     if unknown := set(parts) - set(_PARTS):
         parser.error(f"there is no part named {', '.join(unknown)}")
-    if (arguments.depth or arguments.sequences != 1) and not models:
+    if (arguments.sequences != 1 or (arguments.depth and parts != ["depth"])) and not models:
         parser.error("-d and -s need -m")
     if arguments.depth and arguments.sequences != 1:
         parser.error("-d and -s are not supported together")
@@ -91,8 +96,11 @@ def main() -> None:
     cases = [speed.Case(model, arguments.depth, arguments.sequences) for model in models or ()]
     _, backend, device = find_cpu(installed_plugins())
     print(f"{device.description} ({device.library}), {threads} threads, ggml {VERSION}")
-    if "speed" in parts:
-        for case in cases or speed.CASES:
+    timed = (cases or speed.CASES) if "speed" in parts else []
+    if "depth" in parts:
+        timed = [*timed, *depth.cases([arguments.depth] if arguments.depth else depth.USUAL)]
+    if timed:
+        for case in timed:
             model_path(case.model)
         limits = machine.Limits(math.nan, math.nan)
         if kernels := backend.attention(device.features):
@@ -102,7 +110,7 @@ def main() -> None:
                 f"{limits.integer / 1e9:.0f} billion multiply-adds a second"
             )
         rounds, ggml = arguments.rounds, arguments.ggml
-        speed.report(cases or speed.CASES, limits, threads=threads, rounds=rounds, ggml=ggml)
+        speed.report(timed, limits, threads=threads, rounds=rounds, ggml=ggml)
     if "types" in parts:
         kinds = arguments.quant or weight_types.USUAL
         weight_types.report(kinds, threads=threads, rounds=arguments.rounds)
@@ -136,6 +144,8 @@ def main() -> None:
             [SMALL, MEDIUM, *(c.model for c in speed.CASES if c.model not in (RANDOM, *FAMILIES))]
         )
         quality.report(models or usual, threads=threads)
+    if "quality-at-depth" in parts:
+        quality.report_at_depth((models or [SMALL])[0], threads=threads)
     if "drafting" in parts:
         drafting.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
     if "adapters" in parts:

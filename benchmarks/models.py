@@ -16,7 +16,14 @@ MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_K_M"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 RANDOM = "Random Llama 3 8B:Q4_K_M"
 RANDOM_SMALL = "Random Llama 3.2 1B, 8 layers:Q4_K_M"
-_LLAMAS = {RANDOM: Sizes(), RANDOM_SMALL: Sizes(layers=8, width=2048, hidden=8192)}
+RANDOM_DEEP = "Random 3 layers:Q6_K"
+_LLAMAS = {
+    RANDOM: Sizes(),
+    RANDOM_SMALL: Sizes(layers=8, width=2048, hidden=8192),
+    RANDOM_DEEP: Sizes(
+        layers=3, width=2048, hidden=8192, heads=16, kv_heads=4, vocabulary=49152, context=65536
+    ),
+}
 # The widths of published models. The first two have fewer layers.
 # fmt: off
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -46,9 +53,9 @@ def model_path(model: str) -> Path:
     """For a path, or `repo:quant`."""
     if Path(model).is_file():
         return Path(model).resolve()
-    if model in _LLAMAS:
-        return cached(model, lambda path: write_random_llama(path, _LLAMAS[model], "Q4_K_M"))
     quant = model.partition(":")[2]
+    if model in _LLAMAS:
+        return cached(model, lambda path: write_random_llama(path, _LLAMAS[model], quant))
     if model in FAMILIES:
         architecture, sizes = FAMILIES[model]
         settings = sizes | {"context_length": 32768, "epsilon": 1e-6}

@@ -34,6 +34,7 @@ class Peer:
         options.n_batch = options.n_ubatch = BATCH
         options.n_threads = options.n_threads_batch = settings["threads"]
         options.flash_attn_type = int(settings["options"]["flash_attn"])
+        options.type_k = options.type_v = settings["options"].get("cache", c.GGML_TYPE_F16)
         options.n_seq_max = settings["sequences"]
         self.context = c.llama_init_from_model(model, options)
         self.sampler = c.llama_sampler_chain_init(c.llama_sampler_chain_default_params())

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from statistics import median
 
+from llamaloom.ggml.types import TYPES_BY_NAME
 from llamaloom.modelfile import ModelFile
 
 from .machine import Limits
@@ -16,7 +17,7 @@ from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, as_quant, label, mod
 from .workers import Worker, peer_python
 
 PROMPT, STEPS = 512, 64
-_OURS = {
+_OURS: dict[str, dict[str, object]] = {
     "default": {},
     "not expanded": {"expand_weights": False},
     "ggml, flash on": {"kernels": False, "flash_attn": True},
@@ -34,6 +35,8 @@ class Case:
     prompt: int = PROMPT
     shrinks: bool = False
     """The prompt is a token shorter in each round, so that no graph serves twice."""
+    cache: str = "f16"
+    """The KV cache's type."""
 
 
 CASES = [
@@ -52,10 +55,11 @@ def report(cases: Iterable[Case], limits: Limits, *, threads: int, rounds: int, 
     print("|---|---|---|---|---|---|")
     for case in cases:
         ours = ["default", *(name for name in _OURS if ggml and name.startswith("ggml"))]
+        peers = PEERS if case.cache == "f16" else ["on"]  # Only flash attention takes the others.
         with ExitStack() as stack:
             workers = {
                 name: stack.enter_context(closing(start(case, name, threads)))
-                for name in (*ours, *PEERS)
+                for name in (*ours, *peers)
             }
             for steps in (0, STEPS) if case.sequences == 1 else (STEPS,):
                 rates = alternate(workers, case, steps=steps, rounds=rounds)
@@ -71,8 +75,9 @@ def start(case: Case, name: str, threads: int, peer: str | None = None) -> Worke
         "sequences": case.sequences,
     }
     if name in _OURS:
-        return Worker(sys.executable, "run_llamaloom.py", options=_OURS[name], **settings)
-    options = {"flash_attn": name == "on"}
+        options = _OURS[name] | {"cache_type_k": case.cache, "cache_type_v": case.cache}
+        return Worker(sys.executable, "run_llamaloom.py", options=options, **settings)
+    options = {"flash_attn": name == "on", "cache": TYPES_BY_NAME[case.cache.upper()].id}
     return Worker(peer or peer_python(), "run_llama_cpp.py", options=options, **settings)
 
 
@@ -119,6 +124,7 @@ def _print_row(
 ) -> None:
     test = f"generate {steps}" if steps else f"prompt {PROMPT}"
     test += f" at depth {case.depth}" if case.depth else ""
+    test += f", {case.cache} KV cache" if case.cache != "f16" else ""
     test += f" in {case.sequences} sequences" if case.sequences > 1 else ""
     setting = "" if name == "default" else f" ({name})"
     print(

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def attention(layer, q, k, v, sinks=None):
+def attention(layer, q, k, v, sinks=None, weight_type=np.float64):
     """For one whole sequence of (tokens, heads, size)."""
     k, v = (np.repeat(x, layer.heads // layer.kv_heads, 1).astype(np.float64) for x in (k, v))
     scores = q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * layer.scale
@@ -20,7 +20,8 @@ def attention(layer, q, k, v, sinks=None):
     totals = weights.sum(-1, keepdims=True)
     if sinks is not None:
         totals += np.exp(sinks[:, None, None] - peaks)
-    return (weights / totals @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(q), -1)
+    weights = (weights / totals).astype(weight_type)
+    return (weights @ v.swapaxes(0, 1)).swapaxes(0, 1).reshape(len(q), -1)
 
 
 def hadamard(x, run=None):

@@ -8,6 +8,7 @@ from llamaloom import nn
 from llamaloom.ggml.types import TYPES_BY_NAME
 from llamaloom.hookspecs.kernels import Heads, Pages
 from llamaloom.memory import Batch, PageTable, PreparedBatch
+from llamaloom.runtime.attention.paged import PagedAttentionBackend
 from llamaloom_backend_cpu.attention import CpuAttention
 from tests.backend_cpu.driver import Node
 from tests.reference import attention, hadamard
@@ -22,8 +23,7 @@ class Layer:
         self.g, self.kernels, self.layer = g, CpuAttention(library), layer
         self.types = [TYPES_BY_NAME[name] for name in types]
         assert self.kernels.supports(layer, *self.types)
-        kinds = self.types[:1] if layer.latent else self.types
-        size = sum(kind.nbytes((PAGES * 16, layer.kv_heads, layer.head_size)) for kind in kinds)
+        size = PAGES * 16 * PagedAttentionBackend(self.kernels, *self.types).bytes_per_token(layer)
         self.pool = Node.of(np.zeros(size, np.uint8))
         self.table = PageTable(PAGES)
         self.sinks = None if sinks is None else Node.of(sinks)
@@ -55,12 +55,12 @@ def inputs(layer, tokens, seed=0):
 def stored(x, name, run=None):
     kind = gguf.GGMLQuantizationType[name]
     turn = np.asarray if name == "F16" else lambda x: hadamard(x, run)
-    rounded = gguf.dequantize(gguf.quantize(turn(x), kind), kind).astype(np.float16)
-    return turn(rounded.astype(np.float32))
+    return turn(gguf.dequantize(gguf.quantize(turn(x), kind), kind))
 
 
 def assert_close(ours, expected):
-    assert np.abs(ours - expected).max() < 2e-5 * np.abs(expected).max()
+    """Queries and weights have 16 bits, so no error may exceed that of rounding to F16."""
+    assert np.abs(ours - expected).max() < 2**-11 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,55 @@ def test_heads_of_any_shape(g, library, heads, kv_heads, size, tokens):
     q, k, v = inputs(layer, tokens)
     ours = Layer(g, library, layer).step([0] * tokens, q, k, v)
     assert_close(ours, attention(layer, q, stored(k, "F16"), stored(v, "F16")))
+
+
+@pytest.mark.parametrize("outlier", [1, 4, 16])
+@pytest.mark.parametrize("size", [64, 256])
+def test_integer_products_are_as_exact_as_ggmls_f16_products(g, library, size, outlier):
+    """ggml rounds queries, keys, values and weights. Some channels of real heads are outliers."""
+    layer = nn.Attention(4, 1, size)
+    q, k, v = inputs(layer, 600)
+    q[..., :2] *= outlier**0.5
+    k[..., :4] *= outlier
+    exact = attention(layer, q, k, v)
+    theirs = attention(layer, *(stored(x, "F16") for x in (q, k, v)), weight_type=np.float16)
+    ours = Layer(g, library, layer).step([0] * 600, q, k, v)
+    assert np.linalg.norm(ours - exact) < np.linalg.norm(theirs - exact)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("size", [32, 576])
+def test_the_largest_sums_fit_in_32_bits(g, library, size, latent):
+    """Each query is parallel to the keys, and all weights are equal."""
+    layer = nn.Attention(1, 1, size, value_size=size - 16, latent=latent, scale=1 / size)
+    for level in np.float32([*np.linspace(1, 2, 12), 1.999, 65504]):
+        for head in np.full(size, level), level * (np.arange(size) < 4).astype(np.float32):
+            x = np.tile(stored(head, "F16"), (140, 1, 1))
+            x[0] *= -1
+            q, v = x / level, x[..., :-16]
+            ours = Layer(g, library, layer).step([0] * 140, q, x, v)
+            assert_close(ours, attention(layer, q, x, v))
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("latent", [False, True])
+def test_pages_go_to_ggmls_rows_and_back_unchanged(g, library, kind, latent):
+    layer = nn.Attention(2, 2, 96, value_size=64, latent=latent)
+    q, k, v = inputs(layer, 1024)
+    k *= np.float32(2) ** np.random.default_rng(0).uniform(-26, 13, (1024, 2, 1)).astype(np.float32)
+    # Norms so near a bound that rounding moves some across it.
+    k[512:] *= 65500 / 4096 / np.linalg.norm(k[512:], axis=2, keepdims=True)
+    own = Layer(g, library, layer, [kind] * 2)
+    own.step([0] * 1024, q, k, v[..., :64])
+    pages = own.pool.data.reshape(PAGES, -1)
+    keys, values = own.kernels.to_rows(layer, *own.types, pages)
+    assert np.array_equal(own.kernels.from_rows(layer, *own.types, keys, values), pages)
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    if kind != "F16":
+        assert keys.tobytes() == gguf.quantize(hadamard(k), ggml_type).tobytes()
+    else:
+        error = np.abs(keys.view(np.float16).reshape(k.shape) - stored(k, kind))
+        assert (error <= 2**-14 * np.linalg.norm(stored(k, kind), axis=2, keepdims=True)).all()
 
 
 OPTIONS = [
@@ -161,7 +210,7 @@ def test_a_nan_reaches_exactly_the_tokens_that_see_it(g, library, kind, where):
 def test_scores_far_apart_overflow_nothing(g, library):
     layer = nn.Attention(2, 1, 16, scale=1.0)
     q, k, v = (np.round(x) for x in inputs(layer, 300))
-    q, k, v = 2.0**20 * q, 2.0**12 * k, 2.0**12 * v
+    q, k, v = 2.0**20 * np.sign(q), 2.0**12 * k, 2.0**12 * v
     assert_close(Layer(g, library, layer).step([0] * 300, q, k, v), attention(layer, q, k, v))
 
 

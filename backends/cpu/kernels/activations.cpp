@@ -6,16 +6,7 @@ namespace loom {
 namespace {
 
 float inverse_rms(const float* row, int columns, float epsilon) {
-    Floats squares[4] = {};
-    for (int start = 0; start < columns; start += 4 * LANES) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            int column = std::min(start + i * LANES, columns);
-            Floats v = load_up_to(row + column, columns - column);
-            squares[i] = fma(v, v, squares[i]);
-        }
-    }
-    float sum = sum_of((squares[0] + squares[1]) + (squares[2] + squares[3]));
-    return 1 / __builtin_sqrtf(sum / columns + epsilon);
+    return 1 / __builtin_sqrtf(sum_of_squares(row, columns) / columns + epsilon);
 }
 
 // Rounds COUNT values to bytes, and returns their scale. A NaN or infinity makes that non-finite.

@@ -5,31 +5,17 @@
 //
 //   positions:  | segment 0: 8 pages | segment 1 | ...
 //
-// Each segment gives a row a Partial: its own softmax, not yet divided. A row's Partials are merged
-// in order. Segments are fixed by position, and what a row does not see adds exactly 0. So the
-// result is the same in any batch, whether one thread takes all of a row's segments or several do.
-#include <type_traits>
-
-#include "pages.h"
+// Each segment gives a row a softmax of its own and a weighted sum of values, and a row's segments
+// are merged in order. They are fixed by position, and what a row does not see adds exactly 0. So
+// the result is the same in any batch, whether one thread takes all of a row's segments or several
+// do.
+#include "tile_products.h"
 
 namespace loom {
 namespace {
 
-constexpr int SEGMENT = 8 * PAGE;
-// Runs of 16 values in a tile. Each broadcast must meet two vectors, or the loads set the pace.
-constexpr int RUNS = PAGE_PARTS == 1 ? 2 : 1;
-constexpr int MOST_ROWS = 36, MOST_VALUES = 12 * LARGEST_HEAD;
-constexpr float UNSEEN = -__builtin_inff();
+constexpr int MAX_ROWS = 36;
 enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS };
-
-struct Range {
-    int first, end;
-};
-
-// The weights are exp(score - peak). With a weighted sum of values, this makes a Partial.
-struct Softmax {
-    float peak = UNSEEN, total = 0;
-};
 
 Range visible(const Attention& a, Token token) {
     Range range = {0, a.causal ? token.position + 1 : token.length};
@@ -38,244 +24,192 @@ Range visible(const Attention& a, Token token) {
     return {std::max(0, token.position - a.window + 1), token.position + ahead};
 }
 
-// Adds a Partial to those before it, whose sum of values `mixed` holds if there are any.
-void merge(Softmax& whole, float* mixed, Softmax part, const float* values, int size) {
-    if (part.total == 0) return;
-    if (whole.total == 0) {
-        whole = part;
-        std::copy_n(values, size, mixed);
-        return;
-    }
-    float peak = larger(whole.peak, part.peak);
-    Floats factors = exp(Floats{whole.peak, part.peak} - peak);
-    whole = {peak, whole.total * factors[0] + part.total * factors[1]};
-    for (int d = 0; d < size; d++) mixed[d] = mixed[d] * factors[0] + values[d] * factors[1];
-}
-
 // A sink is a score that has no value.
 void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks, int head) {
-    float factor = 1 / whole.total;
-    if (sinks) {
-        float peak = larger(whole.peak, sinks[head]);
-        Floats factors = exp(Floats{whole.peak, sinks[head]} - peak);
-        factor = factors[0] / (whole.total * factors[0] + factors[1]);
-    }
+    float keep = sinks ? whole.merge({sinks[head] * LOG2_E, 1}).keep : 1;
+    float factor = keep / whole.total;
     for (int d = 0; d < a.value_size; d++) mixed[d] *= factor;
     spread(a, mixed, a.value_type, a.value_size);
 }
 
-template <int SIZE = FLOAT_TILE, class Tile>
-INLINE void each_tile(int first, int rows, Tile tile) {
-    for (; first + SIZE <= rows; first += SIZE) tile(first, std::integral_constant<int, SIZE>{});
-    if constexpr (SIZE > 1) each_tile<std::min(SIZE - 1, 6)>(first, rows, tile);
-}
-
-// As they go through a tile, both loops ask for the same part of a `later` tile.
-
-// Scores N pages. The queries are transposed: | dimension 0 of `rows` rows | dimension 1 | ...
-template <int R, int N>
-INLINE void score(
-    const Half* const* keys, const uint8_t* const* later, const float* queries, int rows,
-    int size, float* scores
-) {
-    constexpr int PARTS = N * PAGE_PARTS;
-    Floats sums[R][PARTS] = {};
-    ROLLED for (int start = 0; start < size; start += 4) {
-        UNROLL for (int n = 0; n < N; n++) {
-            prefetch(later[n], start * PAGE * sizeof(Half), 4 * PAGE * sizeof(Half));
-        }
-        UNROLL for (int d = start; d < start + 4; d++) {
-            Floats key[PARTS];
-            UNROLL for (int p = 0; p < PARTS; p++) {
-                key[p] = load_halves(keys[p / PAGE_PARTS] + d * PAGE + p % PAGE_PARTS * LANES);
-            }
-            UNROLL for (int r = 0; r < R; r++) {
-                Floats query = splat(queries[d * rows + r]);
-                UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] = fma(query, key[p], sums[r][p]);
-            }
-        }
-    }
-    UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int p = 0; p < PARTS; p++) store(scores + r * SEGMENT + p * LANES, sums[r][p]);
-    }
-}
-
-// Mixes N runs of a page's values, from dimension d on.
-template <int R, int N>
-INLINE void mix(
-    const Half* values, const uint8_t* later, const float* weights, int size, int d, float* mixed
-) {
-    constexpr int PARTS = N * PAGE_PARTS;
-    Floats sums[R][PARTS];
-    UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int p = 0; p < PARTS; p++) {
-            sums[r][p] = load<Floats>(mixed + r * size + d + p * LANES);
-        }
-    }
-    ROLLED for (int start = 0; start < PAGE; start += 4) {
-        prefetch(later, (d + N * start) * PAGE * sizeof(Half), N * 4 * PAGE * sizeof(Half));
-        UNROLL for (int slot = start; slot < start + 4; slot++) {
-            Floats value[PARTS];
-            UNROLL for (int p = 0; p < PARTS; p++) {
-                value[p] = load_halves(values + slot * size + d + p * LANES);
-            }
-            UNROLL for (int r = 0; r < R; r++) {
-                Floats weight = splat(weights[r * SEGMENT + slot]);
-                UNROLL for (int p = 0; p < PARTS; p++) sums[r][p] =
-                    fma(weight, value[p], sums[r][p]);
-            }
-        }
-    }
-    UNROLL for (int r = 0; r < R; r++) {
-        UNROLL for (int p = 0; p < PARTS; p++) store(mixed + r * size + d + p * LANES, sums[r][p]);
-    }
-}
-
-// Turns a row's scores for the `computed` part of a segment into weights. It sees `seen` of it.
-Softmax weigh(const Attention& a, float* scores, Range computed, Range seen) {
-    Floats peaks = splat(UNSEEN), totals = {};
-    for (int i = computed.first; i < computed.end; i += LANES) {
-        Floats s = load<Floats>(scores + i) * a.scale;
-        if (a.soft_cap != 0) s = tanh(s / a.soft_cap) * a.soft_cap;
-        if (i < seen.first || i + LANES > seen.end) {
-            Floats at = lane_numbers() + float(i);
-            s = ((at >= float(seen.first)) & (at < float(seen.end))) ? s : splat(UNSEEN);
-        }
-        store(scores + i, s);
-        peaks = larger(s, peaks);
-    }
-    // With a finite peak, a row that sees nothing here gets weights of 0.
-    float peak = larger(max_of(peaks), -__FLT_MAX__);
-    for (int i = computed.first; i < computed.end; i += LANES) {
-        Floats weights = exp(load<Floats>(scores + i) - peak);
-        store(scores + i, weights);
-        totals += weights;
-        pin(totals);
-    }
-    return {peak, sum_of(totals)};
+// Returns what a level is worth.
+float round_query(const float* query, int size, uint32_t* words) {
+    float unit = largest_span_norm(query, size) * (2 / KEY_NORM);
+    float factor = unit > 1e-20f ? 1 / unit : 0;
+    for (int d = 0; d < size; d += PAGE) round_to_steps(query + d, factor, words + d / 2);
+    return unit;
 }
 
 // Some rows of one sequence and one key-value head. A head's rows are numbered token by token.
 class RowBlock {
 public:
     RowBlock(const ggml_tensor* node, const Attention& a, const Pool& pool, int kv_head, Range rows)
-        : count(rows.end - rows.first), a(a), pool(pool), kv_head(kv_head) {
+        : count(rows.end - rows.first),
+          a(a),
+          pool(pool),
+          kv_head(kv_head),
+          key_layout(a.key_type, a.head_size),
+          value_layout(a.latent ? key_layout : TileLayout(a.value_type, a.value_size)) {
         int group = a.heads / a.kv_heads;
         sequence = pool.token(rows.first / group);
         for (int r = 0; r < count; r++) {
             int token = (rows.first + r) / group;
             outputs[r] = token * a.heads + kv_head * group + (rows.first + r) % group;
-            const float* query = source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
-            rotate(a, source<float>(node, ROTATIONS), token, query, mixed);  // Not in use yet.
-            spread(a, mixed, a.key_type, a.head_size);
-            for (int d = 0; d < a.head_size; d++) queries[d * count + r] = mixed[d];
+            const float* unrotated =
+                source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
+            alignas(LINE) float query[LARGEST_HEAD];
+            rotate(a, source<float>(node, ROTATIONS), token, unrotated, query);
+            spread(a, query, a.key_type, a.head_size);
+            query_units[r] = round_query(query, a.head_size, queries[r]) * (a.scale * LOG2_E);
             seen[r] = visible(a, pool.token(token));
             span = {std::min(span.first, seen[r].first), std::max(span.end, seen[r].end)};
         }
     }
 
-    // Calls `take(row, softmax, values)` with each row's Partial for a segment within `span`.
-    template <class Take>
-    INLINE void attend(int segment, Take take) {
-        int start = segment * SEGMENT, size = a.head_size;
-        Range pages = {
-            std::max(span.first, start) / PAGE,
-            divide_up(std::min(span.end - start, SEGMENT) + start, PAGE)
+    // Merges a segment within `span` into each row's softmax and its sum of values.
+    void attend(int segment, Softmax* softmaxes, float* const* mixed) {
+        int start = segment * SEGMENT, last_page = (span.end - 1) / PAGE;
+        pages = {
+            std::max(span.first - start, 0) / PAGE,
+            divide_up(std::min(span.end - start, SEGMENT), PAGE)
         };
-        each_tile<RUNS>(pages.first, pages.end, [&](int page, auto runs) INLINED {
-            constexpr int N = runs;
-            const Half* keys[N];
-            const uint8_t* later[N];
-            for (int n = 0; n < N; n++) {
-                keys[n] = tile(pool.keys(sequence, page + n, kv_head), a.key_type, true, n);
-                later[n] = a.latent ? next_keys(page + n, RUNS)
-                                    : pool.values(sequence, page + n, kv_head);
-            }
-            each_tile(0, count, [&](int r, auto rows) INLINED {
-                float* to = scores[r] + page * PAGE - start;
-                score<rows, N>(keys, later, queries + r, count, size, to);
-            });
-        });
-        Softmax softmaxes[MOST_ROWS];
-        Range computed = {pages.first * PAGE - start, pages.end * PAGE - start};
+        for (int page = 0; page < SEGMENT_PAGES; page++) {
+            int number = start / PAGE + std::clamp(page, pages.first, pages.end - 1);
+            keys[page] = pool.keys(sequence, number, kv_head);
+            values[page] = keys[page] + (a.latent ? 0 : pool.key_bytes);
+            int next = std::min(start / PAGE + SEGMENT_PAGES + page, last_page);
+            const uint8_t* next_keys = pool.keys(sequence, next, kv_head);
+            // The rows ask for the values while they score, and then for the next segment's keys.
+            while_mixing.tiles[page] = levels_ahead(next_keys, key_layout);
+            while_scoring.tiles[page] =
+                levels_ahead(a.latent ? next_keys : values[page], value_layout);
+        }
+        with_bits(key_layout.bits, [&](auto bits) INLINED { score_pages<bits>(); });
         for (int r = 0; r < count; r++) {
-            softmaxes[r] =
-                weigh(a, scores[r], computed, {seen[r].first - start, seen[r].end - start});
+            Range own = {seen[r].first - start, seen[r].end - start};
+            blends[r] = softmaxes[r].merge(weigh(scores[r], pages, own, a.soft_cap));
         }
-        size = a.value_size;
-        std::fill_n(mixed, count * size, 0.0f);
-        for (int page = pages.first; page < pages.end; page++) {
-            const Half* values = values_of(page);
-            const uint8_t* later = next_keys(page, SEGMENT / PAGE);
-            each_tile(0, count, [&](int r, auto rows) INLINED {
-                constexpr int R = rows;
-                const float* weights = scores[r] + page * PAGE - start;
-                each_tile<RUNS>(0, size / PAGE, [&](int run, auto runs) INLINED {
-                    mix<R, runs>(values, later, weights, size, run * PAGE, mixed + r * size);
-                });
+        int runs = a.value_size / PAGE, block_runs = value_layout.bits == 16 ? runs : 2;
+        for (int run = 0; run < runs; run += block_runs) {
+            weigh_block(run / block_runs);
+            each_tile<RUNS>(run, std::min(run + block_runs, runs), [&](int first, auto n) INLINED {
+                mix_runs<n>(first, mixed);
             });
         }
-        for (int r = 0; r < count; r++) take(r, softmaxes[r], mixed + r * size);
     }
 
     const int count;
     Range span = {INT32_MAX, 0};  // The positions that any of the rows sees.
-    int outputs[MOST_ROWS];       // Each row's number in the result: token * heads + head.
+    int outputs[MAX_ROWS];        // Each row's number in the result: token * heads + head.
 
 private:
-    const uint8_t* next_keys(int page, int ahead) const {
-        return pool.keys(sequence, std::min(page + ahead, (span.end - 1) / PAGE), kv_head);
+    // Asks for a tile's scales, and returns where its levels are.
+    static const uint8_t* levels_ahead(const uint8_t* tile, TileLayout layout) {
+        for (int at = 0; at < layout.run_at(0); at += LINE) prefetch(tile, at, 1);
+        prefetch(tile, layout.bytes() - 1, 1);
+        return tile + layout.run_at(0);
     }
 
-    const Half* values_of(int page) {
-        if (!a.latent) return tile(pool.values(sequence, page, kv_head), a.value_type, false);
-        const Half* keys = tile(pool.keys(sequence, page, kv_head), a.key_type, true);
-        values_of_keys(keys, a.value_size, expanded[1]);
-        return expanded[1];
+    template <int BITS>
+    __attribute__((noinline)) void score_pages() {
+        each_tile<RUNS>(pages.first, pages.end, [&](int page, auto runs) INLINED {
+            constexpr int N = runs;
+            each_tile<ROW_TILE>(0, count, [&](int r, auto rows) INLINED {
+                score<BITS, rows, N>(
+                    key_layout, keys + page, while_scoring, queries + r, query_units + r,
+                    scores + r, page
+                );
+            });
+        });
     }
 
-    const Half* tile(const uint8_t* stored, int type, bool transposed, int run = 0) {
-        if (type == GGML_TYPE_F16) return reinterpret_cast<const Half*>(stored);
-        int size = transposed ? a.head_size : a.value_size;
-        expand_tile(stored, type, size, transposed, expanded[run]);
-        return expanded[run];
+    void weigh_block(int block) {
+        alignas(LINE) float scales[SEGMENT];
+        for (int page = pages.first; page < pages.end; page++) {
+            const uint8_t* stored = values[page] + value_layout.scales_at(block);
+            UNROLL for (int i = 0; i < PAGE; i += LANES) {
+                // A latent key's NaN must not reach the rows that do not see it.
+                Floats scale = load_halves(stored + i * sizeof(Half));
+                store(scales + page * PAGE + i, scale == scale ? scale : Floats{});
+            }
+        }
+        int bits = value_layout.bits;
+        int peak = bits < 16 ? 1 << bits : a.latent ? KEY_PEAK : VALUE_PEAK;
+        for (int r = 0; r < count; r++) {
+            weight_units[r] = round_weights(scores[r], scales, pages, peak, weights[r]);
+        }
+    }
+
+    template <int N>
+    INLINE void mix_runs(int first, float* const* mixed) {
+        ValueRuns runs;
+        runs.pages = pages;
+        for (int page = pages.first; page < pages.end; page++) {
+            runs.now[page] = values[page] + value_layout.run_at(first);
+            if (!a.latent) continue;
+            with_bits(key_layout.bits, [&](auto bits) INLINED {
+                for (int n = 0; n < N; n++) {
+                    values_of_keys<bits>(runs.now[page] + n * run_bytes(bits), transposed[page][n]);
+                }
+            });
+            runs.now[page] = transposed[page][0];
+        }
+        with_bits(a.latent ? 16 : value_layout.bits, [&](auto bits) INLINED {
+            mix_rows<bits, N>(runs, mixed, first);
+        });
+    }
+
+    template <int BITS, int N>
+    __attribute__((noinline)) void mix_rows(const ValueRuns& runs, float* const* mixed, int run) {
+        each_tile<ROW_TILE>(0, count, [&](int r, auto rows) INLINED {
+            mix<BITS, rows, N>(
+                runs, weights + r, weight_units + r, blends + r, mixed + r, run, while_mixing
+            );
+        });
     }
 
     const Attention& a;
     const Pool& pool;
     const int kv_head;
+    const TileLayout key_layout, value_layout;
     Token sequence;
-    Range seen[MOST_ROWS];
-    alignas(LINE) float queries[MOST_VALUES], mixed[MOST_VALUES], scores[MOST_ROWS][SEGMENT];
-    alignas(LINE) Half expanded[2][PAGE * LARGEST_HEAD];  // For RUNS pages, or keys and values.
+    Range seen[MAX_ROWS];
+    alignas(LINE) QueryWords queries[MAX_ROWS];
+    float query_units[MAX_ROWS];
+
+    // Of the segment at hand.
+    Range pages;
+    const uint8_t *keys[SEGMENT_PAGES], *values[SEGMENT_PAGES];
+    Lookahead while_scoring, while_mixing;
+    alignas(LINE) Scores scores[MAX_ROWS];
+    alignas(LINE) WeightWords weights[MAX_ROWS];
+    alignas(LINE) uint8_t transposed[SEGMENT_PAGES][RUNS][run_bytes(16)];
+    float weight_units[MAX_ROWS];
+    Blend blends[MAX_ROWS];
 };
 
-// | Softmax | values | for each segment of each row.
+// | Softmax | sum of values | for each segment of each row.
 float* partial(float* partials, const Attention& a, int output, int segment) {
     return partials + (size_t(output) * a.segments + segment) * (2 + a.value_size);
 }
 
-// Finishes the block's rows. Or, where threads share segments, stores the Partials of one `share`.
+// Finishes the block's rows. Or, where threads share segments, stores the partials of one `share`.
 void run(RowBlock& block, const ggml_tensor* node, const Attention& a, int share, int shares) {
-    float* result = static_cast<float*>(node->data);
-    int size = a.value_size, lowest = block.span.first / SEGMENT;
-    int segments = divide_up(block.span.end, SEGMENT) - lowest;
-    Softmax wholes[MOST_ROWS];
+    float *result = static_cast<float*>(node->data), *mixed[MAX_ROWS];
+    int lowest = block.span.first / SEGMENT, segments = divide_up(block.span.end, SEGMENT) - lowest;
+    Softmax softmaxes[MAX_ROWS];
     split(segments, share, shares, [&](int i) {
-        block.attend(lowest + i, [&](int r, Softmax softmax, const float* values) {
-            if (!a.segments) {
-                return merge(
-                    wholes[r], result + size_t(block.outputs[r]) * size, softmax, values, size
-                );
-            }
-            float* to = partial(result, a, block.outputs[r], lowest + i);
-            store(to, softmax);
-            std::copy_n(values, size, to + 2);
-        });
+        for (int r = 0; r < block.count && (a.segments || i == 0); r++) {
+            mixed[r] = a.segments ? partial(result, a, block.outputs[r], lowest + i) + 2
+                                  : result + size_t(block.outputs[r]) * a.value_size;
+            std::fill_n(mixed[r], a.value_size, 0.0f);
+            softmaxes[r] = {};
+        }
+        block.attend(lowest + i, softmaxes, mixed);
+        for (int r = 0; r < block.count && a.segments; r++) store(mixed[r] - 2, softmaxes[r]);
     });
     for (int r = 0; r < block.count && !a.segments; r++) {
-        float* mixed = result + size_t(block.outputs[r]) * size;
-        finish(a, wholes[r], mixed, source<float>(node, SINKS), block.outputs[r] % a.heads);
+        finish(a, softmaxes[r], mixed[r], source<float>(node, SINKS), block.outputs[r] % a.heads);
     }
 }
 
@@ -288,9 +222,8 @@ NODE(loom_attend) {
     Pool pool(a, source<uint8_t>(node, POOL), source<int32_t>(node, TABLE));
     // Blocks are as large as leaves each thread several, but do not cut a group that fits in one.
     int group = a.heads / a.kv_heads, rows = a.tokens * group;
-    int most = std::min(MOST_ROWS, MOST_VALUES / std::max(a.head_size, a.value_size));
     int tokens = std::max(1, int(int64_t(a.tokens) * a.kv_heads / (4 * threads)));
-    int size = group > most ? most : group * std::min(tokens, most / group);
+    int size = group > MAX_ROWS ? MAX_ROWS : group * std::min(tokens, MAX_ROWS / group);
     int blocks = divide_up(rows, size), shares = a.segments ? threads : 1;
 
     a.team->share(shares * a.kv_heads * blocks, thread, threads, [&](int item) {
@@ -313,11 +246,15 @@ NODE(loom_merge) {
     split(int64_t(a.tokens) * a.heads, thread, threads, [&](int output) {
         Range seen = visible(a, pool.token(output / a.heads));
         float* mixed = static_cast<float*>(node->data) + size_t(output) * a.value_size;
+        std::fill_n(mixed, a.value_size, 0.0f);
         Softmax whole;
         for (int segment = seen.first / SEGMENT; segment < divide_up(seen.end, SEGMENT);
              segment++) {
             const float* from = partial(source<float>(node, PARTIALS), a, output, segment);
-            merge(whole, mixed, load<Softmax>(from), from + 2, a.value_size);
+            Blend blend = whole.merge(load<Softmax>(from));
+            for (int d = 0; d < a.value_size; d += LANES) {
+                store(mixed + d, blend(load<Floats>(mixed + d), load<Floats>(from + 2 + d)));
+            }
         }
         finish(a, whole, mixed, source<float>(node, SINKS), output % a.heads);
     });

@@ -10,8 +10,6 @@ namespace loom {
 
 constexpr float NEGLIGIBLE = 1e-15f;
 
-INLINE Floats magnitude(Floats v) { return as<Floats>(as<Words>(v) & ~(1u << 31)); }
-
 INLINE Floats root(Floats v) {
     for (int lane = 0; lane < LANES; lane++) v[lane] = __builtin_sqrtf(v[lane]);
     return v;

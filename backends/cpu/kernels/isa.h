@@ -3,6 +3,7 @@
 // A vector has LANES lanes of 32 bits. Everything that is not here is written with the vector
 // extensions of GCC and Clang. `dot` adds, to each lane of a Sum, the four products of that lane's
 // weight bytes (unsigned) and activation bytes (signed).
+// `dot_pairs` adds the two products of a lane's signed 16-bit halves to a PairSum.
 //
 //   NARROW_SUMS   a lane of a Sum is two 16-bit halves, which wrap around:
 //                 | bytes 0 and 1 of every word | bytes 2 and 3 of every word |
@@ -49,6 +50,7 @@ constexpr int LANES = 4, PANEL = 16, TILE = 4, BYTE_OFFSET = 0;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 using Sum = Words;
 using Half = uint16_t;
 
@@ -165,7 +167,6 @@ INLINE Ints widen(Sum sum, Ints factor) {
 }
 
 // For wide.h.
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 struct Split {
     Shorts even, odd;
 };
@@ -201,6 +202,32 @@ INLINE Sum dot(Sum sum, Words w, Words a) {
 INLINE Ints as_factor(Ints v) { return v; }
 INLINE Ints widen(Sum sum, Ints factor) { return as<Ints>(sum) * factor; }
 
+#endif
+
+#ifdef LOOM_NEON
+// NEON has no product that adds neighbours, so they stay apart until the end.
+struct PairSum {
+    int32x4_t low, high;
+};
+INLINE PairSum dot_pairs(PairSum sum, Shorts a, Shorts b) {
+    int16x8_t x = as<int16x8_t>(a), y = as<int16x8_t>(b);
+    return {vmlal_s16(sum.low, vget_low_s16(x), vget_low_s16(y)), vmlal_high_s16(sum.high, x, y)};
+}
+INLINE Ints total_of(PairSum sum) { return as<Ints>(vpaddq_s32(sum.low, sum.high)); }
+#else
+using PairSum = Words;
+INLINE PairSum dot_pairs(PairSum sum, Shorts a, Shorts b) {
+#if defined(LOOM_AVXVNNI)
+    sum = as<Words>(_mm256_dpwssd_avx_epi32(as<__m256i>(sum), as<__m256i>(a), as<__m256i>(b)));
+#elif defined(LOOM_AVX512VNNI)
+    sum = as<Words>(_mm512_dpwssd_epi32(as<__m512i>(sum), as<__m512i>(a), as<__m512i>(b)));
+#else
+    sum += multiply_pairs(a, b);
+#endif
+    pin(sum);
+    return sum;
+}
+INLINE Ints total_of(PairSum sum) { return as<Ints>(sum); }
 #endif
 
 // For a sum that fits in 16 bits, and a factor that is not negative. SHORT_SUMS says that this is

@@ -1,21 +1,23 @@
 // A layer's KV memory, and the step's page table.
 //
 //   pool:  | page 0: | head 0: keys, values | head 1 ... | page 1 ... |      a page is 16 slots
+//   tile:  | scales of block 0, for 16 slots | block 1 ... | run 0 | run 1 ... |
 //
-// Keys are transposed, so that each lane of a vector owns a slot. Values are not.
+// A head's keys in a page are a tile, and so are its values. A value is an integer level, times the
+// F16 scale of its slot and block. Q8_0 and Q4_0 have ggml's blocks of 32 dimensions, taken after
+// `spread`. With F16 the levels have 16 bits, and a head is one block: see tiles.cpp.
 //
-//   F16 keys:    | dimension 0 of 16 slots | dimension 1 | ...
-//   F16 values:  | slot 0 | slot 1 | ...
+// A run is 16 dimensions of the 16 slots, as eight steps of 16 words. A word has two levels that
+// `dot_pairs` adds up, and each lane of a vector owns a result:
 //
-// A quantized tile holds the same sequence of values, and one scale for each 32 dimensions of a
-// slot, as in ggml's blocks. Scales are in the order of their first values. The values are
-// stored after `spread`.
+//   keys, step j:    | dimensions j and j + 8 of slot 0 | of slot 1 | ...
+//   values, step j:  | slots j and j + 8 of dimension 0 | of dimension 1 | ...
 //
-//   Q8_0:  | scales | a byte for each value |
-//   Q4_0:  | scales | 16 bytes for each 32 values: the first 16 in the low nibbles |
-//
+// Levels of 8 or 4 bits share each half of a word with those of the next steps, lowest bits first.
 // A latent layer has no tiles of values. They are the first dimensions of its keys.
 #pragma once
+
+#include <type_traits>
 
 #include "node.h"
 
@@ -23,6 +25,15 @@ namespace loom {
 
 constexpr int PAGE = 16, PAGE_PARTS = PAGE / LANES;
 constexpr int LARGEST_HEAD = 576;
+constexpr int STEPS = PAGE / 2, STEP_BYTES = 4 * PAGE;
+constexpr int run_bytes(int bits) { return PAGE * PAGE * bits / 8; }
+
+// Sums of products have 32 bits. So a score is summed a span of dimensions at a time, in which a
+// key's levels have at most this L2 norm, and a query's half of it.
+constexpr int SPAN = 128;
+constexpr float KEY_NORM = 65500;
+// The 16-bit levels of a key and of a value are less than these.
+constexpr int KEY_PEAK = 1 << 15, VALUE_PEAK = 1 << 13;
 
 // attention.py mirrors this.
 struct Attention {
@@ -42,8 +53,38 @@ struct Token {
     int32_t pages;             // Where in the table that sequence's pages start.
 };
 
-INLINE int tile_bytes(int type, int head_size) {
-    return PAGE * head_size / 32 * (type == GGML_TYPE_F16 ? 64 : type == GGML_TYPE_Q8_0 ? 34 : 18);
+struct TileLayout {
+    TileLayout(int type, int size)
+        : size(size),
+          bits(
+              type == GGML_TYPE_F16    ? 16
+              : type == GGML_TYPE_Q8_0 ? 8
+                                       : 4
+          ),
+          blocks(bits == 16 ? 1 : size / 32) {}
+
+    int scales_at(int block) const { return block * PAGE * sizeof(Half); }
+    int run_at(int run) const { return scales_at(blocks) + run * run_bytes(bits); }
+    int bytes() const { return run_at(size / PAGE); }
+
+    int size, bits, blocks;
+};
+
+INLINE float largest_span_norm(const float* head, int size) {
+    float squares = sum_of_squares(head, std::min(SPAN, size));
+    for (int d = SPAN; d < size; d += SPAN) {
+        float next = sum_of_squares(head + d, std::min(SPAN, size - d));
+        if (next > squares || next != next) squares = next;
+    }
+    return __builtin_sqrtf(squares);
+}
+
+// Calls `body` with the bits of a level as a constant.
+template <class Body>
+INLINE void with_bits(int bits, Body body) {
+    if (bits == 16) return body(std::integral_constant<int, 16>{});
+    if (bits == 8) return body(std::integral_constant<int, 8>{});
+    body(std::integral_constant<int, 4>{});
 }
 
 struct Pool {
@@ -51,18 +92,18 @@ struct Pool {
         : start(start),
           table(table),
           kv_heads(a.kv_heads),
-          key_bytes(tile_bytes(a.key_type, a.head_size)),
-          value_bytes(a.latent ? 0 : tile_bytes(a.value_type, a.value_size)) {}
+          key_bytes(TileLayout(a.key_type, a.head_size).bytes()),
+          value_bytes(a.latent ? 0 : TileLayout(a.value_type, a.value_size).bytes()) {}
 
     Token token(int row) const { return reinterpret_cast<const Token*>(table)[row]; }
 
     // `page` counts within the token's sequence.
     uint8_t* keys(Token token, int page, int head) const {
-        return start +
-               (size_t(table[token.pages + page]) * kv_heads + head) * (key_bytes + value_bytes);
+        return keys(table[token.pages + page], head);
     }
-    uint8_t* values(Token token, int page, int head) const {
-        return keys(token, page, head) + key_bytes;
+    // The values are `key_bytes` further on.
+    uint8_t* keys(int physical_page, int head) const {
+        return start + (size_t(physical_page) * kv_heads + head) * (key_bytes + value_bytes);
     }
 
     uint8_t* start;
@@ -78,10 +119,15 @@ void rotate(const Attention&, const float* rotations, int token, const float* he
 // keeps dot products, and undoes itself. A latent layer's runs divide both of its sizes.
 void spread(const Attention&, float* head, int type, int size);
 
-// A quantized tile in the F16 layout.
-void expand_tile(const uint8_t* tile, int type, int head_size, bool transposed, Half* to);
+// Rounds a head's key and value, and writes them to a slot of its tiles. It overwrites both.
+void write_slot(const Attention&, float* key, float* value, int slot, uint8_t* keys);
 
-// The first `size` dimensions of a tile of F16 keys, as a tile of F16 values.
-void values_of_keys(const Half* keys, int size, Half* to);
+// The levels of a step, from the halves that hold them.
+template <int BITS, class Vector>
+INLINE Vector levels_of(Vector halves, int step) {
+    typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Vector))));
+    constexpr int FIELDS = 16 / BITS;
+    return as<Vector>(as<Unsigned>(halves) << BITS * (FIELDS - 1 - step % FIELDS)) >> (16 - BITS);
+}
 
 }  // namespace loom

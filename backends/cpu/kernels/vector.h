@@ -1,7 +1,8 @@
 // Arithmetic on vectors that is the same for every instruction set.
 //
 // The library is compiled without contraction or reassociation of floats. So the source fixes
-// every rounding, and two loops that spell the same operations give the same bits.
+// every rounding, and two loops that spell the same operations give the same bits. No sum of floats
+// may depend on LANES: see FloatSum.
 #pragma once
 
 #include <algorithm>
@@ -62,9 +63,35 @@ INLINE Value fold(Vector v, Combine combine) {
     }
 }
 
-INLINE float sum_of(Floats v) {
-    return fold<float>(v, [](auto a, auto b) { return a + b; });
+// A sum of floats in N running totals, where value i goes to total i % N on every instruction set.
+template <int N>
+struct FloatSum {
+    static constexpr int PARTS = N / LANES;
+    Floats parts[PARTS] = {};
+
+    INLINE float total() {
+        UNROLL for (int half = PARTS / 2; half; half /= 2) {
+            UNROLL for (int p = 0; p < half; p++) parts[p] += parts[p + half];
+        }
+        return fold<float>(parts[0], [](auto a, auto b) { return a + b; });
+    }
+};
+
+INLINE float sum_of_squares(const float* values, int count) {
+    constexpr int N = 32;
+    FloatSum<N> sum;
+    for (int start = 0; start < count; start += N) {
+        UNROLL for (int p = 0; p < sum.PARTS; p++) {
+            int first = std::min(start + p * LANES, count);
+            Floats v = load_up_to(values + first, count - first);
+            sum.parts[p] = fma(v, v, sum.parts[p]);
+        }
+    }
+    return sum.total();
 }
+
+INLINE Floats magnitude(Floats v) { return as<Floats>(as<Ints>(v) & INT32_MAX); }
+
 INLINE float max_of(Floats v) {
     return fold<float>(v, [](auto a, auto b) { return larger(a, b); });
 }
@@ -88,6 +115,16 @@ INLINE Floats exp(Floats x) {
     }
     Floats power = as<Floats>((as<Words>(rounded) + 127) << 23);
     return x < -60.0f ? Floats{} : series * power;
+}
+
+// For x <= 0. Within 3e-6 of the truth, relatively, and exactly 1 at 0. It is 0 below -60.
+INLINE Floats exp2(Floats x) {
+    Floats rounded = x + (ROUNDER + 127), r = x - (rounded - (ROUNDER + 127));
+    Floats series = splat(9.582853e-3f);
+    for (float term : {5.5906425e-2f, 0.24024099f, 0.69312419f, 1.0f}) {
+        series = fma(series, r, splat(term));
+    }
+    return x < -60.0f ? Floats{} : series * as<Floats>(as<Words>(rounded) << 23);
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }

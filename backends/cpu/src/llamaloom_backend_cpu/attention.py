@@ -10,8 +10,8 @@ from llamaloom.hookspecs import kernels
 from llamaloom.hookspecs.kernels import Bytes, Graph, Heads, Node, Pages, TensorType
 
 from .library import Library
-from .tiles import PAGE, rows_to_tiles, tiles_to_rows
 
+_PAGE, _SCALE_BYTES = 16, 2
 _MEMORY_TYPES = {"F16", "Q8_0", "Q4_0"}
 # With fewer key-value heads than this for each thread, some threads would wait for the others.
 _HEADS_PER_THREAD = 4
@@ -55,15 +55,21 @@ class CpuAttention(kernels.PagedAttention):
             and max(layer.head_size, layer.value_size) <= self._library.constant("largest_head")
         )
 
+    def extra_bytes(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> int:
+        """A head of 16-bit integers has a scale."""
+        kinds = [key_type] if layer.latent else [key_type, value_type]
+        return layer.kv_heads * _SCALE_BYTES * sum(kind.block == 1 for kind in kinds)
+
     def to_rows(
         self, layer: nn.Attention, key_type: TensorType, value_type: TensorType, pages: Bytes
     ) -> tuple[Bytes, Bytes]:
-        heads = pages.reshape(len(pages), layer.kv_heads, -1)
-        keys, values = np.split(heads, [key_type.nbytes((PAGE, layer.head_size))], axis=2)
-        keys = tiles_to_rows(keys, key_type, transposed=True)
-        if layer.latent:
-            return keys, keys[:, :0]
-        return keys, tiles_to_rows(values, value_type, transposed=False)
+        tokens, value_size = _PAGE * len(pages), 0 if layer.latent else layer.value_size
+        keys = np.empty((tokens, key_type.nbytes((layer.kv_heads, layer.head_size))), np.uint8)
+        values = np.empty((tokens, value_type.nbytes((layer.kv_heads, value_size))), np.uint8)
+        self._convert(
+            "to_rows", _describe(layer, key_type, value_type, tokens), pages, keys, values
+        )
+        return keys, values
 
     def from_rows(
         self,
@@ -73,11 +79,11 @@ class CpuAttention(kernels.PagedAttention):
         keys: Bytes,
         values: Bytes,
     ) -> Bytes:
-        keys = rows_to_tiles(keys, key_type, layer.kv_heads, transposed=True)
-        if layer.latent:
-            return keys.reshape(len(keys), -1)
-        values = rows_to_tiles(values, value_type, layer.kv_heads, transposed=False)
-        return np.concatenate([keys, values], axis=2).reshape(len(keys), -1)
+        size = keys.shape[1] + values.shape[1] + self.extra_bytes(layer, key_type, value_type)
+        pages = np.zeros((len(keys) // _PAGE, _PAGE * size), np.uint8)
+        settings = _describe(layer, key_type, value_type, len(keys))
+        self._convert("from_rows", settings, pages, keys, values)
+        return pages
 
     def remember(self, g: Graph, layer: nn.Attention, pages: Pages, k: Heads, v: Node) -> Node:
         sources = [pages.pool, pages.table, k.rotations, k.node, v]
@@ -100,21 +106,32 @@ class CpuAttention(kernels.PagedAttention):
         sources = [None, pages.table, None, None, sinks, partials]
         return g.custom(self._library.node("merge"), settings, sources, shape)
 
+    def _convert(self, name: str, settings: _Attention, *arrays: Bytes) -> None:
+        pointers = [np.ascontiguousarray(one).ctypes.data_as(c_void_p) for one in arrays]
+        self._library.calls[f"loom_{name}"](ctypes.byref(settings), *pointers)
+
     def _settings(self, layer: nn.Attention, pages: Pages, heads: Heads) -> _Attention:
-        return _Attention(
-            team=ctypes.addressof(self._team),
-            tokens=pages.tokens,
-            heads=layer.heads,
-            kv_heads=layer.kv_heads,
-            head_size=layer.head_size,
-            value_size=layer.value_size,
-            key_type=pages.key_type.id,
-            value_type=(pages.key_type if layer.latent else pages.value_type).id,
-            rotated=heads.rope.size if heads.rope else 0,
-            interleaved=heads.rope.interleaved if heads.rope else False,
-            scale=layer.scale,
-            soft_cap=layer.soft_cap,
-            causal=layer.causal,
-            window=layer.window,
-            latent=layer.latent,
-        )
+        settings = _describe(layer, pages.key_type, pages.value_type, pages.tokens)
+        settings.team = ctypes.addressof(self._team)
+        if heads.rope:
+            settings.rotated, settings.interleaved = heads.rope.size, heads.rope.interleaved
+        return settings
+
+
+def _describe(
+    layer: nn.Attention, key_type: TensorType, value_type: TensorType, tokens: int
+) -> _Attention:
+    return _Attention(
+        tokens=tokens,
+        heads=layer.heads,
+        kv_heads=layer.kv_heads,
+        head_size=layer.head_size,
+        value_size=layer.value_size,
+        key_type=key_type.id,
+        value_type=(key_type if layer.latent else value_type).id,
+        scale=layer.scale,
+        soft_cap=layer.soft_cap,
+        causal=layer.causal,
+        window=layer.window,
+        latent=layer.latent,
+    )

@@ -204,6 +204,10 @@ class PagedAttention(abc.ABC):
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
         """Whether it can run a layer. A model uses it only if it supports every layer."""
 
+    def extra_bytes(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> int:
+        """The bytes that a token takes in a page, beyond those of its keys and values in ggml."""
+        return 0
+
     @abc.abstractmethod
     def to_rows(
         self, layer: nn.Attention, key_type: TensorType, value_type: TensorType, pages: Bytes

@@ -33,6 +33,10 @@ class PagedAttentionBackend(AttentionBackend):
     def rules(self) -> dict[Operation, Rule]:
         return {**super().rules, rotation: lowering.deferring(lowering.RULES[rotation])}
 
+    def bytes_per_token(self, layer: nn.Attention) -> int:
+        extra = self.kernels.extra_bytes(layer, self.key_type, self.value_type)
+        return super().bytes_per_token(layer) + extra
+
     def pools(self, layer: nn.Attention, cells: int) -> list[tuple[TensorType, Shape]]:
         return [(I8, (cells // PAGE_SIZE, PAGE_SIZE * self.bytes_per_token(layer)))]
 

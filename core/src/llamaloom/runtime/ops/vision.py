@@ -66,7 +66,7 @@ def _paged(
         zeros = g.step_input(f"zeros {spare}", F32, spare, lambda _: np.zeros(spare, np.float32))
         qkv = tuple(g.op("concat", one, zeros, 0) for one in qkv)
     q, k, v = (g.reshape(one, (tokens, heads, wide)) for one in qkv)
-    shape = count, 2 * F16.nbytes((PAGE_SIZE, heads, wide))
+    shape = count, PAGE_SIZE * PagedAttentionBackend(own, F16, F16).bytes_per_token(layer)
     entries = np.stack(np.broadcast_arrays(np.arange(tokens), tokens, 3 * tokens), axis=1)
     table = np.append(entries, np.arange(count)).astype(np.int32)
     pages = Pages(
