@@ -77,7 +77,7 @@ INLINE void look_ahead(const Unpacked<K>&, int, int) {}
 template <class K, class Weights>
 INLINE Ints factor_of(const Weights& w, int b, int half, int part) {
     if constexpr (K::SUPER) return w.factor(b, half, part);
-    return as_factor(Ints{} + 1);
+    return Ints{} + UNIT_FACTOR;
 }
 
 template <class K>

@@ -19,13 +19,13 @@
 #include <array>
 
 #include "activations.h"
+#include "codes.h"
 
 namespace loom {
 
 constexpr int PARTS = PANEL / LANES;
 using PanelSums = Floats[PARTS];
 constexpr int WORDS = BLOCK / 4;
-constexpr uint32_t BYTES = 0x01010101;
 
 // An OFFSET that stands for weights of eight bits, which have BYTE_OFFSET added.
 constexpr int FULL_BYTE = 128;
@@ -40,14 +40,15 @@ struct Kind {
     // 2 if each half of a block has a factor, or else a scale, and any minimum of its own.
     static constexpr int HALVES = HALVES_;
     static constexpr int SCALES = SUPER ? 1 : HALVES;
+    // A block of weights from -8 to 7, or half a block from 0 to 15, has a sum that fits in 16
+    // bits.
+    static constexpr bool SHORT = SHORT_SUMS && SUPER && OFFSET <= 8;
     // A narrow Sum holds 16 products of up to 16 * 127, 8 of up to 32 * 127, or 4 of up to
     // 64 * 127. So a block is summed in this many runs. 8-bit weights have ways of their own.
-    static constexpr int RUNS = OFFSET == 64 && NARROW_SUMS ? 4 : HALVES;
+    static constexpr int RUNS = OFFSET == 64 && NARROW_SUMS ? 4 : SHORT && !OFFSET ? 2 : HALVES;
     static constexpr Form FORM = !SUPER                                 ? Form::SCALE_PER_BLOCK
                                  : OFFSET == 64 || (MINS && HALVES > 1) ? Form::FINE_SUMS
                                                                         : Form::SCALE_PER_CHUNK;
-    // A block of weights from -8 to 7 has a sum that fits in 16 bits.
-    static constexpr bool SHORT = OFFSET == 8 && SUPER;
     static constexpr bool WIDE = OFFSET == FULL_BYTE && NARROW_SUMS;
 };
 
@@ -66,6 +67,8 @@ struct Blocks {
     const uint8_t* chunk;
     int ahead = 4096;  // How many bytes before their use the weights are asked for.
 
+    // Whether a block goes through `recode` into a panel, and through `restore` out of it.
+    static constexpr bool RECODED = false;
     // How a panel has the word at an offset. Doing this twice gives the word back.
     static INLINE uint32_t reordered(int, uint32_t word) { return word; }
 
@@ -82,6 +85,21 @@ struct Blocks {
     // Word j of 16 bytes whose low nibbles are columns 0 to 15, and whose high ones are the rest.
     INLINE Words nibbles(int b, int offset, int j, int part) const {
         return word_at(b, offset + 4 * (j % 4), part) >> 4 * (j / 4) & 15 * BYTES;
+    }
+};
+
+// A block of 256 whose weights are as in codes.h.
+template <class Format, class Base, int BITS_, int CODES_>
+struct Recoded : Base {
+    static constexpr bool RECODED = true;
+    static constexpr int BITS = BITS_, CODES = CODES_;
+    // `to` starts as a copy of `from`.
+    static INLINE void recode(const uint8_t* from, uint8_t* to) { pack_codes<Format>(from, to); }
+    static INLINE void restore(const uint8_t* from, uint8_t* to) { unpack_codes<Format>(from, to); }
+    INLINE Words word(int b, int j, int part) const {
+        auto read = [&](int i)
+                        INLINED { return this->word_at(0, CODES + 4 * (BITS * b + i), part); };
+        return Codes<BITS>::value(read, j);
     }
 };
 
@@ -225,35 +243,42 @@ struct SixBitHead : Blocks<256, SIZE> {
         return fma(scale(b, 0, part) * float(OFFSET), to_floats(six_bits(b, 0, part)), stored);
     }
     // Two blocks share 32 bytes, as their low and their high nibbles.
-    INLINE Words low_bits(int b, int j, int part) const {
-        return move_bits(
-            this->word_at(0, SIZE - 128 + 32 * (b / 2) + 4 * j, part), 4 * (b % 2), 0, 4
-        );
+    static INLINE Part low(int b, int j) {
+        return {SIZE - 128 + 32 * (b / 2) + 4 * j, 4 * (b % 2), 4};
     }
 };
 
-struct Q4_K : SixBitHead<144, SHORT_SUMS ? 8 : 0> {
-    INLINE Words word(int b, int j, int part) const { return low_bits(b, j, part); }
-};
-
-struct Q5_K : SixBitHead<176, 16> {
+struct Q4_K : SixBitHead<144, 0> {
     INLINE Words word(int b, int j, int part) const {
-        return low_bits(b, j, part) | move_bits(word_at(0, 16 + 4 * j, part), b, 4);
+        return move_bits(word_at(0, low(b, j).offset, part), low(b, j).shift, 0, 4);
     }
 };
 
-struct Q6_K : Blocks<256, 210> {
+struct Q5_K : Recoded<Q5_K, SixBitHead<176, 16>, 5, 16> {
+    static INLINE Part high(int b, int j) { return {16 + 4 * j, b, 1}; }
+};
+
+// The factors and the scale move from the end of ggml's block to the start, as they are read first.
+struct Q6_K : Recoded<Q6_K, Blocks<256, 210>, 6, 18> {
     using K = Kind<32, true, false>;
-    static constexpr Field FIELDS[] = {{4, 48}, {1, 16}, {2, 1}};
-    INLINE Floats scale(int, int, int part) const { return half_at(0, 208, part); }
+    static constexpr bool UNROLLED = false;
+    static constexpr Field FIELDS[] = {{1, 16}, {2, 1}, {4, 48}};
+    static INLINE void recode(const uint8_t* from, uint8_t* to) {
+        std::copy_n(from + SIZE - CODES, CODES, to);
+        Recoded::recode(from, to);
+    }
+    static INLINE void restore(const uint8_t* from, uint8_t* to) {
+        std::copy_n(from, CODES, to + SIZE - CODES);
+        Recoded::restore(from, to);
+    }
+    INLINE Floats scale(int, int, int part) const { return half_at(0, 16, part); }
     INLINE Ints factor(int b, int half, int part) const {
-        return as_factor(load_bytes(at(0, 192 + 2 * b + half, 1, part)));
+        return as_factor(load_bytes(at(0, 2 * b + half, 1, part)));
     }
-    INLINE Words word(int b, int j, int part) const {
-        Words low = word_at(0, 64 * (b / 4) + 32 * (b % 2) + 4 * j, part);
-        Words high = word_at(0, 128 + 32 * (b / 4) + 4 * j, part);
-        return move_bits(low, 4 * (b / 2 % 2), 0, 4) | move_bits(high, 2 * (b % 4), 4, 2);
+    static INLINE Part low(int b, int j) {
+        return {64 * (b / 4) + 32 * (b % 2) + 4 * j, 4 * (b / 2 % 2), 4};
     }
+    static INLINE Part high(int b, int j) { return {128 + 32 * (b / 4) + 4 * j, 2 * (b % 4), 2}; }
 };
 
 // The float types have blocks of one value, so a panel is | column 0 of 16 rows | column 1 | ...

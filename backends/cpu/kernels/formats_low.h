@@ -7,17 +7,11 @@
 
 namespace loom {
 
-// 256 columns of two bits, where four blocks share 32 bytes.
-template <int SIZE, int QUANTS>
-struct TwoBits : Blocks<256, SIZE> {
-    static constexpr bool UNROLLED = false;
-    INLINE Words low_bits(int b, int j, int part) const {
-        return this->word_at(0, QUANTS + 32 * (b / 4) + 4 * j, part) >> 2 * (b % 4) & 3 * BYTES;
-    }
-};
-
-struct Q2_K : TwoBits<84, 16> {
+struct Q2_K : Recoded<Q2_K, Blocks<256, 84>, 2, 16> {
     using K = Kind<0, true, true, 2>;
+    static constexpr bool UNROLLED = false;
+    static INLINE Part low(int b, int j) { return {16 + 32 * (b / 4) + 4 * j, 2 * (b % 4), 2}; }
+    static INLINE Part high(int, int) { return {}; }
     static constexpr Field FIELDS[] = {{1, 16}, {4, 16}, {2, 2}};
     INLINE Ints head(int b, int half, int part) const {
         return load_bytes(at(0, 2 * b + half, 1, part));
@@ -29,30 +23,62 @@ struct Q2_K : TwoBits<84, 16> {
     INLINE Floats min(int b, int half, int part) const {
         return half_at(0, 82, part) * (-1.0f / 16) * to_floats(head(b, half, part) & 0xf0);
     }
-    INLINE Words word(int b, int j, int part) const { return low_bits(b, j, part); }
 };
 
-struct Q3_K : TwoBits<110, 32> {
+// The 16 factors have six bits. Here three words have five each, and a third of the last one.
+struct Q3_K : Recoded<Q3_K, Blocks<256, 110>, 3, 0> {
     using K = Kind<32, true, false>;
-    static constexpr Field FIELDS[] = {{4, 24}, {1, 12}, {2, 1}};
-    INLINE Floats scale(int, int, int part) const { return half_at(0, 108, part); }
-    INLINE Ints factor(int b, int half, int part) const {
-        Ints low = load_bytes(at(0, 96 + 2 * (b % 4) + half, 1, part)) >> 4 * (b / 4) & 15;
-        Ints high = load_bytes(at(0, 104 + 2 * (b % 2) + half, 1, part)) >> 2 * (b / 2) & 3;
-        return as_factor((low | high << 4) - 32);
+    static constexpr bool UNROLLED = false;
+    static constexpr Field FIELDS[] = {{4, 27}, {2, 1}};
+    static constexpr int FACTORS = 96;
+    static INLINE Part low(int b, int j) { return {32 + 32 * (b / 4) + 4 * j, 2 * (b % 4), 2}; }
+    static INLINE Part high(int b, int j) { return {4 * j, b, 1}; }
+
+    static INLINE void recode(const uint8_t* from, uint8_t* to) {
+        Recoded::recode(from, to);
+        uint32_t words[3] = {};
+        UNROLL for (int n = 0; n < 16; n++) {
+            uint32_t low = from[FACTORS + n % 8] >> 4 * (n / 8) & 15;
+            uint32_t high = from[FACTORS + 8 + n % 4] >> 2 * (n / 4) & 3,
+                     bits = (low | high << 4) ^ 32;
+            if (n < 15) words[n / 5] |= bits << (26 - 6 * (n % 5));
+            for (int i = 0; i < 3 && n == 15; i++) words[i] |= bits >> 2 * i & 3;
+        }
+        __builtin_memcpy(to + FACTORS, words, sizeof words);
     }
-    INLINE Words word(int b, int j, int part) const {
-        Words high = (word_at(0, 4 * j, part) >> b & BYTES) << 2;
-        return (low_bits(b, j, part) | high) + 28 * BYTES;
+    static INLINE void restore(const uint8_t* from, uint8_t* to) {
+        Recoded::restore(from, to);
+        std::fill_n(to + FACTORS, 12, 0);
+        for (int n = 0; n < 16; n++) {
+            auto word = [&](int i) { return load<uint32_t>(from + FACTORS + 4 * i); };
+            uint32_t bits = factor_on_top(word, n) >> 26 ^ 32;
+            to[FACTORS + n % 8] |= (bits & 15) << 4 * (n / 8);
+            to[FACTORS + 8 + n % 4] |= bits >> 4 << 2 * (n / 4);
+        }
+    }
+    template <class Read>
+    static INLINE auto factor_on_top(Read word, unsigned n) -> decltype(word(0)) {
+        if (n < 15) return word(n / 5) << 6 * (n % 5);
+        return (word(0) & 3) << 26 | (word(1) & 3) << 28 | word(2) << 30;
+    }
+
+    INLINE Floats scale(int, int, int part) const { return half_at(0, 108, part) / 8; }
+    INLINE Ints factor(int b, int half, int part) const {
+        auto word = [&](int i) INLINED { return word_at(0, FACTORS + 4 * i, part); };
+        return as_factor(as<Ints>(factor_on_top(word, 2 * b + half)) >> 26);
     }
 };
 
-struct TQ2_0 : TwoBits<66, 0> {
+// Four blocks share 32 bytes.
+struct TQ2_0 : Blocks<256, 66> {
     using K = Kind<8, true, false>;
+    static constexpr bool UNROLLED = false;
     static constexpr Field FIELDS[] = {{4, 16}, {2, 1}};
     INLINE Floats scale(int, int, int part) const { return half_at(0, 64, part); }
-    INLINE Ints factor(int, int, int) const { return as_factor(Ints{} + 1); }
-    INLINE Words word(int b, int j, int part) const { return low_bits(b, j, part) + 7 * BYTES; }
+    INLINE Ints factor(int, int, int) const { return Ints{} + UNIT_FACTOR; }
+    INLINE Words word(int b, int j, int part) const {
+        return (word_at(0, 32 * (b / 4) + 4 * j, part) >> 2 * (b % 4) & 3 * BYTES) + 7 * BYTES;
+    }
 };
 
 // ggml has four columns in a byte. Here byte i of a word has columns i, 4 + i, 8 + i and 12 + i.

@@ -161,7 +161,11 @@ INLINE Sum dot(Sum sum, Words weights, Words activations) {
     return as<Sum>(NATIVE(add_epi16)(as<Native>(sum), pairs));
 }
 // A small integer for each lane, in the form in which `widen` multiplies by it.
-INLINE Ints as_factor(Ints v) { return as<Ints>((as<Words>(v) & 0xffff) | as<Words>(v) << 16); }
+INLINE Ints as_factor(Ints v) {
+    Words low_halves;
+    for (int lane = 0; lane < LANES; lane++) low_halves[lane] = 0x01000100 + lane % 4 * 0x04040404;
+    return as<Ints>(NATIVE(shuffle_epi8)(as<Native>(v), as<Native>(low_halves)));
+}
 INLINE Ints widen(Sum sum, Ints factor) {
     return as<Ints>(NATIVE(madd_epi16)(as<Native>(sum), as<Native>(factor)));
 }
@@ -229,6 +233,8 @@ INLINE PairSum dot_pairs(PairSum sum, Shorts a, Shorts b) {
 }
 INLINE Ints total_of(PairSum sum) { return as<Ints>(sum); }
 #endif
+
+constexpr int32_t UNIT_FACTOR = NARROW_SUMS ? 0x10001 : 1;
 
 // For a sum that fits in 16 bits, and a factor that is not negative. SHORT_SUMS says that this is
 // quicker than `widen`.

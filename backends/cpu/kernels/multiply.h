@@ -199,7 +199,7 @@ void multiply_streams(
         Format w[STREAMS];
         UNROLL for (int s = 0; s < STREAMS; s++) {
             w[s].chunk = first.chunk + s * stride;
-            if (Format::COLUMNS < CHUNK) w[s].ahead = 512;  // Larger blocks are not read in order.
+            w[s].ahead = Format::COLUMNS < CHUNK ? 512 : 1024;
         }
         if constexpr (Format::COLUMNS == 1) {
             const FloatChunk* x = row.at<FloatChunk>(chunk, 0);

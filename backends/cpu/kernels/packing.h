@@ -8,6 +8,13 @@ namespace loom {
 // Copies one row of one block, into the panel or out of it.
 template <class Format, bool INTO_PANEL>
 INLINE void move_block(const uint8_t* from, uint8_t* to, int row) {
+    uint8_t recoded[Format::SIZE], *restored = to;
+    if constexpr (Format::RECODED && INTO_PANEL) {
+        std::copy_n(from, Format::SIZE, recoded);
+        Format::recode(from, recoded);
+        from = recoded;
+    }
+    if (Format::RECODED && !INTO_PANEL) to = recoded;
     int offset = 0;
     UNROLL for (Field field : Format::FIELDS) {
         UNROLL for (int i = 0; i < field.count; i++, offset += field.size) {
@@ -20,6 +27,10 @@ INLINE void move_block(const uint8_t* from, uint8_t* to, int row) {
                 __builtin_memcpy(place, value, field.size);
             }
         }
+    }
+    if constexpr (Format::RECODED && !INTO_PANEL) {
+        std::copy_n(recoded, Format::SIZE, restored);
+        Format::restore(recoded, restored);
     }
 }
 
