@@ -40,13 +40,13 @@ class Driver:
     threads = 3
 
     def __init__(self, command, panel):
-        self._panel = panel
+        self.panel = panel
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def custom(self, function, parameters, sources, shape, kind="F32"):
         # As in ggml, a result starts as rubbish. These bytes are NaNs.
         result = Node(np.full(TYPES_BY_NAME[kind].nbytes(shape), 255, np.uint8), shape, kind)
-        return self._run(function, parameters, result, sources)
+        return self.run(function, parameters, result, sources)
 
     def view(self, tensor, shape, *, offset=0):
         return Node(tensor.data[4 * offset :][: 4 * np.prod(shape)], shape)
@@ -58,9 +58,9 @@ class Driver:
         packed = []
         for matrix in data.reshape(-1, rows, size):
             panels = Node(
-                np.zeros(kind.nbytes((rows + -rows % self._panel, shape[1])), np.uint8), ()
+                np.zeros(kind.nbytes((rows + -rows % self.panel, shape[1])), np.uint8), ()
             )
-            self._run("pack", None, panels, [Node(matrix.reshape(-1), (kind.id, *shape))])
+            self.run("pack", None, panels, [Node(matrix.reshape(-1), (kind.id, *shape))])
             packed.append(panels.data)
         node = Node(np.concatenate(packed), (), kind.name)
         return Matrix(node=node, type=kind, rows=rows, columns=shape[1])
@@ -69,7 +69,7 @@ class Driver:
         self._process.communicate()
         assert self._process.returncode == 0
 
-    def _run(self, function, parameters, result, sources):
+    def run(self, function, parameters, result, sources):
         nodes = [result, *(source or Node(np.empty(0, np.uint8), ()) for source in sources)]
         message = [_sized(f"loom_{function}\0".encode()), _sized(bytes(parameters or b""))]
         message.append(struct.pack("2q", self.threads, len(nodes)))

@@ -1,12 +1,14 @@
 """The one running text that `Llama.eval` adds to and `Llama.sample` continues."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from ..api.callbacks import TokenArrays
 from ..api.input_processor import InputProcessor
 from ..engine.decoding.sampler_chain import SamplerChain
 from ..engine.requests.base import Floats
@@ -24,6 +26,9 @@ class Context:
         self._lock = threading.RLock()
         self._inputs, self._model, self._logits_all = inputs, inputs.model, logits_all
         self._rows: dict[int, Floats] = {}  # The logits after a position.
+        self.as_array = TokenArrays()
+        self._last: PoolingRequest | None = None  # It has computed `tokens`, and has a copy.
+        self._followed: Context | None = None
         self._chain: tuple[dict[str, Any], SamplerChain] | None = None
 
     def locked(self) -> AbstractContextManager[object]:
@@ -35,12 +40,30 @@ class Context:
             kept = common_length(self.tokens, tokens) if self._rows else 0
             self._rows = {position: row for position, row in self._rows.items() if position < kept}
             self.tokens[:] = tokens
+            self._last = self._followed = None
+
+    def follow(self, other: "Context") -> None:
+        """Become a context that only ever grows. Doing so again costs only its new tokens."""
+        with self.locked():
+            if self._followed is other:
+                self.tokens += other.tokens[len(self.tokens) :]
+                self._last = None
+            else:
+                self.become(other.tokens)
+                self._followed = other
 
     def extend(self, tokens: Sequence[int]) -> None:
         with self.locked():
-            if tokens:
-                self._compute([*self.tokens, *tokens], len(self.tokens) if self._logits_all else -1)
-                self.tokens += tokens
+            if not tokens:
+                return
+            # A longer run goes through the prefix cache, which can then go back to its end.
+            last, self._last = self._last if len(tokens) == 1 else None, None
+            longer = last.tokens if last else self.tokens.copy()
+            longer += tokens
+            first = len(self.tokens) if self._logits_all else -1
+            self._last = self._compute(longer, first, continues=last, parks=len(tokens) == 1)
+            self.tokens += tokens
+            self._followed = None
 
     def logits(self, position: int = -1) -> Floats:
         with self.locked():
@@ -74,13 +97,23 @@ class Context:
 
     def release(self) -> None:
         """Free the logits, and the samplers with their grammars."""
-        self._rows, self._chain = {}, None
+        self._rows, self._chain, self._last, self._followed = {}, None, None, None
 
-    def _compute(self, tokens: list[int], first: int) -> None:
+    def _compute(
+        self,
+        tokens: list[int],
+        first: int,
+        *,
+        continues: PoolingRequest | None = None,
+        parks: bool = False,
+    ) -> PoolingRequest:
         self._model.require("logits")
         self._model.check_length(tokens, what="The text")
         wanted = range(len(tokens))[first:]
-        self._model.run([request := PoolingRequest(tokens, wanted)])
+        request = PoolingRequest(tokens, wanted)
+        request.continues, request.parks = continues and weakref.ref(continues), parks
+        self._model.run([request])
         if not self._logits_all:
             self._rows.clear()
         self._rows.update(zip(wanted, request.results[0], strict=True))
+        return request

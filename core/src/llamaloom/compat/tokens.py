@@ -285,7 +285,7 @@ class TokenModel:
         self._model.check_length(own.tokens, what="The prompt")
         while True:
             token = self._sample(own, options, logits_processor, -1)
-            self._context.become(own.tokens)
+            self._context.follow(own)
             if should_stop and should_stop(own.tokens, own.logits()):
                 return
             sent = yield token
@@ -324,11 +324,12 @@ class TokenModel:
         self, context: Context, options: Mapping[str, Any], processors: SomeCallbacks, position: int
     ) -> int:
         options = {**options, "repeat_last_n": self.last_n_tokens_size}
-        adjust = make_callbacks(processors, None).adjust
+        adjust = make_callbacks(processors, None, context.as_array).adjust
         with context.locked():
             logits = context.logits(position)
             if adjust:
-                logits = adjust(context.tokens[: position + 1 or None], logits.copy(), None)
+                tokens = context.tokens if position == -1 else context.tokens[: position + 1]
+                logits = adjust(tokens, logits.copy(), None)
             return context.chain(options, self._next_seed)(logits)
 
     def _bytes(

@@ -46,6 +46,7 @@ class BatchScheduler:
         self.before_leaving: Callable[[RunningSequence], None] = lambda _: None
         """Called with a sequence that is about to be finished or requeued."""
         self._running: list[RunningSequence] = []  # Oldest first.
+        self._parked: RunningSequence | None = None  # Only while it is idle.
         # Any thread appends to this, so that no step has to walk the waiting queue.
         self._abandoned: deque[RequestGroup] = deque()
         self._admission = Admission(runner, self.kv_cache_manager, self._running)
@@ -68,7 +69,8 @@ class BatchScheduler:
     def add(self, group: RequestGroup) -> None:
         if self.idle:
             self._budget.steps_when_idle = self._budget.steps
-        self._admission.queue.add(group)
+        if not self._unpark(group):
+            self._admission.queue.add(group)
         group.on_abandon = self._abandoned.append
         if group.cancelled:
             self._abandoned.append(group)
@@ -207,7 +209,11 @@ class BatchScheduler:
             error = raised
         # Before it leaves, so that the latest request's pages always stay cached.
         self.kv_cache_manager.trim_prefix_cache(self._running)
-        self._free(running)
+        alone = self._running == [running] and not self._admission.queue
+        if request.parks and alone and not (error or running.left or running.disk):
+            self._parked = self._running.pop()
+        else:
+            self._free(running)
         request.group.end(request, error)
 
     def fail_all(self, error: BaseException) -> None:
@@ -216,6 +222,21 @@ class BatchScheduler:
         for group in self._admission.queue.groups():
             for request in self._admission.remove(group):
                 group.end(request, error)
+
+    def _unpark(self, group: RequestGroup) -> bool:
+        """Hand the parked sequence to the group if that continues it, or else free it."""
+        parked, self._parked = self._parked, None
+        if not parked:
+            return False
+        self._running.append(parked)
+        last, [request, *others] = parked.request, group.requests
+        if request.continues and request.continues() is last and not (others or request.disk_scope):
+            request.from_state, request.admission_order = last.from_state, last.admission_order
+            if request.cache_key == last.cache_key:
+                parked.request = request
+                return True
+        self._free(parked)
+        return False
 
     def _preempt(self, running: RunningSequence) -> None:
         """Free a request's slot and KV pages for others. What is evicted will be recomputed."""

@@ -3,6 +3,7 @@
 import math
 import os
 import queue
+import weakref
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -71,6 +72,13 @@ class Request:
     """Its rank among all requests, by when they were first considered for admission."""
     isolated_until = 0
     """The length up to which it runs alone, because it may be the source of a NaN."""
+    continues: "weakref.ref[Request] | None" = None
+    """An ended request whose tokens it starts with, and whose sequence it may take over."""
+    parks = False
+    """Whether its sequence stays in the KV cache until the next request, which may continue it.
+
+    That spares the prefix cache's work, which grows with the length.
+    """
     group: "RequestGroup"
 
     def __init__(self, tokens: list[int], output_positions: range) -> None:
