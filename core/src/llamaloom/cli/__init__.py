@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import __version__
@@ -50,6 +51,7 @@ class _Terminated(KeyboardInterrupt):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    starting = _lasting_objects() if argv is None else contextlib.nullcontext()
     argv = sys.argv[1:] if argv is None else list(argv)
     # numpy would start a BLAS thread for each core, to spin beside ggml's. It has no use for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -61,7 +63,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with escaped_standard_streams(), warnings.catch_warnings():
             once = functools.cache(say)  # An option is checked early, and again where it is used.
             warnings.showwarning = lambda message, *_, **__: once(f"warning: {message}")
-            return _dispatch(argv)
+            with starting:
+                arguments = _parse(argv)
+            status: int = arguments.execute(arguments)
+            sys.stdout.flush()
+            return status
     except LlamaloomError as error:
         say(f"error: {error}")
     except MemoryError:
@@ -94,7 +100,18 @@ def _exit_on(*names: str) -> None:
             signal.signal(number, stop)
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Keep the garbage collector off what imports make. That would take a tenth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="llamaloom",
         description="Run GGUF language models. `llamaloom COMMAND --help` lists a command's flags.",
@@ -124,7 +141,4 @@ def _dispatch(argv: Sequence[str]) -> int:
             command.set_defaults(execute=module.execute)
             # Unlike its parent, it can take flags between positional arguments.
             arguments = command.parse_intermixed_args(argv[1:]) if name in _INTERMIXED else None
-    arguments = arguments or parser.parse_args(argv or ["--help"])
-    status: int = arguments.execute(arguments)
-    sys.stdout.flush()
-    return status
+    return arguments or parser.parse_args(argv or ["--help"])

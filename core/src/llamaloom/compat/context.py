@@ -28,7 +28,7 @@ class Context:
         self._rows: dict[int, Floats] = {}  # The logits after a position.
         self.as_array = TokenArrays()
         self._last: PoolingRequest | None = None  # It has computed `tokens`, and has a copy.
-        self._followed: Context | None = None
+        self._followed: list[int] | None = None
         self._chain: tuple[dict[str, Any], SamplerChain] | None = None
 
     def locked(self) -> AbstractContextManager[object]:
@@ -42,15 +42,15 @@ class Context:
             self.tokens[:] = tokens
             self._last = self._followed = None
 
-    def follow(self, other: "Context") -> None:
-        """Become a context that only ever grows. Doing so again costs only its new tokens."""
+    def follow(self, growing: list[int]) -> None:
+        """Become a list that is only appended to. Doing so again costs only its new tokens."""
         with self.locked():
-            if self._followed is other:
-                self.tokens += other.tokens[len(self.tokens) :]
+            if self._followed is growing:
+                self.tokens += growing[len(self.tokens) :]
                 self._last = None
             else:
-                self.become(other.tokens)
-                self._followed = other
+                self.become(growing)
+                self._followed = growing
 
     def extend(self, tokens: Sequence[int]) -> None:
         with self.locked():

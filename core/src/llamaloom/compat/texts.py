@@ -226,11 +226,15 @@ class TextModel(TokenModel):
         return [request.completion for request in requests], total_usage(requests, len(requests))
 
     def _chunks(self, requests: Sequence[GenerationRequest], appended: str = "") -> Iterator[Chunk]:
-        read, (context, _) = list(requests[0].tokens), self._sizes()
+        (*read, latest), (context, _) = requests[0].tokens, self._sizes()
         for chunk in self._model.submit(requests):
             if chunk.index == 0:  # The reader may leave, and the answer may be far ahead of it.
-                read += chunk.tokens
-                self._context.become([] if requests[0].image_spans else read[-context - 1 : -1])
+                *new, latest = latest, *chunk.tokens
+                read += new
+                if requests[0].image_spans:
+                    self._context.become([])
+                else:
+                    self._context.follow(read if len(read) <= context else read[-context:])
             yield replace(chunk, text=chunk.text + appended) if chunk.completion else chunk
         self._conclude(requests)
 

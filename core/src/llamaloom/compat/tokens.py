@@ -285,7 +285,7 @@ class TokenModel:
         self._model.check_length(own.tokens, what="The prompt")
         while True:
             token = self._sample(own, options, logits_processor, -1)
-            self._context.follow(own)
+            self._context.follow(own.tokens)
             if should_stop and should_stop(own.tokens, own.logits()):
                 return
             sent = yield token
