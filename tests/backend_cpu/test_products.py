@@ -261,3 +261,10 @@ def test_fused_biases_and_gelu_are_numpys(g, products, random, tokens):
     expected += [silu(first) * second, third * (1 + np.vectorize(math.erf)(third / 2**0.5)) / 2]
     for node, values in zip(ours, expected, strict=True):
         assert np.abs(node.values - values).max() < 1e-6 * np.abs(values).max()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 5), (7, 3, 70)])
+def test_a_blend_is_the_weighted_sum_of_experts(g, products, random, shape):
+    each, shares = random.standard_normal(shape, np.float32), random.random(shape[:2], np.float32)
+    ours = products.blend(g, Node.of(each), Node.of(shares), shape[::2])
+    assert np.array_equal(ours.values, (each * shares[..., None]).sum(1))

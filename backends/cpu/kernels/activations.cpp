@@ -83,7 +83,7 @@ void quantize(const float* values, int blocks, Form form, ByteChunk& chunk) {
     }
 }
 
-void widen_chunk(const ByteChunk& from, int blocks, WideChunk& to) {
+void widen_chunk(const ByteChunk& from, int blocks, Form form, WideChunk& to) {
     for (int b = 0; b < blocks; b++) {
 #ifdef LOOM_NARROW
         Words bytes = {};  // A vector may be wider than a block.
@@ -92,6 +92,7 @@ void widen_chunk(const ByteChunk& from, int blocks, WideChunk& to) {
         __builtin_memcpy(to.even + b * BLOCK / 4, &words.even, BLOCK);
         __builtin_memcpy(to.odd + b * BLOCK / 4, &words.odd, BLOCK);
         to.less_pairs[b] = -fold<uint32_t>(multiply_pairs(words.even, words.odd), std::plus<>());
+        if (b && form != Form::SCALE_PER_BLOCK) to.less_pairs[b] += to.less_pairs[b - 1];
 #endif
         to.scales[b] = from.scales[b];
     }
@@ -118,7 +119,8 @@ void prepare_row(const float* row, Norm norm, Form form, bool wide, Prepared int
         }
         ByteChunk& bytes = *into.at<ByteChunk>(start / CHUNK, number);
         quantize(values, count / BLOCK, form, bytes);
-        if (wide) widen_chunk(bytes, count / BLOCK, *into.at<WideChunk>(start / CHUNK, number));
+        if (wide)
+            widen_chunk(bytes, count / BLOCK, form, *into.at<WideChunk>(start / CHUNK, number));
     }
 }
 

@@ -62,7 +62,7 @@ struct ByteChunk {
 struct WideChunk {
     uint32_t even[CHUNK / 4], odd[CHUNK / 4];
     float scales[BLOCKS];
-    uint32_t less_pairs[BLOCKS];  // Minus the sum of a0 a1.
+    uint32_t less_pairs[BLOCKS];  // Minus the sum of a0 a1, since the scale last changed.
 };
 
 INLINE int chunk_bytes(Form form) {

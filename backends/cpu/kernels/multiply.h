@@ -44,6 +44,13 @@ INLINE void multiply_tile(
     UNROLL for (int t = 0; t < T; t++) x[t] = rows.at<typename Weights::Chunk>(chunk, first + t);
 
     Ints totals[S][T][PARTS] = {};
+    if constexpr (K::SUPER && std::is_same_v<Weights, Widened<K>>) {
+        UNROLL for (int t = 0; t < T; t++) {
+            UNROLL for (int p = 0; p < PARTS; p++) {
+                totals[0][t][p] = as<Ints>(less_pairs(*w, BLOCKS - 1, *x[t], p));
+            }
+        }
+    }
     auto add_scaled = [&](int s, int b, int half) INLINED {
         UNROLL for (int p = 0; p < PARTS; p++) {
             Floats scale = w[s].scale(b, half, p);

@@ -209,6 +209,24 @@ NODE(loom_route) {
     routes[0] = count;
 }
 
+// The sources are (tokens, used, width) results of experts, and their (tokens, used) shares.
+NODE(loom_blend) {
+    (void)data;
+    int width = int(node->ne[0]), used = int(node->src[1]->ne[0]);
+    split(node->ne[1], thread, threads, [&](int token) {
+        const float* each = source<float>(node, 0) + size_t(token) * used * width;
+        const float* shares = source<float>(node, 1) + size_t(token) * used;
+        float* result = static_cast<float*>(node->data) + size_t(token) * width;
+        for (int column = 0; column < width; column += LANES) {
+            Floats sum = {};
+            for (int n = 0; n < used; n++) {
+                sum += load_up_to(each + size_t(n) * width + column, width - column) * shares[n];
+            }
+            store_up_to(result + column, sum, width - column);
+        }
+    });
+}
+
 NODE(loom_multiply) {
     const Product& p = *static_cast<Product*>(data);
     alignas(LINE) char own_input[OWN_INPUT_BYTES];

@@ -19,13 +19,13 @@ struct Widened {
     using Chunk = WideChunk;
     static constexpr bool UNROLLED = false;
     Split words[BLOCKS][WORDS][PARTS];  // Times the block's factor.
-    Words pairs[BLOCKS][PARTS];         // The sum of w0 w1.
+    Words pairs[BLOCKS][PARTS];         // The sum of w0 w1, since the scale last changed.
     Floats scales[BLOCKS][PARTS];
 
     template <class Format>
     INLINE void fill(Format w, int b, int part) {
         Shorts factor = as<Shorts>(factor_of<K>(w, b, 0, part));
-        Words sum = {};
+        Words sum = K::SUPER && b ? pairs[b - 1][part] : Words{};
         UNROLL for (int j = 0; j < WORDS; j++) {
             Split word = split_bytes(w.word(b, j, part));
             if (K::SUPER) word = {word.even * factor, word.odd * factor};
@@ -38,6 +38,13 @@ struct Widened {
     INLINE Floats scale(int b, int, int part) const { return scales[b][part]; }
 };
 
+// The identity's last two terms, for the blocks up to b that share its scale.
+template <class K>
+INLINE Words less_pairs(const Widened<K>& w, int b, const WideChunk& x, int part) {
+    return x.less_pairs[b] - w.pairs[b][part];
+}
+
+// If one scale serves the chunk, `totals` must start at the last block's `less_pairs`.
 template <class K, int T>
 INLINE void add_wide_block(
     const Widened<K>& w, int b, const WideChunk* const* x, Ints (&totals)[T][PARTS]
@@ -45,7 +52,7 @@ INLINE void add_wide_block(
     Words sums[T][PARTS];
     UNROLL for (int t = 0; t < T; t++) {
         UNROLL for (int p = 0; p < PARTS; p++) {
-            sums[t][p] = as<Words>(totals[t][p]) + x[t]->less_pairs[b] - w.pairs[b][p];
+            sums[t][p] = K::SUPER ? as<Words>(totals[t][p]) : less_pairs(w, b, *x[t], p);
         }
     }
     UNROLL for (int j = 0; j < WORDS; j++) {

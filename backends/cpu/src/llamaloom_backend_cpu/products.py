@@ -96,6 +96,9 @@ class CpuProducts(kernels.Products):
     ) -> Node:
         return self._multiply(g, x, [matrix], residual, None, ending=_SCALED, factors=factors)
 
+    def blend(self, g: Graph, each: Node, shares: Node, shape: tuple[int, ...]) -> Node:
+        return g.custom(self._library.node("blend"), None, [each, shares], shape)
+
     def _form(self, kind: TensorType) -> int:
         return int(self._library.calls.loom_form(kind.id))
 

@@ -147,6 +147,13 @@ class Products(abc.ABC):
     ) -> Node:
         """Each row of x @ matrix.T times its F32 factor, plus any residual. There is no bias."""
 
+    def blend(self, g: Graph, each: Node, shares: Node, shape: tuple[int, ...]) -> Node | None:
+        """The sums of experts' (tokens, used, width) results times their (tokens, used) shares.
+
+        `shape` is (tokens, width). None leaves it to ggml.
+        """
+        return None
+
     def gelu(self, g: Graph, x: Activations, matrix: Matrix) -> Node | None:
         """The exact GELU of a projection, or None to have it made from `project`."""
         return None

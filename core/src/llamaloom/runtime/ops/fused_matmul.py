@@ -44,6 +44,7 @@ class FusedMatmul:
                 g, node, node.subject, *inputs
             ),
             expert_ops.gate_product: self._expert_gate,
+            expert_ops.weighted_sum: self._blend,
         }
 
     def _rms_norm(self, g: GraphBuilder, node: Tensor, x: Handle) -> Any:
@@ -105,6 +106,14 @@ class FusedMatmul:
             return RULES[expert_ops.gate_product](g, node, settle(x), chosen)
         both = (self._experts(g, node, experts, x, chosen) for experts in node.subject)
         return g.op("swiglu_split", *both)
+
+    def _blend(self, g: GraphBuilder, node: Tensor, each: Handle, shares: Handle) -> Handle:
+        if not g.on_gpus:
+            shape = node.inputs[0].shape
+            dense = g.reshape(each, shape), g.reshape(shares, shape[:2])
+            if (fused := self._products.blend(g, *dense, node.shape)) is not None:
+                return fused
+        return RULES[expert_ops.weighted_sum](g, node, each, shares)
 
     def _experts(
         self, g: GraphBuilder, node: Tensor, experts: nn.Experts, x: Any, chosen: Handle
