@@ -55,5 +55,6 @@ def test_callbacks_get_new_arrays_of_lists_that_grow_shrink_and_change():
         tokens[choose.randint(max(len(tokens) - 2, 0), len(tokens) + 9) :] = random_tokens(
             choose.randrange(4), seed=choose.randrange(99)
         )
-        assert (array := as_array(tokens)).tolist() == tokens and array.dtype == np.intc
+        array = as_array(tokens)
+        assert array.tolist() == tokens and array.dtype == np.intc
         array[:] = -1

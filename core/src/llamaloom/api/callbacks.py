@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..engine.requests.base import Floats
-from ..engine.requests.generation import Callbacks
+from ..engine.requests.generation_params import Callbacks
 from ..errors import InputError
 
 Callback = Callable[[Any, Any], Any]

@@ -15,7 +15,8 @@ from ..config.validation import check_keys, validate
 from ..engine.model import LoadedModel
 from ..engine.requests import pooling_request, state_transfer
 from ..engine.requests.base import Floats, Request
-from ..engine.requests.generation import GenerationRequest, Prompt
+from ..engine.requests.generation import GenerationRequest
+from ..engine.requests.generation_params import Prompt
 from ..engine.requests.pooling_request import Pooling, PoolingRequest
 from ..engine.results import Completion, Score
 from ..engine.state.format import State

@@ -11,7 +11,8 @@ from ..config.chat import ChatOptions
 from ..engine.model import LoadedModel
 from ..engine.requests import pooling_request
 from ..engine.requests.embedding_inputs import Truncation
-from ..engine.requests.generation import GenerationRequest, Prompt, generations
+from ..engine.requests.generation import GenerationRequest, generations
+from ..engine.requests.generation_params import Prompt
 from ..engine.requests.pooling_request import Pooling, PoolingRequest
 from ..engine.state.disk_cache import DiskCache
 from ..engine.state.prompt_cache import PromptCache

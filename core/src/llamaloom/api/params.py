@@ -11,7 +11,7 @@ from ..engine.decoding.sampler_chain import configure_samplers
 from ..engine.decoding.sampling_defaults import SamplingDefaults
 from ..engine.decoding.suppression import with_suppression
 from ..engine.model import LoadedModel
-from ..engine.requests.generation import SamplingParams
+from ..engine.requests.generation_params import SamplingParams
 from ..engine.requests.pooling_request import Pooling
 from ..errors import InputError, warn
 from .callbacks import make_callbacks

@@ -25,7 +25,7 @@ from ..config.file import read_config
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
-from ..engine.requests.generation import Prompt
+from ..engine.requests.generation_params import Prompt
 from ..engine.results import describe_speed
 from ..errors import ChatTemplateError, InputError, ModelFileError
 from ..modelfile.images import read_image

@@ -111,7 +111,8 @@ class Context:
         self._model.check_length(tokens, what="The text")
         wanted = range(len(tokens))[first:]
         request = PoolingRequest(tokens, wanted)
-        request.continues, request.parks = continues and weakref.ref(continues), parks
+        request.continues = weakref.ref(continues) if continues else None
+        request.parks = parks
         self._model.run([request])
         if not self._logits_all:
             self._rows.clear()

@@ -20,7 +20,8 @@ from ..api.openai.responses import (
 from ..api.params import RequestParams
 from ..config.chat import ChatOptions
 from ..engine.requests.base import Floats
-from ..engine.requests.generation import GenerationRequest, Prompt
+from ..engine.requests.generation import GenerationRequest
+from ..engine.requests.generation_params import Prompt
 from ..engine.requests.pooling_request import PoolingRequest
 from ..engine.results import Chunk, Completion, Usage, describe_speed
 from ..errors import InputError, UnsupportedError
@@ -226,11 +227,13 @@ class TextModel(TokenModel):
         return [request.completion for request in requests], total_usage(requests, len(requests))
 
     def _chunks(self, requests: Sequence[GenerationRequest], appended: str = "") -> Iterator[Chunk]:
-        (*read, latest), (context, _) = requests[0].tokens, self._sizes()
+        context, _ = self._sizes()
+        read, unread = requests[0].tokens[:-1], requests[0].tokens[-1:]
         for chunk in self._model.submit(requests):
             if chunk.index == 0:  # The reader may leave, and the answer may be far ahead of it.
-                *new, latest = latest, *chunk.tokens
-                read += new
+                unread += chunk.tokens
+                read += unread[:-1]
+                del unread[:-1]
                 if requests[0].image_spans:
                     self._context.become([])
                 else:

@@ -11,7 +11,7 @@ from ..chat.named_templates import named_template
 from ..chat.template import TemplateRenderer
 from ..compat.texts import TextModel
 from ..config.chat import ChatOptions
-from ..engine.requests.generation import Prompt
+from ..engine.requests.generation_params import Prompt
 from ..errors import InputError, ModelNotFoundError, UnsupportedError
 from ..hub import fetch_model
 from ..plugins import installed_plugins

@@ -18,7 +18,7 @@ from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
 from ..engine.requests.base import Floats
 from ..engine.requests.choice_scoring import ChoiceScoring
-from ..engine.requests.generation import Prompt
+from ..engine.requests.generation_params import Prompt
 from ..errors import InputError
 from ..hookspecs import Message
 from ..hookspecs.templates import Rendered

@@ -11,7 +11,7 @@ from ..api.params import CHAT_ALIASES, SAMPLING_ALIASES, RequestParams, among
 from ..config.chat import ChatOptions
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import named_sampler_types
-from ..engine.requests.generation import SamplingParams
+from ..engine.requests.generation_params import SamplingParams
 from ..errors import InputError
 from ..hookspecs import Sampler, Tokenizer
 from ..plugins import installed_plugins

@@ -13,7 +13,8 @@ from starlette.types import Receive, Scope, Send
 from ..api.openai.responses import total_usage
 from ..api.params import RequestParams
 from ..engine.requests.base import Request, RequestGroup
-from ..engine.requests.generation import Callbacks, GenerationRequest, Prompt
+from ..engine.requests.generation import GenerationRequest
+from ..engine.requests.generation_params import Callbacks, Prompt
 from ..engine.results import Chunk, Completion, Usage, generating_steps
 from ..errors import InputError
 from . import fields

@@ -7,7 +7,7 @@ from ..api.params import RequestParams, Settings, listed_images
 from ..chat.images import take_images
 from ..chat.messages import as_json
 from ..engine.model import LoadedModel
-from ..engine.requests.generation import Prompt
+from ..engine.requests.generation_params import Prompt
 from ..errors import InputError
 from .fields import read_params
 from .http.context import RequestContext

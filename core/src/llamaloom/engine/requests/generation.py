@@ -10,69 +10,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ...config.options import RequestOptions
 from ...errors import InputError, LlamaloomWarning, UnsupportedError
-from ...hookspecs import Sampler, SamplerContext
+from ...hookspecs import SamplerContext
 from ...runtime.kv_cache import KVSnapshot
 from ..cache_log import log
 from ..decoding.batch_sampler import Choice, Forecast
 from ..decoding.detokenizer import IncrementalDetokenizer, StopStrings
 from ..decoding.logprobs import UNPREDICTED, Measured, line_up, measure, measure_among
-from ..decoding.replies import Outline, Reply, ReplyForm, ReplyParts
+from ..decoding.replies import Reply, ReplyParts
 from ..decoding.sampler_chain import SamplerChain
 from ..model import LoadedModel
-from ..multimodal.image_spans import ImageSpan
 from ..results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from ..scheduling.time_slice import LONG_SLICE, Resumable, TimeSlice
 from ..state.disk_cache import DiskCache
-from ..state.prompt_cache import PromptCache, load_from, store_in
+from ..state.prompt_cache import load_from, store_in
 from .base import Floats, Request
 from .branch_points import CALL_INTERVAL, INTERVAL, branch_points, fallback_points
-
-
-@dataclass(frozen=True)
-class Callbacks:
-    """A caller's hooks into generation. The first two get the tokens so far and the logits."""
-
-    adjust: Callable[[list[int], Floats, int | None], Floats] | None = None
-    """Changes the logits. Its last argument is the output's length so far, if that is known."""
-    should_stop: Callable[[list[int], Floats], bool] | None = None
-    piece: Callable[[list[int]], bytes] | None = None
-    """The bytes of the last of some tokens, in place of the tokenizer's."""
-    started: Callable[["GenerationRequest"], None] | None = None
-    finished: Callable[[Completion], None] | None = None
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A tokenized prompt, with its images and the form of its reply."""
-
-    tokens: list[int]
-    text: str | None = None
-    """What the tokens were made from, if they were."""
-    given: int = 0
-    """How many of the first tokens need no log-probability."""
-    reply: ReplyForm | None = None
-    """How a chat's reply is parsed."""
-    image_spans: Sequence[ImageSpan] = ()
-    """The images, in whose places `tokens` has pad tokens."""
-    outline: Outline | None = None
-    """Where a chat's messages are. `generations` finds that out if it is needed."""
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """The options, samplers and callbacks that the requests of a group share."""
-
-    options: RequestOptions
-    samplers: Sequence[Sampler]
-    callbacks: Callbacks = Callbacks()
-    cache: PromptCache | None = None
-    stream: bool = False
-    progress: bool = False
-    """Post an empty chunk after each prefill chunk."""
-    after_sampling: bool = False
-    """Log-probabilities are among the candidates that the samplers leave."""
+from .generation_params import Prompt, SamplingParams
 
 
 @dataclass

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from ....api.params import RequestParams
-from ....engine.requests.generation import Prompt
+from ....engine.requests.generation_params import Prompt
 from ....engine.results import Chunk
 from ....errors import InputError
 from ... import prompts

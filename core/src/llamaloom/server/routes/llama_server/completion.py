@@ -8,7 +8,7 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 
 from ....api.openai.responses import describe_tokens
-from ....engine.requests.generation import Prompt
+from ....engine.requests.generation_params import Prompt
 from ....engine.results import Chunk, TokenLogprob
 from ... import prompts
 from ...fields import GenerationBody, read_params

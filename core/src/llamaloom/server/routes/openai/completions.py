@@ -12,7 +12,8 @@ from pydantic import Field, model_validator
 from .... import __version__
 from ....api.openai import shapes
 from ....api.openai.responses import ChatResponder, Responder, TextResponder, describe_usage
-from ....engine.requests.generation import GenerationRequest, Prompt
+from ....engine.requests.generation import GenerationRequest
+from ....engine.requests.generation_params import Prompt
 from ....engine.results import Chunk, Completion
 from ....errors import InputError, UnsupportedError
 from ... import prompts

@@ -9,7 +9,7 @@ from fastapi import Response
 from pydantic import Field
 
 from ....api.params import RequestParams
-from ....engine.requests.generation import Prompt
+from ....engine.requests.generation_params import Prompt
 from ....errors import ContextOverflowError
 from ... import prompts
 from ...content_blocks import new_id
