@@ -134,7 +134,7 @@ def test_inspect_says_what_was_given_up(hollow, monkeypatch, capsys):
     assert main(["inspect", str(hollow("gemma")), "--plan", "-c", "32768"]) == 0
     report = capsys.readouterr().out
     assert "The slots were cut from 16 to 2" in report
-    assert "keeps its sliding windows in host memory, up to 2,038 MiB" in report
+    assert "keeps its sliding windows in host memory, up to 2,045 MiB" in report
 
 
 @pytest.mark.parametrize("options", [{}, {"n_ctx": 4096}])

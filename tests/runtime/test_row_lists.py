@@ -16,6 +16,7 @@ from llamaloom.runtime.attention import row_lists
 from llamaloom.runtime.attention.base import Extent, Slices
 from llamaloom.runtime.attention.masked import FlashAttention, PlainAttention
 from llamaloom.runtime.attention.masks import MaskRule, mask_by_page, mask_by_position
+from llamaloom.runtime.attention.paged import PagedAttentionBackend
 from llamaloom.runtime.attention.row_lists import RowListAttention
 from llamaloom_architectures import llama
 from tests.checkpoints import relative_error
@@ -142,7 +143,10 @@ def test_a_latent_cache_holds_only_keys(bare, path, kind, limit):
     with loaded(file, n_ctx=2048, cache_type_k=kind, **PATHS[path]) as model:
         results, _ = run_random_batches(model.runner, seed=1)
         plan = model.runner.plan
-    assert plan.usage()[plan.cpu].kv_cache == TYPES_BY_NAME[kind.upper()].nbytes((2048, 2 * 64))
+    keys = TYPES_BY_NAME[kind.upper()].nbytes((2048, 2 * 64))
+    paged = isinstance(plan.kv_cache.attention, PagedAttentionBackend)
+    scales = 2048 * 2 * 2 if paged and kind == "f16" else 0
+    assert plan.usage()[plan.cpu].kv_cache == keys + scales
     for text, rows in results[:2]:
         assert relative_error(rows, expected(tuple(text))[-len(rows) :]) < limit
 

@@ -270,7 +270,7 @@ def test_what_cannot_fit_is_refused_with_the_figures(small_file):
         ([90], {"split_mode": "row"}, "no effect with one device"),
         ([90, 90], {"tensor_split": [1, 1], "split_mode": "none"}, "no effect with --split-mode"),
         ([90, 4], {"tensor_split": [1, 1]}, "More may fit without it"),
-        ([], {"n_ctx": 1 << 24}, "A full KV cache would take 32,768 MiB"),
+        ([], {"n_ctx": 1 << 24}, "A full KV cache would take 33,280 MiB"),
         ([90], {"cpu_moe": True}, "has no experts"),
         ([90], {"override_tensor": "nothing=CPU"}, "in no tensor's name"),
         ([90], {"n_gpu_layers": 2, "op_offload": True}, "--op-offload has no effect"),
