@@ -23,6 +23,7 @@ class Peer:
             c.llama_cpp._lib.ggml_backend_load(os.fsencode(backend))
         c.llama_backend_init()
         loading = c.llama_model_default_params()
+        loading.use_extra_bufts = settings["options"].get("repack", True)
         if on_gpu:
             if not c.llama_supports_gpu_offload():
                 raise SystemExit("This llama.cpp finds no GPU.")

@@ -27,7 +27,8 @@ def report(*, threads: int, rounds: int) -> None:
     large, small = _model(layers), _model(_FEW_LAYERS)
     measure = partial(_rates, threads=threads, rounds=rounds)
     ours, in_memory = (measure(sys.executable, "run_llamaloom.py", p, {}) for p in (large, small))
-    [peer] = measure(peer_python(), "run_llama_cpp.py", large, {"flash_attn": True}, prompt=False)
+    mapped = {"flash_attn": True, "repack": False}  # Repacking would exhaust its memory.
+    [peer] = measure(peer_python(), "run_llama_cpp.py", large, mapped, prompt=False)
     share = ours[1] * layers / (in_memory[1] * _FEW_LAYERS)
     print(f"\n{layers} layers, {large.stat().st_size / 1e9:.1f} GB")
     print(f"Generation: {ours[0]:.2f} tokens a second, llama.cpp {peer:.2f}: {ours[0] / peer:.2f}")

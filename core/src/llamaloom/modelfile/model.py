@@ -74,6 +74,12 @@ class ModelFile:
             rest, offset = rest[count:], offset + count
         return data
 
+    def read_ahead(self, tensor: TensorInfo, start: int, size: int) -> None:
+        """Have the system start reading some of a tensor's bytes, where it takes such advice."""
+        if sys.platform == "linux":
+            descriptor = self.files[tensor.path].fileno()
+            os.posix_fadvise(descriptor, tensor.offset + start, size, os.POSIX_FADV_WILLNEED)
+
     def sample(self) -> bytes:
         """A quick fingerprint: each tensor's description, and bytes from its start and middle."""
         parts, some = [], np.empty(_SAMPLE_BYTES, np.uint8)

@@ -176,5 +176,9 @@ class ExpertCache:
         return slots
 
     def _read(self, layer: _Layer, expert: int, slot: int) -> None:
+        # Large requests cost the system half as much as the pieces that packing reads.
+        for p in layer.placements:
+            size = p.tensor.nbytes // p.shape[0]
+            self._file.read_ahead(p.tensor, expert * size, size)
         for p, matrices in zip(layer.placements, layer.pool.matrices, strict=True):
             pack_matrix(self._file, self._products, p, expert, matrices[slot])
