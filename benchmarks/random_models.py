@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
@@ -91,7 +91,7 @@ def write_random_model(
         chosen = {name: quant for name, shape in shapes.items() if len(shape) > 1}
     types = {name: F32 if w.exact else chosen.get(name, F32) for name, w in weights.items()}
     for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType(types[name].id)
+        kind = cast(gguf.GGMLQuantizationType, types[name].id)  # It lacks ggml's newest types.
         writer.add_tensor_info(name, shape, np.dtype(np.float32), types[name].nbytes(shape), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
