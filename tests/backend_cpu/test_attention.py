@@ -77,8 +77,8 @@ def test_heads_of_any_shape(g, library, heads, kv_heads, size, tokens):
 
 @pytest.mark.parametrize("outlier", [1, 4, 16])
 @pytest.mark.parametrize("size", [64, 256])
-def test_integer_products_are_as_exact_as_ggmls_f16_products(g, library, size, outlier):
-    """ggml rounds queries, keys, values and weights. Some channels of real heads are outliers."""
+def test_integer_products_are_as_exact_as_f16_products(g, library, size, outlier):
+    """Those round queries, keys, values and weights. Some channels of real heads are outliers."""
     layer = nn.Attention(4, 1, size)
     q, k, v = inputs(layer, 600)
     q[..., :2] *= outlier**0.5
