@@ -17,6 +17,7 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 RANDOM = "Random Llama 3 8B:Q4_K_M"
 RANDOM_SMALL = "Random Llama 3.2 1B, 8 layers:Q4_K_M"
 RANDOM_DEEP = "Random 3 layers:Q6_K"
+RANDOM_LATENT = "Random GLM-4.7-Flash, 4 layers:Q4_K_M"
 _LLAMAS = {
     RANDOM: Sizes(),
     RANDOM_SMALL: Sizes(layers=8, width=2048, hidden=8192),
@@ -24,7 +25,7 @@ _LLAMAS = {
         layers=3, width=2048, hidden=8192, heads=16, kv_heads=4, vocabulary=49152, context=65536
     ),
 }
-# The widths of published models. The first two have fewer layers.
+# The widths of published models. Some have fewer layers, as their names say.
 # fmt: off
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "Random Qwen3 30B-A3B, 8 layers:Q4_K_M": ("qwen3moe", {
@@ -39,6 +40,12 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         "vocab_size": 248320, "layers": 24, "width": 2048, "hidden_width": 6144, "heads": 8,
         "kv_heads": 2, "head_size": 256, "rope_size": 64, "rope_sections": [11, 11, 10, 0],
         "taps": 4, "delta_size": 128, "delta_heads": 16, "key_heads": 16, "delta_width": 2048,
+    }),
+    RANDOM_LATENT: ("deepseek2", {
+        "vocab_size": 154880, "layers": 4, "width": 2048, "hidden_width": 10240, "heads": 20,
+        "kv_heads": 1, "head_size": 576, "value_size": 512, "rope_size": 64, "query_rank": 768,
+        "rank": 512, "full_head_size": 256, "full_value_size": 256, "dense_layers": 1,
+        "experts": 64, "experts_used": 4, "expert_width": 1536, "shared_experts": 1, "gating": 1,
     }),
 }
 # fmt: on

@@ -13,7 +13,17 @@ from llamaloom.ggml.types import TYPES_BY_NAME
 from llamaloom.modelfile import ModelFile
 
 from .machine import Limits
-from .models import FAMILIES, LARGE, MEDIUM, RANDOM, SMALL, as_quant, label, model_path
+from .models import (
+    FAMILIES,
+    LARGE,
+    MEDIUM,
+    RANDOM,
+    RANDOM_LATENT,
+    SMALL,
+    as_quant,
+    label,
+    model_path,
+)
 from .workers import Worker, peer_python
 
 PROMPT, STEPS = 512, 64
@@ -39,14 +49,16 @@ class Case:
     """The KV cache's type."""
 
 
+_QUANTS = ("Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 CASES = [
-    *(Case(as_quant(LARGE, q)) for q in ("Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "IQ4_XS")),
+    *(Case(as_quant(LARGE, quant)) for quant in _QUANTS),
     Case(SMALL),
     Case(MEDIUM),
     Case(SMALL, depth=4096),
     Case(LARGE, sequences=8),
     Case(RANDOM),
     *map(Case, FAMILIES),
+    Case(RANDOM_LATENT, depth=4096),
 ]
 
 
