@@ -45,7 +45,9 @@ def rewritten(source, output, *, keys=None, tensors=None, shard_tensors=0, align
         if name not in keys:
             writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
     for name, value in keys.items():
-        if isinstance(value, np.uint32):  # llama.cpp refuses a count of another type.
+        if isinstance(value, gguf.ReaderField):
+            writer.add_key_value(name, value.contents(), value.types[0], value.types[-1])
+        elif isinstance(value, np.uint32):  # llama.cpp refuses a count of another type.
             writer.add_uint32(name, int(value))
         elif value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))

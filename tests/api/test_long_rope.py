@@ -10,7 +10,8 @@ from llamaloom.engine.requests.base import Request
 from llamaloom.engine.state.disk_cache import DiskCache
 from llamaloom.engine.state.format import State
 from llamaloom.engine.state.prompt_cache import RAMCache
-from tests.architectures.families import FACTORS, rope
+from tests.architectures.cases import rope
+from tests.architectures.cases.dense import FACTORS
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint
 from tests.models import converted, first_logits, force, random_tokens
 

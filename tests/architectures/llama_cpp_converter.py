@@ -1,38 +1,58 @@
-"""Prints the keys that llama.cpp's converter writes: python THIS SOURCE FOLDER[#mmproj]...
+"""Converts a checkpoint with llama.cpp's converter.
 
-It is a program, because the converter needs its own version of the package gguf. The tokenizer's
-keys are left out, since the converter knows only published tokenizers.
+That needs its own version of the package gguf, so it runs in a forked process. It writes no
+vocabulary, since it knows only published tokenizers.
 """
 
 import json
 import logging
+import multiprocessing
 import sys
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+
+import gguf
+
+from tests.llama_source import source_folder
+from tests.models import rewritten
 
 
-def main(source, *checkpoints):
-    sys.path[:0] = [source, f"{source}/gguf-py"]
+def their_file(checkpoint, ours, *, mmproj=False, settings=None, mtp=False, **options):
+    """An F32 file beside `ours`, with that one's vocabulary.
+
+    `settings` are those of a published config.json that transformers does not write. `options`
+    are the converter's, such as `fuse_qkv`.
+    """
+    bare = ours.with_name(f"bare-{ours.name}")
+    arguments = source_folder(), checkpoint, bare, mmproj, settings or {}, mtp, options
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pool.submit(_convert, *arguments).result()
+    fields = gguf.GGUFReader(ours).fields
+    vocabulary = {name: one for name, one in fields.items() if name.startswith("tokenizer.")}
+    return rewritten(bare, ours.with_name(f"their-{ours.name}"), keys=vocabulary)
+
+
+def _convert(source, checkpoint, output, mmproj, settings, mtp, options):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+        del sys.modules[name]
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
     import conversion
     import gguf
+    import torch
 
+    torch.set_num_threads(1)  # The parent's pool has no threads here.
     logging.disable(logging.WARNING)
-    found = {}
-    for checkpoint in checkpoints:
-        name, _, mmproj = checkpoint.partition("#")
-        folder = Path(name)
+    config = checkpoint / "config.json"
+    saved = config.read_text()
+    config.write_text(json.dumps(json.loads(saved) | settings))
+    try:
         kind = conversion.ModelType.MMPROJ if mmproj else conversion.ModelType.TEXT
-        settings = conversion.ModelBase.load_hparams(folder, False)
-        architecture = conversion.get_model_architecture(settings, kind)
-        family = conversion.get_model_class(architecture, mmproj=bool(mmproj))
-        family.no_mtp = True
-        model = family(folder, gguf.LlamaFileType.ALL_F32, folder / "unwritten.gguf")
+        loaded = conversion.ModelBase.load_hparams(checkpoint, False)
+        family = conversion.get_model_class(conversion.get_model_architecture(loaded, kind), mmproj)
+        family.no_mtp = not mtp
+        family.set_vocab = lambda _: None
+        model = family(checkpoint, gguf.LlamaFileType.ALL_F32, output, **options)
         # transformers drops some older settings that the converter needs.
-        model.hparams = json.loads((folder / "config.json").read_text()) | model.hparams
-        model.set_gguf_parameters()
-        [keys] = getattr(model, "impl", model).gguf_writer.kv_data
-        found[checkpoint] = {key: entry.value for key, entry in keys.items()}
-    print(json.dumps(found))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        model.hparams = json.loads(config.read_text()) | model.hparams
+        model.write()
+    finally:
+        config.write_text(saved)

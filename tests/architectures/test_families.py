@@ -2,8 +2,9 @@ import pytest
 
 from llamaloom.modelfile import ModelFile
 from llamaloom.plugins import installed_plugins
-from llamaloom.testing import check_family, tiny_config
-from tests.architectures.families import CASES
+from llamaloom.testing import check_family
+from tests.architectures.cases import CustomCase
+from tests.architectures.families import CASES, prepared
 
 TWO_WAYS = [pytest.param(name, False, id=name) for name in CASES]
 THREE_WAYS = [
@@ -14,10 +15,12 @@ THREE_WAYS = [
 
 
 @pytest.mark.parametrize(("name", "peer"), TWO_WAYS + THREE_WAYS)
-def test_each_family_gives_transformers_numbers(name, peer, tmp_path):
+def test_each_family_gives_its_references_numbers(name, peer, tmp_path):
     case = CASES[name]
-    config = tiny_config(case.model_type, **case.settings)
-    check_family(config, model_class=case.model_class, peer=peer, folder=tmp_path)
+    if isinstance(case, CustomCase):
+        check_family(prepared(name, tmp_path)[1], peer=peer, folder=tmp_path)
+    else:
+        check_family(case.config(), model_class=case.model_class, peer=peer, folder=tmp_path)
     with ModelFile(tmp_path / "model.gguf") as file:
         assert file.metadata["general.architecture"] == case.architecture
 

@@ -18,7 +18,8 @@ from llamaloom.testing import check_family, tiny_config
 from llamaloom.testing.peer import peer_rows
 from llamaloom_architectures import llama
 from tests.adapters import read_tensors
-from tests.architectures.families import CASES, YARN, prepared, rope
+from tests.architectures.cases import YARN, rope
+from tests.architectures.families import CASES, prepared
 from tests.checkpoints import reference_logits, relative_error
 from tests.models import PATHS, first_logits, logits_of, random_tokens, rewritten
 from tests.vision.encoding import tiny

@@ -1,7 +1,4 @@
-"""The keys that llama.cpp reads and writes.
-
-Its source is the folder LLAMALOOM_LLAMA_SOURCE, or else that of the installed peer's sdist.
-"""
+"""The keys that llama.cpp reads and writes."""
 
 import importlib.metadata
 import json
@@ -20,21 +17,14 @@ from llamaloom.nn.config import NAMESPACES
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.loading import metadata_keys
 from llamaloom.runtime.loading.model_loader import bind_encoder, bind_model
-from tests.architectures import llama_cpp_converter
+from tests.architectures.llama_cpp_converter import their_file
+from tests.llama_source import source_folder
 from tests.architectures.families import CASES, prepared
 from tests.architectures.test_keys import rows_of
 from tests.checkpoints import relative_error
 from tests.models import rewritten
 from tests.vision.encoding import tiny
 
-pytestmark = pytest.mark.peer
-
-FILES = {
-    "gpt-oss": "openai-moe",
-    "glm4moe": "glm4-moe",
-    "granitehybrid": "granite-hybrid",
-}
-"""In src/models, where that is not the architecture's name."""
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}
 OF_WAVTOKENIZER = ("features_length", "posnet.", "convnext.")
 OF_ATTENTION = ("attention.", "rope.", "feed_forward_length")
@@ -45,34 +35,26 @@ TOKENIZER_KEYS_NOT_READ = {
     "mask_token_id": "llama.cpp only reports it",
     "padding_token_id": "nothing is padded",
 }
-PUBLISHED_SETTINGS = {
-    "cohere2": {"rotary_pct": 1.0},
-    "gpt2": {"n_ctx": 1024},
-    "gptneox": {"rotary_pct": 0.25},
-    "nomic-bert": {"n_positions": 8192, "activation_function": "swiglu", "causal": False}
-    | dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"), False)
-    | {"rotary_emb_fraction": 1, "rotary_emb_interleaved": False, "rotary_emb_scale_base": None},
-}
-"""What the converter needs in a config.json, and transformers does not write."""
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    if named := os.environ.get("LLAMALOOM_LLAMA_SOURCE"):
-        return Path(named)
-    folder, name = tmp_path_factory.mktemp("source"), "llama-cpp-python"
-    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", name]
-    subprocess.run(
-        [*command, f"{name}=={importlib.metadata.version(name)}", "-d", folder], check=True
-    )
-    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
-    return next(folder.glob("*/vendor/llama.cpp"))
+def source():
+    return source_folder()
 
 
 def keys_read(source, text):
     """The keys that some of llama.cpp's source names, with `%s` for the architecture."""
     names = dict(re.findall(r'(LLM_KV_\w+), +"(.+?)"', (source / "src/llama-arch.cpp").read_text()))
     return {names[name] for name in re.findall(r"LLM_KV_\w+", text) if name in names}
+
+
+def model_source(source, architecture):
+    """The file of src/models that has an architecture's class."""
+    names, factory = ((source / f"src/llama-{n}.cpp").read_text() for n in ("arch", "model"))
+    constant = re.search(rf'(LLM_ARCH_\w+), +"{architecture}"', names)[1]
+    kind = re.search(rf"(?s)case {constant}:.*?new (llama_model_\w+)", factory)[1]
+    texts = (path.read_text() for path in source.glob("src/models/*.cpp"))
+    return next(text for text in texts if f"{kind}::" in text)
 
 
 def is_classified(key, config_type, neutral):
@@ -83,7 +65,7 @@ def is_classified(key, config_type, neutral):
 @pytest.mark.parametrize("architecture", sorted({case.architecture for case in CASES.values()}))
 def test_each_key_that_llama_cpp_reads_is_classified(source, architecture):
     """Any other key would refuse a file, whatever its value. So each needs a decision."""
-    own = (source / f"src/models/{FILES.get(architecture, architecture)}.cpp").read_text()
+    own = model_source(source, architecture)
     common = (source / "src/llama-model.cpp").read_text()
     if "load_swa_pattern" not in own:
         common = common.replace("LLM_KV_ATTENTION_SLIDING_WINDOW_PATTERN", "")
@@ -129,45 +111,13 @@ def test_each_key_that_llama_cpp_reads_of_a_tokenizer_is_classified(source):
     assert len(names) > 30 and unread <= TOKENIZER_KEYS_NOT_READ.keys()
 
 
-def their_keys(source, checkpoints):
-    command = [sys.executable, llama_cpp_converter.__file__, source, *checkpoints]
-    return list(json.loads(subprocess.check_output(command).splitlines()[-1]).values())
-
-
-def with_further_keys(path, theirs, output):
-    with ModelFile(path) as file:
-        further = {key: value for key, value in theirs.items() if key not in file.metadata}
-    if "mistral3.rope.scaling.yarn_log_multiplier" in further:  # We say the same by this key.
-        further["mistral3.rope.scaling.attn_factor"] = None
-    return rewritten(path, output, keys=further)
-
-
-def test_the_further_keys_of_its_converter_load_and_change_nothing(source, tmp_path):
-    paths = {name: prepared(name, tmp_path / name)[1] for name in CASES}
-    for name, path in paths.items():
-        config = path.with_name("checkpoint") / "config.json"
-        settings = json.loads(config.read_text())
-        config.write_text(
-            json.dumps(settings | PUBLISHED_SETTINGS.get(CASES[name].architecture, {}))
-        )
-    (paths["nomic-bert"].with_name("checkpoint") / "tokenizer.json").write_text(
-        json.dumps({"model": {"type": "WordPiece"}})
-    )
-    written = their_keys(source, [path.with_name("checkpoint") for path in paths.values()])
-    for (name, path), theirs in zip(paths.items(), written, strict=True):
-        both = with_further_keys(path, theirs, path.with_name("both.gguf"))
-        assert relative_error(rows_of(both), rows_of(path)) < 0.01, name
-
-
-def test_the_keys_of_its_mmproj_files_load(source, tmp_path):
-    encoders = [tiny(family) for family in ("idefics3", "gemma3", "qwen3vl")]
-    written = their_keys(source, [f"{encoder.folder}#mmproj" for encoder in encoders])
-    for encoder, theirs in zip(encoders, written, strict=True):
-        with ModelFile(with_further_keys(encoder.mmproj, theirs, tmp_path / "both.gguf")) as file:
-            assert (
-                bind_encoder(file, installed_plugins()).projector_type
-                == theirs["clip.projector_type"]
-            )
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3vl"])
+def test_its_mmproj_files_load(family, tmp_path):
+    encoder = tiny(family)
+    ours = shutil.copy(encoder.mmproj, tmp_path / "mmproj.gguf")
+    with ModelFile(their_file(encoder.folder, ours, mmproj=True)) as file:
+        bound = bind_encoder(file, installed_plugins())
+        assert bound.projector_type == file.metadata["clip.projector_type"]
 
 
 def test_the_keys_of_its_published_models_load(source):

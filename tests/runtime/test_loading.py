@@ -159,10 +159,18 @@ def test_an_impossible_setting_is_named(tiny_file, tmp_path, key, value, message
         loaded(rewritten(tiny_file, tmp_path / "m.gguf", keys={key: value}))
 
 
-@pytest.mark.parametrize("key", ["general.architecture", "tokenizer.ggml.model"])
-def test_a_file_that_no_plugin_reads_says_what_is_installed(tiny_file, tmp_path, key):
+def test_an_unknown_tokenizer_is_refused_with_those_that_are_installed(tiny_file, tmp_path):
     with pytest.raises(PluginError, match=r"m\.gguf.*No installed plugin .*'zebra'.*llama"):
-        loaded(rewritten(tiny_file, tmp_path / "m.gguf", keys={key: "zebra"}))
+        loaded(rewritten(tiny_file, tmp_path / "m.gguf", keys={"tokenizer.ggml.model": "zebra"}))
+
+
+def test_an_unknown_family_is_refused_with_the_nearest_and_the_tutorial(tiny_file, tmp_path):
+    with pytest.raises(PluginError) as refusal:
+        loaded(rewritten(tiny_file, tmp_path / "m.gguf", keys={"general.architecture": "smollm9"}))
+    problem, nearest, tutorial = str(refusal.value).splitlines()
+    assert "m.gguf" in problem and "'smollm9'" in problem
+    assert "'smollm3'" in nearest and "new-model.md" in tutorial
+    assert "gemma" not in str(refusal.value)
 
 
 @linux_only

@@ -10,12 +10,20 @@ from llamaloom.hookspecs import Spec, hookimpl
 
 LLAMALOOM_CONTRACT = 2
 
+_WITH_UNDERSCORES = (
+    *("ernie4_5", "ernie4_5-moe", "granite_swa", "hy_v3"),
+    *("nemotron_h", "nemotron_h_moe", "seed_oss"),
+)
+"""The architectures whose names in GGUF have a `_` of their own."""
+
 
 @hookimpl
 def llamaloom_architectures() -> Iterator[Spec]:
+    names = {name.replace("-", "_"): name for name in _WITH_UNDERSCORES}
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
-            yield Spec(module.name.replace("_", "-"), f"{__name__}.{module.name}:Model")
+            name = names.get(module.name, module.name.replace("_", "-"))
+            yield Spec(name, f"{__name__}.{module.name}:Model")
 
 
 @hookimpl

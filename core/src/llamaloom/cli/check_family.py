@@ -9,7 +9,7 @@ from ..testing import check_family, tiny_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model_type", metavar="TYPE", help="`model_type` of its config.json, such as qwen2")
+    add("model_type", metavar="TYPE", help="`model_type` of its config.json, such as qwen2, or a .gguf file to compare with llama.cpp alone")
     add(
         "--settings",
         metavar="JSON",
@@ -25,13 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep", metavar="FOLDER", help="leave the checkpoint and the files there")
 
 
-def execute(arguments: argparse.Namespace) -> int:
+def _config(model_type: str, settings: str) -> object:
+    if model_type.lower().endswith(".gguf"):
+        if settings != "{}":
+            raise InputError("A GGUF file has its own settings. Leave out --settings.")
+        return model_type
     try:
-        config = tiny_config(arguments.model_type, **json.loads(arguments.settings))
+        return tiny_config(model_type, **json.loads(settings))
     except (TypeError, ValueError) as error:
         raise InputError(f"The type and --settings give no config: {error}") from None
+
+
+def execute(arguments: argparse.Namespace) -> int:
     errors = check_family(
-        config, model_class=arguments.model_class, peer=arguments.peer, folder=arguments.keep
+        _config(arguments.model_type, arguments.settings), model_class=arguments.model_class, peer=arguments.peer, folder=arguments.keep
     )
     for name, found in errors.items():
         print(f"{name:16}{found:.3%}")

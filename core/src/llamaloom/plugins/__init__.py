@@ -1,5 +1,6 @@
 """Finds the installed plugins, and imports their classes when a model needs them."""
 
+import difflib
 import functools
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from ..errors import PluginError, did_you_mean
 from ..hookspecs import Spec
 
 GROUP = "llamaloom"
-TUTORIAL = "A new family is one short module: see docs/new-model.md in llamaloom's repository."
+_TUTORIAL = "Install a plugin for it, or write one short module: see llamaloom's docs/new-model.md."
 _T = TypeVar("_T")
 
 
@@ -36,6 +37,14 @@ class PluginFailure:
 
     def __str__(self) -> str:
         return f"The plugin {self.entry_point!r} of {self.distribution} is broken: {self.reason}."
+
+
+def unknown_family(problem: str, name: str, known: Iterable[str], listing: str) -> str:
+    """Three lines: the `problem`, the nearest known name with the command that lists all, and help."""
+    folded = {one.lower(): one for one in known}
+    nearest = difflib.get_close_matches(name[:256].lower(), folded, n=1, cutoff=0)
+    closest = f"The nearest name is {folded[nearest[0]]!r}. " if nearest else ""
+    return f"{problem}\n{closest}`llamaloom {listing}` lists all.\n{_TUTORIAL}"
 
 
 class Catalog(Generic[_T]):

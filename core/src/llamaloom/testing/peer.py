@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,30 @@ from .libraries import library
 from .reference import SOURCE, Floats
 
 
-def peer_rows(path: Path, tokens: list[int], *, context: int, embeddings: bool) -> Floats:
-    """As in `Sample.rows`."""
+def peer_rows(
+    path: Path, tokens: list[int], *, context: int, embeddings: bool, exact: bool = False
+) -> Floats:
+    """As in `Sample.rows`. If `exact`, the KV cache is in F32."""
     command = [sys.executable, "-c", f"import {__name__} as peer; peer.main()"]
-    request = json.dumps([str(path), tokens, context, embeddings])
-    done = subprocess.run(command, input=request, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        said = [
-            line for line in done.stderr.splitlines() if re.search("(?i)error|assert|fail", line)
-        ]
-        raise ModelFileError(
-            f"Our own checks pass, but llama.cpp cannot run {path}: {' '.join(said[:3])}"
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "rows.npy")
+        request = json.dumps([str(output), str(path), tokens, context, embeddings, exact])
+        done = subprocess.run(
+            command, input=request, capture_output=True, text=True, errors="replace"
         )
-    rows: Floats = np.load(path.with_suffix(".npy"))
+        if done.returncode:
+            said = re.findall("(?im)^.*(?:error|assert|fail).*$", done.stderr)
+            raise ModelFileError(f"It loads here, but llama.cpp cannot run {path}: {said[:3]}")
+        rows: Floats = np.load(output)
     return rows
 
 
 def main() -> None:
-    path, *others = json.load(sys.stdin)
-    np.save(Path(path).with_suffix(".npy"), _rows(Path(path), *others))
+    output, path, *others = json.load(sys.stdin)
+    np.save(output, _rows(Path(path), *others))
 
 
-def _rows(path: Path, tokens: list[int], context: int, embeddings: bool) -> Floats:
+def _rows(path: Path, tokens: list[int], context: int, embeddings: bool, exact: bool) -> Floats:
     api = library("llama_cpp")
     api.llama_backend_init()
     with contextlib.ExitStack() as stack:
@@ -49,6 +52,8 @@ def _rows(path: Path, tokens: list[int], context: int, embeddings: bool) -> Floa
         options.n_threads = options.n_threads_batch = 1
         if embeddings:
             options.embeddings, options.pooling_type = True, api.LLAMA_POOLING_TYPE_NONE
+        if exact:
+            options.type_k = options.type_v = api.GGML_TYPE_F32
         options.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED  # It sums in F16.
         if not (session := api.llama_init_from_model(model, options)):
             raise ModelFileError("It makes no context.")

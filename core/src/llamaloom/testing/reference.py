@@ -26,11 +26,23 @@ class Sample:
     scores: Floats | None
 
 
-def sample(model: Any, length: int, *, seed: int) -> Sample:
-    """A token whose experts almost tie is drawn again: F16 keys would be enough to swap them."""
+def row_errors(found: Floats, expected: Floats) -> Floats:
+    """Each row's relative error."""
+    errors: Floats = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return errors
+
+
+def random_tokens(length: int, seed: int) -> tuple[np.random.Generator, NDArray[np.int64]]:
+    """Tokens that share no prefix with another seed's, and the generator that drew them."""
     random = np.random.default_rng(seed)
     tokens = random.integers(*_USABLE, length)
     tokens[0] = _USABLE[0] + seed
+    return random, tokens
+
+
+def sample(model: Any, length: int, *, seed: int) -> Sample:
+    """A token whose experts almost tie is drawn again: F16 keys would be enough to swap them."""
+    random, tokens = random_tokens(length, seed)
     for _ in range(_MAX_DRAWS):
         found, close = _run(model, tokens.tolist())
         if not close.any():

@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from ... import nn
 from ...config.validation import describe
 from ...errors import ConversionError, UnsupportedError
-from ...plugins import TUTORIAL, Plugins
+from ...plugins import Plugins, unknown_family
 from .files import ROTATION_MANIFEST, interpreting, read_json
 from .fp8 import is_fp8
 from .model_card import card_title
 from .pooling import read_pooling
 
+_LIST = "convert --print-supported-models"
 _Families = dict[str, type[nn.Model]]
 
 
@@ -138,12 +139,9 @@ def _claim(
         if name := _claimant(models, found, plugins):
             return name, models[name], text | hf_config | {"architectures": found}
         classes = [f"{classes[0]} with a language model of the type {kind}"]
-    message = (
-        f"{path} describes a {' or '.join(classes)}, which no installed plugin converts. "
-        f"Supported: {', '.join(_hf_classes(models | encoders)) or 'none'}. "
-        f"Install a plugin for this family, or use another model. {TUTORIAL}"
-    )
-    raise ConversionError(" ".join([message, *suspects]))
+    problem = f"{path} describes a {' or '.join(classes)}, which no installed plugin converts."
+    known = _hf_classes(models | encoders)
+    raise ConversionError(unknown_family(" ".join([problem, *suspects]), classes[0], known, _LIST))
 
 
 def _claim_encoder(
@@ -154,7 +152,7 @@ def _claim_encoder(
         return name, encoders[name]
     message = (
         f"{path} describes a {' or '.join(classes)}, which has no vision encoder that an installed "
-        f"plugin converts. Supported: {', '.join(_hf_classes(encoders)) or 'none'}."
+        f"plugin converts. `llamaloom {_LIST} --mmproj` lists those that have one."
     )
     raise NoEncoderError(" ".join([message, *suspects]))
 

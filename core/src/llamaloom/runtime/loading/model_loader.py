@@ -13,7 +13,7 @@ from ...errors import LlamaloomError, ModelFileError, PluginError, UnsupportedEr
 from ...modelfile import ModelFile
 from ...nn.config import NAMESPACES
 from ...nn.tensor import ForwardError
-from ...plugins import TUTORIAL, Plugins
+from ...plugins import Plugins, unknown_family
 from .activation_precision import bind_activation_precision
 from .metadata_keys import declared_keys, ignored_keys, refusal
 from .weight_scales import bind_scales
@@ -92,11 +92,14 @@ def _misfit(file: ModelFile, cause: str) -> ModelFileError:
 
 
 def _family(file: ModelFile, plugins: Plugins, name: str) -> type[nn.Model]:
+    catalog = plugins.architectures
+    if catalog.offers and name not in catalog.offers:
+        problem = f"{file.path} cannot be run. No installed plugin provides the architecture {name!r}."
+        raise PluginError(unknown_family(problem + catalog.suspects, name, catalog.offers, "plugins"))
     try:
-        return plugins.architectures.load(name)
+        return catalog.load(name)
     except PluginError as error:
-        hint = "" if name in plugins.architectures.offers else f" {TUTORIAL}"
-        raise PluginError(f"{file.path} cannot be run. {error}{hint}") from error
+        raise PluginError(f"{file.path} cannot be run. {error}") from error
 
 
 def _bind(
