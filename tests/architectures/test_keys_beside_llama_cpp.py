@@ -1,12 +1,7 @@
 """The keys that llama.cpp reads and writes."""
 
-import importlib.metadata
-import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,12 +12,9 @@ from llamaloom.nn.config import NAMESPACES
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.loading import metadata_keys
 from llamaloom.runtime.loading.model_loader import bind_encoder, bind_model
+from tests.architectures.families import CASES
 from tests.architectures.llama_cpp_converter import their_file
 from tests.llama_source import source_folder
-from tests.architectures.families import CASES, prepared
-from tests.architectures.test_keys import rows_of
-from tests.checkpoints import relative_error
-from tests.models import rewritten
 from tests.vision.encoding import tiny
 
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}

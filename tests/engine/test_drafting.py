@@ -233,11 +233,11 @@ def test_lookup_is_the_default_and_quotes_in_few_steps(smollm_f16):
     assert answer.usage.accepted_tokens >= 11 and plain.usage.drafted_tokens == 0
 
 
-def test_lookup_is_off_where_batches_change_bits(tiny_file, hybrid_file):
-    for path, options in (tiny_file, {"kernels": False}), (hybrid_file, {}):
-        with Engine(path, **options) as engine, Engine(path, lookup=True, **options) as asked:
-            assert engine._model.loop.batch_scheduler.speculator is None
-            assert isinstance(asked._model.loop.batch_scheduler.speculator, Speculator)
+def test_lookup_is_on_unless_batches_change_bits(any_file):
+    for options in {}, {"kernels": False}, {"kernels": False, "lookup": True}:
+        with Engine(any_file, **options) as engine:
+            speculator = engine._model.loop.batch_scheduler.speculator
+            assert isinstance(speculator, Speculator) == (options != {"kernels": False})
 
 
 @pytest.mark.usefixtures("eager")

@@ -120,7 +120,7 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
     choose, ran = random.Random(0), set()
     for _ in range(6000):
         name = choose.choice([*SIGNATURES, *["view"] * 8])
-        kinds = SIGNATURES[name][0] if name != "view" else "t"
+        kinds = SIGNATURES[name][0].rstrip("o") if name != "view" else "t"
         shapes = [[choose.randint(1, 2) for _ in range(choose.randint(1, 4))] for _ in range(7)]
         arrays = [np.ones(shape) for shape in shapes[: kinds.count("t")]]
         numbers = [choose.choice([-1, 0, 1, 2, 4, 0.5]) for _ in range(kinds.count("n"))]

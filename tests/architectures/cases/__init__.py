@@ -59,7 +59,9 @@ class CustomCase:
                 else:
                     values[name] = random.uniform(0.7, 1.5, shape)
         folder.mkdir(parents=True)
-        save_file({n: v.astype(np.float32) for n, v in values.items()}, folder / "model.safetensors")
+        save_file(
+            {n: v.astype(np.float32) for n, v in values.items()}, folder / "model.safetensors"
+        )
         save_tokenizer(folder)
         usual = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 2}
         (folder / "config.json").write_text(json.dumps(usual | self.settings))

@@ -1,6 +1,6 @@
 """Decoders with an MLP in every layer."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
+from . import FULL, LOCAL, WINDOW, Case, layers, rope
 
 GRANITE = {
     "embedding_multiplier": 3.0,
@@ -53,13 +53,17 @@ CASES = {
         {"use_qk_norm": True},
         unlike="it takes these norms only from 64 layers on",
     ),
-    "cohere2": Case("cohere2", "cohere2", WINDOW | layers(LOCAL, FULL), published={"rotary_pct": 1.0}),
+    "cohere2": Case(
+        "cohere2", "cohere2", WINDOW | layers(LOCAL, FULL), published={"rotary_pct": 1.0}
+    ),
     "starcoder": Case("starcoder", "gpt_bigcode", {}),
     "starcoder2": Case("starcoder2", "starcoder2", {}),
     "falcon": Case("falcon", "falcon", {}),
     "falcon 40B": Case("falcon", "falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "gptneox": Case("gptneox", "gpt_neox", {}, published={"rotary_pct": 0.25}),
-    "gptneox in series": Case("gptneox", "gpt_neox", {"use_parallel_residual": False}, published={"rotary_pct": 0.25}),
+    "gptneox in series": Case(
+        "gptneox", "gpt_neox", {"use_parallel_residual": False}, published={"rotary_pct": 0.25}
+    ),
     "gpt2": Case("gpt2", "gpt2", {}, published={"n_ctx": 1024}),
     "bloom": Case("bloom", "bloom", {"hidden_size": 192, "n_head": 6}),
 }

@@ -1,6 +1,6 @@
 """Encoders and encoder-decoders."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
+from . import Case
 from .gemma import GEMMA3
 
 T5 = {"d_ff": 96, "d_kv": 32, "decoder_start_token_id": 0}

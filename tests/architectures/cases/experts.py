@@ -1,7 +1,6 @@
 """Mixtures of experts."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
-
+from . import LATENT, WINDOW, YARN, Case, rope
 
 CASES = {
     "mixtral": Case("llama", "mixtral", {}),

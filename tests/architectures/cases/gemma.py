@@ -1,6 +1,6 @@
 """Gemma and its successors."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
+from . import FULL, LOCAL, WINDOW, Case, layers
 
 GEMMA3 = WINDOW | layers(LOCAL, FULL, LOCAL) | {"query_pre_attn_scalar": 32}
 GEMMA4 = WINDOW | {

@@ -1,6 +1,6 @@
 """Models with recurrent layers."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
+from . import FULL, LINEAR, Case, layers
 from .dense import GRANITE
 
 DELTA = layers(LINEAR, FULL, LINEAR) | {

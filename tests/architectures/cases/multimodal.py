@@ -1,6 +1,6 @@
 """The language models of vision models."""
 
-from . import FULL, LATENT, LINEAR, LOCAL, WINDOW, YARN, Case, layers, rope
+from . import Case, rope
 
 
 def seeing(**settings):
@@ -11,7 +11,6 @@ def seeing(**settings):
     vision |= {"out_hidden_size": 128, "deepstack_visual_indexes": [0], "patch_size": 4}
     text |= rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True)
     return {"text_config": text | settings, "vision_config": vision}
-
 
 
 CASES = {

@@ -1,4 +1,4 @@
-"""Puts the nodes of kernels/product.cpp into graphs."""
+"""Puts the nodes of kernels/product.cpp and kernels/recurrent.cpp into graphs."""
 
 import ctypes
 import dataclasses
@@ -9,12 +9,22 @@ from ctypes import c_float, c_int32, c_void_p
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaloom import nn
 from llamaloom.hookspecs import kernels
-from llamaloom.hookspecs.kernels import Activations, Choices, Graph, Matrix, Node, TensorType
+from llamaloom.hookspecs.kernels import (
+    Activations,
+    Choices,
+    Graph,
+    Matrix,
+    Node,
+    States,
+    TensorType,
+)
 
 from .library import Library
 
 _MAX_MATRICES = 3
+_ROWS, _RUN = 4, 16  # A recurrent kernel takes so many rows of a state, and columns, at once.
 _PLAIN, _GATED, _GELU, _SCALED = range(4)
 
 
@@ -98,6 +108,34 @@ class CpuProducts(kernels.Products):
 
     def blend(self, g: Graph, each: Node, shares: Node, shape: tuple[int, ...]) -> Node:
         return g.custom(self._library.node("blend"), None, [each, shares], shape)
+
+    def convolve(
+        self, g: Graph, layer: nn.Convolution, states: States, inputs: Sequence[Node | None]
+    ) -> Node | None:
+        width, taps = layer.weight.shape
+        fits = width % _RUN == 0 and taps <= self._library.constant("max_taps")
+        if not fits or layer.activation not in (None, nn.silu):
+            return None
+        silu = self._team if layer.activation else None  # Any address says so.
+        sources = [states.pool, states.table, *inputs]
+        return g.custom(self._library.node("convolve"), silu, sources, (states.tokens, width))
+
+    def delta_rule(
+        self, g: Graph, layer: nn.DeltaRule, states: States, inputs: Sequence[Node]
+    ) -> Node | None:
+        return self._recur(g, "delta_rule", layer, states, inputs)
+
+    def scan(self, g: Graph, layer: nn.Scan, states: States, inputs: Sequence[Node]) -> Node | None:
+        return self._recur(g, "scan", layer, states, inputs)
+
+    def _recur(
+        self, g: Graph, name: str, layer: nn.Recurrent, states: States, inputs: Sequence[Node]
+    ) -> Node | None:
+        heads, rows, size = layer.state_shape
+        if rows % _ROWS or size % _RUN or size > self._library.constant("state_columns"):
+            return None
+        sources, shape = [states.pool, states.table, *inputs], (states.tokens, heads, rows)
+        return g.custom(self._library.node(name), self._team, sources, shape)
 
     def _form(self, kind: TensorType) -> int:
         return int(self._library.calls.loom_form(kind.id))

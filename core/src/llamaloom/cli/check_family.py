@@ -9,7 +9,11 @@ from ..testing import check_family, tiny_config
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model_type", metavar="TYPE", help="`model_type` of its config.json, such as qwen2, or a .gguf file to compare with llama.cpp alone")
+    add(
+        "model_type",
+        metavar="TYPE",
+        help="`model_type` of its config.json, such as qwen2, or a .gguf file",
+    )
     add(
         "--settings",
         metavar="JSON",
@@ -38,7 +42,10 @@ def _config(model_type: str, settings: str) -> object:
 
 def execute(arguments: argparse.Namespace) -> int:
     errors = check_family(
-        _config(arguments.model_type, arguments.settings), model_class=arguments.model_class, peer=arguments.peer, folder=arguments.keep
+        _config(arguments.model_type, arguments.settings),
+        model_class=arguments.model_class,
+        peer=arguments.peer,
+        folder=arguments.keep,
     )
     for name, found in errors.items():
         print(f"{name:16}{found:.3%}")

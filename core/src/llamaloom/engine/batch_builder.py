@@ -42,4 +42,6 @@ def make_batch(
             tokens[first + low : first + high] = [span.pad_token] * (high - low)
     parts = tokens, positions, sequences, outputs, segments, sources
     short_rope = next(iter(scheduled)).request.short_rope
-    return Batch(*parts, scales or None, embedded, mrope or None, short_rope), output_positions
+    drafted = [running.sequence for running in drafts]
+    batch = Batch(*parts, scales or None, embedded, mrope or None, short_rope, drafted)
+    return batch, output_positions

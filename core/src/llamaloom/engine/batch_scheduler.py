@@ -269,7 +269,12 @@ class BatchScheduler:
         """No request is preempted for draft tokens: they are dropped if they do not fit."""
         if not self.speculator or next(iter(scheduled)).isolated:
             return {}
-        drafts = self.speculator.propose(scheduled)
+        plan = self._runner.plan
+        room = plan.max_batch_tokens - sum(scheduled.values())
+        if plan.kv_cache.states:  # Each further token takes a state, of those that no slot needs.
+            more = sum(scheduled.values()) - len(scheduled)
+            room = min(room, plan.kv_cache.running_states - 2 * self.running - more)
+        drafts = self.speculator.propose(scheduled, room)
         return drafts if drafts and self._make_room(scheduled, drafts) else {}
 
     def _make_room(
@@ -278,4 +283,5 @@ class BatchScheduler:
         counts = {running.sequence: count for running, count in scheduled.items()}
         for running, draft in drafts.items():
             counts[running.sequence] += len(draft)
-        return self.kv_cache_manager.make_room(counts)
+        snapshots = sum(counts[running.sequence] - 1 for running in drafts)
+        return self.kv_cache_manager.make_room(counts, snapshots=snapshots)

@@ -87,20 +87,15 @@ class KVCacheManager:
             self.prefix_cache.add(request.cache_key, request.tokens, prefix, stops, fallbacks)
             running.cached_until = length
 
-    def checkpoint(self, running: RunningSequence) -> Prefix:
-        """Note where a sequence is before draft tokens run. `drop_rejected_drafts` must follow."""
-        self._table.states.hold(state := self._table.state(running.sequence))
-        return Prefix(running.length, (), state)
+    def needs_state(self, running: RunningSequence) -> bool:
+        """Whether a recurrent state is to be cached here, which drafts must then not run past."""
+        if not self._table.recurrent:
+            return False
+        self.plan_checkpoints(running)
+        return running.length in running.state_save_positions
 
-    def drop_rejected_drafts(self, running: RunningSequence, checkpoint: Prefix) -> None:
-        """Drop rejected draft tokens. A recurrent state can only go back to the checkpoint."""
-        table, sequence = self._table, running.sequence
-        if table.recurrent and table.length(sequence) > running.length:
-            running.length = checkpoint.length
-            table.set_state(sequence, checkpoint.state)
-        else:
-            table.states.release(checkpoint.state)
-        table.release_pages_after(sequence, running.length)
+    def drop_rejected_drafts(self, running: RunningSequence) -> None:
+        self._table.roll_back(running.sequence, running.length)
 
     def holds(self, running: RunningSequence, pages: Set[int], states: Set[int]) -> bool:
         """Whether the sequence holds any of these pages or recurrent states."""
@@ -167,10 +162,10 @@ class KVCacheManager:
         room = max(cap, budget - sum(sizes(held)[1:]))
         cache.evict_until(lambda: sizes(held)[0] <= room)
 
-    def make_room(self, counts: Mapping[int, int]) -> bool:
+    def make_room(self, counts: Mapping[int, int], *, snapshots: int = 0) -> bool:
         """Evict until these sequences can each take their count of tokens, if that is enough."""
-        table, cache = self._table, self.prefix_cache
-        while table.recurrent and table.states.free < len(counts) and cache.evict_checkpoint():
+        table, cache, states = self._table, self.prefix_cache, len(counts) + snapshots
+        while table.recurrent and table.states.free < states and cache.evict_checkpoint():
             pass
 
         needed = table.needed(counts)

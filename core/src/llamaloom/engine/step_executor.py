@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from ..errors import ComputeError, InputError, UnsupportedError
-from ..memory import Batch, Prefix
+from ..memory import Batch
 from ..runtime.base_runner import Cancelled
 from ..runtime.runner import ModelRunner
 from .batch_builder import make_batch
@@ -15,7 +15,6 @@ from .multimodal.image_spans import ImageSpan
 from .requests.base import Floats
 from .running_sequence import RunningSequence
 from .scheduling.time_slice import LONG_SLICE, SHORT_SLICE
-from .scheduling.token_budget import FEW_TOKENS
 
 _NOT_FINITE = (
     "The model's results hold NaN or infinite values. Its weights may be damaged or may overflow: "
@@ -55,9 +54,8 @@ class StepExecutor:
 
     def execute(self, output: SchedulerOutput) -> None:
         scheduled, drafts = output
-        first, manager = next(iter(scheduled)), self._kv_cache_manager
+        first = next(iter(scheduled))
         names, suspect = first.output_names, first if first.isolated else None
-        checkpoints = {running: manager.checkpoint(running) for running in drafts}
         try:
             self.in_flight = scheduled
             self._scheduler.chunk_size.begin_step(sum(scheduled.values()))
@@ -71,8 +69,6 @@ class StepExecutor:
             else:
                 results = self._runner.forward(batch, names)
         except BaseException as error:
-            for running, checkpoint in checkpoints.items():
-                manager.drop_rejected_drafts(running, checkpoint)
             self._fail(scheduled, error)
             return
         finally:
@@ -81,8 +77,7 @@ class StepExecutor:
         # A step with nothing to read returns before a GPU has done it.
         timed = bool(batch.outputs) or not self._runner.plan.uses_gpus
         self._record(rows, time.perf_counter() - started, timed=timed)
-        drafted = {running: (draft, checkpoints[running]) for running, draft in drafts.items()}
-        failed = self._deliver(rows, results, scheduled, drafted)
+        failed = self._deliver(rows, results, scheduled, drafts)
         if failed or (suspect and not batch.outputs):
             self._contain_nan(failed, suspect)
 
@@ -91,7 +86,7 @@ class StepExecutor:
         step: StepRows,
         results: list[Floats],
         recipients: Container[RunningSequence],
-        drafted: Mapping[RunningSequence, tuple[list[int], Prefix]] | None = None,
+        drafts: Mapping[RunningSequence, list[int]] | None = None,
         *,
         finite: bool = False,
     ) -> dict[RunningSequence, int]:
@@ -105,13 +100,13 @@ class StepExecutor:
             row += len(positions)
             if running not in recipients:
                 continue
-            draft = drafted.get(running) if drafted else None
+            draft = drafts.get(running) if drafts else None
             if positions and suspect and not math.isfinite(outputs[0].max()):
                 failed[running] = count
                 if draft:
-                    self._kv_cache_manager.drop_rejected_drafts(running, draft[1])
+                    self._kv_cache_manager.drop_rejected_drafts(running)
             elif draft:
-                self._attempt(running, self._verify_draft, count, outputs, *draft)
+                self._attempt(running, self._verify_draft, count, outputs, draft)
             else:
                 self._attempt(running, self._advance, count, positions, outputs)
         return failed
@@ -139,12 +134,10 @@ class StepExecutor:
         """Note a step that has succeeded, and how long it took if that was `timed` well."""
         self.fault, batch = None, step.batch
         self.on_step(len(step.scheduled))
-        tokens, plan, speculator = len(batch.tokens), self._runner.plan, self._scheduler.speculator
+        tokens, speculator = len(batch.tokens), self._scheduler.speculator
         if timed:
             self._scheduler.chunk_size.measure(tokens, seconds)
-        # Without its logits a token costs less, but a recurrent model has no other steps to go by.
-        allowed = FEW_TOKENS if plan.kv_cache.states else 0
-        if speculator and tokens - len(batch.outputs) <= allowed:
+        if speculator and tokens == len(batch.outputs):  # Without its logits a token costs less.
             speculator.costs.note(tokens, seconds)
 
     def _attempt(
@@ -174,15 +167,11 @@ class StepExecutor:
             request.on_outputs(positions.start, outputs)
 
     def _verify_draft(
-        self,
-        running: RunningSequence,
-        count: int,
-        outputs: list[Floats],
-        draft: list[int],
-        checkpoint: Prefix,
+        self, running: RunningSequence, count: int, outputs: list[Floats], draft: list[int]
     ) -> None:
         """Sample from row after row, for as long as the sampled token is the draft token."""
-        request, accepted = running.request, 0
+        request, manager = running.request, self._kv_cache_manager
+        start, accepted = running.length, 0
         running.length += count
         try:
             for accepted, token in enumerate([*draft, None]):
@@ -194,14 +183,16 @@ class StepExecutor:
                     break
                 if request.tokens[running.length] != token or request.outgrew_short_rope:
                     break
+                if manager.needs_state(running):
+                    break
                 running.length += 1
             request.advance(running.length)
             request.on_drafts_verified(len(draft), accepted)
         finally:
-            self._kv_cache_manager.drop_rejected_drafts(running, checkpoint)
+            manager.drop_rejected_drafts(running)
         stops = running.state_save_positions
-        if any(checkpoint.length < stop <= running.length for stop in stops):
-            self._kv_cache_manager.cache_prefix(running, state=running.length in stops)
+        if any(start < stop <= running.length for stop in stops):
+            manager.cache_prefix(running, state=running.length in stops)
 
     def _contain_nan(
         self, failed: Mapping[RunningSequence, int], suspect: RunningSequence | None

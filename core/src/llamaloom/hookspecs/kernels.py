@@ -28,6 +28,7 @@ __all__ = [
     "Pages",
     "Products",
     "Recoder",
+    "States",
     "TensorType",
 ]
 
@@ -102,6 +103,18 @@ class Choices:
     count: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class States:
+    """A recurrent layer's states, with the rows of them that a step reads and writes."""
+
+    pool: Node
+    """(rows, state_size) F32, each row in the layer's `state_shape`."""
+    table: Node
+    """(tokens, 2) I32. For each token: the row that its sequence starts from if it is the first,
+    and the row that gets the state after it. Each is -1 if there is none."""
+    tokens: int
+
+
 class Products(abc.ABC):
     """A backend's matmul kernels, over weights that are packed in its own layout."""
 
@@ -162,6 +175,24 @@ class Products(abc.ABC):
         self, g: Graph, x: Activations, gate: Matrix, up: Matrix, *, choices: Choices | None = None
     ) -> Node | None:
         """silu of one projection times the other, or None to have it made from `project`."""
+        return None
+
+    # These three give a recurrent layer's result and write its states. None leaves that to ggml.
+
+    def convolve(
+        self, g: Graph, layer: nn.Convolution, states: States, inputs: Sequence[Node | None]
+    ) -> Node | None:
+        """`inputs` are x, the weight and the bias or None. It applies `layer.activation` too."""
+        return None
+
+    def delta_rule(
+        self, g: Graph, layer: nn.DeltaRule, states: States, inputs: Sequence[Node]
+    ) -> Node | None:
+        """`inputs` are the layer's q, k, v, decay and rate."""
+        return None
+
+    def scan(self, g: Graph, layer: nn.Scan, states: States, inputs: Sequence[Node]) -> Node | None:
+        """`inputs` are the layer's x, softplus(step), one rate for each head, b and c."""
         return None
 
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ class Batch:
     """Each token's time, row and column for RoPE, if images have made them leave its position."""
     short_rope: bool = False
     """Whether LongRoPE takes its short factors even if the context is beyond the trained one."""
+    drafted: Collection[int] = ()
+    """The sequences that end in draft tokens. `PageTable.roll_back` must follow for each."""
 
     def rows_by_sequence(self) -> dict[int, list[int]]:
         rows: dict[int, list[int]] = {}
@@ -64,6 +66,15 @@ class SequenceRows(NamedTuple):
     sequence: int
     rows: list[int]
     pages: list[int]
+
+
+class Rectangle(NamedTuple):
+    """A run of a step's sequences that have equally many tokens, for recurrent layers."""
+
+    sequences: int
+    tokens: int
+    snapshots: bool = False
+    """Whether the state after each token is kept, and not only the last."""
 
 
 class PreparedBatch:
@@ -91,12 +102,19 @@ class PreparedBatch:
         recurrent = rows if table.recurrent else ()
         self.old_states = array("i", map(table.state, recurrent))
         self.new_states = array("i", [table.states.take() for _ in recurrent])
+        self.snapshots = {
+            sequence: [table.states.take() for _ in rows[sequence][1:]]
+            for sequence in (batch.drafted if table.recurrent else ())
+        }
+        """For each sequence with draft tokens, its states after all but the last of its tokens."""
         self.old_rows, self.new_rows = self.old_states, self.new_states
         """Those states' rows in the KV cache."""
+        self.snapshot_rows = self.snapshots
 
     def place_states(self, pool: StatePool) -> None:
         """Give the states rows of a pool that swaps, where their numbers are not their rows."""
-        pool.place(self.old_states, self.new_states)
+        pool.place(self.old_states, self._written_states())
+        self.snapshot_rows = {s: pool.physical(states) for s, states in self.snapshots.items()}
         self.old_rows = array("i", pool.physical(self.old_states))
         self.new_rows = array("i", pool.physical(self.new_states))
 
@@ -112,12 +130,22 @@ class PreparedBatch:
             self.windowed.members.append(SequenceRows(sequence, rows, own[:1] * first + own))
         return copies
 
-    def rectangles(self) -> tuple[tuple[int, int], ...]:
-        """Each run of sequences that have equally many tokens: (sequences, tokens of each)."""
+    def rectangles(self) -> tuple[Rectangle, ...]:
         if not self.new_states:
             return ()
-        runs = itertools.groupby(len(member.rows) for member in self.members)
-        return tuple((len(list(run)), tokens) for tokens, run in runs)
+        runs = itertools.groupby((len(m.rows), m.sequence in self.snapshots) for m in self.members)
+        return tuple(Rectangle(len(list(run)), *kind) for kind, run in runs)
+
+    def state_table(self) -> "array[int]":
+        """As `hookspecs.kernels.States` describes it."""
+        table = [-1] * (2 * len(self.tokens))
+        for member, old, new in zip(self.members, self.old_rows, self.new_rows, strict=True):
+            table[2 * member.rows[0]], table[2 * member.rows[-1] + 1] = old, new
+            for row, kept in zip(
+                member.rows, self.snapshot_rows.get(member.sequence, ()), strict=False
+            ):
+                table[2 * row + 1] = kept
+        return array("i", table)
 
     def cells(self) -> "array[int]":
         """The KV cache cell of each token's key and value."""
@@ -176,13 +204,18 @@ class PreparedBatch:
     def commit(self, table: PageTable) -> None:
         for member, state in zip(self.members, self.new_states, strict=False):
             table.set_state(member.sequence, state)
+        for sequence, states in self.snapshots.items():
+            table.keep_snapshots(sequence, states)
 
     def undo(self, table: PageTable) -> None:
         """Free the cells, because the step did not run to its end."""
         for member in self.members:
             table.release_pages_after(member.sequence, self.positions[member.rows[0]])
-        for state in self.new_states:
+        for state in self._written_states():
             table.states.release(state)
+
+    def _written_states(self) -> list[int]:
+        return [*self.new_states, *itertools.chain(*self.snapshots.values())]
 
 
 def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:
@@ -194,10 +227,11 @@ def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:
         )
     if table.recurrent and any(own[-1] - own[0] >= len(own) for own in rows.values()):
         raise InputError("A recurrent model needs each sequence's tokens in adjacent rows.")
-    if table.recurrent and len(rows) > table.states.free:
+    states = len(rows) + sum(len(rows[sequence]) - 1 for sequence in batch.drafted)
+    if table.recurrent and states > table.states.free:
         raise ContextOverflowError(
-            f"{len(rows)} sequences each need a recurrent state, and {table.states.free} are free. "
-            "Raise the number of sequences (-np, n_parallel)."
+            f"{len(rows)} sequences need {states} recurrent states, and {table.states.free} are "
+            "free. Raise the number of sequences (-np, n_parallel)."
         )
     outputs = list(batch.outputs)
     if outputs != sorted({row for row in outputs if 0 <= row < count}):

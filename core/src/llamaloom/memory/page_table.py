@@ -1,6 +1,6 @@
 """The page table: gives each token a KV cache cell, in pages that sequences may share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ContextOverflowError, InputError
@@ -36,7 +36,8 @@ class PageTable:
     so in place, behind all that the others read, and any other gets a copy.
 
     With `states`, each sequence also has a recurrent state. A step writes a new one, so a state
-    too is shared and never changes.
+    too is shared and never changes. A step with draft tokens also writes the state after each of
+    its tokens, so that `roll_back` can drop those that are rejected.
     """
 
     def __init__(self, capacity: int, *, states: int = 0) -> None:
@@ -50,6 +51,7 @@ class PageTable:
         self._pages: dict[int, list[int]] = {}
         self._lengths: dict[int, int] = {}
         self._states: dict[int, int] = {}
+        self._snapshots: dict[int, Sequence[int]] = {}
         self._filled: dict[int, int] = {}  # No holder of the page reads more cells than this.
 
     @property
@@ -133,6 +135,20 @@ class PageTable:
         """Free the pages past `length` tokens. A sequence with no tokens is forgotten."""
         if self.recurrent and 0 < length < self.length(sequence):
             raise InputError("A recurrent state cannot be wound back. Start the sequence again.")
+        self.release_pages_after(sequence, length)
+
+    def keep_snapshots(self, sequence: int, states: Sequence[int]) -> None:
+        """Take over the states that preceded a sequence's own, oldest first, until `roll_back`."""
+        self._snapshots[sequence] = states
+
+    def roll_back(self, sequence: int, length: int) -> None:
+        """Shorten a sequence to within its last step, and release that step's snapshots."""
+        snapshots, back = self._snapshots.pop(sequence, ()), self.length(sequence) - length
+        if 0 < back <= len(snapshots):
+            self.states.hold(snapshots[-back])
+            self.set_state(sequence, snapshots[-back])
+        for state in snapshots:
+            self.states.release(state)
         self.release_pages_after(sequence, length)
 
     def release_pages_after(self, sequence: int, length: int) -> None:

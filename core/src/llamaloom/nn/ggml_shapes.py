@@ -38,11 +38,14 @@ def _ssm_scan(state: Shape, x: Shape, dt: Shape, a: Shape, b: Shape, c: Shape) -
     return (math.prod(x) + math.prod(state),) if fits else None
 
 
-def _delta_net(q: Shape, k: Shape, v: Shape, g: Shape, beta: Shape, state: Shape) -> Shape | None:
+def _delta_net(
+    q: Shape, k: Shape, v: Shape, g: Shape, beta: Shape, state: Shape, kept: int = 1
+) -> Shape | None:
     sequences, tokens, heads, size = v
     fits = q == k == (sequences, tokens, q[2], size) and heads % q[2] == 0
-    fits = fits and g == beta == (*v[:3], 1) and state == (sequences, heads, size, size)
-    return (sequences * (tokens + size), heads * size) if fits else None
+    fits = fits and beta == (*v[:3], 1) and g in (beta, v) and kept in (1, tokens)
+    fits = fits and isinstance(kept, int) and state == (sequences, heads, size, size)
+    return (sequences * (tokens + kept * size), heads * size) if fits else None
 
 
 def _each(names: str, kinds: str, rule: Callable[..., Shape | None]) -> "dict[str, Signature]":
@@ -50,7 +53,7 @@ def _each(names: str, kinds: str, rule: Callable[..., Shape | None]) -> "dict[st
 
 
 Signature = tuple[str, Callable[..., Shape | None]]
-"""A letter for each argument (`t` for a tensor, `n` for a number), and the shape rule."""
+"""A letter for each argument (`t` a tensor, `n` a number, `o` an optional one), and the rule."""
 SIGNATURES: dict[str, Signature] = {
     **_each("abs cos cumsum elu exp expm1 floor log sin soft_max sqrt step", "t", lambda x: x),
     **_each("gelu gelu_erf relu sigmoid silu softplus tanh", "t", lambda x: x),
@@ -66,5 +69,5 @@ SIGNATURES: dict[str, Signature] = {
     "mul_mat": ("tt", _mul_mat),
     "ssm_conv": ("tt", _ssm_conv),
     "ssm_scan": ("tttttt", _ssm_scan),
-    "gated_delta_net": ("tttttt", _delta_net),
+    "gated_delta_net": ("tttttto", _delta_net),
 }

@@ -79,7 +79,7 @@ class Convolution(Recurrent):
     def __init__(
         self, width: int, size: int, *, activation: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        self._activation = activation
+        self.activation = activation
         self.weight = Weight(width, size, exact=True)
         self.bias: Weight | None = Weight(width, optional=True)
         self.state_shape = width, size - 1
@@ -93,7 +93,7 @@ class Convolution(Recurrent):
         series = ggml("concat", state, x.mT, 0)
         mixed = ggml("ssm_conv", series, self.weight)
         mixed = mixed + self.bias if self.bias else mixed
-        return self._activation(mixed) if self._activation else mixed, series[..., x.shape[1] :]
+        return self.activation(mixed) if self.activation else mixed, series[..., x.shape[1] :]
 
 
 class DeltaRule(Recurrent):
@@ -101,7 +101,8 @@ class DeltaRule(Recurrent):
 
         S = exp(decay) S;   S = S + rate (v - S k) k';   result = S q / sqrt(head_size)
 
-    Head h takes its query and key from head h % key_heads.
+    Head h takes its query and key from head h % key_heads. In Kimi Delta Attention (KDA), each
+    column of S has a decay of its own.
     """
 
     def __init__(self, heads: int, key_heads: int, head_size: int) -> None:
@@ -109,21 +110,30 @@ class DeltaRule(Recurrent):
         self.state_shape = heads, head_size, head_size
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, decay: Tensor, rate: Tensor) -> Tensor:
-        """The result is (tokens, heads, head_size), like `v`. The last two are (tokens, heads)."""
+        """The result is (tokens, heads, head_size), like `v`.
+
+        `rate` is (tokens, heads). So is `decay`, or for KDA it is like `v`.
+        """
         tokens, inputs = v.shape[0], (q, k, v, decay, rate)
         fits = (
             q.shape == k.shape == (tokens, self.key_heads, self.head_size)
             and v.shape == (tokens, self.heads, self.head_size)
-            and decay.shape == rate.shape == (tokens, self.heads)
+            and rate.shape == (tokens, self.heads)
+            and decay.shape in (rate.shape, v.shape)
             and self.heads % self.key_heads == 0
         )
         require(fits, f"the delta rule with {self.heads} and {self.key_heads} heads", *inputs)
         return self.recur(v.shape, *inputs)
 
     def advance(self, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v, decay, rate = inputs
-        both = ggml("gated_delta_net", q, k, v, decay[..., None], rate[..., None], state)
-        return _unpack(both, v.shape, state.shape)
+        return _unpack(delta_net(state, *inputs), inputs[2].shape, state.shape)
+
+
+def delta_net(state: Tensor, *inputs: Tensor, kept: int = 1) -> Tensor:
+    """ggml's delta rule: the results, and then the last `kept` states, newest first."""
+    q, k, v, decay, rate = inputs
+    decay = decay if decay.shape == v.shape else decay[..., None]
+    return ggml("gated_delta_net", q, k, v, decay, rate[..., None], state, kept)
 
 
 class Scan(Recurrent):

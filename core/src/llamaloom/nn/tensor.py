@@ -294,7 +294,7 @@ def _ggml_shape(name: str, *arguments: Any) -> Shape:
     (kinds, rule), shape = SIGNATURES[name], None
     given = "".join([_letter(one) for one in arguments])
     values = [x.shape if isinstance(x, Tensor) else x for x in arguments]
-    if given == kinds:
+    if given in (kinds.replace("o", "n"), kinds.rstrip("o")):
         with contextlib.suppress(ValueError, IndexError, TypeError):  # The wrong number of axes.
             shape = rule(*values)
     if shape is None:

@@ -40,7 +40,7 @@ class PluginFailure:
 
 
 def unknown_family(problem: str, name: str, known: Iterable[str], listing: str) -> str:
-    """Three lines: the `problem`, the nearest known name with the command that lists all, and help."""
+    """Three lines: the `problem`, the nearest name and the command that lists all, and help."""
     folded = {one.lower(): one for one in known}
     nearest = difflib.get_close_matches(name[:256].lower(), folded, n=1, cutoff=0)
     closest = f"The nearest name is {folded[nearest[0]]!r}. " if nearest else ""

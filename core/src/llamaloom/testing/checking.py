@@ -43,7 +43,10 @@ def check_family(
     if folder is None:
         with tempfile.TemporaryDirectory() as made:
             return check_family(config, model_class=model_class, peer=peer, folder=made, **load)
-    is_file, installed = isinstance(config, str | os.PathLike), importlib.util.find_spec("llama_cpp")
+    is_file, installed = (
+        isinstance(config, str | os.PathLike),
+        importlib.util.find_spec("llama_cpp"),
+    )
     if peer is None:
         peer = is_file or bool(installed)
     if peer and not installed:
@@ -93,7 +96,10 @@ class _Checks:
                 if first.scores is not None:
                     yield "scores", engine.embed(texts[:1], pooling="rank"), first.scores
             return
-        for name, samples in ("token by token", subject.samples[:1]), ("two at once", subject.samples):
+        for name, samples in (
+            ("token by token", subject.samples[:1]),
+            ("two at once", subject.samples),
+        ):
             small = {} if subject.two_parts else {"n_ubatch": _SMALL_BATCH}
             with subject.open(**small) as engine:
                 found, _ = _step(engine, samples, SOURCE)

@@ -26,7 +26,7 @@ def make_speculator(
     if not options.draft_max:
         return None
     automatic = options.lookup is None and "lookup" in plugins.drafters.offers
-    if automatic and runner.batch_invariant and not plan.kv_cache.states:
+    if automatic and runner.batch_invariant:
         wanted.insert(0, ("lookup", None))
     drafters = [
         _start(
@@ -37,7 +37,7 @@ def make_speculator(
     if function is not None:  # The user's own exceptions reach them as they are.
         own = FunctionDrafter(function, runner.vocab_size)
         drafters.append(CheckedDrafter(own, runner.vocab_size, lambda error: error))
-    return Speculator(plan, drafters, max_tokens=options.draft_max) if drafters else None
+    return Speculator(drafters, max_tokens=options.draft_max) if drafters else None
 
 
 def _start(name: str, context: EngineContext) -> CheckedDrafter:

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from ...hookspecs import Draft, DraftBudget
-from ...runtime.planning.plan import Plan
 from ..running_sequence import RunningSequence
 from .cost_model import StepCostModel
 from .drafter import AcceptanceRate, CheckedDrafter, SpeculatedRequest
@@ -21,24 +20,24 @@ _Chosen = dict[SpeculatedRequest, tuple[list[float], Draft]]  # With the chance 
 class Speculator:
     """Chooses among drafts. Free drafters always run, and costly ones only while they pay."""
 
-    def __init__(self, plan: Plan, drafters: Sequence[CheckedDrafter], *, max_tokens: int) -> None:
+    def __init__(self, drafters: Sequence[CheckedDrafter], *, max_tokens: int) -> None:
         self._free = [drafter for drafter in drafters if not drafter.costly]
         self._costly = [drafter for drafter in drafters if drafter.costly]
-        self._batch, self._max_tokens = plan.max_batch_tokens, max_tokens
-        # After a rejected draft token, a recurrent model runs the accepted ones again.
-        self._weight = 2 if plan.kv_cache.states else 1
+        self._max_tokens = max_tokens
         self.costs, self._acceptance = StepCostModel(), AcceptanceRate()
         self._entries: dict[RunningSequence, SpeculatedRequest] = {}
         self._gain, self._rest, self._resting = 0.2, _FIRST_REST, 0
         self._streak, self._allowed = 0, 2
 
-    def propose(self, scheduled: Mapping[RunningSequence, int]) -> dict[RunningSequence, list[int]]:
-        """Choose each request's draft tokens. A step with a prefill has no time for any."""
+    def propose(
+        self, scheduled: Mapping[RunningSequence, int], room: int
+    ) -> dict[RunningSequence, list[int]]:
+        """Choose each request's draft tokens, `room` at most. A step with a prefill gets none."""
         rows, costs, entries = sum(scheduled.values()), self.costs, {}
         for running, count in scheduled.items():
             if count != running.left or count > _MAX_BEHIND:
                 return {}
-            limit = min(running.request.max_draft_tokens(), self._max_tokens, self._batch - rows)
+            limit = min(running.request.max_draft_tokens(), self._max_tokens, room)
             if limit > 0:
                 entries[running] = self._draft_request(running, limit)
         if not entries or not costs.level:
@@ -48,7 +47,7 @@ class Speculator:
             return {}
         plain = costs.of(rows)
         token = plain / len(scheduled)
-        min_chance = max(0.02, self._weight * (costs.of(rows + 1) - plain) / token)
+        min_chance = max(0.02, (costs.of(rows + 1) - plain) / token)
         budget = DraftBudget(min_chance, token_seconds=token * costs.level)
 
         chosen: _Chosen = dict.fromkeys(entries.values(), ([], []))
@@ -59,13 +58,13 @@ class Speculator:
         ]
         self._resting = max(0, self._resting - 1)
         if not (self._costly and unsure) or self._resting:
-            counts, _ = self._best(chosen, rows, len(scheduled))
+            counts, _ = self._best(chosen, rows, len(scheduled), room)
         else:
-            _, before = self._best(chosen, rows, len(scheduled))
+            _, before = self._best(chosen, rows, len(scheduled), room)
             for drafter in self._costly:
                 self._consider(chosen, unsure, drafter.propose(unsure, budget))
             seconds = sum(drafter.seconds for drafter in self._costly)
-            counts, (tokens, cost) = self._best(chosen, rows, len(scheduled))
+            counts, (tokens, cost) = self._best(chosen, rows, len(scheduled), room)
             self._judge(tokens * before[1] / before[0], cost + seconds / costs.level)
         self._streak = self._streak + 1 if counts else 0
         return {
@@ -108,15 +107,15 @@ class Speculator:
                     chosen[entry] = chances, draft
 
     def _best(
-        self, chosen: _Chosen, rows: int, requests: int
+        self, chosen: _Chosen, rows: int, requests: int, room: int
     ) -> tuple[dict[SpeculatedRequest, int], tuple[float, float]]:
         """The draft lengths that give most tokens for the time, with those tokens and the cost."""
         ranked = [(chance, entry) for entry, (chances, _) in chosen.items() for chance in chances]
         ranked.sort(key=operator.itemgetter(0), reverse=True)
         tokens, taken, best = float(requests), 0, (float(requests), self.costs.of(rows))
         rate = _MIN_GAIN * requests / best[1]
-        for count, (chance, _) in enumerate(ranked[: self._batch - rows], 1):
-            tokens, cost = tokens + chance, self.costs.of(rows + self._weight * count)
+        for count, (chance, _) in enumerate(ranked[:room], 1):
+            tokens, cost = tokens + chance, self.costs.of(rows + count)
             if tokens / cost > rate:
                 rate, taken, best = tokens / cost, count, (tokens, cost)
         counts: dict[SpeculatedRequest, int] = {}

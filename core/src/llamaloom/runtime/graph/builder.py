@@ -14,6 +14,7 @@ from ...ggml import buffers
 from ...ggml.arena import Arena, Shape
 from ...ggml.library import Handle
 from ...ggml.types import F32, TensorType
+from ...memory.batch import Rectangle
 
 Fill = Callable[[Any], buffers.Data]
 """Makes an input's data from the prepared batch, or whatever else the graph is run for."""
@@ -48,7 +49,7 @@ class GraphBuilder(Arena):
         extents: Mapping[Any, Any] | None = None,
         threads: int = 1,
         context_length: int = 0,
-        rectangles: tuple[tuple[int, int], ...] = (),
+        rectangles: tuple[Rectangle, ...] = (),
         on_gpus: bool = False,
         exact_sums: Container[nn.Weight] = (),
         terms: Mapping[nn.Weight, Sequence[Term]] | None = None,
@@ -68,7 +69,6 @@ class GraphBuilder(Arena):
         self.threads = threads
         self.context_length = context_length
         self.rectangles = rectangles
-        """See `PreparedBatch.rectangles`."""
         self.shared: dict[object, Handle] = {}
         """Nodes that rules build once and share among all layers."""
         self.ordered: dict[int, Sequence[Handle]] = {}

@@ -9,6 +9,7 @@ from ...ggml.library import Handle
 from ...ggml.types import I32
 from ...ggml.workspace import Work
 from ...memory import PreparedBatch
+from ...memory.batch import Rectangle
 from ...nn.attention import attend, write_cache
 from ..attention.base import Extent, Rows
 from ..definition import ModelDefinition
@@ -31,7 +32,7 @@ class GraphKey(NamedTuple):
     names: tuple[str, ...]
     extents: tuple[Extent, ...]
     """What each attention backend reads of the KV cache, for each of its sliding windows."""
-    rectangles: tuple[tuple[int, int], ...]
+    rectangles: tuple[Rectangle, ...]
     top: bool = False
     """In place of the logits, give the plan's `top` largest, and then their token ids."""
     collect_imatrix: bool = False
@@ -67,7 +68,9 @@ class GraphCompiler(Compiler[GraphKey | None]):
         self.gpu_attention_layers = [m for m in cache.attentions if not cache.devices[m].is_cpu]
         self._attentions = list(dict.fromkeys(cache.attentions.values()))
         self._readers = {(a, m.window): cache.cells_of(a) for m, a in cache.attentions.items()}
-        self._rules |= recurrent.RULES | residual.rules(self._directions)
+        on_cpu = {layer for layer, device in cache.devices.items() if device.is_cpu}
+        self._rules |= recurrent.rules(plan.weights.products, on_cpu)
+        self._rules |= residual.rules(self._directions)
         self._rules[imatrix.sum_activations] = imatrix.rule
         for attention in self._attentions:
             self._rules |= attention.rules
@@ -105,9 +108,11 @@ class GraphCompiler(Compiler[GraphKey | None]):
         )
         tokens = min(tokens, cache.cells)
         decodes = min(plan.max_sequences, tokens) - 1
-        rectangles = (((decodes, 1),) if decodes else ()) + ((1, tokens - decodes),)
+        rectangles = ((Rectangle(decodes, 1),) if decodes else ()) + (
+            Rectangle(1, tokens - decodes),
+        )
 
-        def largest(tokens: int, rectangles: tuple[tuple[int, int], ...]) -> GraphKey:
+        def largest(tokens: int, rectangles: tuple[Rectangle, ...]) -> GraphKey:
             readers = self._readers.items()
             extents = tuple(
                 a.largest_extent(tokens, plan.max_sequences, n) for (a, _), n in readers
@@ -117,7 +122,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
 
         many, single = (
             largest(tokens, rectangles),
-            largest(1, ((1, 1),))._replace(top=plan.gpu_top_k > 0),
+            largest(1, (Rectangle(1, 1),))._replace(top=plan.gpu_top_k > 0),
         )
         steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in (many, single)]
         return [*steps, None] if self.gpu_attention_layers else [*steps]

@@ -101,7 +101,7 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
             q, k, v = map(g.uncopied, inputs[:3])
             if tuple(q.nb) != tuple(k.nb):  # GPUs read both with the same strides.
                 q, k = inputs[:2]
-            return g.op(name, q, k, v, *inputs[3:], 1)  # It keeps the last state only.
+            return g.op(name, q, k, v, *inputs[3:], *numbers or [1])
         case "ssm_scan":
             order = np.arange(node.inputs[0].shape[0], dtype=np.int32)
             rows = g.step_input(f"{len(order)} in order", I32, order.shape, lambda _: order)

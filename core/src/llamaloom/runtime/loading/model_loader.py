@@ -94,8 +94,12 @@ def _misfit(file: ModelFile, cause: str) -> ModelFileError:
 def _family(file: ModelFile, plugins: Plugins, name: str) -> type[nn.Model]:
     catalog = plugins.architectures
     if catalog.offers and name not in catalog.offers:
-        problem = f"{file.path} cannot be run. No installed plugin provides the architecture {name!r}."
-        raise PluginError(unknown_family(problem + catalog.suspects, name, catalog.offers, "plugins"))
+        problem = (
+            f"{file.path} cannot be run. No installed plugin provides the architecture {name!r}."
+        )
+        raise PluginError(
+            unknown_family(problem + catalog.suspects, name, catalog.offers, "plugins")
+        )
     try:
         return catalog.load(name)
     except PluginError as error:

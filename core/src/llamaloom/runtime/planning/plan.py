@@ -119,6 +119,8 @@ class KVCachePlan:
     window_cells: int = 0
     states: int = 0
     """The recurrent states that it holds, or 0 if the model has none."""
+    running_states: int = 0
+    """Those of them that the prefix cache cannot count on."""
     swap_states: int = 0
     """The cached recurrent states that host memory holds, beside those on a GPU."""
     swap_pages: int = 0

@@ -193,6 +193,7 @@ class PlanBuilder:
             window=self._window,
             window_cells=pools.window_cells(cells),
             states=pools.states,
+            running_states=pools.running_states,
             swap_states=pools.swap_states,
             swap_pages=pools.swap_pages(cells),
             prefix_cache_bytes=self._options.cache_ram << 20,

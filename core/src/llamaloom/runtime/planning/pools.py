@@ -6,6 +6,7 @@ from ...memory import PAGE_SIZE
 from ..attention.base import whole_blocks
 
 _MIN_KEPT_STATES, _MAX_KEPT_STATES = 4, 256
+_MIN_STATE_SLOTS = 3  # So that a lone sequence may have four draft tokens.
 _KEPT_WINDOWS = 2
 
 
@@ -27,11 +28,14 @@ class Pools:
     """Whether the pools hold only what runs, and host memory the rest. That is so on a GPU."""
 
     @property
+    def running_states(self) -> int:
+        """Each slot has two: a step reads one and writes another. Drafts use idle slots' states."""
+        return 2 * max(self.slots, _MIN_STATE_SLOTS) if self.state_bytes else 0
+
+    @property
     def states(self) -> int:
-        """A step reads one state and writes another, so each slot has two."""
-        if not self.state_bytes:
-            return 0
-        return 2 * self.slots + (0 if self.swaps else self._kept_states)
+        kept = self._kept_states if self.state_bytes and not self.swaps else 0
+        return self.running_states + kept
 
     @property
     def swap_states(self) -> int:
