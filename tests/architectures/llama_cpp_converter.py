@@ -49,10 +49,11 @@ def _convert(source, checkpoint, output, mmproj, settings, mtp, options):
         loaded = conversion.ModelBase.load_hparams(checkpoint, False)
         family = conversion.get_model_class(conversion.get_model_architecture(loaded, kind), mmproj)
         family.no_mtp = not mtp
-        family.set_vocab = lambda _: None
+        family._is_tokenizer_xlmroberta = lambda _: False
         model = family(checkpoint, gguf.LlamaFileType.ALL_F32, output, **options)
         # transformers drops some older settings that the converter needs.
         model.hparams = json.loads(config.read_text()) | model.hparams
+        model.set_vocab = getattr(model, "impl", model).set_vocab = lambda: None
         model.write()
     finally:
         config.write_text(saved)

@@ -46,7 +46,7 @@ def model_source(source, architecture):
     constant = re.search(rf'(LLM_ARCH_\w+), +"{architecture}"', names)[1]
     kind = re.search(rf"(?s)case {constant}:.*?new (llama_model_\w+)", factory)[1]
     texts = (path.read_text() for path in source.glob("src/models/*.cpp"))
-    return next(text for text in texts if f"{kind}::" in text)
+    return next(text for text in texts if f"{kind}::build_arch_graph(const" in text)
 
 
 def is_classified(key, config_type, neutral):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from llamaloom import Engine
 from llamaloom.testing.reference import row_errors
@@ -24,6 +25,12 @@ def exact_rows(path):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.unconverted])
 def test_its_file_gives_the_results_of_ours(name, tmp_path):
-    _, ours = prepared(name, tmp_path)
-    theirs = their_file(tmp_path / "checkpoint", ours, settings=CASES[name].published)
-    assert np.max(row_errors(exact_rows(theirs), exact_rows(ours))) < 0.001
+    case, (_, ours) = CASES[name], prepared(name, tmp_path)
+    if case.transposed:
+        tensors = load_file(path := tmp_path / "checkpoint/model.safetensors")
+        swapped = {n: v.swapaxes(-1, -2).copy() for n, v in tensors.items() if case.transposed in n}
+        save_file(tensors | swapped, path.with_suffix(".new"))
+        path.with_suffix(".new").replace(path)
+    theirs = their_file(tmp_path / "checkpoint", ours, settings=case.published)
+    error = np.max(row_errors(exact_rows(theirs), exact_rows(ours)))
+    assert error < 0.001

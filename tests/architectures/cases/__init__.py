@@ -24,6 +24,8 @@ class Case:
     """Why llama.cpp gives other numbers than transformers, if it does."""
     published: dict = field(default_factory=dict)
     """What llama.cpp's converter needs in a config.json, and transformers does not write."""
+    transposed: str = ""
+    """A part of the names of tensors that published checkpoints store transposed."""
     unconverted: str = ""
     """Why llama.cpp's converter cannot write this model, if it cannot."""
 
@@ -43,7 +45,7 @@ class CustomCase:
     """Its config.json."""
     tensors: dict
     """Shapes by name. As in a shell, `{a,b}` and `{0..7}` stand for several names."""
-    unlike = unconverted = ""
+    unlike = unconverted = transposed = ""
     published = {}  # noqa: RUF012
 
     def save(self, folder):

@@ -18,7 +18,9 @@ NO_WINDOW = "it leaves the window out"
 CASES = {
     "llama": Case("llama", "llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": Case("llama", "mistral", {"sliding_window": None}),
-    "mistral with a window": Case("llama", "mistral", WINDOW, unlike=NO_WINDOW),
+    "mistral with a window": Case(
+        "llama", "mistral", WINDOW, unlike=NO_WINDOW, unconverted=NO_WINDOW
+    ),
     "mistral3": Case(
         "mistral3",
         "ministral3",
@@ -33,7 +35,7 @@ CASES = {
     ),
     "qwen2": Case("qwen2", "qwen2", {}),
     "qwen3": Case("qwen3", "qwen3", {}),
-    "phi2": Case("phi2", "phi", {}),
+    "phi2": Case("phi2", "phi", {"intermediate_size": 512, "num_key_value_heads": 4}),
     "phi3": Case(
         "phi3",
         "phi3",
@@ -54,11 +56,14 @@ CASES = {
         unlike="it takes these norms only from 64 layers on",
     ),
     "cohere2": Case(
-        "cohere2", "cohere2", WINDOW | layers(LOCAL, FULL), published={"rotary_pct": 1.0}
+        "cohere2",
+        "cohere2",
+        WINDOW | layers(LOCAL, LOCAL, LOCAL, FULL),
+        published={"rotary_pct": 1.0},
     ),
     "starcoder": Case("starcoder", "gpt_bigcode", {}),
     "starcoder2": Case("starcoder2", "starcoder2", {}),
-    "falcon": Case("falcon", "falcon", {}),
+    "falcon": Case("falcon", "falcon", {}, published={"num_kv_heads": 1}),
     "falcon 40B": Case("falcon", "falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
     "gptneox": Case("gptneox", "gpt_neox", {}, published={"rotary_pct": 0.25}),
     "gptneox in series": Case(

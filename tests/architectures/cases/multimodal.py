@@ -20,5 +20,6 @@ CASES = {
         "qwen3_vl_moe",
         seeing(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32),
         "Qwen3VLMoeForConditionalGeneration",
+        transposed=".experts.",
     ),
 }

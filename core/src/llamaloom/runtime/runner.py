@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import nn
 from ..errors import InputError, ModelFileError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
@@ -79,13 +78,12 @@ class ModelRunner(Runner):
     def batch_invariant(self) -> bool:
         """Whether results do not depend on the batch, as when all runs on our own kernels."""
         weights, attentions = self.plan.weights, self.plan.kv_cache.attentions.values()
-        matrices = weights.parts.products
+        matrices = weights.parts.products | weights.parts.by_head
         adapted = {weight for adapter in self.definition.adapters for weight in adapter.terms}
         return (
             all(isinstance(attention, PagedAttentionBackend) for attention in attentions)
             and all(weights.placements[weight].panel for weight in matrices)
             and all(weight in matrices and len(weight.shape) == 2 for weight in adapted)
-            and not self.definition.model.layers_of(nn.HeadLinear)
         )
 
     @property

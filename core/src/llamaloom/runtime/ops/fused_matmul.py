@@ -1,16 +1,17 @@
 """Lowering to a backend's matmul kernels, which fuse the norm before and the residual after."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ... import nn
 from ...ggml.library import Handle
-from ...ggml.types import F32
+from ...ggml.types import F32, I32
 from ...hookspecs.kernels import Activations, Choices, Matrix, Products
 from ...nn import Operation, Tensor
 from ...nn import experts as expert_ops
-from ...nn.layers import embed, gate_product, projection, weighted_rms_norm
+from ...nn.layers import embed, gate_product, head_product, projection, weighted_rms_norm
 from ...nn.tensor import add
 from ..graph import lowering
 from ..graph.builder import GraphBuilder
@@ -38,6 +39,7 @@ class FusedMatmul:
             weighted_rms_norm: self._rms_norm,
             projection: self._project,
             gate_product: self._gate,
+            head_product: self._by_head,
             add: self._add,
             nn.gelu: self._gelu,
             expert_ops.product: lambda g, node, *inputs: self._experts(
@@ -106,6 +108,18 @@ class FusedMatmul:
             return RULES[expert_ops.gate_product](g, node, settle(x), chosen)
         both = (self._experts(g, node, experts, x, chosen) for experts in node.subject)
         return g.op("swiglu_split", *both)
+
+    def _by_head(self, g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
+        """The heads are experts, all of which every token has chosen."""
+        if not (matrices := self._matrices(g, [node.subject])):
+            return RULES[head_product](g, node, x)
+        tokens, heads, _ = node.shape
+        numbers = array("i", range(heads)) * tokens
+        chosen = g.step_input(f"{tokens} by {heads} heads", I32, (tokens, heads), lambda _: numbers)
+        x, choices = g.reshape(x, node.inputs[0].shape), Choices(node=chosen, count=len(numbers))
+        inputs = Activations(node=x, rows=len(numbers))
+        [product] = self._products.project(g, inputs, matrices, choices=choices)
+        return matmul.adapted(g, node.subject.weight, g.reshape(product, node.shape), x, chosen)
 
     def _blend(self, g: GraphBuilder, node: Tensor, each: Handle, shares: Handle) -> Handle:
         if not g.on_gpus:

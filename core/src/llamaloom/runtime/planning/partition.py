@@ -32,6 +32,8 @@ class ModelPartition:
     """The weights of matrix products."""
     experts: set[nn.Weight]
     paths: dict[nn.Module, str]
+    by_head: set[nn.Weight] = field(default_factory=set)
+    """Those of `HeadLinear`. A backend's kernels take them as experts, and ggml's as a batch."""
 
 
 def divide(model: nn.Model) -> ModelPartition:
@@ -60,6 +62,8 @@ def divide(model: nn.Model) -> ModelPartition:
             parts.products.add(module.weight)
         if isinstance(module, nn.Experts) and module.weight:
             parts.experts.add(module.weight)
+        if isinstance(module, nn.HeadLinear):
+            parts.by_head.add(module.weight)
     if not layers:
         output.weights, output.stateful = first.weights, first.stateful
     parts.layers.extend([*layers.values(), output])

@@ -93,8 +93,9 @@ class Placer:
                 kind = self._file.tensors[weight.name].type.name
                 what = f"{kind} weights of the shape {weight.shape}"
                 refusals.append(f"{device.name} cannot use {what}, so they stay on the CPU.")
+        matrices = parts.products | parts.by_head
         # A tied embedding is looked up in the backend's own layout, but cannot be in ggml's.
-        multiplied = {weight.name for weight in on_host if weight in parts.products}
+        multiplied = {weight.name for weight in on_host if weight in matrices}
         for weight in on_host:
             quickest = self._on_host(weight, multiplied=weight.name in multiplied)
             plain = Placement(quickest.tensor, weight.shape, mapped=self._maps)
