@@ -119,7 +119,7 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
     """Each is refused or runs, whatever its shapes."""
     choose, ran = random.Random(0), set()
     for _ in range(6000):
-        name = choose.choice([*SIGNATURES, *["view"] * 8])
+        name = choose.choice([*SIGNATURES, *["view"] * 8, *["ssm_conv"] * 3])
         kinds = SIGNATURES[name][0].rstrip("o") if name != "view" else "t"
         shapes = [[choose.randint(1, 2) for _ in range(choose.randint(1, 4))] for _ in range(7)]
         arrays = [np.ones(shape) for shape in shapes[: kinds.count("t")]]
@@ -150,6 +150,13 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
 def test_ggmls_other_functions_agree_with_numpy(evaluate, name, reference):
     x = np.random.default_rng(0).normal(size=(3, 2, 7))
     np.testing.assert_allclose(evaluate(lambda x: nn.ggml(name, x), x), reference(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.5, 0.25), (-np.inf, 0)])
+def test_clamping_a_slice_leaves_its_input_as_it_was(evaluate, low, high):
+    x = np.random.default_rng(0).normal(size=(3, 2, 7))
+    found = evaluate(lambda x: nn.clamp(x[..., 2:], low, high) + x[..., 2:], x)
+    np.testing.assert_allclose(found, x[..., 2:].clip(low, high) + x[..., 2:], atol=1e-5)
 
 
 def declared(lowering, shape=lambda x: x.shape, **traits):

@@ -70,6 +70,17 @@ def join(first: Tensor, second: Tensor) -> Tensor:
     return ggml("concat", first, second, 0)
 
 
+def relu_squared(x: Tensor) -> Tensor:
+    """max(x, 0) ** 2."""
+    return relu(x) * x
+
+
+@operation(row_wise=True)
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    """Each value, or the nearer bound if it is outside them. A bound may be infinite."""
+    return ggml("clamp", x, low, high)
+
+
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """cap * tanh(x / cap), or x if `cap` is 0."""
     return tanh(x / cap) * cap if cap else x
@@ -89,6 +100,12 @@ def softmax(x: Tensor) -> Tensor:
 def rms_norm(x: Tensor, epsilon: float) -> Tensor:
     """RMSNorm with no weight."""
     return ggml("rms_norm", x, epsilon)
+
+
+@operation(normalized_shape, row_wise=True)
+def layer_norm(x: Tensor, epsilon: float) -> Tensor:
+    """LayerNorm with no weight."""
+    return ggml("norm", x, epsilon)
 
 
 @operation(normalized_shape, row_wise=True)

@@ -61,6 +61,7 @@ SIGNATURES: dict[str, Signature] = {
     **_each("swiglu_split geglu_split geglu_erf_split", "tt", lambda a, b: a if a == b else None),
     **_each("norm rms_norm", "tn", lambda x, epsilon: x if epsilon >= 0 else None),
     **_each("scale fill", "tn", lambda x, value: x),
+    "clamp": ("tnn", lambda x, low, high: x if low <= high else None),
     "scale_bias": ("tnn", lambda x, scale, bias: x),
     "swiglu_oai": ("ttnn", lambda a, b, slope, limit: a if a == b else None),
     "sum_rows": ("t", lambda x: (*x[:-1], 1)),

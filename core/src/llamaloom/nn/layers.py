@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from .functions import Gating, gated, normalized_shape, position_ids, segment_ids, token_ids
+from .functions import Gating, gated, layer_norm, position_ids, segment_ids, token_ids
 from .module import Module, note
 from .tensor import ForwardError, Operation, Tensor, Weight, ggml, operation, require
 
@@ -35,11 +35,6 @@ shift = Operation("shift")
 @operation(row_wise=True)
 def weighted_rms_norm(x: Tensor, norm: "RMSNorm") -> Tensor:
     return ggml("mul", ggml("rms_norm", x, norm.epsilon), norm.weight)
-
-
-@operation(normalized_shape, row_wise=True)
-def _standardize(x: Tensor, epsilon: float) -> Tensor:
-    return ggml("norm", x, epsilon)
 
 
 class Embedding(Module):
@@ -229,5 +224,5 @@ class LayerNorm(Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
-        scaled = _standardize(x, self.epsilon) * self.weight
+        scaled = layer_norm(x, self.epsilon) * self.weight
         return scaled + self.bias if self.bias else scaled
