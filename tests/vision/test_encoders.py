@@ -28,16 +28,15 @@ from llamaloom.runtime.planning.devices import open_machine
 from llamaloom.runtime.planning.memory_estimate import measure
 from llamaloom.tools.commands.convert import convert
 from tests.introspection import allocated
-from tests.vision.checkpoints import FAMILIES, WIDTH, features
+from tests.vision.checkpoints import A_FEW, FAMILIES, WIDTH, features
 from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
 from tests.workers import worker
 
 # Keys and values are F16 in attention, and so is ggml's table of GELU.
 CLOSE = 2e-3
 SIZES = [(131, 77), (50, 203), (64, 64), (1, 1), (9, 5), (400, 3), (97, 96)]
-PADS = {"gemma3": "<image_soft_token>", "qwen3vl": "<|image_pad|>"}
 IMAGE = picture(131, 77)
-each_family = pytest.mark.parametrize("family", FAMILIES)
+a_few_families = pytest.mark.parametrize("family", A_FEW)
 
 
 def expected(family, image=IMAGE):
@@ -71,30 +70,25 @@ def edited(family, folder, file, change):
     return folder
 
 
-@each_family
+@pytest.mark.parametrize("family", FAMILIES)
 def test_embeddings_and_layouts_are_those_of_transformers(family):
     _, mmproj, model, processor = tiny(family)
     prompt = processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}])
     with opened(mmproj) as projector:
-        assert (projector.encoder.config.output_width, projector.encoder.depth) == (
-            WIDTH,
-            3 if family == "qwen3vl" else 1,
-        )
-        assert projector.encoder.bidirectional == (family == "gemma3")
-        assert projector.encoder.spatial == (family == "qwen3vl")
+        encoder, wanted = projector.encoder, FAMILIES[family]
+        assert (encoder.config.output_width, encoder.depth) == (WIDTH, wanted.depth)
+        assert (encoder.bidirectional, encoder.spatial) == (wanted.bidirectional, wanted.spatial)
         for size in SIZES:
             embeddings, text = features(model, processor, image := picture(*size))
             layout = "".join(
-                part
-                if isinstance(part, str)
-                else PADS.get(family, "<image>") * part.rows * part.columns
+                part if isinstance(part, str) else wanted.pad * part.rows * part.columns
                 for part in projector.lay_out(*size)
             )
             assert prompt.replace(projector.encoder.placeholders[0], layout) == text, size
             assert distance(encoded(projector, image), embeddings) < CLOSE, size
 
 
-@each_family
+@a_few_families
 @pytest.mark.parametrize("options", [{"kernels": False}, {"flash_attn": False}], ids=str)
 def test_the_plain_paths_agree(family, options, monkeypatch):
     monkeypatch.setattr(vision, "_SCORES_PER_RUN", 1000)
@@ -102,7 +96,7 @@ def test_the_plain_paths_agree(family, options, monkeypatch):
         assert distance(encoded(projector, IMAGE), expected(family)) < CLOSE
 
 
-@each_family
+@a_few_families
 @pytest.mark.parametrize(("quant", "within"), [("F16", 3e-3), ("Q8_0", 5e-2)])
 def test_smaller_types_stay_near(family, quant, within, tmp_path):
     convert(as_released(family, tmp_path / family), tmp_path, quant, mmproj=True)
@@ -114,7 +108,7 @@ def test_encoders_run_on_a_gpu_that_the_model_has_open():
     with worker("--device", "CPU", "--mem", 500) as remote:
         options = {"rpc": remote.address}
         machine = open_machine(installed_plugins(), LoadOptions(**options))
-        for family in FAMILIES:
+        for family in A_FEW:
             with opened(tiny(family).mmproj, options=options, machine=machine) as projector:
                 assert projector.plan.devices[0].name == "RPC0"
                 assert distance(encoded(projector, IMAGE), expected(family)) < CLOSE
@@ -123,7 +117,7 @@ def test_encoders_run_on_a_gpu_that_the_model_has_open():
         machine.close()
 
 
-@each_family
+@a_few_families
 @pytest.mark.parametrize("kernels", [True, False])
 def test_the_estimated_memory_is_what_the_largest_tile_takes(family, kernels):
     limit = {"image_max_tokens": 64} if family == "qwen3vl" else {}

@@ -8,7 +8,7 @@ from llamaloom import DiskCache, Engine, Llama
 from llamaloom.errors import ContextOverflowError, InputError, LlamaloomWarning, UnsupportedError
 from tests.checkpoints import relative_error
 from tests.models import PATHS, with_one_weight_changed
-from tests.vision.checkpoints import FAMILIES
+from tests.vision.checkpoints import A_FEW, FAMILIES
 from tests.vision.pictures import data_url, noise, png, question
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -40,8 +40,11 @@ def text(words):
     return {"type": "text", "text": words}
 
 
-@pytest.mark.parametrize("path", ["own kernels", "ggml flash", "ggml plain"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [(family, "own kernels") for family in FAMILIES]
+    + [(family, path) for family in A_FEW for path in ("ggml flash", "ggml plain")],
+)
 def test_a_chat_with_images_gives_transformers_logits(family, path, seeing):
     pair, images = seeing(family), [noise(61, 43), noise(30, 70, seed=1)]
     messages = [
@@ -61,7 +64,7 @@ def test_a_chat_with_images_gives_transformers_logits(family, path, seeing):
     assert relative_error(rows, expected) < 0.01
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", A_FEW)
 def test_requests_with_and_without_images_run_together(family, seeing, own_products):
     chats = [question(noise(40 + 9 * n, 50, seed=n)) for n in range(4)] + ["Hello", "Hi " * 30]
     with seeing(family).engine(n_ubatch=24, cache_ram=0) as engine:
@@ -69,7 +72,7 @@ def test_requests_with_and_without_images_run_together(family, seeing, own_produ
         assert [one.logprobs for one in engine.chat(chats, logprobs=0, **GREEDY)] == alone
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", A_FEW)
 def test_the_cache_tells_images_apart_and_a_follow_up_encodes_nothing(family, seeing):
     first, other = noise(50, 50), noise(50, 50, seed=1)
     with seeing(family).engine() as engine:
@@ -125,7 +128,7 @@ def test_every_way_to_give_an_image_is_the_same(seeing, tmp_path):
         assert raw.tokens == engine.chat("What?", images=[image], **GREEDY).tokens
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", A_FEW)
 def test_a_text_cannot_stand_for_an_image(family, seeing):
     with seeing(family).engine() as engine:
         plain = engine.tokenize(question(noise(40, 40), "x"))

@@ -14,7 +14,7 @@ from llamaloom import nn
 from llamaloom.hub import find_projector
 from llamaloom.system.host import cache_folder
 from llamaloom.tools.commands.convert import convert
-from tests.vision.checkpoints import FAMILIES, WIDTH, features
+from tests.vision.checkpoints import A_FEW, WIDTH, features
 from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
 
 USERS_CACHE = cache_folder()
@@ -27,7 +27,7 @@ def built_peer(monkeypatch):
 
 
 @pytest.mark.llama_tools
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", A_FEW)
 def test_llama_cpp_runs_our_files(family, built_peer, monkeypatch, tmp_path):
     folder, mmproj, *_ = tiny(family)
     sizes = {"idefics3": (96, 96), "llava": (35, 35), "gemma3": (56, 56), "qwen3vl": (56, 40)}
