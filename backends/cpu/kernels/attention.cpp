@@ -20,6 +20,7 @@ enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS };
 Range visible(const Attention& a, Token token) {
     Range range = {0, a.causal ? token.position + 1 : token.length};
     if (!a.window) return range;
+    if (a.causal == CHUNKED) return {token.position / a.window * a.window, range.end};
     int ahead = std::min(range.end - token.position, a.window);
     return {std::max(0, token.position - a.window + 1), token.position + ahead};
 }

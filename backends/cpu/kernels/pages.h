@@ -35,6 +35,8 @@ constexpr float KEY_NORM = 65500;
 // The 16-bit levels of a key and of a value are less than these.
 constexpr int KEY_PEAK = 1 << 15, VALUE_PEAK = 1 << 13;
 
+constexpr int32_t CHUNKED = 2;
+
 // attention.py mirrors this.
 struct Attention {
     Team* team;
@@ -42,7 +44,7 @@ struct Attention {
     int32_t key_type, value_type;
     int32_t rotated, interleaved;  // How many of a head's values rotate, and in what pairs.
     float scale, soft_cap;
-    int32_t causal, window;
+    int32_t causal, window;  // If `causal` is CHUNKED, the window is the size of a chunk.
     int32_t segments;  // If not 0, threads share each row's segments, and this many have room.
     int32_t latent;    // If so, value_type is key_type, and value_size is less than head_size.
 };
