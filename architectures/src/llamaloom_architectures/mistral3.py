@@ -1,10 +1,8 @@
 """Ministral 3 and Devstral 2: Llama, with queries that grow beyond the trained context."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from llamaloom import nn
 
@@ -25,15 +23,15 @@ class Config(nn.DecoderConfig):
 
 
 class Attention(nn.SelfAttention):
-    def __init__(self, c: Config, rope: nn.Rope, growth: Callable[[Any], Any]) -> None:
+    def __init__(self, c: Config, rope: nn.Rope) -> None:
         super().__init__(c, rope)
-        self._growth = growth
+        self._temperature = nn.AttentionTemperature(c.growth, rope.trained_context)
 
     def rotate(
         self, q: nn.Tensor, k: nn.Tensor, positions: nn.Tensor
     ) -> tuple[nn.Tensor, nn.Tensor]:
         q, k = super().rotate(q, k, positions)
-        return q * nn.by_position(positions, self._growth), k
+        return self._temperature(q, positions), k
 
 
 class Model(nn.Decoder):
@@ -45,9 +43,6 @@ class Model(nn.Decoder):
         super().begin(c)
         rope = self.rope_freqs
         rope.magnitude /= 1 + 0.1 * c.yarn_slope * math.log(rope.stretch)
-        self._growth = lambda at: 1 + c.growth * np.log1p(at // rope.trained_context)
 
     def block(self, c: Config) -> nn.Block:
-        rope = self.rope_freqs
-        attention = Attention(c, rope, self._growth) if c.growth else nn.SelfAttention(c, rope)
-        return nn.Block(c, attention, nn.GatedMLP(c))
+        return nn.Block(c, Attention(c, self.rope_freqs), nn.GatedMLP(c))

@@ -14,6 +14,7 @@ from .functions import (
     by_position,
     clamp,
     clamped_gate,
+    clamped_silu,
     cos,
     gated,
     gelu,
@@ -48,13 +49,20 @@ from .layers import (
     gated_mlp,
     project,
 )
-from .mixers import MLP, FusedMLP, GatedMLP, SelfAttention
-from .mixture import Mixture, MixtureConfig, feed_forward
+from .mixers import MLP, FusedMLP, GatedAttention, GatedMLP, SelfAttention
+from .mixture import ClampedConfig, Mixture, MixtureConfig, feed_forward
 from .model import Encoding, Inputs, Model
 from .module import Module, optional
 from .names import DECODER_NAMES, Names, Source, Values, by_layer, grouped_qkv, half
 from .recurrent import Convolution, DeltaRule, Recurrent, Scan
-from .rope import LongRope, PlainRope, Rope, interleave_halves
+from .rope import (
+    AttentionTemperature,
+    LongRope,
+    PlainRope,
+    Rope,
+    WindowRopeConfig,
+    interleave_halves,
+)
 from .tensor import Operation, Tensor, Weight, exp, ggml, log, operation, require, sqrt, view
 from .vision import (
     Filter,
@@ -74,9 +82,11 @@ __all__ = [
     "DECODER_NAMES",
     "MLP",
     "Attention",
+    "AttentionTemperature",
     "Bias",
     "Block",
     "CenteredConvolution",
+    "ClampedConfig",
     "Config",
     "Convolution",
     "Decoder",
@@ -87,6 +97,7 @@ __all__ = [
     "Experts",
     "Filter",
     "FusedMLP",
+    "GatedAttention",
     "GatedMLP",
     "Gating",
     "HeadLinear",
@@ -123,6 +134,7 @@ __all__ = [
     "TransposedLinear",
     "Values",
     "Weight",
+    "WindowRopeConfig",
     "attend_to_all",
     "best_groups",
     "blend",
@@ -131,6 +143,7 @@ __all__ = [
     "choose",
     "clamp",
     "clamped_gate",
+    "clamped_silu",
     "constant",
     "cos",
     "exp",

@@ -44,7 +44,8 @@ class Attention(Module):
     A token sees those up to itself if `causal`, and otherwise the rest of its batch too. `window`
     is a sliding window: it sees those less than that far away. A `soft_cap` makes a score cap *
     tanh(score / cap). `alibi` is ALiBi's largest exponent, usually 8. In an encoder-decoder, `sees`
-    says which text.
+    says which text. If it is `chunked`, a causal window does not slide: the text is cut into chunks
+    of that length, and a token sees only its own.
 
     In `latent` attention (MLA), a head's value is the first `value_size` numbers of its key. The
     layer is then given no values, and its KV cache holds only keys.
@@ -60,6 +61,7 @@ class Attention(Module):
         scale: float | None = None,
         causal: bool = True,
         window: int = 0,
+        chunked: bool = False,
         soft_cap: float = 0.0,
         alibi: float = 0.0,
         bias: RelativeBias | None = None,
@@ -71,6 +73,7 @@ class Attention(Module):
         self.scale = scale or head_size**-0.5
         self.causal, self.window, self.soft_cap = causal, window, soft_cap
         self.alibi, self.sees, self.latent = alibi, sees, latent
+        self.chunked = chunked and window > 0
         self.fp8_scales = (1.0, 1.0)
         """What an F8_E4M3 KV cache divides keys and values by. The loader sets it."""
         self._bias = (bias,)  # Layers share it, and a tuple is no part of the tree of modules.
@@ -109,5 +112,6 @@ class Attention(Module):
             and (self.bias is None or self.bias.weight.shape[1] == self.heads)
         )
         require(fits, f"attention with {self.heads} and {self.kv_heads} heads", q, memory)
+        require(self.causal or not self.chunked, "chunked attention that is not causal", q)
         require(0 <= self.window < 1 << 31, f"a window of {self.window}", q)
         return attend(q, memory, self, sinks)

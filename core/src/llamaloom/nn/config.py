@@ -95,6 +95,11 @@ class Config(BaseModel):
         return [self.at(layer) for layer in range(self.layers - self.draft_layers)]
 
     @classmethod
+    def shape_settings(cls, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """The keys that a file's tensors tell better than its metadata does."""
+        return {}
+
+    @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that a checkpoint's config.json gives, by field name.
 
@@ -134,6 +139,8 @@ class DecoderConfig(Config):
     hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish")}
     hf_windows: ClassVar[bool] = False
     """Whether `sliding_window` counts in a config.json that has no `use_sliding_window`."""
+    full_first: ClassVar[bool] = False
+    """Whether each period of a `windowed` pattern starts with its full layer, or ends with it."""
     hf_truncates_yarn: ClassVar[bool] = True
     hf_ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn", "llama3")
 
@@ -213,7 +220,8 @@ class DecoderConfig(Config):
         """The sliding window of the layer that `at` chose, or 0."""
         if isinstance(self.windowed, list):
             return self.window if self.windowed[self.layer] else 0
-        return 0 if self.windowed and (self.layer + 1) % self.windowed == 0 else self.window
+        place = self.layer if self.full_first else self.layer + 1
+        return 0 if self.windowed and place % self.windowed == 0 else self.window
 
     def norm(self, width: int = 0) -> RMSNorm | LayerNorm:
         """A new norm of the model's kind, and by default of its width."""

@@ -20,7 +20,8 @@ from .tensor import (
     view,
 )
 
-Gating = Literal["silu", "gelu", "gelu_tanh"]
+Gating = Literal["silu", "gelu", "gelu_tanh"] | Callable[[Tensor, Tensor], Tensor]
+"""A gated MLP's activation by name, or a function of its gate and its up projection."""
 _GATES = {"silu": "swiglu_split", "gelu": "geglu_erf_split", "gelu_tanh": "geglu_split"}
 
 # A batch's inputs, which take the number of tokens.
@@ -50,6 +51,8 @@ def _glu(gate: Tensor, up: Tensor, function: str, *settings: float) -> Tensor:
 
 def gated(gate: Tensor, up: Tensor, activation: Gating = "silu") -> Tensor:
     """activation(gate) * up."""
+    if callable(activation):
+        return activation(gate, up)
     require(activation in _GATES, f"a gate of {activation}", gate, up)
     return _glu(gate, up, _GATES[activation])
 
@@ -57,6 +60,21 @@ def gated(gate: Tensor, up: Tensor, activation: Gating = "silu") -> Tensor:
 def clamped_gate(gate: Tensor, up: Tensor, *, slope: float, limit: float) -> Tensor:
     """g * sigmoid(slope * g) * (u + 1), where g is at most `limit`, and u is within it."""
     return _glu(gate, up, "swiglu_oai", slope, limit)
+
+
+def clamped_silu(limit: float, *, after: bool = False) -> Gating:
+    """silu(gate) * up, with `up` within `limit`, and the gate at most that. 0 is no limit.
+
+    The gate is clamped before its activation, or else `after` it.
+    """
+
+    def gating(gate: Tensor, up: Tensor) -> Tensor:
+        up = clamp(up, -limit, limit)
+        if after:
+            return clamp(silu(gate), -math.inf, limit) * up
+        return gated(clamp(gate, -math.inf, limit), up)
+
+    return gating if limit > 0 else "silu"
 
 
 def _join_shape(first: Tensor, second: Tensor) -> Shape:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .attention import Attention, Sinks
 from .config import DecoderConfig
-from .functions import Gating, gated
+from .functions import Gating, gated, sigmoid
 from .layers import Linear, Stacked, gated_mlp, project
 from .module import Module
 from .rope import Rope
@@ -56,6 +56,34 @@ class SelfAttention(Module):
 
     def queries(self, c: DecoderConfig) -> Linear:
         return Linear(c.width, c.heads * c.head_size)
+
+
+class GatedAttention(SelfAttention):
+    """Self-attention whose result is multiplied by activation(attn_gate(x)) before its projection.
+
+    The gate has a number for each value, or with `by_head` for each head.
+    """
+
+    def __init__(
+        self,
+        c: DecoderConfig,
+        rope: Rope | None,
+        *,
+        by_head: bool = False,
+        activation: Callable[[Tensor], Tensor] = sigmoid,
+        **options: Any,
+    ) -> None:
+        super().__init__(c, rope, **options)
+        self.attn_gate = Linear(c.width, c.heads if by_head else self.attn_output.inputs)
+        self._by_head, self._activation = by_head, activation
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        q, k, v = project(x, self.attn_q, self.attn_k, self.attn_v)
+        mixed, gate = self.mix(q, k, v, positions), self._activation(self.attn_gate(x))
+        if not self._by_head:
+            return self.attn_output(mixed * gate)
+        heads = mixed.split_heads(self.attention.value_size) * gate.split_heads(1)
+        return self.attn_output(heads.join_heads())
 
 
 class MLP(Module):

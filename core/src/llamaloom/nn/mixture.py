@@ -1,7 +1,8 @@
 """A mixture of experts (MoE): its config, its router, and any shared expert."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import model_validator
 
@@ -9,17 +10,23 @@ from ..errors import UnsupportedError
 from . import experts
 from .config import DecoderConfig, key
 from .experts import Experts
-from .functions import Gating, gated, sigmoid, softmax
+from .functions import Gating, clamped_silu, gated, mean, sigmoid, softmax
 from .layers import Bias, Linear, gated_mlp
 from .mixers import GatedMLP
 from .module import Module, optional
-from .tensor import Tensor
+from .tensor import Tensor, sqrt
 
 _SIGMOID = 2
+_DENSE_MLP = re.compile(r"blk\.(\d{1,4})\.ffn_down\.weight")
 
 
 class MixtureConfig(DecoderConfig):
     """The config of a mixture-of-experts decoder. With no experts, the model is dense."""
+
+    dense_anywhere: ClassVar[bool] = False
+    """Whether any layer may be dense, and not only the first few. A file's tensors say which."""
+    counted_in_group: ClassVar[int] = 0
+    """How many of its best experts rank a group. 0 means two with a sigmoid, and otherwise one."""
 
     experts: int = key(
         "expert_count",
@@ -44,6 +51,7 @@ class MixtureConfig(DecoderConfig):
     dense_layers: int = key(
         "leading_dense_block_count", hf="first_k_dense_replace", default=0, ge=0
     )
+    dense_at: list[int] = key("dense_at", default=[], exclude=True)
     gating: Literal[0, 1, 2] = key("expert_gating_func", default=0)
     """1 is a softmax, and 2 a sigmoid. 0 is a sigmoid where the choice has a bias."""
     normalize: bool = key("expert_weights_norm", hf="norm_topk_prob", default=True)
@@ -70,18 +78,71 @@ class MixtureConfig(DecoderConfig):
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        every = hf_config.get("decoder_sparse_step", 1), hf_config.get("moe_layer_freq", 1)
-        if hf_config.get("mlp_only_layers") or every != (1, 1):
+        settings, every = super().hf_settings(hf_config), hf_config.get("moe_layer_freq", 1)
+        dense = [*(hf_config.get("mlp_only_layers") or ())]
+        if kinds := hf_config.get("mlp_layer_types"):
+            dense = [layer for layer, kind in enumerate(kinds) if kind == "dense"]
+        elif isinstance(every, list):
+            dense = [layer for layer, sparse in enumerate(every) if not sparse]
+        leading = sum(place == layer for place, layer in enumerate(dense))
+        periodic = hf_config.get("decoder_sparse_step", 1) != 1 or (
+            not isinstance(every, list) and every != 1
+        )
+        scattered = leading < len(dense) or hf_config.get("mlp_only_layers")
+        if periodic or (scattered and not cls.dense_anywhere):
             raise UnsupportedError("Dense layers among those with experts are not supported.")
-        return super().hf_settings(hf_config)
+        if cls.dense_anywhere:
+            return settings | {"dense_at": dense}
+        return settings | {"dense_layers": leading} if kinds or dense else settings
+
+    @classmethod
+    def shape_settings(cls, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        found = map(_DENSE_MLP.fullmatch, shapes if cls.dense_anywhere else ())
+        return super().shape_settings(shapes) | {"dense_at": [int(m[1]) for m in found if m]}
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the layer that `at` chose has no experts."""
+        return not self.experts or self.layer < self.dense_layers or self.layer in self.dense_at
+
+
+class ClampedConfig(MixtureConfig):
+    """The config of a mixture whose gates are clamped, with a limit for each layer. 0 is none."""
+
+    clamps_after: ClassVar[bool] = False
+    """Whether a gate is clamped after its activation."""
+
+    expert_limits: list[float] | float = key("swiglu_clamp_exp", default=0.0)
+    shared_limits: list[float] | float = key("swiglu_clamp_shexp", default=0.0)
+    """For shared experts and dense layers."""
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> "ClampedConfig":
+        for limits in self.expert_limits, self.shared_limits:
+            if isinstance(limits, list) and len(limits) != self.layers:
+                raise ValueError(f"the gates' limits are not for {self.layers} layers")
+        return self
+
+    def gates(self) -> tuple[Gating, Gating]:
+        """This layer's gating of routed experts and of other MLPs, as `feed_forward` takes them."""
+
+        def gating(limits: list[float] | float) -> Gating:
+            limit = limits[self.layer] if isinstance(limits, list) else limits
+            return clamped_silu(limit, after=self.clamps_after)
+
+        return gating(self.expert_limits), gating(self.shared_limits)
 
 
 class Mixture(Module):
     """A mixture-of-experts MLP: a router, the routed experts, and any shared expert."""
 
     flat = True
+    rescales = False
+    """Set it if the experts' hidden values overflow F16. They are then normalized on the way."""
 
-    def __init__(self, c: MixtureConfig, activation: Gating = "silu") -> None:
+    def __init__(
+        self, c: MixtureConfig, activation: Gating = "silu", shared_activation: Gating = "silu"
+    ) -> None:
         self._config, self._width = c, c.expert_width or c.hidden_width
         self._activation: Gating = activation
         self.ffn_gate_inp = Linear(c.width, c.experts)
@@ -92,12 +153,16 @@ class Mixture(Module):
         self.ffn_gate_up_exps: Experts | None = _Both(self.ffn_gate_exps, self.ffn_up_exps)
         self.ffn_down_exps = Experts(c.experts, self._width, c.width)
         shared = c.shared_width or c.shared_experts * self._width
-        self.shared = _Shared(c.width, shared) if shared else None
+        self.shared = _Shared(c.width, shared, shared_activation) if shared else None
 
     def __call__(self, x: Tensor, scores: Tensor | None = None) -> Tensor:
         """`scores` are the router's, if it reads something other than `x`."""
         chosen, shares = self.route(scores or self.ffn_gate_inp(x))
-        mixed = experts.blend(self.ffn_down_exps(self.hidden(x, chosen), chosen), shares)
+        hidden, down = self.hidden(x, chosen), self.ffn_down_exps
+        if self.rescales and not down.bias:
+            size = sqrt(mean(hidden * hidden, keepdims=True) + 1)
+            hidden, shares = hidden / size, shares * size.reshape(*shares.shape)
+        mixed = experts.blend(down(hidden, chosen), shares)
         return mixed + self.shared(x) if self.shared else mixed
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +172,7 @@ class Mixture(Module):
         shares = sigmoid(scores) if apart else softmax(scores)
         merits = self.exp_probs_b(shares) if self.exp_probs_b else shares
         if c.groups > 1:
-            counted = min(2 if apart else 1, c.experts // c.groups)
+            counted = min(c.counted_in_group or (2 if apart else 1), c.experts // c.groups)
             merits = experts.best_groups(
                 merits, groups=c.groups, used=c.groups_used, counted=counted
             )
@@ -127,9 +192,14 @@ class Mixture(Module):
         return gate, up
 
 
-def feed_forward(c: MixtureConfig) -> Mixture | GatedMLP:
-    """This layer's MLP: a mixture of experts, or a gated MLP if the layer is dense."""
-    return Mixture(c) if c.experts and c.layer >= c.dense_layers else GatedMLP(c)
+def feed_forward(
+    c: MixtureConfig, activation: Gating = "silu", dense_activation: Gating = "silu"
+) -> Mixture | GatedMLP:
+    """This layer's MLP: a mixture of experts, or a gated MLP if the layer is dense.
+
+    `activation` is the routed experts'. A shared expert has that of the dense layers.
+    """
+    return GatedMLP(c, dense_activation) if c.is_dense else Mixture(c, activation, dense_activation)
 
 
 class _Both(Experts):
@@ -150,12 +220,14 @@ class _Both(Experts):
 class _Shared(Module):
     flat = True
 
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, width: int, hidden: int, activation: Gating) -> None:
         self.ffn_gate_shexp = Linear(width, hidden)
         self.ffn_up_shexp = Linear(width, hidden)
         self.ffn_down_shexp = Linear(hidden, width)
         self.ffn_gate_inp_shexp = optional(Linear(width, 1))
+        self._activation: Gating = activation
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = gated_mlp(x, self.ffn_gate_shexp, self.ffn_up_shexp, self.ffn_down_shexp)
+        layers = self.ffn_gate_shexp, self.ffn_up_shexp, self.ffn_down_shexp
+        y = gated_mlp(x, *layers, self._activation)
         return y * sigmoid(self.ffn_gate_inp_shexp(x)) if self.ffn_gate_inp_shexp else y

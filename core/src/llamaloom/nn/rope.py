@@ -1,14 +1,17 @@
 """Rotary position embedding, with linear, YaRN, Llama 3 and LongRoPE scaling."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .config import DecoderConfig, hf_rope
-from .functions import position_ids
+from ..errors import UnsupportedError
+from .config import DecoderConfig, hf_rope, key
+from .functions import by_position, position_ids
 from .module import Module
 from .tensor import Operation, Tensor, Weight, require
 
@@ -97,6 +100,31 @@ class PlainRope(Rope):
         return {}
 
 
+class WindowRopeConfig(DecoderConfig):
+    """The config of a decoder whose sliding window layers have an unscaled RoPE of their own."""
+
+    hf_windows = True
+
+    # For these two, 0 means that of the other layers.
+    window_base: float = key("rope.freq_base_swa", default=0.0, ge=0, le=1e30)
+    window_rope_size: int = key("rope.dimension_count_swa", default=0, ge=0, le=4096)
+
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super().hf_settings(hf_config)
+        if not settings.get("window"):
+            return settings
+        rope = hf_rope(hf_config, "sliding_attention")
+        if rope["rope_type"] != "default":
+            raise UnsupportedError("RoPE scaling in sliding window layers is not supported.")
+        size = settings.get("head_size") or settings["width"] // settings["heads"]
+        share = rope.get("partial_rotary_factor", hf_config.get("partial_rotary_factor")) or 1
+        return settings | {"window_base": rope["rope_theta"], "window_rope_size": int(size * share)}
+
+    def window_rope(self) -> PlainRope:
+        return PlainRope(self, base=self.window_base or self.rope_base, size=self.window_rope_size)
+
+
 class LongRope(Rope):
     """RoPE with one set of factors for texts within the trained context, and one for longer."""
 
@@ -121,6 +149,24 @@ class _Factors(Module):
     def derive_weights(self, hf_config: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
         factors = hf_rope(hf_config).get(self._hf_name)
         return {"weight": np.array(factors, np.float32).reshape(self._size // 2)} if factors else {}
+
+
+@dataclass(frozen=True)
+class AttentionTemperature:
+    """Llama 4's factor on queries: 1 + scale * ln(1 + (position + offset) // length)."""
+
+    scale: float
+    length: int
+    offset: int = 0
+
+    def __call__(self, q: Tensor, positions: Tensor) -> Tensor:
+        return q * by_position(positions, _growth(self)) if self.scale else q
+
+
+@functools.cache
+def _growth(t: AttentionTemperature) -> Callable[[NDArray[np.int32]], NDArray[np.floating]]:
+    """One function for all layers with these settings, so that they share its input."""
+    return lambda at: 1 + t.scale * np.log1p((at + t.offset) // t.length)
 
 
 def interleave_halves(rows: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:

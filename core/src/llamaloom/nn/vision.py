@@ -19,7 +19,6 @@ from .tensor import Operation, Tensor, Weight, ggml, require, view
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Shapes = Mapping[str, tuple[int, ...]]
 Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _FILTERS = get_args(Filter)  # In Pillow's order.
 _Level = Annotated[float, Field(ge=-256, le=256)]
@@ -77,11 +76,6 @@ class ImageConfig(Config):
         if processor.get("resample") is not None:
             settings["filter"] = _FILTERS[processor["resample"]]
         return settings
-
-    @classmethod
-    def shape_settings(cls, shapes: Shapes) -> dict[str, Any]:
-        """The keys that a file's tensors tell better than its metadata does."""
-        return {}
 
 
 class ImageEncoder(Model):

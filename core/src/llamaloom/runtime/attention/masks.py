@@ -30,10 +30,11 @@ class MaskRule(NamedTuple):
     sees: str | None = None
     sloped: bool = False
     """For ALiBi: a visible cell has minus its distance, which ggml multiplies by a head's slope."""
+    chunked: bool = False
 
     @classmethod
     def of(cls, layer: nn.Attention) -> "MaskRule":
-        return cls(layer.causal, layer.window, layer.sees, bool(layer.alibi))
+        return cls(layer.causal, layer.window, layer.sees, bool(layer.alibi), layer.chunked)
 
     def ranges(self, step: PreparedBatch, rows: list[int]) -> list[tuple[int, int]]:
         """For each of one sequence's rows, the first position that it sees, and the end."""
@@ -51,6 +52,8 @@ class MaskRule(NamedTuple):
             first = step.sources[rows[0]]
         if window := self.window:
             pairs = zip(positions, ends, strict=True)
+            if self.chunked:
+                return [(max(first, at - at % window), end) for at, end in pairs]
             return [(max(first, at - window + 1), min(end, at + window)) for at, end in pairs]
         return [(first, end) for end in ends]
 
@@ -67,7 +70,8 @@ def mask_by_position(
     A member's span is from the first position in any of its windows to its length.
     """
     mask = np.zeros((sum([len(member.rows) for member in members]), width), np.uint16)
-    if len(mask) == len(members) and not (rule.sees or rule.sloped):  # Each sees all of its span.
+    sees_whole_span = not (rule.sees or rule.sloped or rule.chunked)
+    if len(mask) == len(members) and sees_whole_span:
         for line, (start, end) in enumerate(spans):
             mask[line, end - start :] = HIDDEN
         return mask

@@ -52,6 +52,7 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
             f"{file.path} holds no weights. Pass the whole model, or load this with vocab_only."
         )
     keys = _keys(family.config_type, file, name, overrides)
+    keys |= family.config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
     return _bind(family, keys, file, name, [f"{name}."], overrides)
 
 
