@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from llamaloom import Engine
+from llamaloom.testing.reference import row_errors
 
 pytestmark = pytest.mark.weights
 
@@ -40,6 +41,28 @@ def test_greedy_text(name, prompt):
         assert (
             engine.generate(prompt, temperature=0, max_tokens=40).text.strip() == expected.strip()
         )
+
+
+@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_chats_tokens_and_logits(name):
+    """These are too large to generate with in transformers, so it reads our answer."""
+    import torch
+    import transformers as t
+
+    messages = [{"role": "user", "content": "What is 17 + 25? Réponds en français, s'il te plaît."}]
+    prompt = t.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    with Engine(f"{name}:BF16", n_ctx=512) as engine:
+        answer = engine.chat(messages, temperature=0, max_tokens=12)
+        tokens = prompt + answer.tokens
+        ours = engine.intermediates(tokens, "logits")["logits"]
+    with torch.no_grad():
+        model = t.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        theirs = model(torch.tensor([tokens])).logits[0].numpy()
+    assert answer.usage.prompt_tokens == len(prompt)
+    assert theirs[len(prompt) - 1 : -1].argmax(1).tolist() == answer.tokens
+    assert row_errors(ours, theirs).max() < 0.01
 
 
 @pytest.mark.parametrize(
