@@ -55,7 +55,7 @@ class Config(nn.MixtureConfig):
 class Attention(nn.Module):
     flat = True
 
-    def __init__(self, c: Config, rope: nn.Rope, gain: float) -> None:
+    def __init__(self, c: Config, rope: nn.Rope | None, gain: float = 1.0) -> None:
         size, value = c.full_head_size or c.head_size, c.full_value_size or c.value_size
         self._config, self._rope, self._plain = c, (rope,), size - c.rope_size
         if c.query_rank:
@@ -87,26 +87,29 @@ class Attention(nn.Module):
         self.attn_output = nn.Linear(c.heads * value, c.width)
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
+        return self.attn_output(self.mix(x, positions))
+
+    def mix(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
+        """The input of the output projection."""
         c, [rope], plain = self._config, self._rope, self._plain
         q, kv = nn.project(x, self.attn_q_a if c.query_rank else self.attn_q, self.attn_kv_a_mqa)
         q = self.attn_q_b(self.attn_q_a_norm(q)) if c.query_rank else q
         q, q_turned = q.split_heads(plain + c.rope_size).split(plain, c.rope_size)
         latent, k_turned = kv.split(c.rank, c.rope_size)
-        q_turned, k_turned = (
-            rope(q_turned, positions),
-            rope(k_turned.split_heads(c.rope_size), positions),
-        )
+        k_turned = k_turned.split_heads(c.rope_size)
+        if rope:
+            q_turned, k_turned = rope(q_turned, positions), rope(k_turned, positions)
         latent = self.attn_kv_a_norm(latent)
         if not c.full_head_size:
             k, v = (
                 self.attn_kv_b(latent).split_heads(plain + c.value_size).split(plain, c.value_size)
             )
             k = nn.join(k, k_turned.repeat_heads(c.heads))
-            return self.attn_output(self.attention(nn.join(q, q_turned), k, v))
+            return self.attention(nn.join(q, q_turned), k, v)
         # The queries are taken to the latent vector's space, so that only it is remembered.
         q, latent = nn.join(self.attn_k_b(q), q_turned), latent.split_heads(c.rank)
         mixed = self.attention(q, nn.join(latent, k_turned))
-        return self.attn_output(self.attn_v_b(mixed.split_heads(c.rank)).join_heads())
+        return self.attn_v_b(mixed.split_heads(c.rank)).join_heads()
 
 
 def _by_head(values: nn.Values, c: Config) -> list[nn.Values]:

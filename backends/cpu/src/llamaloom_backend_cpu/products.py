@@ -112,7 +112,7 @@ class CpuProducts(kernels.Products):
     def convolve(
         self, g: Graph, layer: nn.Convolution, states: States, inputs: Sequence[Node | None]
     ) -> Node | None:
-        width, taps = layer.weight.shape
+        width, taps = layer.width, layer.size
         fits = width % _RUN == 0 and taps <= self._library.constant("max_taps")
         if not fits or layer.activation not in (None, nn.silu):
             return None

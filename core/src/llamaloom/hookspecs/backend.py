@@ -50,7 +50,7 @@ class Backend:
     def lacks(self, layer: nn.Recurrent) -> bool:
         """Whether its library claims to run this layer, but has no kernel for its sizes."""
         if isinstance(layer, nn.Convolution) and self.convolution_sizes is not None:
-            return layer.weight.shape[1] not in self.convolution_sizes
+            return layer.size not in self.convolution_sizes
         if isinstance(layer, nn.DeltaRule) and self.delta_head_sizes is not None:
             return layer.head_size not in self.delta_head_sizes
         return False

@@ -73,25 +73,32 @@ def _unpack(both: Tensor, result: Shape, state: Shape) -> tuple[Tensor, Tensor]:
 class Convolution(Recurrent):
     """A causal depthwise convolution over the last `size` tokens.
 
-    An `activation` that is given here, and not applied afterwards, can be fused with it.
+    An `activation` that is given here, and not applied afterwards, can be fused with it. With
+    `squeezed=False`, files have its weight as PyTorch does: (width, 1, size).
     """
 
     def __init__(
-        self, width: int, size: int, *, activation: Callable[[Tensor], Tensor] | None = None
+        self,
+        width: int,
+        size: int,
+        *,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        squeezed: bool = True,
     ) -> None:
-        self.activation = activation
-        self.weight = Weight(width, size, exact=True)
+        self.width, self.size, self.activation = width, size, activation
+        self.weight = Weight(*((width, size) if squeezed else (width, 1, size)), exact=True)
         self.bias: Weight | None = Weight(width, optional=True)
         self.state_shape = width, size - 1
 
     def __call__(self, x: Tensor) -> Tensor:
-        width, size = self.weight.shape
+        width, size = self.width, self.size
         require(x.shape[1:] == (width,) and size > 1, f"a convolution of {width} by {size}", x)
         return self.recur(x.shape, x)
 
     def advance(self, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         series = ggml("concat", state, x.mT, 0)
-        mixed = ggml("ssm_conv", series, self.weight)
+        weight = self.weight if len(self.weight.shape) == 2 else self.weight.reshape(self.width, -1)
+        mixed = ggml("ssm_conv", series, weight)
         mixed = mixed + self.bias if self.bias else mixed
         return self.activation(mixed) if self.activation else mixed, series[..., x.shape[1] :]
 
