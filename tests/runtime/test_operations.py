@@ -36,7 +36,8 @@ def evaluate():
             result, g = function(*given), GraphBuilder(stored={})
             rules = RULES | {pixel_input: lambda g, x: g.constant(str(x.serial), given[x])}
             output = lower(g, ancestors([result]), rules)[result]
-            work = Work(g, g.graph([], [output], size=g.count), g.count)
+            size = g.count + 1  # ggml's scheduler also looks up a null tensor.
+            work = Work(g, g.graph([], [output], size=size), size)
             workspace.allocate(work)
             g.fill_inputs(None)
             assert executor.compute(work, workspace, threads=1)
@@ -119,7 +120,9 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
     """Each is refused or runs, whatever its shapes."""
     choose, ran = random.Random(0), set()
     for _ in range(6000):
-        name = choose.choice([*SIGNATURES, *["view"] * 8, *["ssm_conv"] * 3])
+        name = choose.choice(
+            [*SIGNATURES, *["view"] * 8, *["ssm_conv", "get_rows", "dsv4_hc_pre"] * 3]
+        )
         kinds = SIGNATURES[name][0].rstrip("o") if name != "view" else "t"
         shapes = [[choose.randint(1, 2) for _ in range(choose.randint(1, 4))] for _ in range(7)]
         arrays = [np.ones(shape) for shape in shapes[: kinds.count("t")]]
@@ -135,7 +138,8 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
             ran.add(name)
         except PluginError:
             pass
-    assert ran >= {*SIGNATURES, "view"} - {"ssm_scan", "gated_delta_net"}
+    seldom_fit = {"ssm_scan", "gated_delta_net", "dsv4_hc_post", "dsv4_hc_comb"}
+    assert ran >= {*SIGNATURES, "view"} - seldom_fit
 
 
 @pytest.mark.parametrize(
@@ -157,6 +161,12 @@ def test_clamping_a_slice_leaves_its_input_as_it_was(evaluate, low, high):
     x = np.random.default_rng(0).normal(size=(3, 2, 7))
     found = evaluate(lambda x: nn.clamp(x[..., 2:], low, high) + x[..., 2:], x)
     np.testing.assert_allclose(found, x[..., 2:].clip(low, high) + x[..., 2:], atol=1e-5)
+
+
+def test_a_row_number_is_rounded_down_and_kept_within_the_rows(evaluate):
+    x, rows = np.arange(24).reshape(2, 3, 4), np.array([[1.9, -5, np.inf], [0, 2, 1e9]])
+    found = evaluate(lambda x, rows: nn.ggml("get_rows", x, rows), x, rows)
+    assert np.array_equal(found, [x[0, [1, 0, 2]], x[1, [0, 2, 2]]])
 
 
 def declared(lowering, shape=lambda x: x.shape, **traits):

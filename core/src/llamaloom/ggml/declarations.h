@@ -209,6 +209,9 @@ struct ggml_tensor * ggml_log(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_sin(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_sqrt(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_step(struct ggml_context *, struct ggml_tensor *);
+struct ggml_tensor * ggml_dsv4_hc_comb(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, float, int32_t);
+struct ggml_tensor * ggml_dsv4_hc_pre(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_dsv4_hc_post(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_custom_4d(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
 
 // Backends and devices

@@ -36,6 +36,7 @@ from .functions import (
     text_mean,
     unit_length,
 )
+from .history import BlockPooling, Delay
 from .layers import (
     Bias,
     CenteredConvolution,
@@ -63,6 +64,7 @@ from .rope import (
     WindowRopeConfig,
     interleave_halves,
 )
+from .streams import HyperBlock, HyperConfig, HyperConnection, read_streams, write_streams
 from .tensor import Operation, Tensor, Weight, exp, ggml, log, operation, require, sqrt, view
 from .vision import (
     Filter,
@@ -85,12 +87,14 @@ __all__ = [
     "AttentionTemperature",
     "Bias",
     "Block",
+    "BlockPooling",
     "CenteredConvolution",
     "ClampedConfig",
     "Config",
     "Convolution",
     "Decoder",
     "DecoderConfig",
+    "Delay",
     "DeltaRule",
     "Embedding",
     "Encoding",
@@ -101,6 +105,9 @@ __all__ = [
     "GatedMLP",
     "Gating",
     "HeadLinear",
+    "HyperBlock",
+    "HyperConfig",
+    "HyperConnection",
     "ImageConfig",
     "ImageEncoder",
     "Inputs",
@@ -167,6 +174,7 @@ __all__ = [
     "optional",
     "pick",
     "project",
+    "read_streams",
     "relu",
     "relu_squared",
     "require",
@@ -186,4 +194,5 @@ __all__ = [
     "text_mean",
     "unit_length",
     "view",
+    "write_streams",
 ]

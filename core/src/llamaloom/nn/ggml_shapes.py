@@ -48,6 +48,22 @@ def _delta_net(
     return (sequences * (tokens + kept * size), heads * size) if fits else None
 
 
+def _get_rows(x: Shape, rows: Shape) -> Shape | None:
+    (matrices, _, width), (lists, count) = x, rows
+    return (lists, count, width) if matrices == lists else None
+
+
+def _hc_post(y: Shape, streams: Shape, shares: Shape, mixing: Shape) -> Shape | None:
+    tokens, count, width = streams
+    fits = (y, shares, mixing) == ((tokens, width), (tokens, count), (tokens, count, count))
+    return streams if fits else None
+
+
+def _hc_comb(mixes: Shape, scale: Shape, base: Shape, epsilon: float, steps: int) -> Shape | None:
+    fits = mixes[1:] == base == (24,) and scale == (3,) and isinstance(steps, int)
+    return (mixes[0], 4, 4) if fits and 0 < steps < 1 << 31 else None
+
+
 def _each(names: str, kinds: str, rule: Callable[..., Shape | None]) -> "dict[str, Signature]":
     return dict.fromkeys(names.split(), (kinds, rule))
 
@@ -68,6 +84,10 @@ SIGNATURES: dict[str, Signature] = {
     "transpose": ("t", lambda x: (*x[:-2], x[-1], x[-2])),
     "concat": ("ttn", _concat),
     "mul_mat": ("tt", _mul_mat),
+    "get_rows": ("tt", _get_rows),
+    "dsv4_hc_pre": ("tt", lambda x, shares: x[::2] if len(x) == 3 and shares == x[:2] else None),
+    "dsv4_hc_post": ("tttt", _hc_post),
+    "dsv4_hc_comb": ("tttnn", _hc_comb),
     "ssm_conv": ("tt", _ssm_conv),
     "ssm_scan": ("tttttt", _ssm_scan),
     "gated_delta_net": ("tttttto", _delta_net),

@@ -97,6 +97,9 @@ def _call(g: GraphBuilder, node: Tensor, *inputs: Handle) -> Handle:
             return g.op(name, *map(g.uncopied, inputs), *numbers)
         case "add" | "mul" | "swiglu_split" | "geglu_split" | "geglu_erf_split" | "swiglu_oai":
             return g.op(name, *(g.uncopied(x, dense_axes=1) for x in inputs), *numbers)
+        case "get_rows":  # A number beyond the rows would end the process.
+            rows = g.op("clamp", inputs[1], 0, node.inputs[0].shape[1] - 1)
+            return g.op(name, inputs[0], g.op("cast", rows, I32.id))
         case "gated_delta_net":
             q, k, v = map(g.uncopied, inputs[:3])
             if tuple(q.nb) != tuple(k.nb):  # GPUs read both with the same strides.

@@ -1,4 +1,7 @@
-"""Adds control vectors and image embeddings to the residual stream, between blocks."""
+"""Adds control vectors and image embeddings to the residual stream, between blocks.
+
+Where there are several streams, as (tokens, streams, width), each gets the same.
+"""
 
 import contextlib
 import functools
@@ -66,7 +69,7 @@ def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterat
         return _edit(_STEER, x, layer) if directions is not None and directions[layer].any() else x
 
     def _edit(op: Operation, x: Any, layer: int) -> Tensor:
-        if not isinstance(x, Tensor) or x.shape[1:] != (model.config.width,):
+        if not isinstance(x, Tensor) or x.shape[1:][-1:] != (model.config.width,):
             raise PluginError(f"A block takes or gives {x!r:.60}, to which nothing can be added.")
         return op(x, layer)
 
@@ -86,7 +89,7 @@ def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterat
 def rules(directions: Directions | None) -> dict[Operation, Rule]:
     def steer(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
         assert directions is not None
-        table, width = g.constant("directions", directions), node.shape[1]
+        table, width = g.constant("directions", directions), node.shape[-1]
         return g.op("add", x, g.view(table, (width,), offset=node.subject * width))
 
     return {_STEER: steer, _ENTER: _enter, _DEEPEN: _deepen}
@@ -99,14 +102,21 @@ def _enter(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
             texts[row : row + len(values)] = 0
         return texts
 
-    return _deepen(g, node, g.op("mul", x, g.step_input("texts", F32, (node.shape[0], 1), fill)))
+    return _deepen(g, node, g.op("mul", x, g.step_input("texts", F32, _by_token(node, 1), fill)))
 
 
 def _deepen(g: GraphBuilder, node: Tensor, x: Handle) -> Handle:
+    width = node.shape[-1]
+
     def fill(step: PreparedBatch) -> NDArray[np.float32]:
-        rows, start = np.zeros(node.shape, np.float32), node.subject * node.shape[1]
+        rows, start = np.zeros((node.shape[0], width), np.float32), node.subject * width
         for row, values, _ in step.embedded:
-            rows[row : row + len(values)] = values[:, start : start + node.shape[1]]
+            rows[row : row + len(values)] = values[:, start : start + width]
         return rows
 
-    return g.op("add", x, g.step_input(f"images {node.subject}", F32, node.shape, fill))
+    return g.op("add", x, g.step_input(f"images {node.subject}", F32, _by_token(node, width), fill))
+
+
+def _by_token(node: Tensor, width: int) -> tuple[int, ...]:
+    """The shape of a row for each token, which broadcasts over any streams."""
+    return node.shape[0], *[1] * (len(node.shape) - 2), width
