@@ -11,6 +11,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import gguf
+import numpy as np
 
 from tests.llama_source import source_folder
 from tests.models import rewritten
@@ -28,7 +29,18 @@ def their_file(checkpoint, ours, *, mmproj=False, settings=None, mtp=False, **op
         pool.submit(_convert, *arguments).result()
     fields = gguf.GGUFReader(ours).fields
     vocabulary = {name: one for name, one in fields.items() if name.startswith("tokenizer.")}
-    return rewritten(bare, ours.with_name(f"their-{ours.name}"), keys=vocabulary)
+    path = ours.with_name(f"their-{ours.name}")
+    return rewritten(bare, path, keys=vocabulary, tensors=_with_spare_rows(bare, ours))
+
+
+def _with_spare_rows(theirs, ours):
+    """It leaves out Gemma's embeddings beyond the tokenizer's, and our vocabulary has them."""
+    name = "token_embd.weight"
+    cut, whole = (
+        next((t.data for t in gguf.GGUFReader(path).tensors if t.name == name), ())
+        for path in (theirs, ours)
+    )
+    return {name: np.concatenate([cut, whole[len(cut) :]])} if 0 < len(cut) < len(whole) else {}
 
 
 def _convert(source, checkpoint, output, mmproj, settings, mtp, options):

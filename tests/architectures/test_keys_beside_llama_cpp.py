@@ -1,7 +1,6 @@
 """The keys that llama.cpp reads and writes."""
 
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,9 @@ from llamaloom.modelfile import ModelFile
 from llamaloom.nn.config import NAMESPACES
 from llamaloom.plugins import installed_plugins
 from llamaloom.runtime.loading import metadata_keys
-from llamaloom.runtime.loading.model_loader import bind_encoder, bind_model
+from llamaloom.runtime.loading.model_loader import bind_model
 from tests.architectures.families import CASES
-from tests.architectures.llama_cpp_converter import their_file
 from tests.llama_source import source_folder
-from tests.vision.encoding import tiny
 
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}
 OF_WAVTOKENIZER = ("features_length", "posnet.", "convnext.")
@@ -101,15 +98,6 @@ def test_each_key_that_llama_cpp_reads_of_a_tokenizer_is_classified(source):
     ours = "".join(path.read_text(encoding="utf-8") for path in paths)
     unread = {name for name in names if f'{name.removesuffix("_token_id")}"' not in ours}
     assert len(names) > 30 and unread <= TOKENIZER_KEYS_NOT_READ.keys()
-
-
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3vl"])
-def test_its_mmproj_files_load(family, tmp_path):
-    encoder = tiny(family)
-    ours = shutil.copy(encoder.mmproj, tmp_path / "mmproj.gguf")
-    with ModelFile(their_file(encoder.folder, ours, mmproj=True)) as file:
-        bound = bind_encoder(file, installed_plugins())
-        assert bound.projector_type == file.metadata["clip.projector_type"]
 
 
 def test_the_keys_of_its_published_models_load(source):

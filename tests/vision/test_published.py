@@ -1,13 +1,11 @@
-"""Beside llama.cpp's own encoder and converter, and with SmolVLM's weights."""
+"""Beside llama.cpp's own encoder, and with SmolVLM's weights."""
 
-import subprocess
 import sys
 from contextlib import closing
 
 import numpy as np
 import pytest
 
-from benchmarks.programs import peer_source
 from benchmarks.vision import MODEL, peer_library
 from benchmarks.workers import Worker
 from llamaloom import nn
@@ -15,7 +13,7 @@ from llamaloom.hub import find_projector
 from llamaloom.system.host import cache_folder
 from llamaloom.tools.commands.convert import convert
 from tests.vision.checkpoints import A_FEW, WIDTH, features
-from tests.vision.encoding import as_released, distance, encoded, opened, picture, tiny
+from tests.vision.encoding import distance, encoded, opened, picture, tiny
 
 USERS_CACHE = cache_folder()
 
@@ -44,20 +42,6 @@ def test_llama_cpp_runs_our_files(family, built_peer, monkeypatch, tmp_path):
     with closing(Worker(sys.executable, "run_encoder.py", **paths, **settings)) as peer:
         peer.ask(tiles=1, save=str(tmp_path / "theirs.npy"))
     assert distance(ours, np.load(tmp_path / "theirs.npy")) < 5e-3
-
-
-@pytest.mark.llama_tools
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3vl"])
-def test_we_run_the_files_of_llama_cpps_converter(family, built_peer, tmp_path):
-    folder, (*_, model, processor) = as_released(family, tmp_path / "checkpoint"), tiny(family)
-    script, path = peer_source() / "convert_hf_to_gguf.py", tmp_path / "mmproj.gguf"
-    flags = "--mmproj", "--outtype", "f16", "--outfile", path
-    done = subprocess.run([sys.executable, script, folder, *flags], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    limits = {"min_tokens": 4, "max_tokens": 48} if family == "qwen3vl" else {}
-    with opened(path, **limits) as projector:
-        image = picture(131, 77)
-        assert distance(encoded(projector, image), features(model, processor, image)[0]) < 3e-3
 
 
 @pytest.mark.weights

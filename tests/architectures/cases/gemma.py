@@ -2,7 +2,8 @@
 
 from . import FULL, LOCAL, WINDOW, Case, layers
 
-GEMMA3 = WINDOW | layers(LOCAL, FULL, LOCAL) | {"query_pre_attn_scalar": 32}
+# llama.cpp's converter writes no pattern of windows, so this is the published one.
+GEMMA3 = WINDOW | layers(*[LOCAL] * 5, FULL) | {"query_pre_attn_scalar": 32}
 GEMMA4 = WINDOW | {
     "global_head_dim": 64,
     "vocab_size_per_layer_input": 320,
@@ -33,6 +34,7 @@ CASES = {
             "hidden_size_per_layer_input": 32,
             "num_kv_shared_layers": 2,
             "use_double_wide_mlp": True,
+            "num_experts": None,
         },
     ),
     "gemma4 with experts": Case(

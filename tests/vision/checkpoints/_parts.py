@@ -1,6 +1,6 @@
 """What the tiny checkpoints of several families are made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from unittest import mock
 
@@ -30,6 +30,10 @@ class Family(NamedTuple):
     depth: int = 1
     bidirectional: bool = False
     spatial: bool = False
+    unconverted: str = ""
+    """Why llama.cpp's converter cannot write its mmproj file, if it cannot."""
+    unwritten: Mapping = {}
+    """Keys under `clip.vision.` that it leaves out, as published models have the usual values."""
 
 
 def tiny_tokenizer(transformers, folder, special, *, end, **roles):

@@ -26,7 +26,9 @@ def _gemma3(transformers, folder):
         eoi_token_index=tokenizer.eoi_token_id,
         image_token_index=tokenizer.image_token_id,
     )
-    images = transformers.Gemma3ImageProcessorPil(size={"height": 56, "width": 56})
+    images = transformers.Gemma3ImageProcessorPil(
+        size={"height": 56, "width": 56}, image_seq_length=16
+    )
     return config, transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
 
 

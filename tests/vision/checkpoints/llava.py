@@ -25,4 +25,4 @@ def _llava(transformers, folder):
     )
 
 
-FAMILIES = {"llava": Family(_llava)}
+FAMILIES = {"llava": Family(_llava, unconverted="only its legacy scripts write CLIP")}

@@ -43,4 +43,12 @@ def _qwen3vl(transformers, folder):
     return config, without_videos(transformers.Qwen3VLProcessor, images, tokenizer, template)
 
 
-FAMILIES = {"qwen3vl": Family(_qwen3vl, pad="<|image_pad|>", depth=3, spatial=True)}
+FAMILIES = {
+    "qwen3vl": Family(
+        _qwen3vl,
+        pad="<|image_pad|>",
+        depth=3,
+        spatial=True,
+        unwritten={"image_min_pixels": 4 * 64, "image_max_pixels": 48 * 64},
+    )
+}
