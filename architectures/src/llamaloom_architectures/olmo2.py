@@ -10,7 +10,7 @@ class Config(nn.DecoderConfig):
 
 
 class Attention(nn.SelfAttention):
-    def __init__(self, c: Config, rope: nn.Rope) -> None:
+    def __init__(self, c: nn.DecoderConfig, rope: nn.Rope) -> None:
         super().__init__(c, rope)
         self.attn_q_norm, self.attn_k_norm = (
             c.norm(self.attn_q.outputs),
@@ -24,8 +24,8 @@ class Attention(nn.SelfAttention):
 
 
 class Block(nn.Module):
-    def __init__(self, c: Config, rope: nn.Rope) -> None:
-        self.mixer, self.post_attention_norm = Attention(c, rope), c.norm()
+    def __init__(self, c: nn.DecoderConfig, mixer: nn.SelfAttention) -> None:
+        self.mixer, self.post_attention_norm = mixer, c.norm()
         self.mlp, self.post_ffw_norm = nn.GatedMLP(c), c.norm()
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
@@ -42,4 +42,4 @@ class Model(nn.Decoder):
         self.window_rope = nn.PlainRope(c, base=c.rope_base)
 
     def block(self, c: Config) -> Block:
-        return Block(c, self.window_rope if c.own_window else self.rope_freqs)
+        return Block(c, Attention(c, self.window_rope if c.own_window else self.rope_freqs))
