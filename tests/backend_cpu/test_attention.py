@@ -154,7 +154,7 @@ def test_quantized_memory_rounds_as_ggml_does(g, library, types, size):
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0"])
-@pytest.mark.parametrize(("size", "values", "run"), [(576, 512, 64), (128, 96, 32)])
+@pytest.mark.parametrize(("size", "values", "run"), [(576, 512, 64), (128, 96, 32), (64, 64, 64)])
 def test_latent_values_are_the_start_of_the_keys(g, library, kind, size, values, run):
     layer = nn.Attention(14, 2, size, value_size=values, latent=True)
     q, k, _ = inputs(layer, 150)

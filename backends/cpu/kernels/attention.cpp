@@ -8,14 +8,15 @@
 // Each segment gives a row a softmax of its own and a weighted sum of values, and a row's segments
 // are merged in order. They are fixed by position, and what a row does not see adds exactly 0. So
 // the result is the same in any batch, whether one thread takes all of a row's segments or several
-// do.
+// do. In a sparse layer, the numbers of a token's selected keys take the place of positions.
+#include "selection.h"
 #include "tile_products.h"
 
 namespace loom {
 namespace {
 
 constexpr int MAX_ROWS = 36;
-enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS };
+enum { POOL, TABLE, ROTATIONS, QUERIES, SINKS, PARTIALS, CHOSEN };
 
 Range visible(const Attention& a, Token token) {
     Range range = {0, a.causal ? token.position + 1 : token.length};
@@ -33,15 +34,8 @@ void finish(const Attention& a, Softmax whole, float* mixed, const float* sinks,
     spread(a, mixed, a.value_type, a.value_size);
 }
 
-// Returns what a level is worth.
-float round_query(const float* query, int size, uint32_t* words) {
-    float unit = largest_span_norm(query, size) * (2 / KEY_NORM);
-    float factor = unit > 1e-20f ? 1 / unit : 0;
-    for (int d = 0; d < size; d += PAGE) round_to_steps(query + d, factor, words + d / 2);
-    return unit;
-}
-
 // Some rows of one sequence and one key-value head. A head's rows are numbered token by token.
+// In a sparse layer they are all of one token.
 class RowBlock {
 public:
     RowBlock(const ggml_tensor* node, const Attention& a, const Pool& pool, int kv_head, Range rows)
@@ -53,38 +47,26 @@ public:
           value_layout(a.latent ? key_layout : TileLayout(a.value_type, a.value_size)) {
         int group = a.heads / a.kv_heads;
         sequence = pool.token(rows.first / group);
+        if (a.by_slot) selection = {a, node->src[CHOSEN], sequence, rows.first / group, kv_head};
         for (int r = 0; r < count; r++) {
             int token = (rows.first + r) / group;
             outputs[r] = token * a.heads + kv_head * group + (rows.first + r) % group;
-            const float* unrotated =
-                source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
-            alignas(LINE) float query[LARGEST_HEAD];
-            rotate(a, source<float>(node, ROTATIONS), token, unrotated, query);
-            spread(a, query, a.key_type, a.head_size);
-            query_units[r] = round_query(query, a.head_size, queries[r]) * (a.scale * LOG2_E);
-            seen[r] = visible(a, pool.token(token));
+            const float* query = source<float>(node, QUERIES) + size_t(outputs[r]) * a.head_size;
+            float unit = prepare_query(a, source<float>(node, ROTATIONS), token, query, queries[r]);
+            query_units[r] = unit * (a.scale * LOG2_E);
+            seen[r] = a.by_slot ? Range{0, selection.count} : visible(a, pool.token(token));
             span = {std::min(span.first, seen[r].first), std::max(span.end, seen[r].end)};
         }
     }
 
     // Merges a segment within `span` into each row's softmax and its sum of values.
     void attend(int segment, Softmax* softmaxes, float* const* mixed) {
-        int start = segment * SEGMENT, last_page = (span.end - 1) / PAGE;
+        int start = segment * SEGMENT;
         pages = {
             std::max(span.first - start, 0) / PAGE,
             divide_up(std::min(span.end - start, SEGMENT), PAGE)
         };
-        for (int page = 0; page < SEGMENT_PAGES; page++) {
-            int number = start / PAGE + std::clamp(page, pages.first, pages.end - 1);
-            keys[page] = pool.keys(sequence, number, kv_head);
-            values[page] = keys[page] + (a.latent ? 0 : pool.key_bytes);
-            int next = std::min(start / PAGE + SEGMENT_PAGES + page, last_page);
-            const uint8_t* next_keys = pool.keys(sequence, next, kv_head);
-            // The rows ask for the values while they score, and then for the next segment's keys.
-            while_mixing.tiles[page] = levels_ahead(next_keys, key_layout);
-            while_scoring.tiles[page] =
-                levels_ahead(a.latent ? next_keys : values[page], value_layout);
-        }
+        a.by_slot ? gather_tiles(start) : find_tiles(start);
         with_bits(key_layout.bits, [&](auto bits) INLINED { score_pages<bits>(); });
         for (int r = 0; r < count; r++) {
             Range own = {seen[r].first - start, seen[r].end - start};
@@ -104,6 +86,31 @@ public:
     int outputs[MAX_ROWS];        // Each row's number in the result: token * heads + head.
 
 private:
+    void find_tiles(int start) {
+        int last_page = (span.end - 1) / PAGE;
+        for (int page = 0; page < SEGMENT_PAGES; page++) {
+            int number = start / PAGE + std::clamp(page, pages.first, pages.end - 1);
+            keys[page] = pool.keys(sequence, number, kv_head);
+            values[page] = keys[page] + (a.latent ? 0 : pool.key_bytes);
+            int next = std::min(start / PAGE + SEGMENT_PAGES + page, last_page);
+            const uint8_t* next_keys = pool.keys(sequence, next, kv_head);
+            // The rows ask for the values while they score, and then for the next segment's keys.
+            while_mixing.tiles[page] = levels_ahead(next_keys, key_layout);
+            while_scoring.tiles[page] =
+                levels_ahead(a.latent ? next_keys : values[page], value_layout);
+        }
+    }
+
+    void gather_tiles(int start) {
+        gathered.find(start, selection.count, [&](int i) { return selection.cell(pool, i); });
+        gathered.gather(key_layout, 0);
+        if (!a.latent) gathered.gather(value_layout, pool.key_bytes);
+        for (int page = 0; page < SEGMENT_PAGES; page++) {
+            keys[page] = while_mixing.tiles[page] = gathered.tiles[page];
+            values[page] = while_scoring.tiles[page] = keys[page] + (a.latent ? 0 : pool.key_bytes);
+        }
+    }
+
     // Asks for a tile's scales, and returns where its levels are.
     static const uint8_t* levels_ahead(const uint8_t* tile, TileLayout layout) {
         for (int at = 0; at < layout.run_at(0); at += LINE) prefetch(tile, at, 1);
@@ -143,19 +150,20 @@ private:
 
     template <int N>
     INLINE void mix_runs(int first, float* const* mixed) {
+        bool like_keys = a.latent || a.by_slot;
         ValueRuns runs;
         runs.pages = pages;
         for (int page = pages.first; page < pages.end; page++) {
             runs.now[page] = values[page] + value_layout.run_at(first);
-            if (!a.latent) continue;
-            with_bits(key_layout.bits, [&](auto bits) INLINED {
+            if (!like_keys) continue;
+            with_bits(value_layout.bits, [&](auto bits) INLINED {
                 for (int n = 0; n < N; n++) {
                     values_of_keys<bits>(runs.now[page] + n * run_bytes(bits), transposed[page][n]);
                 }
             });
             runs.now[page] = transposed[page][0];
         }
-        with_bits(a.latent ? 16 : value_layout.bits, [&](auto bits) INLINED {
+        with_bits(like_keys ? 16 : value_layout.bits, [&](auto bits) INLINED {
             mix_rows<bits, N>(runs, mixed, first);
         });
     }
@@ -174,6 +182,7 @@ private:
     const int kv_head;
     const TileLayout key_layout, value_layout;
     Token sequence;
+    Selection selection;
     Range seen[MAX_ROWS];
     alignas(LINE) QueryWords queries[MAX_ROWS];
     float query_units[MAX_ROWS];
@@ -187,6 +196,7 @@ private:
     alignas(LINE) uint8_t transposed[SEGMENT_PAGES][RUNS][run_bytes(16)];
     float weight_units[MAX_ROWS];
     Blend blends[MAX_ROWS];
+    Gathered gathered;
 };
 
 // | Softmax | sum of values | for each segment of each row.
@@ -225,6 +235,7 @@ NODE(loom_attend) {
     int group = a.heads / a.kv_heads, rows = a.tokens * group;
     int tokens = std::max(1, int(int64_t(a.tokens) * a.kv_heads / (4 * threads)));
     int size = group > MAX_ROWS ? MAX_ROWS : group * std::min(tokens, MAX_ROWS / group);
+    if (a.by_slot) size = divide_up(group, divide_up(group, MAX_ROWS));
     int blocks = divide_up(rows, size), shares = a.segments ? threads : 1;
 
     a.team->share(shares * a.kv_heads * blocks, thread, threads, [&](int item) {
@@ -233,6 +244,7 @@ NODE(loom_attend) {
         while (first < end) {
             int sequence = pool.token(first / group).pages, next = first + 1;
             while (next < end && pool.token(next / group).pages == sequence) next++;
+            if (a.by_slot) next = std::min(next, (first / group + 1) * group);
             RowBlock block(node, a, pool, kv_head, {first, next});
             run(block, node, a, share, shares);
             first = next;
@@ -245,7 +257,10 @@ NODE(loom_merge) {
     const Attention& a = *static_cast<Attention*>(data);
     Pool pool(a, nullptr, source<int32_t>(node, TABLE));
     split(int64_t(a.tokens) * a.heads, thread, threads, [&](int output) {
-        Range seen = visible(a, pool.token(output / a.heads));
+        int row = output / a.heads, kv_head = output % a.heads / (a.heads / a.kv_heads);
+        Range seen = visible(a, pool.token(row));
+        if (a.by_slot)
+            seen.end = Selection(a, node->src[CHOSEN], pool.token(row), row, kv_head).count;
         float* mixed = static_cast<float*>(node->data) + size_t(output) * a.value_size;
         std::fill_n(mixed, a.value_size, 0.0f);
         Softmax whole;

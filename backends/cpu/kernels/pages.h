@@ -15,6 +15,9 @@
 //
 // Levels of 8 or 4 bits share each half of a word with those of the next steps, lowest bits first.
 // A latent layer has no tiles of values. They are the first dimensions of its keys.
+//
+// Where single tokens are read, a tile is stored by slot: after the scales come all the words of
+// slot 0, then those of slot 1. Values then have the words of keys. See selection.h.
 #pragma once
 
 #include <type_traits>
@@ -46,7 +49,11 @@ struct Attention {
     float scale, soft_cap;
     int32_t causal, window;  // If `causal` is CHUNKED, the window is the size of a chunk.
     int32_t segments;  // If not 0, threads share each row's segments, and this many have room.
-    int32_t latent;    // If so, value_type is key_type, and value_size is less than head_size.
+    bool latent;       // If so, value_type is key_type, and value_size is at most head_size.
+    bool by_slot;      // For sparse attention, and an indexer with one key for each block.
+    // Only those, and other indexers, have the rest. See nn/sparse.py.
+    int32_t block, recent, kept, local;
+    bool by_head;  // Whether it is a BlockIndexer.
 };
 
 // The table is a Token for each token, then each sequence's pages.
@@ -68,6 +75,7 @@ struct TileLayout {
     int scales_at(int block) const { return block * PAGE * sizeof(Half); }
     int run_at(int run) const { return scales_at(blocks) + run * run_bytes(bits); }
     int bytes() const { return run_at(size / PAGE); }
+    int slot_bytes() const { return size * bits / 8; }
 
     int size, bits, blocks;
 };

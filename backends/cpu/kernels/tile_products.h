@@ -16,6 +16,19 @@ using QueryWords = uint32_t[LARGEST_HEAD / 2];
 using WeightWords = uint32_t[SEGMENT / 2];
 using Scores = float[SEGMENT];
 
+// Rotates a token's query and rounds it to words. Returns what a level is worth.
+INLINE float prepare_query(
+    const Attention& a, const float* rotations, int token, const float* unrotated, uint32_t* words
+) {
+    alignas(LINE) float query[LARGEST_HEAD];
+    rotate(a, rotations, token, unrotated, query);
+    spread(a, query, a.key_type, a.head_size);
+    float unit = largest_span_norm(query, a.head_size) * (2 / KEY_NORM);
+    float factor = unit > 1e-20f ? 1 / unit : 0;
+    for (int d = 0; d < a.head_size; d += PAGE) round_to_steps(query + d, factor, words + d / 2);
+    return unit;
+}
+
 // Covers a range with tiles of SIZE, and then smaller ones.
 template <int SIZE, class Tile>
 INLINE void each_tile(int first, int end, Tile tile) {

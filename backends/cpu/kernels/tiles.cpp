@@ -17,7 +17,8 @@ class Head {
 public:
     Head(const Attention& a, bool is_key)
         : layout(is_key ? a.key_type : a.value_type, is_key ? a.head_size : a.value_size),
-          is_key(is_key) {}
+          is_key(is_key),
+          by_slot(a.by_slot) {}
 
     // Overwrites the values.
     void round(float* values) {
@@ -113,6 +114,15 @@ private:
                 offset += step / FIELDS * STEP_BYTES + 4 * lane + 2 * (paired / STEPS);
                 visit(bits, run * PAGE + i, offset, step % FIELDS * bits);
             };
+            for (int run = 0; run < runs && by_slot; run++) {
+                ptrdiff_t start =
+                    first_run + slot * layout.slot_bytes() + run * run_bytes(bits) / PAGE;
+                UNROLL for (int i = 0; i < PAGE; i++) {
+                    ptrdiff_t offset = start + i % STEPS / FIELDS * 4 + 2 * (i / STEPS);
+                    visit(bits, run * PAGE + i, offset, i % STEPS % FIELDS * bits);
+                }
+            }
+            if (by_slot) return;
             for (int run = 0; run < runs && is_key; run++) {
                 UNROLL for (int i = 0; i < PAGE; i++) place(run, i, i, slot);
             }
@@ -169,7 +179,7 @@ private:
         }
     }
 
-    bool is_key;
+    bool is_key, by_slot;
     alignas(LINE) int32_t levels[LARGEST_HEAD];
 };
 

@@ -1,7 +1,7 @@
-"""Puts the nodes of kernels/attention.cpp and kernels/pages.cpp into graphs."""
+"""Puts the nodes of kernels/attention.cpp, indexer.cpp and pages.cpp into graphs."""
 
 import ctypes
-from ctypes import c_float, c_int32, c_void_p
+from ctypes import c_bool, c_float, c_int32, c_void_p
 
 import numpy as np
 
@@ -34,12 +34,18 @@ class _Attention(ctypes.Structure):
         ("causal", c_int32),
         ("window", c_int32),
         ("segments", c_int32),
-        ("latent", c_int32),
+        ("latent", c_bool),
+        ("by_slot", c_bool),
+        ("block", c_int32),
+        ("recent", c_int32),
+        ("kept", c_int32),
+        ("local", c_int32),
+        ("by_head", c_bool),
     )
 
 
 class CpuAttention(kernels.PagedAttention):
-    latent = True
+    latent = sparse = True
 
     def __init__(self, library: Library) -> None:
         self.name = library.name
@@ -48,11 +54,17 @@ class CpuAttention(kernels.PagedAttention):
         self._segment = library.constant("segment")
 
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
+        size = max(layer.head_size, layer.value_size)
+        if isinstance(layer, nn.SparseAttention) and not layer.latent:  # Both are gathered.
+            size = layer.head_size + layer.value_size
+        if isinstance(layer, nn.Indexer) and layer.heads > self._library.constant("index_heads"):
+            return False
+        if isinstance(layer, nn.BlockIndexer) and self._segment % layer.block:
+            return False
         return (
             {key_type.name, value_type.name} <= _MEMORY_TYPES
             and layer.head_size % 16 == layer.value_size % 16 == 0
-            and not (layer.latent and layer.value_size == layer.head_size)
-            and max(layer.head_size, layer.value_size) <= self._library.constant("largest_head")
+            and size <= self._library.constant("largest_head")
         )
 
     def extra_bytes(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> int:
@@ -94,16 +106,61 @@ class CpuAttention(kernels.PagedAttention):
     def attend(
         self, g: Graph, layer: nn.Attention, pages: Pages, q: Heads, sinks: Node | None, after: Node
     ) -> Node:
-        attend, settings = self._library.node("attend"), self._settings(layer, pages, q)
-        sources = [pages.pool, pages.table, q.rotations, q.node, sinks]
-        shape = pages.tokens, layer.heads * layer.value_size
-        if g.threads == 1 or pages.tokens * layer.kv_heads >= _HEADS_PER_THREAD * g.threads:
-            return g.custom(attend, settings, [*sources, after], shape)
+        return self._attend(g, self._settings(layer, pages, q), pages, q, sinks, after)
 
-        settings.segments = -(-pages.longest // self._segment)
-        each = (pages.tokens, layer.heads, settings.segments, 2 + layer.value_size)
-        partials = g.custom(attend, settings, [*sources, after], each)
-        sources = [None, pages.table, None, None, sinks, partials]
+    def select(
+        self, g: Graph, layer: nn.Indexer, pages: Pages, q: Heads, weights: Node | None, after: Node
+    ) -> Node:
+        settings, blocks = self._settings(layer, pages, q), pages.longest // layer.block + 1
+        settings.block, settings.kept = layer.block, min(layer.kept, blocks)
+        settings.local, settings.by_head = layer.local, isinstance(layer, nn.BlockIndexer)
+        sources = [pages.pool, pages.table, q.rotations, q.node, weights, after]
+        shape = pages.tokens, layer.selections
+        room = blocks + -blocks % self._segment
+        scores = g.custom(self._library.node("score_blocks"), settings, sources, (*shape, room))
+        select, sources = (
+            self._library.node("select_blocks"),
+            [None, pages.table, *[None] * 3, scores],
+        )
+        return g.custom(select, settings, sources, (*shape, settings.kept), "I32")
+
+    def attend_among(
+        self,
+        g: Graph,
+        layer: nn.SparseAttention,
+        pages: Pages,
+        q: Heads,
+        among: kernels.Blocks,
+        sinks: Node | None,
+        after: Node,
+    ) -> Node:
+        settings = self._settings(layer, pages, q)
+        settings.block = among.size
+        if isinstance(layer, nn.CompressedAttention):
+            settings.recent = min(layer.recent, pages.longest)
+        return self._attend(g, settings, pages, q, sinks, after, among.node)
+
+    def _attend(
+        self,
+        g: Graph,
+        settings: _Attention,
+        pages: Pages,
+        q: Heads,
+        sinks: Node | None,
+        after: Node,
+        chosen: Node | None = None,
+    ) -> Node:
+        attend, heads, size = self._library.node("attend"), settings.heads, settings.value_size
+        sources = [pages.pool, pages.table, q.rotations, q.node, sinks, after, chosen]
+        shape = pages.tokens, heads * size
+        if g.threads == 1 or pages.tokens * settings.kv_heads >= _HEADS_PER_THREAD * g.threads:
+            return g.custom(attend, settings, sources, shape)
+
+        settings.segments = -(-(pages.longest + settings.recent) // self._segment)
+        partials = g.custom(
+            attend, settings, sources, (pages.tokens, heads, settings.segments, 2 + size)
+        )
+        sources = [None, pages.table, None, None, sinks, partials, chosen]
         return g.custom(self._library.node("merge"), settings, sources, shape)
 
     def _convert(self, name: str, settings: _Attention, *arrays: Bytes) -> None:
@@ -134,4 +191,7 @@ def _describe(
         causal=layer.causal,
         window=layer.window,
         latent=layer.latent,
+        by_slot=layer.pooled
+        if isinstance(layer, nn.Indexer)
+        else isinstance(layer, nn.SparseAttention),
     )

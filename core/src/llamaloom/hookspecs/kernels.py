@@ -18,6 +18,7 @@ from ..ggml.types import TensorType
 
 __all__ = [
     "Activations",
+    "Blocks",
     "Bytes",
     "Choices",
     "Graph",
@@ -222,6 +223,17 @@ class Pages:
     """No sequence is longer while this graph is in use."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Blocks:
+    """The blocks that each token has selected, by their numbers in its sequence."""
+
+    node: Node | None
+    """I32 (tokens, 1 or KV heads, width), ascending. A row may end in repeats, or in blocks that
+    are yet to come. None selects all, which only `nn.CompressedAttention` does."""
+    size: int
+    """The tokens in a block."""
+
+
 class PagedAttention(abc.ABC):
     """A backend's paged attention kernels, which read the page table.
 
@@ -237,6 +249,8 @@ class PagedAttention(abc.ABC):
     Their pages hold only keys, and the transform's runs divide the value size too. `remember`
     gets None for their values, which as rows have no bytes.
     """
+    sparse = False
+    """Whether it is asked about indexers and sparse layers, and has `select` and `attend_among`."""
 
     @abc.abstractmethod
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:
@@ -272,3 +286,22 @@ class PagedAttention(abc.ABC):
         self, g: Graph, layer: nn.Attention, pages: Pages, q: Heads, sinks: Node | None, after: Node
     ) -> Node:
         """(tokens, heads * value_size). `after` is what `remember` gave: make it a source."""
+
+    def select(
+        self, g: Graph, layer: nn.Indexer, pages: Pages, q: Heads, weights: Node | None, after: Node
+    ) -> Node:
+        """An indexer's selection, as `Blocks.node` describes it."""
+        raise NotImplementedError
+
+    def attend_among(
+        self,
+        g: Graph,
+        layer: nn.SparseAttention,
+        pages: Pages,
+        q: Heads,
+        among: Blocks,
+        sinks: Node | None,
+        after: Node,
+    ) -> Node:
+        """As `attend`, for a sparse layer."""
+        raise NotImplementedError

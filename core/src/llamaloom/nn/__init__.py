@@ -64,6 +64,7 @@ from .rope import (
     WindowRopeConfig,
     interleave_halves,
 )
+from .sparse import BlockIndexer, CompressedAttention, Indexer, SparseAttention
 from .streams import HyperBlock, HyperConfig, HyperConnection, read_streams, write_streams
 from .tensor import Operation, Tensor, Weight, exp, ggml, log, operation, require, sqrt, view
 from .vision import (
@@ -87,9 +88,11 @@ __all__ = [
     "AttentionTemperature",
     "Bias",
     "Block",
+    "BlockIndexer",
     "BlockPooling",
     "CenteredConvolution",
     "ClampedConfig",
+    "CompressedAttention",
     "Config",
     "Convolution",
     "Decoder",
@@ -110,6 +113,7 @@ __all__ = [
     "HyperConnection",
     "ImageConfig",
     "ImageEncoder",
+    "Indexer",
     "Inputs",
     "LayerNorm",
     "LayerNormConfig",
@@ -135,6 +139,7 @@ __all__ = [
     "SelfAttention",
     "Sinks",
     "Source",
+    "SparseAttention",
     "Stacked",
     "Tensor",
     "Tile",

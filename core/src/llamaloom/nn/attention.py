@@ -11,7 +11,7 @@ from .tensor import Operation, Tensor, Weight, require
 # The attention backend lowers these, because it owns the KV cache's layout.
 write_cache = Operation("remember", stores=True)
 read_cache = Operation("recall", lambda layer, tokens: (tokens, layer.kv_heads, layer.head_size))
-attend = Operation("attend", lambda q, _, layer, sinks: (q.shape[0], q.shape[1] * layer.value_size))
+attend = Operation("attend", lambda q, _, layer, *rest: (q.shape[0], q.shape[1] * layer.value_size))
 
 
 class Sinks(Module):

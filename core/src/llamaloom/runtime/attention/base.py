@@ -1,4 +1,4 @@
-"""The base of attention backends: the KV cache's types and layout, and two lowering rules."""
+"""The base of attention backends: the KV cache's types and layout, and its lowering rules."""
 
 import abc
 import functools
@@ -14,8 +14,10 @@ from ...ggml.types import F8_E4M3, TensorType
 from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Operation, Tensor
 from ...nn.attention import attend, write_cache
+from ...nn.sparse import select_blocks
 from ..graph.builder import Fill, GraphBuilder
 from ..graph.lowering import Rule
+from .sparse import Selection
 
 BLOCK = 256
 """The KV cache is allocated in whole blocks of this many cells."""
@@ -113,7 +115,7 @@ class AttentionBackend(abc.ABC):
 
     @property
     def rules(self) -> dict[Operation, Rule]:
-        return {write_cache: self.remember, attend: self.attend}
+        return {write_cache: self.remember, attend: self.attend, select_blocks: self.select}
 
     @property
     def reads_from_start(self) -> bool:
@@ -178,4 +180,17 @@ class AttentionBackend(abc.ABC):
         """Write the batch's keys and values to the KV cache. `attend` reads the results."""
 
     @abc.abstractmethod
-    def attend(self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle]) -> Handle: ...
+    def attend(
+        self,
+        g: GraphBuilder,
+        node: Tensor,
+        q: Handle,
+        cached: list[Handle],
+        among: Selection | None = None,
+    ) -> Handle: ...
+
+    @abc.abstractmethod
+    def select(
+        self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle], weights: Handle = None
+    ) -> Selection:
+        """Run an indexer."""

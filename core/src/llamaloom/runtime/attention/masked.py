@@ -15,6 +15,7 @@ from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Tensor
 from ...nn.rope import rotation
 from ..graph.builder import GraphBuilder
+from . import sparse
 from .base import (
     BLOCK,
     BLOCK_PAGES,
@@ -28,6 +29,7 @@ from .base import (
     whole_blocks,
 )
 from .masks import HIDDEN, MaskRule, mask_by_page
+from .sparse import Selection
 
 _OVERFLOW_SCALE = 2.0**113
 """Takes a value of 32,768 or more past the largest F32."""
@@ -82,6 +84,14 @@ class MaskedAttention(AttentionBackend):
         v = _encode(g, v, parts[1], node.inputs[1].shape)
         return [keys, self._store_values(g, node, pools[1], v)]
 
+    def select(
+        self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle], weights: Handle = None
+    ) -> Selection:
+        indexer = node.subject
+        q = _decode(g, q, self.stored(indexer)[0], node.inputs[0].shape)
+        keys, cells = self._keys(g, indexer, cached[0]), self.extent_in(g, indexer).cells
+        return sparse.select(g, node, q, keys, weights, cells=cells)
+
     @abc.abstractmethod
     def _store_values(self, g: GraphBuilder, node: Tensor, pool: Handle, v: Handle) -> Handle: ...
 
@@ -107,8 +117,10 @@ class MaskedAttention(AttentionBackend):
         self, g: GraphBuilder, layer: nn.Attention, pool: Handle, size: int, stride: int
     ) -> Handle:
         """(heads, cells, size): the start of each head, which has `stride` values in the pool."""
-        shape = self.extent_in(g, layer).cells, layer.kv_heads, size
-        return g.swap_outer(g.view(pool, shape, (layer.kv_heads * stride, stride)))
+        cells, heads = self.extent_in(g, layer).cells, layer.kv_heads
+        if isinstance(layer, nn.CompressedAttention):  # Every query reads both heads.
+            cells, heads = cells * heads, 1
+        return g.swap_outer(g.view(pool, (cells, heads, size), (heads * stride, stride)))
 
     def _mask(self, g: GraphBuilder, layer: nn.Attention, tokens: int) -> Handle:
         cells, rule = self.extent_in(g, layer).cells, MaskRule.of(layer)
@@ -127,11 +139,30 @@ class MaskedAttention(AttentionBackend):
 class FlashAttention(MaskedAttention):
     """Flash attention, on ggml's fused kernel. Values are laid out like keys."""
 
-    def attend(self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle]) -> Handle:
+    def attend(
+        self,
+        g: GraphBuilder,
+        node: Tensor,
+        q: Handle,
+        cached: list[Handle],
+        among: Selection | None = None,
+    ) -> Handle:
         layer, _ = node.subject
         q, k = self._queries(g, node, q), self._keys(g, layer, cached[0])
         v = self._by_head(g, layer, cached[-1], layer.value_size, self.stored(layer)[-1].size)
-        return self._result(g, node, self._mix(g, node, q, k, v))
+        if not isinstance(layer, nn.SparseAttention):
+            return self._result(g, node, self._mix(g, node, q, k, v))
+        mask = sparse.mask(g, node, among, cells=self.extent_in(g, layer).cells)
+        if (each := mask.ne[3]) == 1:
+            return self._result(g, node, self._flash(g, node, q, k, v, mask=mask))
+        # Only slices can have masks of their own, so each KV head becomes one.
+        tokens, group = node.shape[0], layer.heads // each
+        q = g.op("permute", g.reshape(q, (tokens, each, group, layer.head_size)), 0, 1, 3, 2)
+        k, v = (g.op("permute", x, 0, 1, 3, 2) for x in (k, v))
+        mixed = g.reshape(
+            self._flash(g, node, q, k, v, mask=mask), (each, tokens, group * layer.value_size)
+        )
+        return self._result(g, node, g.op("cont", g.swap_outer(mixed)))
 
     def _mix(self, g: GraphBuilder, node: Tensor, q: Handle, k: Handle, v: Handle) -> Handle:
         return self._flash(g, node, q, k, v, mask=self._mask(g, node.subject[0], node.shape[0]))
@@ -187,7 +218,14 @@ class PlainAttention(MaskedAttention):
         shape = len(values), -1, BLOCK_PAGES, PAGE_SIZE, self.value_type.block_bytes
         return [keys, values.reshape(shape).transpose(0, 2, 3, 1, 4)]
 
-    def attend(self, g: GraphBuilder, node: Tensor, q: Handle, cached: list[Handle]) -> Handle:
+    def attend(
+        self,
+        g: GraphBuilder,
+        node: Tensor,
+        q: Handle,
+        cached: list[Handle],
+        among: Selection | None = None,
+    ) -> Handle:
         layer, sinks = node.subject
         tokens, cells = node.shape[0], self.extent_in(g, layer).cells
         heads, size = layer.heads, layer.value_size
@@ -201,8 +239,15 @@ class PlainAttention(MaskedAttention):
             bias = self._bias(g, layer.bias, tokens, cells)
             scores = g.op("add", g.op("scale", scores, scale), bias)
             scale = 1
-        mask, sinks = self._mask(g, layer, tokens), sinks and g.stored(sinks.weight)
+        if isinstance(layer, nn.SparseAttention):
+            mask = sparse.mask(g, node, among, cells=cells)
+            scores = g.reshape(scores, (mask.ne[3], heads // mask.ne[3], tokens, mask.ne[0]))
+        else:
+            mask = self._mask(g, layer, tokens)
+        sinks = sinks and g.stored(sinks.weight)
         weights = g.softmax(scores, mask, scale=scale, sinks=sinks, alibi=layer.alibi)
+        if mask.ne[3] > 1:
+            weights = g.reshape(weights, (heads, tokens, cells))
         if layer.latent:
             mixed = g.product_in_f32(self._latent_values(g, layer, cached[0]), weights)
             return self._result(g, node, g.swap_outer(mixed))

@@ -9,7 +9,7 @@ from ... import nn
 from ...ggml.arena import Shape
 from ...ggml.library import Handle
 from ...ggml.types import I8, I32, TensorType
-from ...hookspecs.kernels import Heads, PagedAttention, Pages
+from ...hookspecs.kernels import Blocks, Heads, PagedAttention, Pages
 from ...memory import PAGE_SIZE, PreparedBatch
 from ...nn import Operation, Tensor
 from ...nn.rope import rotation
@@ -18,6 +18,7 @@ from ..graph.builder import GraphBuilder
 from ..graph.lowering import Deferred, Rule, settle, takes_deferred
 from ..ops.rope import rotate
 from .base import AttentionBackend, Bytes, Extent
+from .sparse import Selection
 
 _MIN_EXTENT = 1024
 
@@ -64,15 +65,35 @@ class PagedAttentionBackend(AttentionBackend):
         return [self.kernels.remember(g, layer, pages, _heads(g, k), values)]
 
     @takes_deferred
-    def attend(self, g: GraphBuilder, node: Tensor, q: Any, cached: list[Handle]) -> Handle:
+    def attend(
+        self,
+        g: GraphBuilder,
+        node: Tensor,
+        q: Any,
+        cached: list[Handle],
+        among: Selection | None = None,
+    ) -> Handle:
         layer, sinks = node.subject
         pages = self._pages(g, layer, node.shape[0])
+        if isinstance(layer, nn.SparseAttention):
+            size = (node.inputs[2].subject if among else node.subject[0]).block
+            blocks = Blocks(node=among.in_order(g) if among else None, size=size)
+            sinks = sinks and g.stored(sinks.weight)
+            return self.kernels.attend_among(g, layer, pages, _heads(g, q), blocks, sinks, *cached)
         if g.looks_ahead:  # The table then says how far each token sees.
             layer = copy.copy(layer)
             layer.causal = False
         return self.kernels.attend(
             g, layer, pages, _heads(g, q), sinks and g.stored(sinks.weight), *cached
         )
+
+    @takes_deferred
+    def select(
+        self, g: GraphBuilder, node: Tensor, q: Any, cached: list[Handle], weights: Any = None
+    ) -> Selection:
+        pages = self._pages(g, node.subject, node.shape[0])
+        blocks = self.kernels.select(g, node.subject, pages, _heads(g, q), settle(weights), *cached)
+        return Selection(blocks, ascending=True)
 
     def _pages(self, g: GraphBuilder, layer: nn.Attention, tokens: int) -> Pages:
         longest = self.extent_in(g, layer).cells

@@ -12,6 +12,7 @@ from ...ggml.library import Handle
 from ...ggml.workspace import Work
 from ...nn.attention import attend
 from ...nn.recurrent import recurrence
+from ...nn.sparse import select_blocks
 from ..definition import ModelDefinition
 from ..ops import imatrix
 from ..ops.fused_matmul import FusedMatmul
@@ -102,7 +103,7 @@ class Compiler(abc.ABC, Generic[Key]):
         """Pin nodes to their KV cache's device, or ggml might copy the whole cache elsewhere."""
         cpu, pins = self._plan.cpu, dict[Handle, Device]()
         for node, span in spans.items():
-            if node.op in (attend, recurrence):
+            if node.op in (attend, select_blocks, recurrence):
                 device = self._plan.kv_cache.devices[subjects(node)[0]]  # type: ignore[index]
                 pins |= {t: device if device.runs(t) else cpu for t in graph.computed(span)}
         return list((pins | dict.fromkeys(graph.customs, cpu)).items())

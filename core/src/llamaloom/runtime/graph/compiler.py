@@ -11,6 +11,7 @@ from ...ggml.workspace import Work
 from ...memory import PreparedBatch
 from ...memory.batch import Rectangle
 from ...nn.attention import attend, write_cache
+from ...nn.sparse import select_blocks
 from ..attention.base import Extent, Rows
 from ..definition import ModelDefinition
 from ..ops import imatrix, recurrent, residual
@@ -75,7 +76,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
         for attention in self._attentions:
             self._rules |= attention.rules
         if len(self._attentions) > 1:
-            self._rules |= {op: self._by_layer(op) for op in (write_cache, attend)}
+            self._rules |= {op: self._by_layer(op) for op in (write_cache, attend, select_blocks)}
 
     def key_of(
         self, step: PreparedBatch, names: tuple[str, ...], *, top: bool, collect_imatrix: bool

@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import nn
 from ...errors import LlamaloomError, PluginError
-from ...nn import Operation, Tensor, attention, functions, layers
+from ...nn import Operation, Tensor, attention, functions, layers, sparse
 from ...nn.module import calls
 from ...nn.tensor import ForwardError
 from ..ops.imatrix import activation_sums_for
@@ -62,7 +62,8 @@ def trace_signature(model: nn.Model) -> ModelSignature:
     counts = Counter(tensor.op for tensor in operations)
     shapes = {name: tensor.shape[1:] for name, tensor in named.items()}
     caches = counts[attention.write_cache] + counts[attention.read_cache]
-    return ModelSignature(shapes, limits, counts[attention.attend] > caches)
+    readers = counts[attention.attend] + counts[sparse.select_blocks]
+    return ModelSignature(shapes, limits, readers > caches)
 
 
 def trace(
@@ -137,7 +138,9 @@ def _by_path(model: nn.Model, noted: list[tuple[nn.Module, object]]) -> dict[str
     paths = {module: path.removesuffix(".") for path, module in model.modules() if not module.flat}
     results: dict[str, set[Tensor]] = {}
     for module, result in noted:
-        if isinstance(result, Tensor) and not result.is_constant and paths.get(module):
+        if not isinstance(result, Tensor) or result.is_constant or result.op.integers:
+            continue
+        if paths.get(module):
             results.setdefault(paths[module], set()).add(result)
     return {path: tensors.pop() for path, tensors in results.items() if len(tensors) == 1}
 

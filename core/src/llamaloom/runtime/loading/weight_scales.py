@@ -48,6 +48,8 @@ def bind_scales(model: nn.Model, tensors: Mapping[str, TensorInfo]) -> set[str]:
 def read_cache_scales(model: nn.Model, file: ModelFile) -> None:
     """Set each attention layer's `fp8_scales`, with which its keys and values fit within ±448."""
     for path, layer in model.modules():
+        if isinstance(layer, nn.Indexer):
+            continue
         if isinstance(layer, nn.Attention) and (block := _BLOCK.match(path)):
             keys, values = (_cache_scale(file, block[0] + name) for name in _CACHE_SCALES)
             layer.fp8_scales = keys, values

@@ -33,6 +33,7 @@ from .weight_expansion import expanded
 
 _MAX_THREADS = 512  # ggml's limit.
 _LATENT_HEAD = 576  # With heads of this size, CUDA and its ports read the values from the keys.
+_Sparse = nn.Indexer | nn.SparseAttention
 
 
 class Placer:
@@ -198,12 +199,15 @@ class Placer:
             return PlainAttention(*types, windowed=windowed)
         if backend.clamps_attention:
             return ClampedFlashAttention(*types, windowed=windowed)
-        lists = options.kv_rows and self._has_flash_attention(device, row_lists=True)
+        dense = not any(isinstance(layer, _Sparse) for layer in layers)
+        lists = dense and options.kv_rows and self._has_flash_attention(device, row_lists=True)
         return (RowListAttention if lists else FlashAttention)(*types, windowed=windowed)
 
     def _probe_flash_attention(self, device: Device, *, row_lists: bool = False) -> bool:
         shapes = set()
         for layer in self._attention_layers:
+            if isinstance(layer, nn.Indexer):
+                continue
             if layer.head_size == _LATENT_HEAD and not (layer.latent or device.is_cpu):
                 return False
             parts = stored(layer, *self._types, latent=layer.latent)
@@ -240,7 +244,7 @@ def _runs_paged(
 ) -> bool:
     if layer.alibi or layer.sees or (layer.latent and not kernels.latent):
         return False
-    return kernels.supports(layer, *types)
+    return (kernels.sparse or not isinstance(layer, _Sparse)) and kernels.supports(layer, *types)
 
 
 def _quantizes_values(layers: list[nn.Attention], types: tuple[TensorType, TensorType]) -> bool:

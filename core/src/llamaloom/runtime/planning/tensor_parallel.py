@@ -33,6 +33,8 @@ def cut_tensors(
 ) -> dict[str, Cut]:
     if any(isinstance(module, nn.Recurrent | nn.Experts) for module in paths):
         raise _unsupported("the model has recurrent layers or experts")
+    if any(isinstance(module, nn.SparseAttention) for module in paths):
+        raise _unsupported("its attention is sparse")
     traced = trace(model, [result], tokens=2, outputs=2)
     readers: dict[nn.Tensor, list[nn.Tensor]] = defaultdict(list)
     for node in traced.operations:
