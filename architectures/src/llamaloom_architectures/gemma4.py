@@ -73,12 +73,16 @@ class Attention(nn.Module):
     def __init__(self, c: Config, rope: nn.Rope, shared: nn.Attention | None) -> None:
         size = c.window_head_size if c.own_window else c.head_size
         self.attn_q, self.attn_q_norm = nn.Linear(c.width, c.heads * size), c.norm(size)
-        if not shared:
-            self.attn_k, self.attn_k_norm = nn.Linear(c.width, c.kv_heads * size), c.norm(size)
-            self.attn_v = nn.optional(nn.Linear(c.width, c.kv_heads * size))
+        k, v = (nn.Linear(c.width, c.kv_heads * size) for _ in range(2))
+        self.attn_qkv = nn.Stacked(self.attn_q, k, v)
+        if shared:  # A fused matrix still has their rows.
+            k.bias = v.bias = None
+        else:
+            self.attn_k, self.attn_k_norm, self.attn_v = k, c.norm(size), nn.optional(v)
         self.attention = shared or nn.Attention(
             c.heads, c.kv_heads, size, scale=1.0, causal=c.causal, window=c.own_window
         )
+        self.attention.causal_in_images = not c.own_window
         self.attn_output = nn.Linear(c.heads * size, c.width)
         self._rope, self._epsilon = (rope,), c.epsilon
 
@@ -141,7 +145,10 @@ class Block(nn.Module):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_classes = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    hf_classes = (
+        *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
+        *("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"),
+    )
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         "per_layer_token_embd": "model.embed_tokens_per_layer",
@@ -177,6 +184,7 @@ class Model(nn.Decoder):
         )
         self._latest: dict[int, nn.Attention] = {}
         if c.own_width:
+            self.image_entry = nn.ImageEntry()
             self.per_layer_token_embd = nn.Embedding(c.vocab_size, c.layers * c.own_width)
             self.per_layer_model_proj = nn.Linear(c.width, c.layers * c.own_width)
             self.per_layer_proj_norm = c.norm(c.own_width)
@@ -192,6 +200,7 @@ class Model(nn.Decoder):
         x = self.token_embd(batch.tokens) * math.sqrt(c.width)
         own: tuple[nn.Tensor | None, ...] = (None,) * c.layers
         if size := c.own_width:
+            x = self.image_entry(x)
             made = (self.per_layer_model_proj(x) * c.width**-0.5).split_heads(size)
             stored = self.per_layer_token_embd(batch.tokens) * math.sqrt(size)
             both = (self.per_layer_proj_norm(made).join_heads() + stored) * math.sqrt(0.5)

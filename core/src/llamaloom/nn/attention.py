@@ -74,6 +74,8 @@ class Attention(Module):
         self.causal, self.window, self.soft_cap = causal, window, soft_cap
         self.alibi, self.sees, self.latent = alibi, sees, latent
         self.chunked = chunked and window > 0
+        self.causal_in_images = False
+        """Whether it stays causal within an image whose encoder is `bidirectional`."""
         self.fp8_scales = (1.0, 1.0)
         """What an F8_E4M3 KV cache divides keys and values by. The loader sets it."""
         self._bias = (bias,)  # Layers share it, and a tuple is no part of the tree of modules.

@@ -112,7 +112,10 @@ class Linear(Scalable):
 
 
 class Stacked(Linear):
-    """A fused projection, such as QKV, that some files have. Call the parts in either case."""
+    """A fused projection, such as QKV, that some files have. Call the parts in either case.
+
+    Declare it before any part that is optional.
+    """
 
     optional = True
 
@@ -123,7 +126,7 @@ class Stacked(Linear):
     def found(self) -> None:
         self.stand_in_for(self._parts)
         for part in self._parts:
-            vars(part).update(weight=None, _within=(self,))
+            vars(part).update(weight=None, optional=False, _within=(self,))
 
 
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:

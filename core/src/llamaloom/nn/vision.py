@@ -23,6 +23,7 @@ Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 _FILTERS = get_args(Filter)  # In Pillow's order.
 _Level = Annotated[float, Field(ge=-256, le=256)]
 _Spread = Annotated[float, Field(gt=0)]
+_SMALL_SIDE, _HUGE_SIDE = 64, 1 << 15  # Pixels.
 
 pixel_input = Operation("pixels", lambda shape: shape)
 array_input = Operation("constant", lambda array: array.shape, constant=True)
@@ -88,12 +89,14 @@ class ImageEncoder(Model):
     projector_type: ClassVar[str]
     placeholders: ClassVar[tuple[str, ...]]
     """What the family's chat templates write for an image, and `lay_out` replaces."""
-    bidirectional: ClassVar[bool] = False
+    bidirectional = False
     """Whether a tile's tokens all see each other in the language model."""
     spatial: ClassVar[bool] = False
     """Whether their positions there are their rows and columns (M-RoPE)."""
     hf_text_defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for settings that a checkpoint's `text_config` leaves out."""
+    pad_token: ClassVar[int | None] = None
+    """The token id that the language model must get for an image's tokens, if that matters."""
     depth = 1
     """The embeddings of each token. Those after the first are for the model's first layers."""
 
@@ -114,6 +117,26 @@ class ImageEncoder(Model):
     def embed(self, pixels: Tensor) -> Tensor:
         """A tile's normalized (rows, columns, 3 * patch_size ** 2) patches to its tokens' rows."""
 
+    def embed_tile(self, pixels: Tensor, tile: Tile) -> Tensor:
+        """Override this if the pixels do not tell which tokens their tile has."""
+        return self.embed(pixels)
+
+    def largest_tile(self) -> tuple[Tile, tuple[int, int]]:
+        """The tile that takes the most memory, and its rows and columns of patches.
+
+        By default it is a huge square image's first. Cutting a small one tells a token's patches.
+        """
+        from PIL import Image
+
+        small, large = (
+            next(part for part in self.lay_out(side, side) if isinstance(part, Tile))
+            for side in (_SMALL_SIDE, _HUGE_SIDE)
+        )
+        sample = self.cut(Image.new("RGB", (_SMALL_SIDE, _SMALL_SIDE)))[0]
+        rows = sample.height // self.config.patch_size * large.rows // small.rows
+        columns = sample.width // self.config.patch_size * large.columns // small.columns
+        return large, (rows, columns)
+
     def limit_tokens(self, least: int, most: int) -> None:
         """Bound an image's tokens, in a family whose tiles vary in size. 0 sets no bound."""
         raise UnsupportedError(
@@ -126,6 +149,22 @@ class ImageEncoder(Model):
 
     def __call__(self, batch: Inputs) -> Tensor:
         raise InputError("A vision encoder reads no tokens. Pass it with --mmproj, beside a model.")
+
+
+class ImageEntry(Module):
+    """Where images replace their tokens' embeddings, in a model that needs them before block 0."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Scalar(Weight):
+    """A weight of one F32 number, which a forward pass gets as its `value`."""
+
+    def __init__(self, *, optional: bool = False) -> None:
+        super().__init__(1, optional=optional)
+        self.value = math.nan
+        """Loading sets it."""
 
 
 class PatchEmbedding(Module):

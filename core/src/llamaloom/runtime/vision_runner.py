@@ -67,7 +67,7 @@ class VisionRunner(Runner):
                 f"{_MAX_PATCHES:,}. Set --image-max-tokens, or use another file."
             )
         with blaming(self._file):
-            compiled = self._graphs.ready(TileKey(pixels.shape, tokens), self._workspace)
+            compiled = self._graphs.ready(TileKey(pixels.shape, tiles[index]), self._workspace)
         self._compute(compiled, self._workspace, pixels)
         result = np.empty((tokens, *self.plan.signature.shapes["embeddings"]), np.float32)
         buffers.read(compiled.results[0], result)

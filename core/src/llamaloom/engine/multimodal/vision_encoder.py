@@ -70,6 +70,8 @@ class VisionEncoder:
         self.placeholders = self._runner.encoder.placeholders
         own = tokenizer.encode(self.placeholders[0], special=True)
         self._pad_token = own[len(own) // 2] if {*own} <= {*tokenizer.control_tokens} else 0
+        if (needed := self._runner.encoder.pad_token) is not None:
+            self._pad_token = needed
         self.encodings = 0
         """How many tiles were encoded."""
         self._cache: OrderedDict[Hashable, Floats] = OrderedDict()
@@ -134,6 +136,8 @@ def _check_fit(path: str, encoder: nn.Model, runner: ModelRunner, model: str) ->
     if not plan.continues_text:
         raise UnsupportedError(f"{model} does not continue texts, so it takes no images.")
     spatial = any(rope.axes is not None for rope in network.layers_of(nn.Rope))
+    windows = [layer.window for layer in network.layers_of(nn.Attention) if layer.window]
+    window = min(windows, default=encoder.most_tokens)
     if (own := encoder.config.output_width) != (width := plan.model.config.width):
         reason = f"its embeddings have {own} values, and the model's have {width}"
     elif encoder.spatial and not spatial:
@@ -144,6 +148,11 @@ def _check_fit(path: str, encoder: nn.Model, runner: ModelRunner, model: str) ->
         raise InputError(
             f"The {encoder.most_tokens} tokens of an image must run in one step, and a step "
             f"has {plan.max_batch_tokens}. Raise -ub and -b."
+        )
+    elif encoder.bidirectional and encoder.most_tokens > window:
+        raise InputError(
+            f"The {encoder.most_tokens} tokens of an image must all see each other, and the "
+            f"model's sliding window has {window}. Set --image-max-tokens {window}, or fewer."
         )
     else:
         return

@@ -31,17 +31,19 @@ class MaskRule(NamedTuple):
     sloped: bool = False
     """For ALiBi: a visible cell has minus its distance, which ggml multiplies by a head's slope."""
     chunked: bool = False
+    causal_in_images: bool = False
 
     @classmethod
     def of(cls, layer: nn.Attention) -> "MaskRule":
-        return cls(layer.causal, layer.window, layer.sees, bool(layer.alibi), layer.chunked)
+        sight = layer.causal, layer.window, layer.sees
+        return cls(*sight, bool(layer.alibi), layer.chunked, layer.causal_in_images)
 
     def ranges(self, step: PreparedBatch, rows: list[int]) -> list[tuple[int, int]]:
         """For each of one sequence's rows, the first position that it sees, and the end."""
         positions, first = [step.positions[row] for row in rows], 0
         if not self.causal:
             ends = [positions[-1] + 1] * len(rows)
-        elif step.looks_ahead:
+        elif step.looks_ahead and not self.causal_in_images:
             lengths = step.visible_lengths()
             ends = [lengths[row] for row in rows]
         else:

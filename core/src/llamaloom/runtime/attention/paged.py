@@ -80,7 +80,7 @@ class PagedAttentionBackend(AttentionBackend):
             blocks = Blocks(node=among.in_order(g) if among else None, size=size)
             sinks = sinks and g.stored(sinks.weight)
             return self.kernels.attend_among(g, layer, pages, _heads(g, q), blocks, sinks, *cached)
-        if g.looks_ahead:  # The table then says how far each token sees.
+        if g.looks_ahead and not layer.causal_in_images:  # The table says how far each token sees.
             layer = copy.copy(layer)
             layer.causal = False
         return self.kernels.attend(

@@ -14,15 +14,13 @@ from .builder import GraphBuilder
 from .expansion import ancestors, check_shape, traced
 from .lowering import settle
 
-_SMALL_SIDE, _HUGE_SIDE = 64, 1 << 15  # Pixels.
-
 
 class TileKey(NamedTuple):
     """All that a tile's graph depends on."""
 
     pixels: tuple[int, ...]
     """The rows and columns of patches, and the values of each."""
-    tokens: int
+    tile: nn.Tile
 
 
 class VisionCompiler(Compiler[TileKey]):
@@ -38,23 +36,14 @@ class VisionCompiler(Compiler[TileKey]):
         self._rules |= vision.RULES | {full_attention: attention}
 
     def largest_keys(self) -> list[TileKey]:
-        """The tile of a huge square image. Cutting a small one tells the patches for a token."""
-        from PIL import Image
-
-        small, large = (
-            next(part for part in self.encoder.lay_out(side, side) if isinstance(part, nn.Tile))
-            for side in (_SMALL_SIDE, _HUGE_SIDE)
-        )
-        sample = self.encoder.cut(Image.new("RGB", (_SMALL_SIDE, _SMALL_SIDE)))[0]
-        size = self.encoder.config.patch_size
-        rows = sample.height // size * large.rows // small.rows
-        columns = sample.width // size * large.columns // small.columns
-        return [TileKey((rows, columns, 3 * size**2), large.rows * large.columns)]
+        tile, patches = self.encoder.largest_tile()
+        return [TileKey((*patches, 3 * self.encoder.config.patch_size**2), tile)]
 
     def compile(self, key: TileKey) -> CompiledGraph:
         plan, name = self._plan, f"The vision encoder {type(self.encoder).__module__}"
-        result = traced(name, self.encoder.embed, pixel_input(key.pixels))
-        check_shape(name, result, (key.tokens, *plan.signature.shapes["embeddings"]))
+        result = traced(name, self.encoder.embed_tile, pixel_input(key.pixels), key.tile)
+        tokens = key.tile.rows * key.tile.columns
+        check_shape(name, result, (tokens, *plan.signature.shapes["embeddings"]))
         graph = GraphBuilder(
             stored=self._stored,
             threads=plan.threads.prefill,

@@ -16,7 +16,7 @@ from ...nn.tensor import ForwardError
 from ...plugins import Plugins, unknown_family
 from .activation_precision import bind_activation_precision
 from .metadata_keys import declared_keys, ignored_keys, refusal
-from .weight_scales import bind_scales
+from .weight_scales import bind_scales, read_scalars
 
 _MAX_PROBLEMS_SHOWN = 20
 _LONGEST_SETTING = 1 << 16
@@ -129,6 +129,7 @@ def _bind(
     if ignored := ignored_keys(model, keys, overrides):
         _check_ignored(model, file, name, {key: keys[key] for key in ignored}, prefixes)
     _check_tensors(model, file, name, spare)
+    read_scalars(model, file)
     return model
 
 

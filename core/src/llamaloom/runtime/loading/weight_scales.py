@@ -55,12 +55,27 @@ def read_cache_scales(model: nn.Model, file: ModelFile) -> None:
             layer.fp8_scales = keys, values
 
 
+def read_scalars(model: nn.Model, file: ModelFile) -> None:
+    """Set the `value` of each `Scalar`. The model's weights must be bound."""
+    for _, weight in model.weights():
+        if isinstance(weight, nn.Scalar):
+            weight.value = _number(file, file.tensors[weight.name])
+            if math.isnan(weight.value):
+                raise ModelFileError(
+                    f"{file.path} is damaged: {weight.name} is not one F32 number. "
+                    "Download or convert it again."
+                )
+
+
+def _number(file: ModelFile, tensor: TensorInfo) -> float:
+    single = tensor.type is F32 and math.prod(tensor.shape) == 1
+    return float(file.read(tensor).view("<f4")[0]) if single else math.nan
+
+
 def _cache_scale(file: ModelFile, name: str) -> float:
     if (tensor := file.tensors.get(name)) is None:
         return 1.0
-    single = tensor.type is F32 and math.prod(tensor.shape) == 1
-    scale = float(file.read(tensor).view("<f4")[0]) if single else math.nan
-    if not 1e-30 < abs(scale) < 1e30:
+    if not 1e-30 < abs(scale := _number(file, tensor)) < 1e30:
         raise ModelFileError(
             f"{file.path} is damaged: {name} is not one F32 number that can scale a KV cache. "
             "Download or convert it again."

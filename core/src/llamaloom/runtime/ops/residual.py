@@ -19,7 +19,7 @@ from ...ggml.types import F32
 from ...memory import PreparedBatch
 from ...modelfile.directions import read_directions
 from ...nn import Operation, Tensor
-from ...nn.module import edits
+from ...nn.module import Edit, edits
 from ..graph.builder import GraphBuilder
 from ..graph.lowering import Rule
 
@@ -61,8 +61,10 @@ def read_control_vectors(model: nn.Model, options: AdapterOptions) -> Directions
 def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterator[None]:
     """Within this, tracing records the additions. `depth` is as in `GraphKey`."""
 
+    entries = model.layers_of(nn.ImageEntry) if depth else []
+
     def before(layer: int, x: Tensor) -> Tensor:
-        return _edit(_ENTER, x, 0) if depth and not layer else x
+        return _edit(_ENTER, x, 0) if depth and not layer and not entries else x
 
     def after(layer: int, x: Tensor) -> Tensor:
         x = _edit(_DEEPEN, x, layer + 1) if layer + 1 < depth else x
@@ -74,12 +76,13 @@ def edited(model: nn.Model, directions: Directions | None, depth: int) -> Iterat
         return op(x, layer)
 
     blocks = blocks_of(model, "edits") if depth or directions is not None else []
-    token = edits.set(
-        {
-            block: (functools.partial(before, layer), functools.partial(after, layer))
-            for layer, block in enumerate(blocks)
-        }
-    )
+    changes: dict[nn.Module, Edit] = {
+        block: (functools.partial(before, layer), functools.partial(after, layer))
+        for layer, block in enumerate(blocks)
+    }
+    for entry in entries:
+        changes[entry] = functools.partial(_edit, _ENTER, layer=0), lambda x: x
+    token = edits.set(changes)
     try:
         yield
     finally:
