@@ -23,6 +23,7 @@ NOT_BY_DEFAULT = {
     "deepseek2": {"num_experts_per_tok": 6},
     "gemma-embedding": {"use_bidirectional_attention": True},
     "glm4moe": {"head_dim": 128},
+    "mistral4": {"text_config": {"model_type": "mistral4"}},
 }
 """The published settings that a default config lacks."""
 _QWEN35 = {"head_dim": 256, "linear_num_key_heads": 16}

@@ -128,7 +128,7 @@ def test_a_damaged_file_is_named(folder, refusal, file, damage, cause):
 def test_absent_files_are_explained(folder, refusal):
     assert "is not a folder" in refusal(folder / "nowhere", ModelNotFoundError)
     (folder / "tokenizer.json").unlink()
-    assert "neither tokenizer.json nor tokenizer.model" in refusal(folder)
+    assert "tokenizer.json nor tokenizer.model" in refusal(folder)
     (folder / "model.safetensors").unlink()
     assert "no model.safetensors" in refusal(folder, ModelNotFoundError)
     (folder / "pytorch_model.bin").touch()

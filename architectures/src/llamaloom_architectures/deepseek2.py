@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, whose keys and values come from one small vector for each token."""
+"""DeepSeek V2 and V3, GLM-4.7-Flash and Kimi K2: keys and values come from one latent vector."""
 
 import math
 from collections.abc import Mapping
@@ -20,8 +20,8 @@ class Config(nn.MixtureConfig):
     full_head_size: int = nn.key("attention.key_length_mla", default=0, ge=0, le=4096)
     full_value_size: int = nn.key("attention.value_length_mla", hf="v_head_dim", default=0, ge=0)
     yarn_slope: float = nn.key("rope.scaling.yarn_log_multiplier", default=0.0, ge=0)
-    growth: float = nn.key("attention.temperature_scale", default=0.0, ge=0, le=0)
-    """Queries that grow with the position are not run."""
+    growth: float = nn.key("attention.temperature_scale", default=0.0, ge=0)
+    growth_length: int = nn.key("attention.temperature_length", default=0, ge=0, lt=1 << 31)
     normalize: bool = nn.key("expert_weights_norm", hf="norm_topk_prob", default=False)
 
     @classmethod
@@ -34,7 +34,9 @@ class Config(nn.MixtureConfig):
                 )
             del given["rope_magnitude"]
             given["yarn_slope"] = 0.1 * slope
-        third = "DeepseekV3ForCausalLM" in hf_config["architectures"]
+        if growth := rope.get("llama_4_scaling_beta"):
+            given |= {"growth": growth, "growth_length": rope["original_max_position_embeddings"]}
+        third = "DeepseekV2ForCausalLM" not in hf_config["architectures"]
         if not third and hf_config.get("topk_method", "greedy") == "greedy":
             given |= {"groups": 1, "groups_used": 1}
         rotated = hf_config["qk_rope_head_dim"]
@@ -50,6 +52,10 @@ class Config(nn.MixtureConfig):
                 "gating": 2 if third else 1,
             }
         )
+
+    def temperature(self) -> nn.AttentionTemperature:
+        length = self.growth_length or self.rope_trained_context or self.context_length
+        return nn.AttentionTemperature(self.growth, length)
 
 
 class Attention(nn.Module):
@@ -94,7 +100,8 @@ class Attention(nn.Module):
         c, [rope], plain = self._config, self._rope, self._plain
         q, kv = nn.project(x, self.attn_q_a if c.query_rank else self.attn_q, self.attn_kv_a_mqa)
         q = self.attn_q_b(self.attn_q_a_norm(q)) if c.query_rank else q
-        q, q_turned = q.split_heads(plain + c.rope_size).split(plain, c.rope_size)
+        q = c.temperature()(q.split_heads(plain + c.rope_size), positions)
+        q, q_turned = q.split(plain, c.rope_size)
         latent, k_turned = kv.split(c.rank, c.rope_size)
         k_turned = k_turned.split_heads(c.rope_size)
         if rope:
@@ -117,9 +124,12 @@ def _by_head(values: nn.Values, c: Config) -> list[nn.Values]:
 
 
 class Model(nn.Decoder):
-    config_type = Config
+    config_type: ClassVar[type[Any]] = Config
     interleaved = hf_interleaved = hf_has_drafts = True
-    hf_classes = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+    hf_classes: ClassVar[tuple[str, ...]] = (
+        *("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"),
+        *("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"),
+    )
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         **nn.by_layer(
@@ -144,3 +154,7 @@ class Model(nn.Decoder):
         super().begin(c)
         if c.yarn_slope and self.rope_freqs.yarn_mix:  # The gain is on the whole head instead.
             self.rope_freqs.magnitude /= 1 + 0.1 * math.log(self.rope_freqs.stretch)
+
+    def usual_hf_name(self, stored: str) -> str | None:
+        stored = stored.replace("model.blocks.", "model.layers.")  # As transformers saves K2.5.
+        return None if "mm_projector." in stored else super().usual_hf_name(stored)

@@ -19,4 +19,5 @@ def llamaloom_tokenizers() -> Iterator[Spec]:
 
 @hookimpl
 def llamaloom_tokenizer_converters() -> Iterator[Spec]:
+    yield Spec("tiktoken", f"{__name__}.conversion.tiktoken:TiktokenConverter")
     yield Spec("transformers", f"{__name__}.conversion:TransformersConverter")

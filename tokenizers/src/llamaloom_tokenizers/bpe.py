@@ -23,6 +23,11 @@ _BYTES = {character: byte for byte, character in enumerate(_ALPHABET)}
 _DEFAULT_END = 11
 
 
+def spell(data: bytes) -> str:
+    """Bytes as a byte-level vocabulary writes them."""
+    return data.decode("latin-1").translate(_ALPHABET)
+
+
 class BytePairTokenizer(WordTokenizer):
     def __new__(cls, vocabulary: Vocabulary) -> Any:
         # Some files that say gpt2 merge characters and not bytes, which only `pre` tells.
@@ -48,7 +53,7 @@ class BytePairTokenizer(WordTokenizer):
 
     def _encode_word(self, word: str) -> list[int]:
         ids = self._ids
-        spelling = to_bytes(word).decode("latin-1").translate(_ALPHABET)
+        spelling = spell(to_bytes(word))
         if self._rules.ignore_merges and spelling in ids:
             return [ids[spelling]]
         tokens = []

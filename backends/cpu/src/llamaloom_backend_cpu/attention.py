@@ -17,6 +17,10 @@ _MEMORY_TYPES = {"F16", "Q8_0", "Q4_0"}
 _HEADS_PER_THREAD = 4
 
 
+_CHUNKED = 2
+"""A value of `causal`. See pages.h."""
+
+
 class _Attention(ctypes.Structure):
     _fields_ = (
         ("team", c_void_p),
@@ -188,7 +192,7 @@ def _describe(
         value_type=(key_type if layer.latent else value_type).id,
         scale=layer.scale,
         soft_cap=layer.soft_cap,
-        causal=layer.causal,
+        causal=_CHUNKED if layer.chunked else layer.causal,
         window=layer.window,
         latent=layer.latent,
         by_slot=layer.pooled

@@ -27,6 +27,8 @@ class MixtureConfig(DecoderConfig):
     """Whether any layer may be dense, and not only the first few. A file's tensors say which."""
     counted_in_group: ClassVar[int] = 0
     """How many of its best experts rank a group. 0 means two with a sigmoid, and otherwise one."""
+    large_activations: ClassVar[bool] = False
+    """Whether the experts' hidden values overflow F16. They are then normalized on the way."""
 
     experts: int = key(
         "expert_count",
@@ -88,12 +90,12 @@ class MixtureConfig(DecoderConfig):
         periodic = hf_config.get("decoder_sparse_step", 1) != 1 or (
             not isinstance(every, list) and every != 1
         )
-        scattered = leading < len(dense) or hf_config.get("mlp_only_layers")
+        scattered = leading < len(dense) or (hf_config.get("mlp_only_layers") and not kinds)
         if periodic or (scattered and not cls.dense_anywhere):
             raise UnsupportedError("Dense layers among those with experts are not supported.")
-        if cls.dense_anywhere:
-            return settings | {"dense_at": dense}
-        return settings | {"dense_layers": leading} if kinds or dense else settings
+        if kinds or dense:
+            settings |= {"dense_layers": leading, "dense_at": dense}
+        return settings
 
     @classmethod
     def shape_settings(cls, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
@@ -137,8 +139,6 @@ class Mixture(Module):
     """A mixture-of-experts MLP: a router, the routed experts, and any shared expert."""
 
     flat = True
-    rescales = False
-    """Set it if the experts' hidden values overflow F16. They are then normalized on the way."""
 
     def __init__(
         self, c: MixtureConfig, activation: Gating = "silu", shared_activation: Gating = "silu"
@@ -159,7 +159,7 @@ class Mixture(Module):
         """`scores` are the router's, if it reads something other than `x`."""
         chosen, shares = self.route(scores or self.ffn_gate_inp(x))
         hidden, down = self.hidden(x, chosen), self.ffn_down_exps
-        if self.rescales and not down.bias:
+        if self._config.large_activations and not down.bias:
             size = sqrt(mean(hidden * hidden, keepdims=True) + 1)
             hidden, shares = hidden / size, shares * size.reshape(*shares.shape)
         mixed = experts.blend(down(hidden, chosen), shares)

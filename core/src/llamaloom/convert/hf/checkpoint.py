@@ -20,6 +20,7 @@ from .family import Family, read_family
 from .files import interpreting, settings_files, weight_files
 from .fp8 import join_fp8, whole_scales
 from .generation_config import generation_metadata
+from .int4 import join_int4
 from .mapping import Match, match_tensors
 from .model_card import card_metadata
 from .mxfp4 import join_mxfp4
@@ -129,7 +130,8 @@ def _own_metadata(family: Family, folder: Path, plugins: Plugins) -> dict[str, A
 def _stored(folder: Path, files: list[str], family: Family) -> dict[str, StoredTensor]:
     """With sentence-transformers' Dense modules, as `dense_2.linear.weight` and so on."""
     tensors = join_mxfp4(list_tensors([folder / file for file in files]))
-    tensors = join_fp8(tensors, family.hf_config.get("quantization_config") or {})
+    quantization = family.hf_config.get("quantization_config") or {}
+    tensors = join_int4(join_fp8(tensors, quantization), quantization)
     for number, module in module_folders(folder, "Dense").items():
         own = list_tensors([module / "model.safetensors"])
         tensors |= {f"dense_{number}.{name}": tensor for name, tensor in own.items()}

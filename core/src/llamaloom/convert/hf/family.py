@@ -15,6 +15,7 @@ from ...errors import ConversionError, UnsupportedError
 from ...plugins import Plugins, unknown_family
 from .files import ROTATION_MANIFEST, interpreting, read_json
 from .fp8 import is_fp8
+from .int4 import is_int4
 from .model_card import card_title
 from .pooling import read_pooling
 
@@ -60,7 +61,9 @@ def read_family(
         if modules and not hf_config.get("tie_word_embeddings"):
             hf_config["tie_word_embeddings"] = None  # An embedding model need not have an output.
         quantized = hf_config.get("quantization_config")
-        if quantized and quantized.get("quant_method") != "mxfp4" and not is_fp8(quantized):
+        if quantized and not (
+            quantized.get("quant_method") == "mxfp4" or is_fp8(quantized) or is_int4(quantized)
+        ):
             raise ConversionError(
                 f"{path} describes a checkpoint that is already quantized "
                 f"({quantized.get('quant_method', 'quantization_config')}). "
@@ -127,6 +130,10 @@ def _claim(
     hf_config: dict[str, Any], plugins: Plugins, path: Path
 ) -> tuple[str, type[nn.Model], dict[str, Any]]:
     classes, (models, encoders, suspects) = hf_config["architectures"], _families(plugins)
+    text_type = (hf_config.get("text_config") or {}).get("model_type")
+    by_text = {n: one for n, one in models.items() if text_type in one.hf_text_types}
+    if name := _claimant(by_text, _hf_classes(by_text), plugins):
+        return name, models[name], hf_config
     if name := _claimant(models, classes, plugins):
         return name, models[name], hf_config
     if name := _claimant(encoders, classes, plugins):

@@ -88,6 +88,8 @@ def _block(tensor: StoredTensor, scales: StoredTensor, stated: Any) -> tuple[int
         case [int(height), int(width)] if min(height, width) > 0:
             if shape[-2:] == (-(-rows // height), -(-columns // width)):
                 return min(height, rows), min(width, columns)
+            if min(shape[-2:]) > 1:  # Blocks of that size, but in some other arrangement.
+                return None
     if rows % shape[-2] or columns % shape[-1]:
         return None
     return rows // shape[-2], columns // shape[-1]
