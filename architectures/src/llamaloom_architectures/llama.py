@@ -27,7 +27,9 @@ class Model(nn.Decoder):
     hf_classes = (
         "LlamaForCausalLM",
         "LLaMAForCausalLM",
+        "LlamaModel",
         "MistralForCausalLM",
+        "MistralModel",
         "MixtralForCausalLM",
     )
 

@@ -1,6 +1,6 @@
 """Nomic Embed: BERT with RoPE and a gated MLP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from llamaloom import nn
@@ -30,7 +30,7 @@ class Config(_encoder.Config):
 
 
 class Model(_encoder.Model):
-    config_type = Config
+    config_type: ClassVar[type[Any]] = Config
     hf_classes = ("NomicBertModel",)
     hf_names: ClassVar = {
         **bert.Model.hf_names,
@@ -51,9 +51,12 @@ class Model(_encoder.Model):
         super().__init__(c)
         self.rope_freqs = nn.Rope(c)
         self.blk = [
-            nn.PostNormBlock(c, nn.SelfAttention(c, self.rope_freqs), nn.GatedMLP(c))
-            for _ in range(c.layers)
+            nn.PostNormBlock(c, nn.SelfAttention(c, self.rope_freqs), self.mlp(layer))
+            for layer in c.each_layer()
         ]
+
+    def mlp(self, c: Any) -> Callable[[nn.Tensor], nn.Tensor]:
+        return nn.GatedMLP(c)
 
     def __call__(self, batch: nn.Inputs) -> nn.Encoding:
         return nn.Encoding(self.read(self.token_embd(batch.tokens), batch))

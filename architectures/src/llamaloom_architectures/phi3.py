@@ -7,6 +7,16 @@ from typing import Any, ClassVar
 from llamaloom import nn
 
 
+def long_rope_settings(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = nn.hf_rope(hf_config)
+    if rope["rope_type"] not in ("longrope", "su"):
+        return {}
+    trained = rope["original_max_position_embeddings"]
+    stretch = max(rope.get("factor", hf_config["max_position_embeddings"] / trained), 1)
+    magnitude = rope.get("attention_factor", math.sqrt(1 + math.log(stretch, trained)))
+    return {"rope_trained_context": trained, "rope_magnitude": magnitude}
+
+
 class Config(nn.DecoderConfig):
     hf_windows = True
     hf_ropes = ("default", "longrope", "su")
@@ -15,13 +25,7 @@ class Config(nn.DecoderConfig):
 
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-        given, rope = super().hf_settings(hf_config), nn.hf_rope(hf_config)
-        if rope["rope_type"] == "default":
-            return given
-        trained = rope["original_max_position_embeddings"]
-        stretch = max(rope.get("factor", given["context_length"] / trained), 1)
-        magnitude = rope.get("attention_factor", math.sqrt(1 + math.log(stretch, trained)))
-        return given | {"rope_trained_context": trained, "rope_magnitude": magnitude}
+        return super().hf_settings(hf_config) | long_rope_settings(hf_config)
 
 
 class Model(nn.Decoder):

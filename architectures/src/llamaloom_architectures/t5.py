@@ -1,11 +1,13 @@
-"""T5 and Flan-T5: an encoder reads the prompt, and a decoder writes the answer."""
+"""T5, Flan-T5 and mT5: an encoder reads the prompt, and a decoder writes the answer."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from llamaloom import nn
 
 _FARTHEST = 128
+Text = Literal["source", "target"] | None
+"""Which text a stack reads. An encoder with no decoder has only one."""
 
 
 class Config(nn.DecoderConfig):
@@ -31,6 +33,7 @@ class Config(nn.DecoderConfig):
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         scaled = hf_config.get("scale_decoder_outputs", hf_config.get("tie_word_embeddings", True))
+        scaled = scaled and hf_config.get("model_type") != "mt5"
         return super().hf_settings(hf_config) | {
             "logit_scale": hf_config["d_model"] ** -0.5 if scaled else 1.0
         }
@@ -39,13 +42,12 @@ class Config(nn.DecoderConfig):
 class Block(nn.Module):
     """The first of a stack has the bias that all use."""
 
-    def __init__(self, c: Config, bias: nn.RelativeBias, *, first: bool, decodes: bool) -> None:
+    def __init__(self, c: Config, bias: nn.RelativeBias, *, first: bool, sees: Text) -> None:
+        decodes = sees == "target"
         self.attn_norm, self.attn_rel_b = c.norm(), bias if first else None
         self.attn_q, self.attn_k, self.attn_v, self.attn_o = _projections(c)
         sizes = c.heads, c.heads, c.head_size
-        self.attention = nn.Attention(
-            *sizes, scale=1.0, causal=decodes, bias=bias, sees="target" if decodes else "source"
-        )
+        self.attention = nn.Attention(*sizes, scale=1.0, causal=decodes, bias=bias, sees=sees)
         self.cross = (
             nn.Attention(*sizes, scale=1.0, causal=False, sees="source") if decodes else None
         )
@@ -86,9 +88,9 @@ def _projections(c: Config) -> list[nn.Linear]:
 
 
 class Stack(nn.Module):
-    def __init__(self, c: Config, layers: int, *, decodes: bool) -> None:
-        bias = nn.RelativeBias(c.buckets, c.heads, farthest=_FARTHEST, both_ways=not decodes)
-        self.blk = [Block(c, bias, first=not n, decodes=decodes) for n in range(layers)]
+    def __init__(self, c: Config, layers: int, *, sees: Text) -> None:
+        bias = nn.RelativeBias(c.buckets, c.heads, farthest=_FARTHEST, both_ways=sees != "target")
+        self.blk = [Block(c, bias, first=not n, sees=sees) for n in range(layers)]
         self.output_norm = c.norm()
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
@@ -118,7 +120,7 @@ def _names(stack: str, last: int) -> nn.Names:
 
 class Model(nn.Model):
     config_type = Config
-    hf_classes = ("T5ForConditionalGeneration", "T5WithLMHeadModel")
+    hf_classes = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "MT5ForConditionalGeneration")
     hf_names: ClassVar = {
         "token_embd": "shared",
         **_names("encoder", 1),
@@ -131,8 +133,8 @@ class Model(nn.Model):
         super().__init__(c)
         self.start_token = c.start
         self.token_embd = nn.Embedding(c.vocab_size, c.width)
-        self.enc = Stack(c, c.layers, decodes=False)
-        self.dec = Stack(c, c.decoder_layers or c.layers, decodes=True)
+        self.enc = Stack(c, c.layers, sees="source")
+        self.dec = Stack(c, c.decoder_layers or c.layers, sees="target")
         self.output = nn.Linear(c.width, c.vocab_size, tied_to=self.token_embd)
 
     def encode(self, batch: nn.Inputs) -> list[nn.Tensor]:
