@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from llamaloom.errors import LlamaloomWarning
 from tests.checkpoints import reference_logits, relative_error, save_hybrid
 from tests.models import PATHS, converted, logits_of, random_tokens, rewritten
 
@@ -35,7 +36,8 @@ def test_the_language_model_of_a_checkpoint_that_sees_images_converts(tmp_path, 
     }
     idle = dict.fromkeys(["model.visual.merger.weight", "mtp.fc.weight"], np.ones(3, np.float32))
     save_file(nested | idle, tmp_path / "model.safetensors")
-    path = converted(tmp_path, tmp_path / "model.gguf")
+    with pytest.warns(LlamaloomWarning, match="MTP layer is left out"):
+        path = converted(tmp_path, tmp_path / "model.gguf")
     assert np.array_equal(logits_of(path, TOKENS), logits_of(hybrid_file, TOKENS))
 
 

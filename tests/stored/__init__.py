@@ -60,6 +60,16 @@ def write_latent_model(path, rank):
     write_model(path, "deepseek2", _KEYS | keys, shapes)
 
 
+def write_mtp_model(path):
+    """A dense GLM whose second layer is for MTP."""
+    keys = {"block_count": 2, "nextn_predict_layers": 1, "leading_dense_block_count": 2}
+    shapes = {n.replace("ffn_norm", "post_attention_norm"): shape for n, shape in _SHAPES.items()}
+    shapes |= {name.replace("blk.0", "blk.1"): shape for name, shape in shapes.items()}
+    shapes |= {f"blk.1.nextn.{name}": (_WIDTH,) for name in ("enorm", "hnorm")}
+    shapes["blk.1.nextn.eh_proj"] = _WIDTH, 2 * _WIDTH
+    write_model(path, "glm4moe", _KEYS | keys, shapes)
+
+
 def write_model(path, architecture="llama", keys=_KEYS, shapes=_SHAPES):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():

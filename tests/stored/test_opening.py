@@ -16,7 +16,7 @@ from tests.cli import llamaloom
 from tests.pipeline import read_jsonl
 from tests.server import serving
 from tests.server.page_helpers import Tab, chromium
-from tests.stored import TEXT, unpack
+from tests.stored import TEXT, unpack, write_mtp_model
 
 MODEL = "model.gguf"
 
@@ -37,6 +37,15 @@ def test_a_state_gives_what_its_prompt_gives(kind):
     types = {"cache_type_k": kind.lower(), "cache_type_v": kind.lower()}
     with Engine(MODEL, **types) as fresh, Engine(MODEL, **types) as restored:
         restored.load_state(state := State.load(f"{kind}.state"))
+        assert answer(restored) == (state.n_tokens - 1, pytest.approx(answer(fresh)[1], abs=0.01))
+
+
+@pytest.mark.parametrize("mtp", [True, False])
+def test_a_state_with_an_mtp_layers_cache_gives_what_its_prompt_gives(mtp, tmp_path):
+    unpack("0.2", tmp_path)
+    write_mtp_model(model := tmp_path / "mtp.gguf")
+    with Engine(model, mtp=mtp) as fresh, Engine(model, mtp=mtp) as restored:
+        restored.load_state(state := State.load(tmp_path / "mtp.state"))
         assert answer(restored) == (state.n_tokens - 1, pytest.approx(answer(fresh)[1], abs=0.01))
 
 

@@ -101,6 +101,7 @@ def names(**projections: Any) -> nn.Names:
 
 class Model(nn.Decoder):
     config_type = Config
+    runs_mtp = True
     delta_type: ClassVar[type[Delta]]
 
     def begin(self, c: Config) -> None:
@@ -111,8 +112,9 @@ class Model(nn.Decoder):
 
     def block(self, c: Config) -> nn.Block:
         recurrent = c.recurrent[c.layer] if c.recurrent else (c.layer + 1) % c.interval
+        recurrent = recurrent and c.layer < c.layers - c.draft_layers
         mixer = self.delta_type(c) if recurrent else Attention(c, self.rope_freqs, normed=True)
         return nn.Block(c, mixer, nn.feed_forward(c), second="post_attention_norm")
 
     def from_hf(self, name: str, values: nn.Values) -> nn.Values:
-        return values + 1 if name.endswith("_norm.weight") and "ssm_" not in name else values
+        return values + 1 if name.endswith("norm.weight") and "ssm_" not in name else values

@@ -13,7 +13,7 @@ class Config(nn.MixtureConfig):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_has_drafts = True
+    runs_mtp = True
     hf_classes = ("Glm4MoeForCausalLM",)
 
     def block(self, c: Config) -> nn.Block:

@@ -1,4 +1,4 @@
-"""Core's own plugin: the steps that every pipeline can use, and two drafters."""
+"""Core's own plugin: the steps that every pipeline can use, and three drafters."""
 
 from collections.abc import Iterator
 
@@ -22,3 +22,4 @@ def llamaloom_steps() -> Iterator[Spec]:
 def llamaloom_drafters() -> Iterator[Spec]:
     yield Spec("lookup-cache", "llamaloom.engine.speculative.ngram_lookup:CorpusLookup")
     yield Spec("model", "llamaloom.engine.speculative.draft_model:ModelDrafter")
+    yield Spec("mtp", "llamaloom.engine.speculative.draft_head:HeadDrafter")

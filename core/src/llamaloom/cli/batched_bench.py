@@ -55,7 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if options.get("n_ctx", "0") == "0":
         options["n_ctx"] = room
     path = flags.find_model(arguments, path=arguments.model, repo=arguments.hf_repo)
-    with Engine(path, n_parallel=max(arguments.npl), lookup=False, **options) as engine:
+    with Engine(path, n_parallel=max(arguments.npl), lookup=False, mtp=False, **options) as engine:
         if engine.context < room:
             raise InputError(
                 f"These sizes need a context of {room}, not {engine.context} (see -c)."

@@ -39,6 +39,12 @@ class DraftOptions(Options):
         "draft tokens by n-gram lookup in the context; auto is on where results stay identical",
         off="--no-lookup",
     )
+    mtp: bool | None = option(
+        None,
+        "--mtp",
+        "draft tokens with the model's own MTP layer; auto is on where results stay identical",
+        off="--no-mtp",
+    )
     lookup_cache_static: str | None = option(
         None, "-lcs --lookup-cache-static", "an n-gram cache from lookup-create", metavar="PATH"
     )
@@ -61,6 +67,8 @@ class DraftOptions(Options):
     def named_drafters(self) -> list[tuple[str, str | None]]:
         """Each drafter that is asked for, with its argument. Ours have options of their own."""
         named: list[tuple[str, str | None]] = [("lookup", None)] if self.lookup else []
+        if self.mtp:
+            named.append(("mtp", None))
         if self.lookup_cache_static is not None:
             named.append(("lookup-cache", self.lookup_cache_static))
         if isinstance(self.draft_model, str):
@@ -68,10 +76,13 @@ class DraftOptions(Options):
         parts = (text.partition("=") for text in self.drafters)
         return named + [(name, argument if equals else None) for name, equals, argument in parts]
 
+    @property
+    def places_draft_model(self) -> bool:
+        return bool(self.draft_gpu_layers is not None or self.draft_device or self.draft_ctx)
+
     @model_validator(mode="after")
     def _need_a_draft_model(self) -> "DraftOptions":
-        placed = self.draft_gpu_layers is not None or self.draft_device or self.draft_ctx
-        if placed and "model" not in dict(self.named_drafters()):
+        if self.places_draft_model and "model" not in dict(self.named_drafters()):
             raise ValueError("the options of a draft model have no effect without draft_model")
         return self
 

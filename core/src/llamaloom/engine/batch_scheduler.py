@@ -274,6 +274,10 @@ class BatchScheduler:
         if plan.kv_cache.states:  # Each further token takes a state, of those that no slot needs.
             more = sum(scheduled.values()) - len(scheduled)
             room = min(room, plan.kv_cache.running_states - 2 * self.running - more)
+        if plan.kv_cache.draft_layers:  # A draft head writes to the cells that its tokens will get.
+            most = min(room, self.speculator.max_tokens)
+            counts = {r.sequence: 1 + most for r in scheduled if r.left == 1}
+            self.kv_cache_manager.make_room(counts)
         drafts = self.speculator.propose(scheduled, room)
         return drafts if drafts and self._make_room(scheduled, drafts) else {}
 

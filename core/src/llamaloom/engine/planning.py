@@ -24,6 +24,7 @@ from ..runtime.planning.scheduler import (
     define_model,
     make_plan,
 )
+from .speculative.head_planning import define_as_asked, head_path, with_default_mtp
 
 _ENCODER, _DRAFT = "vision encoder", "draft model"
 _SHARED = (
@@ -35,9 +36,18 @@ _SHARED = (
 def plan_model(
     file: ModelFile, plugins: Plugins, options: LoadOptions, *, must_fit: bool = True
 ) -> PlannedModel:
-    """As `make_plan`, leaving room on the GPUs for the companions that `EngineOptions` name."""
-    companions = functools.partial(_companions, plugins, options)
-    return make_plan(file, plugins, options, must_fit=must_fit, companions=companions)
+    """As `make_plan`, with the draft head and room for the companions of `EngineOptions`."""
+    if not isinstance(options, EngineOptions):
+        return make_plan(file, plugins, options, must_fit=must_fit)
+    planned = make_plan(
+        file,
+        plugins,
+        options,
+        must_fit=must_fit,
+        companions=functools.partial(_companions, plugins, options),
+        definition=define_as_asked(file, plugins, options),
+    )
+    return with_default_mtp(planned, file, plugins, options)
 
 
 def plan_draft_model(
@@ -78,15 +88,15 @@ def _draft_slots(slots: int) -> int:
 
 @contextmanager
 def _companions(
-    plugins: Plugins, options: LoadOptions, machine: Machine
+    plugins: Plugins, options: EngineOptions, machine: Machine
 ) -> Iterator[Mapping[str, Companion]]:
     found: dict[str, Companion] = {}
     with ExitStack() as resources:
-        if machine.gpus and isinstance(options, EngineOptions):
+        if machine.gpus:
             if usage := _encoder_usage(plugins, options, machine):
                 found[_ENCODER] = lambda _cells, _slots: usage
             source = dict(options.named_drafters()).get("model")
-            if source and options.draft_max:
+            if source and options.draft_max and not head_path(plugins, options):
                 file = ModelFile(find_model(source, plugins=options.plugins))
                 resources.enter_context(file)
                 own = _draft_options(options, machine, options.n_parallel)

@@ -5,6 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .tokenizer import Tokenizer
 
 
@@ -33,6 +36,14 @@ class DraftRequest(Protocol):
     @property
     def cache_salt(self) -> Hashable:
         """Its user. What a drafter learns from one user must not speed up another's requests."""
+
+    @property
+    def hidden_state(self) -> NDArray[np.float32] | None:
+        """The model's state from which the last token was chosen. See `reads_hidden_states`.
+
+        It is the input of the output projection, or with a draft head what that reads. It is None
+        if the model has yet to run the token before, or found that in a cache.
+        """
 
     def acceptance_rate(self, kind: DraftKind) -> float:
         """The measured chance that such a token is accepted, if those before it are."""
@@ -63,6 +74,8 @@ class Drafter(abc.ABC):
 
     costly: ClassVar[bool] = False
     """Whether drafting takes time that matters. It is then timed, and paused if it does not pay."""
+    reads_hidden_states: ClassVar[bool] = False
+    """Whether it needs `DraftRequest.hidden_state`, which each step then has to give."""
     argument: ClassVar[str | None] = None
     """What the argument is, such as "FILE", if it needs one."""
     seconds: float | None = None

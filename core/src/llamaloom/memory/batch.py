@@ -4,7 +4,7 @@ import copy
 import itertools
 from array import array
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -52,12 +52,34 @@ class Batch:
     """Whether LongRoPE takes its short factors even if the context is beyond the trained one."""
     drafted: Collection[int] = ()
     """The sequences that end in draft tokens. `PageTable.roll_back` must follow for each."""
+    hidden: NDArray[np.float32] | None = None
+    """For a step of the draft head, which has no recurrent state: the state before each token."""
 
     def rows_by_sequence(self) -> dict[int, list[int]]:
         rows: dict[int, list[int]] = {}
         for row, sequence in enumerate(self.sequences):
             rows.setdefault(sequence, []).append(row)
         return rows
+
+    def to_draft(self, caches: bool) -> "Batch":
+        """The batch as a draft head runs it, with each sequence's last row as an output.
+
+        Unless the head `caches`, only those rows run. They then see the cells before the first
+        row, and RoPE counts them as at that row.
+        """
+        firsts, lasts = ([own[end] for own in self.rows_by_sequence().values()] for end in (0, -1))
+        if caches:
+            return replace(self, outputs=lasts, drafted=())
+        places = self.places or [(position,) * 3 for position in self.positions]
+        return Batch(
+            [self.tokens[row] for row in lasts],
+            [self.positions[row] - 1 for row in firsts],
+            [self.sequences[row] for row in lasts],
+            range(len(lasts)),
+            scales=self.scales and [self.scales[row] for row in lasts],
+            places=[places[row] for row in firsts],
+            hidden=None if self.hidden is None else self.hidden[lasts],
+        )
 
 
 class SequenceRows(NamedTuple):
@@ -87,19 +109,22 @@ class PreparedBatch:
     windowed: "PreparedBatch"
     """The same step in the sliding window pool."""
 
-    def __init__(self, batch: Batch, table: PageTable) -> None:
+    def __init__(self, batch: Batch, table: PageTable, *, extends: bool = True) -> None:
+        """Unless it `extends` the sequences, its tokens only read cells, and need no `undo`."""
         rows = batch.rows_by_sequence()
-        _check(batch, rows, table)
+        if extends:
+            _check(batch, rows, table)
         self.tokens = array("i", batch.tokens)
         self.positions = array("i", batch.positions)
         self.outputs = array("i", batch.outputs)
         self.segments = array("i", batch.segments or [0] * len(self.tokens))
         self.sources, self.embedded, self.places = batch.sources, batch.embedded, batch.places
         self.scales, self.short_rope = batch.scales or (), batch.short_rope
-        self.copies = table.extend({sequence: len(own) for sequence, own in rows.items()})
+        self.drafted, self.hidden = batch.drafted, batch.hidden
+        self.copies = table.extend({s: len(own) for s, own in rows.items()} if extends else {})
         """Pages to copy before the step runs, each (from, to)."""
         self.members = [SequenceRows(s, own, table.pages(s)) for s, own in rows.items()]
-        recurrent = rows if table.recurrent else ()
+        recurrent = rows if table.recurrent and batch.hidden is None else ()
         self.old_states = array("i", map(table.state, recurrent))
         self.new_states = array("i", [table.states.take() for _ in recurrent])
         self.snapshots = {
@@ -228,7 +253,7 @@ def _check(batch: Batch, rows: dict[int, list[int]], table: PageTable) -> None:
     if table.recurrent and any(own[-1] - own[0] >= len(own) for own in rows.values()):
         raise InputError("A recurrent model needs each sequence's tokens in adjacent rows.")
     states = len(rows) + sum(len(rows[sequence]) - 1 for sequence in batch.drafted)
-    if table.recurrent and states > table.states.free:
+    if table.recurrent and batch.hidden is None and states > table.states.free:
         raise ContextOverflowError(
             f"{len(rows)} sequences need {states} recurrent states, and {table.states.free} are "
             "free. Raise the number of sequences (-np, n_parallel)."

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import json
 import mmap
@@ -100,6 +101,14 @@ class ModelFile:
         other.guards = {path: guard.duplicate() for path, guard in self.guards.items()}
         other.files = {path: guard.file for path, guard in other.guards.items()}
         return other
+
+    def joined(self, other: "ModelFile", prefix: str) -> "ModelFile":
+        """A view that also has another file's tensors, with a prefix. It needs no closing."""
+        both = copy.copy(self)
+        renamed = (dataclasses.replace(t, name=prefix + t.name) for t in other.tensors.values())
+        both.tensors = self.tensors | {tensor.name: tensor for tensor in renamed}
+        both.files, both.guards = other.files | self.files, other.guards | self.guards
+        return both
 
     def check_unchanged(self) -> None:
         """Raise if a file was written to since its header was read."""

@@ -8,6 +8,7 @@ from .attention import Attention, RelativeBias, Sinks
 from .blocks import Block, ParallelBlock, PostNormBlock, SandwichBlock
 from .config import Config, DecoderConfig, LayerNormConfig, hf_rope, key
 from .decoder import Decoder
+from .draft import MTP, DraftHead, DraftModel
 from .experts import Experts, best_groups, blend, choose, expert_gate, pick
 from .functions import (
     Gating,
@@ -86,6 +87,7 @@ from .vision import (
 __all__ = [
     "DECODER_NAMES",
     "MLP",
+    "MTP",
     "Attention",
     "AttentionTemperature",
     "Bias",
@@ -101,6 +103,8 @@ __all__ = [
     "DecoderConfig",
     "Delay",
     "DeltaRule",
+    "DraftHead",
+    "DraftModel",
     "Embedding",
     "Encoding",
     "Experts",

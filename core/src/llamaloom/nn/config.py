@@ -61,7 +61,7 @@ class Config(BaseModel):
     pooling: int | None = key("pooling_type", hf="pooling_type", default=None, ge=0, le=4)
     """How tokens' embeddings become a text's: 0 none, 1 mean, 2 first, 3 last, 4 rank."""
     draft_layers: int = key("nextn_predict_layers", default=0, ge=0)
-    """How many of the last `layers` are for multi-token prediction (MTP), and are not run."""
+    """How many of the last `layers` are for multi-token prediction (MTP), and are no blocks."""
     per_layer: dict[str, list[int]] = Field({}, exclude=True)
     """Whole numbers that were given for each layer. The field itself then has the largest."""
     layer: int = Field(0, exclude=True)
@@ -123,6 +123,18 @@ class Config(BaseModel):
     @classmethod
     def from_hf(cls: type[_Self], hf_config: Mapping[str, Any]) -> _Self:
         return cls.model_validate(cls.hf_settings({**cls.hf_defaults, **hf_config}))
+
+    @classmethod
+    def from_hf_with_mtp(cls: type[_Self], hf_config: Mapping[str, Any]) -> _Self:
+        """With one more layer, for MTP. It is like the last, but attends to the whole context."""
+        count = hf_config["num_hidden_layers"]
+        longer = {
+            name: [*each, "full_attention" if "full_attention" in each else each[-1]]
+            for name, each in hf_config.items()
+            if isinstance(each, list) and len(each) == count
+        }
+        config = cls.from_hf({**hf_config, **longer, "num_hidden_layers": count + 1})
+        return config.model_copy(update={"draft_layers": 1})
 
     def to_gguf(self) -> dict[str, Any]:
         """The keys to write, without the architecture's name. Untouched defaults are left out."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .config import DecoderConfig
+from .draft import MTP, DraftHead, numbered_mtp_name
 from .layers import Embedding, Linear
 from .model import Encoding, Inputs, Model
 from .names import Values
@@ -27,7 +28,9 @@ class Decoder(Model):
     hf_interleaved: ClassVar[bool] = False
     """Whether RoPE's pairs are neighbours in a checkpoint."""
     hf_has_drafts: ClassVar[bool] = False
-    """Whether a checkpoint may have multi-token prediction layers, which are left out."""
+    """Whether a checkpoint may have multi-token prediction (MTP) layers that are left out."""
+    runs_mtp: ClassVar[bool] = False
+    """Whether the first such layer is converted, and drafts as `mtp` declares it."""
 
     def __init__(self, c: Any) -> None:
         super().__init__(c)
@@ -45,6 +48,10 @@ class Decoder(Model):
     @abc.abstractmethod
     def block(self, c: Any) -> Callable[..., Tensor]:
         """One layer's module, given that layer's config."""
+
+    def mtp(self, c: Any) -> DraftHead:
+        """The MTP layer, given its config. It is the layer after the last block."""
+        return MTP(self, c, self.block(c))
 
     def __call__(self, batch: Inputs) -> Tensor | Encoding:
         x = self.embed(batch)
@@ -65,8 +72,11 @@ class Decoder(Model):
         """The language model's tensors, whatever they were saved within."""
         name = stored.removeprefix("language_model.").replace("model.language_model.", "model.")
         name = "model." + name if _BARE.match(name) else name.removeprefix("transformer.")
+        if self.config.draft_layers:
+            name = numbered_mtp_name(name, self.config.layers - self.config.draft_layers)
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        draft = self.hf_has_drafts and layer and int(layer[1]) >= self.config.layers
+        beyond = layer and int(layer[1]) >= self.config.layers
+        draft = (self.hf_has_drafts or self.runs_mtp) and beyond
         return None if draft or _NOT_TEXT.match(name) else name
 
     def from_hf(self, name: str, values: Values) -> Values:

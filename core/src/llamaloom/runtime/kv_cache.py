@@ -61,6 +61,8 @@ class KVSnapshot:
     """
     latent_values: bool = False
     """If so, a latent layer is stored as any other is, with its values."""
+    draft_parts: Sequence[Bytes] = ()
+    """The keys and values of a draft head's layers. A model with no such head ignores them."""
 
     def stored(self, layer: nn.Attention) -> list[Stored]:
         """What its parts hold of a layer."""
@@ -156,30 +158,43 @@ class KVCache:
 
     def read(self, prefix: Prefix) -> KVSnapshot:
         self._synchronize()
-        plan, parts = self._plan, []
+        plan, parts, drafts = self._plan, list[Bytes](), list[Bytes]()
         if prefix.length:
             if self._windows:
                 self._windows.fetch(prefix.pages[self._windows.first_page(prefix.length) :])
             for layer in plan.attentions:
                 pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
                 rows = self._read_rows(layer, pages, self._rows(layer, prefix.length))
-                parts += [part.reshape(-1) for part in rows]
+                own = drafts if layer in plan.draft_layers else parts
+                own += [part.reshape(-1) for part in rows]
             parts += self.read_state(prefix.state)
         self._synchronize()
         types = plan.attention.key_type, plan.attention.value_type
-        return KVSnapshot(prefix.length, self._needs_whole_length(prefix.length), *types, parts)
+        whole = self._needs_whole_length(prefix.length)
+        return KVSnapshot(prefix.length, whole, *types, parts, draft_parts=drafts)
 
     def write(self, prefix: Prefix, snapshot: KVSnapshot) -> None:
         """Restore the start of a snapshot into pages that nothing else holds."""
         found = [part.size for part in snapshot.parts], snapshot.recurrent
-        if found != (list(self._sizes(snapshot)), self._needs_whole_length(snapshot.length)):
+        sizes = [*self._sizes(snapshot, drafts=False), *self._state_sizes()]
+        if found != (sizes, self._needs_whole_length(snapshot.length)):
             raise StateError(_OTHER_LAYERS)
         self._synchronize()
-        parts = iter(snapshot.parts)
+        parts, drafts = iter(snapshot.parts), iter(snapshot.draft_parts)
+        sizes = list(self._sizes(snapshot, drafts=True))
+        has_drafts = sizes == [part.size for part in snapshot.draft_parts]
 
         for layer, attention in self._plan.attentions.items():
             count, held = self._rows(layer, snapshot.length), snapshot.stored(layer)
-            given = [next(parts).reshape(count, -1)[: prefix.length] for _ in held]
+            own = parts
+            if layer in self._plan.draft_layers:
+                # Without its own, a head gets zeros. The pages may hold another user's text.
+                held = held if has_drafts else attention.stored(layer)
+                widths = [part.type.nbytes((layer.kv_heads, part.size)) for part in held]
+                own = (
+                    drafts if has_drafts else iter([np.zeros(count * n, np.uint8) for n in widths])
+                )
+            given = [next(own).reshape(count, -1)[: prefix.length] for _ in held]
             # A latent layer has no use for the values that a snapshot may have.
             rows = list(map(_converted, given, held, attention.stored(layer)))
             pages = prefix.pages[self._pages_before_window(layer, prefix.length) :]
@@ -376,12 +391,13 @@ class KVCache:
     def _needs_whole_length(self, length: int) -> bool:
         return bool(self._recurrent or (self._windows and self._windows.first_page(length)))
 
-    def _sizes(self, snapshot: KVSnapshot) -> Iterator[int]:
+    def _sizes(self, snapshot: KVSnapshot, *, drafts: bool) -> Iterator[int]:
         for layer in self._plan.attentions:
+            if (layer in self._plan.draft_layers) != drafts:
+                continue
             for kind, size, *_ in snapshot.stored(layer):
                 whole = self._rows(layer, snapshot.length) * kind.nbytes((layer.kv_heads, size))
                 yield -1 if size % kind.block else whole  # No such snapshot exists.
-        yield from self._state_sizes()
 
     def _state_sizes(self) -> list[int]:
         return [self._tensors[layer][0].piece_bytes for layer in self._recurrent]

@@ -1,6 +1,7 @@
 """The model runner, which runs batches through a loaded model."""
 
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -12,16 +13,18 @@ from numpy.typing import NDArray
 from ..errors import InputError, ModelFileError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
+from ..ggml.library import Handle
 from ..ggml.workspace import Workspace
 from ..memory import Batch, PhysicalPageMap, PreparedBatch
 from ..modelfile import ModelFile
 from ..modelfile.write_guard import WriteGuard
 from .attention.base import BLOCK_PAGES
 from .attention.masked import MaskedAttention
-from .attention.paged import PagedAttentionBackend
 from .base_runner import Runner
+from .graph.base_compiler import CompiledGraph
 from .graph.cache import GraphCache
 from .graph.compiler import MOVES, GraphCompiler, GraphKey, PageMoves
+from .hidden_states import HiddenStates
 from .kv_cache import KVCache, make_page_table
 from .loading.weights import reading
 from .ops.imatrix import ActivationSums
@@ -51,7 +54,9 @@ class ModelRunner(Runner):
         self.companion_guards: list[WriteGuard] = []
         """The guards of the files that the vision encoder and the draft model have mapped."""
         self.vocab_size: int = plan.model.config.vocab_size
+        self.batch_invariant = planned.batch_invariant
         self.pages = make_page_table(cache)
+        self.hidden_states = HiddenStates(self.pages)
         self.abort_flag = AbortFlag()
         self._page_map = PhysicalPageMap(self.pages, block=BLOCK_PAGES)
         self._compacts = any(
@@ -64,27 +69,19 @@ class ModelRunner(Runner):
         resources = ExitStack()
         resources.callback(self.machine.close)
         abort_flag = AbortFlag() if plan.tensor_parallel else self.abort_flag
-        with self._loading(file, resources, abort_flag, beside) as weights:
+        with (
+            self.definition.whole(file) as whole,
+            self._loading(whole, resources, abort_flag, beside) as weights,
+        ):
             synchronize = functools.partial(_synchronize, self._executor, self.machine)
             self.kv_cache = KVCache(
                 cache, self._page_map, self.pages, resources, synchronize=synchronize
             )
             resources.callback(self._executor.wait)
-            self._compiler = GraphCompiler(self.definition, plan, self.kv_cache.tensors | weights)
+            stored = self.kv_cache.tensors | weights
+            self._compiler = GraphCompiler(self.definition, plan, stored, self.hidden_states)
             self._prepare_graphs()
             resources.push(self.companions)
-
-    @property
-    def batch_invariant(self) -> bool:
-        """Whether results do not depend on the batch, as when all runs on our own kernels."""
-        weights, attentions = self.plan.weights, self.plan.kv_cache.attentions.values()
-        matrices = weights.parts.products | weights.parts.by_head
-        adapted = {weight for adapter in self.definition.adapters for weight in adapter.terms}
-        return (
-            all(isinstance(attention, PagedAttentionBackend) for attention in attentions)
-            and all(weights.placements[weight].panel for weight in matrices)
-            and all(weight in matrices and len(weight.shape) == 2 for weight in adapted)
-        )
 
     @property
     def asynchronous(self) -> bool:
@@ -111,6 +108,29 @@ class ModelRunner(Runner):
         results = self._empty_results(batch, ("logits",), top=True)
         self._step(batch, ("logits",), results, top=True)
         return results
+
+    def keep_hidden_states(self) -> None:
+        """From now on fill `hidden_states`, as a model with a draft head always does."""
+        self._compiler.gives_hidden_states = True
+
+    def draft(self, batch: Batch) -> list[NDArray[np.float32]]:
+        """Run the draft head on tokens that follow their sequences, which stay as they are.
+
+        Return the logits and the hidden state after each sequence's last token.
+        """
+        self._check(batch)
+        extends = bool(self.plan.kv_cache.draft_layers)
+        step = PreparedBatch(self._scaled(batch.to_draft(extends)), self.pages, extends=extends)
+        try:
+            self._copy_pages(self._place(step))
+            key = self._compiler.key_of(step, (), top=False, collect_imatrix=False)
+            self._compute(compiled := self._graphs.ready(key, self._drafting), self._drafting, step)
+            results = [_read_rows(tensor, len(step.outputs)) for tensor in compiled.results]
+            self.machine.check()
+            return results
+        finally:
+            if extends:
+                step.undo(self.pages)
 
     def prepare(self, batch: Batch, names: tuple[str, ...], *, top: bool) -> PendingStep:
         """Do the part of `forward`, or of `forward_top_k`, that needs no device.
@@ -151,6 +171,7 @@ class ModelRunner(Runner):
         self._executor.wait()
         for staged in step.outputs:
             staged.read()
+        self._note_hidden_states(step.compiled, step.batch)
         self.machine.check()
         return step.results
 
@@ -183,10 +204,11 @@ class ModelRunner(Runner):
         plan, compiler = self.plan, self._compiler
         # A tensor-parallel group remembers only its latest graph, and must run each it is given.
         capacity = 1 if plan.tensor_parallel else _MAX_GRAPHS
+        capacity *= 2 if self.definition.head else 1
         self._graphs = GraphCache(compiler, self._executor, capacity)
         # Decoding one token has its own workspace, so that its graph outlasts a prefill's.
-        self._single, self._batched, self._moving = (
-            self._executor.workspace(offload=bool(plan.weights.offloaded)) for _ in range(3)
+        self._single, self._batched, self._moving, self._drafting = (
+            self._executor.workspace(offload=bool(plan.weights.offloaded)) for _ in range(4)
         )
         if plan.uses_gpus:  # Reserve now, so that later allocations cannot starve the model.
             for key in compiler.largest_keys():
@@ -195,6 +217,8 @@ class ModelRunner(Runner):
     def _workspace(self, key: GraphKey | None) -> Workspace:
         if key is None:
             return self._moving
+        if key.drafts:
+            return self._drafting
         return self._single if key.tokens == 1 else self._batched
 
     def _step(
@@ -215,9 +239,11 @@ class ModelRunner(Runner):
             )
             compiled = self._graphs.ready(key, workspace := self._workspace(key))
             # With nothing to read, the next graph is built while a GPU is still at this one.
-            self._compute(compiled, workspace, step, wait=bool(batch.outputs) or collect_imatrix)
+            reads = bool(batch.outputs) or collect_imatrix or compiled.hidden is not None
+            self._compute(compiled, workspace, step, wait=reads)
             for tensor, result in zip(compiled.results, results, strict=False):
                 buffers.read(tensor, result)
+            self._note_hidden_states(compiled, step)
             activation_sums = [nodes.read() for nodes in compiled.activation_sums]
             self.machine.check()
         except BaseException:
@@ -225,6 +251,11 @@ class ModelRunner(Runner):
             raise
         step.commit(self.pages)
         return activation_sums
+
+    def _note_hidden_states(self, compiled: CompiledGraph, step: PreparedBatch) -> None:
+        if compiled.hidden is not None:
+            rows = step.tokens if self.plan.kv_cache.draft_layers else step.outputs
+            self.hidden_states.note(step, _read_rows(compiled.hidden, len(rows)))
 
     def _empty_results(
         self, batch: Batch, names: tuple[str, ...], *, top: bool
@@ -241,9 +272,12 @@ class ModelRunner(Runner):
         self._check(batch)
         if self.plan.model.is_encoder_decoder and _is_encoder_batch(batch):
             names = ()
+        return PreparedBatch(self._scaled(batch), self.pages), names
+
+    def _scaled(self, batch: Batch) -> Batch:
         if self.scales and batch.scales is None:
-            batch = replace(batch, scales=[self.scales] * len(batch.tokens))
-        return PreparedBatch(batch, self.pages), names
+            return replace(batch, scales=[self.scales] * len(batch.tokens))
+        return batch
 
     def _place(self, step: PreparedBatch) -> list[PageCopies]:
         """Give a step its physical pages and states. Return the copies that this takes."""
@@ -296,6 +330,11 @@ def _is_encoder_batch(batch: Batch) -> bool:
     if True in within and (batch.outputs or any(len(r) != batch.sources[r[0]] for r in rows)):
         raise InputError("An encoder-decoder needs whole sources in a batch with no outputs.")
     return True in within
+
+
+def _read_rows(tensor: Handle, rows: int) -> NDArray[np.float32]:
+    buffers.read(tensor, values := np.empty((rows, math.prod(tensor.ne) // rows), np.float32))
+    return values
 
 
 def _synchronize(executor: Executor, machine: Machine) -> None:

@@ -21,8 +21,9 @@ from .files import interpreting, settings_files, weight_files
 from .fp8 import join_fp8, whole_scales
 from .generation_config import generation_metadata
 from .int4 import join_int4
-from .mapping import Match, match_tensors
+from .mapping import Match
 from .model_card import card_metadata
+from .mtp import match_with_mtp
 from .mxfp4 import join_mxfp4
 from .pooling import module_folders
 from .safetensors import StoredTensor, list_tensors
@@ -85,7 +86,7 @@ def read_checkpoint(
     stored, files = {}, settings_files(available, plugins)
     if weights:
         shards = weight_files(folder, available, source=str(folder))
-        stored = match_tensors(family, _stored(folder, shards, family), folder)
+        family, stored = match_with_mtp(family, _stored(folder, shards, family), folder)
     files += [file for file in available if file.endswith(".safetensors")]
     if not quant:
         types = Counter(match.tensors[0].dtype for match in stored.values())

@@ -17,6 +17,7 @@ from .safetensors import FLOAT_TYPES, StoredTensor
 # Older versions of transformers saved these, although they follow from the config.
 _BUFFERS = re.compile(
     r".*\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|masked_bias|position_ids|att\w+\.bias)"
+    r"|.*\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight"  # An MTP layer's copies.
 )
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _EXPERT = "{expert}"

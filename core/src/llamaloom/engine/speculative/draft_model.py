@@ -4,19 +4,14 @@ The draft model follows each request in a sequence that has only accepted tokens
 copy of that. So nothing is ever wound back, which a recurrent model could not do.
 """
 
-import math
-import statistics
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
 from ...config.engine import EngineOptions
 from ...errors import ContextOverflowError, InputError, UnsupportedError
-from ...hookspecs import Draft, DraftBudget, Drafter, DrafterContext, DraftKind, DraftRequest
+from ...hookspecs import Draft, DraftBudget, DrafterContext, DraftRequest
 from ...hub import find_model
 from ...memory import Batch
 from ...modelfile import ModelFile, TokenKind, Vocabulary
@@ -27,8 +22,8 @@ from ..planning import plan_draft_model
 from ..requests.base import Floats, Request
 from ..running_sequence import RunningSequence
 from .drafter import SpeculatedRequest
+from .greedy import GreedyDrafter, kinds_by_confidence
 
-_CONFIDENCE = [DraftKind(("model", tenths), 0.25 + 0.07 * tenths) for tenths in range(11)]
 _MAX_PADDING = 256  # Vocabularies of one family are rounded up differently.
 _FEW = 8
 
@@ -42,44 +37,31 @@ class EngineContext(DrafterContext):
     options: EngineOptions
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(GreedyDrafter):
     """A drafter that decodes greedily with a draft model."""
 
-    costly, argument = True, "PATH|REPO"
-    seconds: float
+    argument, kinds = "PATH|REPO", kinds_by_confidence("model")
 
     def __init__(self, context: EngineContext) -> None:
+        super().__init__()
         runner = _load_draft_model(context)
         self._runner, self._manager = runner, KVCacheManager(runner)
         self._followers: dict[DraftRequest, RunningSequence] = {}
-        self._times: deque[float] = deque(maxlen=15)  # Of the latest steps of few tokens.
 
     def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Draft]:
         drafts: dict[DraftRequest, Draft] = {entry: [] for entry in requests}
         table, self.seconds = self._runner.pages, 0.0
+
+        def step(going: list[DraftRequest]) -> dict[DraftRequest, Floats]:
+            last = {-self._followers[entry].sequence: [drafts[entry][-1][0]] for entry in going}
+            return dict(zip(going, self._run(last, wanted=last), strict=True))
+
         try:
             rows = self._catch_up(requests)
             for entry in rows:
                 follower = self._followers[entry].sequence
                 table.adopt(-follower, table.prefix(follower))
-            chances = dict.fromkeys(rows, 1.0)
-            while rows:
-                # Each request pays its share of a further step, as confident as its last.
-                needed = budget.min_chance + self._step_seconds() / (
-                    len(rows) * budget.token_seconds
-                )
-                going = []
-                for entry, logits in rows.items():
-                    drafts[entry].append(drafted := _likeliest(logits))
-                    chances[entry] *= (chance := entry.acceptance_rate(drafted[1]))
-                    typical = (chance + entry.acceptance_rate(_CONFIDENCE[7])) / 2
-                    if (
-                        len(drafts[entry]) < entry.max_draft_tokens
-                        and chances[entry] * typical > needed
-                    ):
-                        going.append(entry)
-                last = {-self._followers[entry].sequence: [drafts[entry][-1][0]] for entry in going}
-                rows = dict(zip(going, self._run(last, wanted=last), strict=True))
+            self._decode(drafts, rows, budget, step)
         except ContextOverflowError:
             pass  # Its KV cache is smaller than the model's. The drafts so far will do.
         finally:
@@ -144,17 +126,6 @@ class ModelDrafter(Drafter):
             self._times.append(time.perf_counter() - started)
         self.seconds += self._step_seconds()
         return list(logits)
-
-    def _step_seconds(self) -> float:
-        return statistics.median_low(self._times) if self._times else 0.0
-
-
-def _likeliest(logits: Floats) -> tuple[int, DraftKind]:
-    token = int(logits.argmax())
-    if not math.isfinite(peak := logits.item(token)):
-        return token, _CONFIDENCE[0]
-    near = logits[logits > peak - 8]
-    return token, _CONFIDENCE[int(0.2 + 10 / max(1, np.exp(near - peak).sum()))]
 
 
 def _load_draft_model(context: EngineContext) -> ModelRunner:

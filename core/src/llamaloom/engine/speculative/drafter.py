@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 from ...errors import LlamaloomError, LlamaloomWarning
 from ...hookspecs import Draft, DraftBudget, Drafter, DraftKind
-from ..requests.base import Request
+from ...runtime.hidden_states import HiddenStates
+from ..requests.base import Floats, Request
+from ..running_sequence import RunningSequence
 
 _FORGETTING = 0.97
 _REQUEST_TRUST, _SHARED_TRUST = 4, 8  # How many outcomes an earlier belief counts for.
@@ -40,12 +42,22 @@ class AcceptanceRate:
 class SpeculatedRequest:
     """A running request with its drafts. Drafters see it as a `DraftRequest`."""
 
-    request: Request
+    running: RunningSequence
     acceptance: AcceptanceRate
+    hidden_states: HiddenStates
     max_draft_tokens: int = 0
     drafts: list[Draft] = field(default_factory=list)
     """The latest drafts, verified or not. They follow the first `drafted_at` tokens."""
     drafted_at: int = 0
+    request: Request = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.request = self.running.request
+
+    @property
+    def hidden_state(self) -> Floats | None:
+        running = self.running
+        return self.hidden_states.at(running.sequence, len(running.request.tokens) - 2)
 
     @property
     def tokens(self) -> Sequence[int]:

@@ -28,6 +28,10 @@ def make_speculator(
     automatic = options.lookup is None and "lookup" in plugins.drafters.offers
     if automatic and runner.batch_invariant:
         wanted.insert(0, ("lookup", None))
+    if runner.definition.draft_path:  # That file is no model of its own.
+        wanted = [(name, argument) for name, argument in wanted if name != "model"]
+    if runner.definition.head:
+        wanted.append(("mtp", None))
     drafters = [
         _start(
             name, EngineContext(tokenizer, runner.vocab_size, argument, runner, plugins, options)
@@ -37,7 +41,9 @@ def make_speculator(
     if function is not None:  # The user's own exceptions reach them as they are.
         own = FunctionDrafter(function, runner.vocab_size)
         drafters.append(CheckedDrafter(own, runner.vocab_size, lambda error: error))
-    return Speculator(drafters, max_tokens=options.draft_max) if drafters else None
+    if not drafters:
+        return None
+    return Speculator(drafters, runner.hidden_states, max_tokens=options.draft_max)
 
 
 def _start(name: str, context: EngineContext) -> CheckedDrafter:
@@ -54,5 +60,7 @@ def _start(name: str, context: EngineContext) -> CheckedDrafter:
         raise
     except Exception as error:
         raise blame(error) from error
+    if kind.reads_hidden_states:
+        context.runner.keep_hidden_states()
     context.runner.companions.callback(drafter.close)
     return drafter

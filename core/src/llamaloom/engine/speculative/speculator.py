@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from ...hookspecs import Draft, DraftBudget
+from ...runtime.hidden_states import HiddenStates
 from ..running_sequence import RunningSequence
 from .cost_model import StepCostModel
 from .drafter import AcceptanceRate, CheckedDrafter, SpeculatedRequest
@@ -20,10 +21,12 @@ _Chosen = dict[SpeculatedRequest, tuple[list[float], Draft]]  # With the chance 
 class Speculator:
     """Chooses among drafts. Free drafters always run, and costly ones only while they pay."""
 
-    def __init__(self, drafters: Sequence[CheckedDrafter], *, max_tokens: int) -> None:
+    def __init__(
+        self, drafters: Sequence[CheckedDrafter], hidden_states: HiddenStates, *, max_tokens: int
+    ) -> None:
         self._free = [drafter for drafter in drafters if not drafter.costly]
         self._costly = [drafter for drafter in drafters if drafter.costly]
-        self._max_tokens = max_tokens
+        self.max_tokens, self._hidden_states = max_tokens, hidden_states
         self.costs, self._acceptance = StepCostModel(), AcceptanceRate()
         self._entries: dict[RunningSequence, SpeculatedRequest] = {}
         self._gain, self._rest, self._resting = 0.2, _FIRST_REST, 0
@@ -37,7 +40,7 @@ class Speculator:
         for running, count in scheduled.items():
             if count != running.left or count > _MAX_BEHIND:
                 return {}
-            limit = min(running.request.max_draft_tokens(), self._max_tokens, room)
+            limit = min(running.request.max_draft_tokens(), self.max_tokens, room)
             if limit > 0:
                 entries[running] = self._draft_request(running, limit)
         if not entries or not costs.level:
@@ -82,7 +85,7 @@ class Speculator:
         """Prepare a request, and learn acceptance rates from its last drafts, verified or not."""
         if (entry := self._entries.get(running)) is None:
             entry = self._entries[running] = SpeculatedRequest(
-                running.request, AcceptanceRate(self._acceptance)
+                running, AcceptanceRate(self._acceptance), self._hidden_states
             )
         came = entry.request.tokens[entry.drafted_at :] if entry.drafts else []
         for draft in entry.drafts:

@@ -26,8 +26,8 @@ from ...runtime.planning.scheduler import PlannedModel
 from ...system.files import copy_permissions
 from ..multimodal.image_spans import has_image_tokens
 
-VERSION = 2
-"""Version 1 has the values of latent layers too."""
+VERSION = 3
+"""Only a state with `draft_sizes` needs it. Version 1 has the values of latent layers too."""
 _MAGIC = b"LLOOMSTA"
 _START = struct.Struct("<8sII")  # The magic, the version and the size of the header.
 _CHECKSUM_BYTES = 32
@@ -57,6 +57,7 @@ class Header(BaseModel):
     key_type: TypeName
     value_type: TypeName
     sizes: list[NonNegativeInt] = Field(max_length=1 << 16, fail_fast=True)
+    draft_sizes: list[NonNegativeInt] = Field([], max_length=1 << 16, fail_fast=True)
     seed: NonNegativeInt | None = None
     short_rope: bool = False
     """Whether its keys are known to be rotated with LongRoPE's short factors."""
@@ -155,9 +156,12 @@ def pack_state(
         header["encoder"] = identity.encoder()
     if identity.takes_short_rope(snapshot.length):
         header["short_rope"] = True
+    if snapshot.draft_parts:
+        header["draft_sizes"] = [part.size for part in snapshot.draft_parts]
+    version = VERSION if snapshot.draft_parts else 2
     text = json.dumps(header, separators=(",", ":")).encode()
-    pieces: list[bytes | memoryview] = [_START.pack(_MAGIC, VERSION, len(text)), text]
-    pieces += [part.data for part in snapshot.parts]
+    pieces: list[bytes | memoryview] = [_START.pack(_MAGIC, version, len(text)), text]
+    pieces += [part.data for part in (*snapshot.parts, *snapshot.draft_parts)]
     checksum = hashlib.sha256()
     for piece in pieces:
         checksum.update(piece)
@@ -176,7 +180,8 @@ def unpack_state(state: State, identity: StateIdentity) -> tuple[Header, KVSnaps
     start = _START.size + _header_size(state.llama_state, state._source)
     if hashlib.sha256(body).digest() != data[-_CHECKSUM_BYTES:]:
         raise _damaged(state._source, "its checksum is wrong")
-    if start + sum(header.sizes) != len(body) or header.length > len(header.tokens):
+    sizes, count = header.sizes + header.draft_sizes, len(header.sizes)
+    if start + sum(sizes) != len(body) or header.length > len(header.tokens):
         raise _damaged(state._source, "its sizes do not add up")
     if not identity.matches(header):
         raise StateError(
@@ -185,12 +190,17 @@ def unpack_state(state: State, identity: StateIdentity) -> tuple[Header, KVSnaps
         )
     if identity.takes_short_rope(header.length) != header.short_rope:
         return header, None
-    bounds = itertools.pairwise(itertools.accumulate(header.sizes, initial=start))
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=start))
     parts = [np.frombuffer(body[first:end], np.uint8) for first, end in bounds]
     types = TYPES_BY_NAME[header.key_type], TYPES_BY_NAME[header.value_type]
     _, version, _ = _START.unpack_from(data)
     return header, KVSnapshot(
-        header.length, header.recurrent, *types, parts, latent_values=version == 1
+        header.length,
+        header.recurrent,
+        *types,
+        parts[:count],
+        latent_values=version == 1,
+        draft_parts=parts[count:],
     )
 
 

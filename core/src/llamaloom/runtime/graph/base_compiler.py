@@ -34,6 +34,8 @@ class CompiledGraph:
     spans: Mapping[nn.Tensor, range]
     """The indices of the ggml tensors that each operation became, if there are GPUs."""
     activation_sums: Sequence[imatrix.ActivationSumNodes] = ()
+    hidden: Handle | None = None
+    """See `Trace.hidden`."""
 
 
 class Compiler(abc.ABC, Generic[Key]):
@@ -42,7 +44,7 @@ class Compiler(abc.ABC, Generic[Key]):
     def __init__(
         self, definition: ModelDefinition, plan: Plan, stored: Mapping[object, Handle]
     ) -> None:
-        self._model, self._adapters, self._directions = definition
+        self._model, self._adapters, self._directions, self._head, *_ = definition
         self._plan, self._stored, self._rules = plan, stored, dict(RULES)
         if plan.weights.products:
             self._rules |= FusedMatmul(plan.weights.products, plan.weights.all_placements).rules

@@ -14,15 +14,17 @@ from ...nn.attention import attend, write_cache
 from ...nn.sparse import select_blocks
 from ..attention.base import Extent, Rows
 from ..definition import ModelDefinition
-from ..ops import imatrix, recurrent, residual
+from ..hidden_states import HiddenStates
+from ..ops import draft, imatrix, recurrent, residual
 from ..planning.plan import Plan
 from .base_compiler import CompiledGraph, Compiler
 from .builder import GraphBuilder, Term
 from .lowering import Rule, apply, settle, takes_deferred
-from .tracing import trace
+from .tracing import Trace, trace, trace_draft
 
 MOVES = 8
 """The pages that one run of the moving graph copies, all at once."""
+_USUAL_DRAFT = 4
 
 
 class GraphKey(NamedTuple):
@@ -43,6 +45,10 @@ class GraphKey(NamedTuple):
     """The embeddings for each image token, or 0 if the batch has no image."""
     looks_ahead: bool = False
     short_rope: bool = False
+    sequences: int = 0
+    """Their number if the step gives hidden states for drafters, or else 0."""
+    drafts: bool = False
+    """Whether only the draft head runs."""
 
 
 class PageMoves(NamedTuple):
@@ -62,9 +68,15 @@ class GraphCompiler(Compiler[GraphKey | None]):
     """Traces and lowers a language model's graphs. The key None is that of page moves on GPUs."""
 
     def __init__(
-        self, definition: ModelDefinition, plan: Plan, stored: Mapping[object, Handle]
+        self,
+        definition: ModelDefinition,
+        plan: Plan,
+        stored: Mapping[object, Handle],
+        hidden_states: HiddenStates | None = None,
     ) -> None:
         super().__init__(definition, plan, stored)
+        self.gives_hidden_states = bool(self._head)
+        self._rules |= draft.rules(hidden_states)
         self._width, cache = plan.model.config.width, plan.kv_cache
         self.gpu_attention_layers = [m for m in cache.attentions if not cache.devices[m].is_cpu]
         self._attentions = list(dict.fromkeys(cache.attentions.values()))
@@ -88,6 +100,8 @@ class GraphCompiler(Compiler[GraphKey | None]):
         used = zip(*set(step.scales), strict=True)
         adapters = tuple([index for index, scales in enumerate(used) if any(scales)])
         depth = step.embedded[0].values.shape[1] // self._width if step.embedded else 0
+        drafts = step.hidden is not None
+        gives_hidden = self.gives_hidden_states and not (drafts or collect_imatrix)
         return GraphKey(
             *counts,
             names,
@@ -99,6 +113,8 @@ class GraphCompiler(Compiler[GraphKey | None]):
             depth,
             step.looks_ahead,
             step.short_rope,
+            len(step.members) if gives_hidden else 0,
+            drafts,
         )
 
     def largest_keys(self) -> list[GraphKey | None]:
@@ -125,17 +141,19 @@ class GraphCompiler(Compiler[GraphKey | None]):
             largest(tokens, rectangles),
             largest(1, (Rectangle(1, 1),))._replace(top=plan.gpu_top_k > 0),
         )
-        steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in (many, single)]
+        steps = [many, single]
+        if self._head:
+            steps = [key._replace(sequences=min(key.tokens, decodes + 1)) for key in steps]
+            drafts = largest(min(tokens, _USUAL_DRAFT * (decodes + 1)), ())
+            steps.append(drafts._replace(outputs=decodes + 1, drafts=True))
+        steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in steps]
         return [*steps, None] if self.gpu_attention_layers else [*steps]
 
     def compile(self, key: GraphKey | None) -> CompiledGraph:
         return self.step(key) if key else self._page_moves()
 
     def step(self, key: GraphKey) -> CompiledGraph:
-        plan = self._plan
-        with residual.edited(self._model, self._directions, key.depth):
-            counts = {"tokens": key.tokens, "outputs": key.outputs}
-            traced = trace(self._model, key.names, **counts, imatrix=key.collect_imatrix)
+        plan, traced = self._plan, self._trace(key)
         terms: dict[nn.Weight, list[Term]] = {}
         for index in key.adapters:
             for weight, term in self._adapters[index].terms.items():
@@ -162,9 +180,26 @@ class GraphCompiler(Compiler[GraphKey | None]):
         roots |= {node.subject[0].serial: values[node][1:] for node in traced.activation_sums}
         activation_sums = [values[node] for node in traced.activation_sums]
         outputs = results + [tensor for nodes in activation_sums for tensor in nodes[1:]]
+        hidden = settle(values[traced.hidden]) if traced.hidden else None
+        outputs += [] if hidden is None else [hidden]
         ordered = [tensor for serial in sorted(roots) for tensor in roots[serial]]
         work = self._work(graph, ordered, outputs, spans)
-        return CompiledGraph(graph, work, results, spans, activation_sums)
+        return CompiledGraph(graph, work, results, spans, activation_sums, hidden)
+
+    def _trace(self, key: GraphKey) -> Trace:
+        model, head = self._model, self._head
+        if key.drafts and head:
+            return trace_draft(model, head, tokens=key.tokens, outputs=key.outputs)
+        with residual.edited(model, self._directions, key.depth):
+            return trace(
+                model,
+                key.names,
+                tokens=key.tokens,
+                outputs=key.outputs,
+                imatrix=key.collect_imatrix,
+                head=head,
+                sequences=key.sequences,
+            )
 
     def _page_moves(self) -> CompiledGraph:
         """The graph that copies the KV pages that are on GPUs. The trip through F32 is exact."""

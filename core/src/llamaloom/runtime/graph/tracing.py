@@ -15,6 +15,10 @@ from .expansion import PRIMITIVES, ancestors
 
 select = Operation("select", lambda x, rows: (rows, *x.shape[1:]))
 """The rows of the tokens whose outputs are wanted."""
+previous_states = Operation("previous states")
+"""Each token's predecessor's hidden state. It takes the step's, and the number of sequences."""
+given_states = Operation("given states", lambda shape: shape)
+"""The hidden states that a draft head's batch brings."""
 _RESULTS = {"logits", "embeddings", "scores"}
 
 
@@ -28,6 +32,8 @@ class Trace:
     """The writes to the KV cache and recurrent states, which run even if no result is wanted."""
     results: list[Tensor]
     activation_sums: Sequence[Tensor] = ()
+    hidden: Tensor | None = None
+    """The hidden states for drafters: of all tokens if a draft head caches, else of the outputs."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class ModelSignature:
 
 
 def trace_signature(model: nn.Model) -> ModelSignature:
-    named, operations = _forward(model, 2, modules=True)
+    named, operations, _ = _forward(model, 2, modules=True)
     limits: dict[str, int] = {}
     for tensor in operations:
         if tensor.op is layers.embed:
@@ -67,27 +73,71 @@ def trace_signature(model: nn.Model) -> ModelSignature:
 
 
 def trace(
-    model: nn.Model, names: Sequence[str], *, tokens: int, outputs: int, imatrix: bool = False
+    model: nn.Model,
+    names: Sequence[str],
+    *,
+    tokens: int,
+    outputs: int,
+    imatrix: bool = False,
+    head: nn.DraftHead | None = None,
+    sequences: int = 0,
 ) -> Trace:
-    """Trace the named results. With no names, trace an encoder-decoder's encoder."""
+    """Trace the named results. With no names, trace an encoder-decoder's encoder.
+
+    Given the number of `sequences`, it also gives hidden states, and fills the `head`'s KV cache.
+    """
     if not names:
         operations = _operations(_run(model, model.encode, tokens), tokens)
         return Trace(operations, [tensor for tensor in operations if tensor.op.stores], [])
-    named, operations = _forward(model, tokens, modules=not _RESULTS.issuperset(names))
+    modules = not _RESULTS.issuperset(names)
+    named, operations, by_module = _forward(model, tokens, modules=modules)
     stores = [tensor for tensor in operations if tensor.op.stores]
     results = [named[name] for name in names] if outputs else []
-    if 0 < outputs < tokens:
+    hidden, head_stores = None, []
+    if sequences:
+        hidden = _read(model, head, by_module, tokens) if head else named["embeddings"]
+        if head:
+            drafted = _draft(model, head, previous_states(hidden, sequences))
+            head_stores = [tensor for tensor in _operations(drafted, tokens) if tensor.op.stores]
+    if hidden and not head_stores and 0 < outputs < tokens:
+        *results, hidden = _narrow([*results, hidden], outputs)
+    elif 0 < outputs < tokens:
         results = _narrow(results, outputs)
+    hidden, stores = hidden if outputs or head_stores else None, stores + head_stores
     activation_sums = activation_sums_for(operations) if imatrix else []
-    return Trace(ancestors(stores + results + activation_sums), stores, results, activation_sums)
+    roots = [*stores, *results, *activation_sums, *filter(None, [hidden])]
+    return Trace(ancestors(roots), stores, results, activation_sums, hidden)
+
+
+def trace_draft(model: nn.Model, head: nn.DraftHead, *, tokens: int, outputs: int) -> Trace:
+    """Trace a step of the draft head alone. Its results are logits and hidden states."""
+    shape = _read(model, head, _forward(model, tokens, modules=False)[2], tokens).shape
+    results = list(_draft(model, head, given_states(shape)))
+    nn.require(results[1].shape == shape, "a draft head that changes its state's size", *results)
+    stores = [tensor for tensor in _operations(results, tokens) if tensor.op.stores]
+    results = _narrow(results, outputs) if outputs < tokens else results
+    return Trace(ancestors(stores + results), stores, results)
+
+
+def _read(
+    model: nn.Model, head: nn.DraftHead, results: dict[nn.Module, Any], tokens: int
+) -> Tensor:
+    hidden: Tensor = _run(model, lambda _: head.read(results), tokens)
+    nn.require(len(hidden.shape) == 2, "a draft head, whose states have two axes,", hidden)
+    return hidden
+
+
+def _draft(model: nn.Model, head: nn.DraftHead, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    logits, following = _run(model, lambda batch: head.draft(batch, hidden), hidden.shape[0])
+    return logits, following
 
 
 def _forward(
     model: nn.Model, tokens: int, *, modules: bool
-) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """The named tensors, and all operations that the model's results depend on."""
+) -> tuple[dict[str, Tensor], list[Tensor], dict[nn.Module, Any]]:
+    """The named tensors, all operations that the model's results need, and each module's result."""
     noted: list[tuple[nn.Module, object]] = []
-    before = calls.set(noted if modules else None)
+    before = calls.set(noted)
     try:
         result = _run(model, model, tokens)
     finally:
@@ -105,7 +155,7 @@ def _forward(
     operations = _operations(named.values(), tokens)
     if projections := [tensor for tensor in operations if tensor.op is layers.projection]:
         named.setdefault("embeddings", projections[-1].inputs[0])
-    return (_by_path(model, noted) if modules else {}) | named, operations
+    return (_by_path(model, noted) if modules else {}) | named, operations, dict(noted)
 
 
 def _operations(results: Iterable[Tensor], tokens: int) -> list[Tensor]:

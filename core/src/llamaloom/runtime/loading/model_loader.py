@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from pydantic import ValidationError
@@ -47,6 +47,11 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
             "beside the model that it belongs to."
         )
     family = _family(file, plugins, name)
+    if issubclass(family, nn.DraftModel):
+        raise ModelFileError(
+            f"{file.path} is a draft head, not a whole model. Pass it with -md, beside the model "
+            "that it belongs to."
+        )
     if not file.tensors:
         raise ModelFileError(
             f"{file.path} holds no weights. Pass the whole model, or load this with vocab_only."
@@ -54,6 +59,23 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
     keys = _keys(family.config_type, file, name, overrides)
     keys |= family.config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
     return _bind(family, keys, file, name, [f"{name}."], overrides)
+
+
+def bind_draft_model(file: ModelFile, plugins: Plugins, target: nn.Model) -> nn.DraftModel:
+    """Build a draft head's architecture, check it against its file, and attach it."""
+    family = cast(type[nn.DraftModel], _family(file, plugins, name := architecture_name(file)))
+    keys = _keys(family.config_type, file, name, {})
+    keys |= family.config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
+    head = _bind(family, keys, file, name, [f"{name}."], {})
+    head.attach(target)
+    return head
+
+
+def read_config(
+    config_type: type[nn.Config], file: ModelFile, overrides: Mapping[str, Any]
+) -> nn.Config:
+    keys = _keys(config_type, file, name := architecture_name(file), overrides)
+    return _validate(config_type, {**keys, **overrides}, file, f"{name}.")
 
 
 def bind_encoder(file: ModelFile, plugins: Plugins) -> nn.ImageEncoder:
@@ -209,10 +231,11 @@ def _validate(
         ) from None
 
 
-def _check_tensors(model: nn.Model, file: ModelFile, name: str, spare: set[str]) -> None:
+def check_weights(module: nn.Module, file: ModelFile) -> list[str]:
+    """What is wrong with the tensors that a module's weights are bound to."""
     problems = []
     used = set()
-    for _, weight in model.weights():
+    for _, weight in module.weights():
         tensor = file.tensors.get(weight.name)
         if weight.name in used:
             continue
@@ -227,8 +250,13 @@ def _check_tensors(model: nn.Model, file: ModelFile, name: str, spare: set[str])
             problems.append(
                 f"{weight.name} has the type {tensor.type.name}, which is not for weights"
             )
+    return problems
+
+
+def _check_tensors(model: nn.Model, file: ModelFile, name: str, spare: set[str]) -> None:
+    problems = check_weights(model, file)
     # A tensor that the forward pass ignored would make the answers quietly wrong.
-    used |= spare
+    used = spare | {weight.name for _, weight in model.weights()}
     unused = (name for name in file.tensors if not (name in used or name.startswith(model.spare)))
     problems += [f"{name} is not part of it" for name in unused]
     if problems:

@@ -112,6 +112,8 @@ class KVCachePlan:
     devices: Mapping[nn.Module, Device] = field(default_factory=dict)
     """The device on which each attention or recurrent layer runs, and keeps its cache."""
     tensors: Mapping[nn.Module, Sequence[TensorSpec]] = field(default_factory=dict)
+    draft_layers: frozenset[nn.Attention] = frozenset()
+    """The draft head's layers, which no result depends on."""
     cells: int = 0
     """The tokens that it holds, over all sequences."""
     window: int = 0

@@ -44,6 +44,7 @@ class PlanBuilder:
         row_shares: Mapping[Device, float],
     ) -> None:
         model = self._model = definition.model
+        self._head = definition.head
         self._file, self._machine, self._options = file, machine, options
         self.parts, self.signature = divide(model), trace_signature(model)
         self._placer = Placer(
@@ -189,6 +190,7 @@ class PlanBuilder:
             attentions=attentions,
             devices=dict(devices.items()),
             tensors=tensors,
+            draft_layers=frozenset(self._head.layers_of(nn.Attention) if self._head else ()),
             cells=self._main_cells(cells),
             window=self._window,
             window_cells=pools.window_cells(cells),

@@ -25,6 +25,7 @@ from ...ggml.tensor_parallel import make_tensor_parallel_group
 from ...hookspecs import Tokenizer
 from ...modelfile import ModelFile, Vocabulary
 from ...plugins import Plugins
+from ..attention.paged import PagedAttentionBackend
 from ..definition import ModelDefinition
 from ..loading.model_loader import bind_model, blaming
 from ..loading.weight_scales import read_cache_scales
@@ -50,6 +51,18 @@ class PlannedModel(NamedTuple):
     definition: ModelDefinition
     machine: Machine
     plan: Plan
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether results do not depend on the batch, as when all runs on our own kernels."""
+        weights, attentions = self.plan.weights, self.plan.kv_cache.attentions.values()
+        matrices = weights.parts.products | weights.parts.by_head
+        adapted = {weight for adapter in self.definition.adapters for weight in adapter.terms}
+        return (
+            all(isinstance(attention, PagedAttentionBackend) for attention in attentions)
+            and all(weights.placements[weight].panel for weight in matrices)
+            and all(weight in matrices and len(weight.shape) == 2 for weight in adapted)
+        )
 
 
 def make_tokenizer(file: ModelFile, plugins: Plugins, name: str | None = None) -> Tokenizer:
@@ -83,20 +96,21 @@ def make_plan(
     must_fit: bool = True,
     companions: Callable[[Machine], AbstractContextManager[Companions]] = lambda _: nullcontext({}),
     rooms: Mapping[Device, DeviceMemory] | None = None,
+    definition: ModelDefinition | None = None,
 ) -> PlannedModel:
     """Plan for this machine as it is. Close the `machine` after use, as a runner does.
 
     `rooms` stand in for what those GPUs report of their memory.
     """
-    definition = define_model(file, plugins, options)
+    definition = definition or define_model(file, plugins, options)
     machine = open_machine(plugins, options)
     if rooms:
         gpus = {gpu: rooms.get(gpu, room) for gpu, room in machine.gpus.items()}
         machine = dataclasses.replace(machine, gpus=gpus)
     try:
-        with companions(machine) as others, blaming(file):
+        with companions(machine) as others, definition.whole(file) as whole, blaming(file):
             measuring = functools.partial(measure, definition, machine)
-            plan = schedule(definition, file, machine, options, measuring, others)
+            plan = schedule(definition, whole, machine, options, measuring, others)
         for message in (*machine.problems, *plan.notes.warnings):
             warnings.warn(message, LlamaloomWarning, stacklevel=2)
         if must_fit:
@@ -143,7 +157,8 @@ class LoadScheduler:
         if mode == "row":
             shares = {_row_split_main_gpu(fractions, machine, options): 1}
         elif mode == "tensor":
-            _check_tensor_options(options, whole=(layers or 0) >= len(builder.parts.layers))
+            whole = (layers or 0) >= len(builder.parts.layers)
+            _check_tensor_options(options, whole=whole, head=bool(definition.head))
             paths, result = builder.parts.paths, builder.signature.result
             sizes = list(fractions.values())
             cuts = cut_tensors(definition.model, file, paths, sizes, result=result)
@@ -304,12 +319,13 @@ def _row_split_main_gpu(
     return main
 
 
-def _check_tensor_options(options: LoadOptions, *, whole: bool) -> None:
+def _check_tensor_options(options: LoadOptions, *, whole: bool, head: bool) -> None:
     against = {
         "part of the layers (-ngl)": not whole,
         "--no-kv-offload": not options.offload_kqv,
         "--override-tensor": options.override_tensor,
         "--lora": options.lora,
+        "a draft head": head,
         "--flash-attn off": options.flash_attn is False,
         "a KV cache that is not F16": (options.cache_type_k, options.cache_type_v)
         != ("f16", "f16"),

@@ -1,0 +1,80 @@
+"""Tiny checkpoints with an MTP layer, which transformers does not save."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from llamaloom import Engine
+from llamaloom.memory import Batch
+from tests.architectures.families import CASES
+from tests.models import converted
+
+_NUMBERED = {
+    "block": "model.layers.{}.",
+    "projection": "model.layers.{}.eh_proj",
+    "norms": tuple(f"model.layers.{{}}.{name}" for name in ("enorm", "hnorm", "shared_head.norm")),
+}
+QWEN = {
+    "block": "mtp.layers.0.",
+    "projection": "mtp.fc",
+    "norms": ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"),
+}
+
+
+@dataclass(frozen=True)
+class WithMTP:
+    """How a published checkpoint of one of the `CASES` has its MTP layer."""
+
+    like: int = -1
+    """The layer whose tensors its block has."""
+    names: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=lambda: {"num_nextn_predict_layers": 1})
+
+
+MTP_CASES = {
+    "qwen35": WithMTP(1, QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen35moe": WithMTP(1, QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen3next": WithMTP(1, QWEN, {}),
+    "glm4moe": WithMTP(),
+}
+
+
+def with_mtp(name, folder):
+    """Save the case in folder/checkpoint with a random MTP layer, and return its file."""
+    own, checkpoint, random = MTP_CASES[name], folder / "checkpoint", np.random.default_rng(1)
+    CASES[name].save(checkpoint)
+    names, config = _NUMBERED | own.names, json.loads((checkpoint / "config.json").read_text())
+    count, width = config["num_hidden_layers"], config["hidden_size"]
+    added = {names["projection"] + ".weight": random.normal(0, width**-0.5, (width, 2 * width))}
+    added |= {norm + ".weight": random.uniform(0.4, 1.4, width) for norm in names["norms"]}
+    tensors = {n: v.copy() for n, v in load_file(checkpoint / "model.safetensors").items()}
+    for stored, values in tensors.items():
+        if found := re.fullmatch(rf".*\.layers\.{own.like % count}\.(.*)", stored):
+            shuffled = random.permutation(values.reshape(-1)).reshape(values.shape)
+            added[names["block"] + found[1]] = shuffled
+    tensors |= {stored.format(count): values.astype(np.float32) for stored, values in added.items()}
+    (checkpoint / "model.safetensors").unlink()
+    save_file(tensors, checkpoint / "model.safetensors")
+    (checkpoint / "config.json").write_text(json.dumps(config | own.settings))
+    return converted(checkpoint, folder / "model.gguf")
+
+
+def our_drafts(path, prompt, following, **options):
+    """The draft head's logits after each of `following`. The prompt runs in two chunks."""
+    exact = {"cache_type_k": "f32", "cache_type_v": "f32", "kernels": False, "flash_attn": False}
+    with Engine(
+        path, n_ctx=256, **(options if "kernels" in options else exact | options)
+    ) as engine:
+        runner, tokens, count = engine._model.runner, [*prompt, *following], len(prompt)
+        for part in range(19), range(19, count):
+            runner.run(Batch([tokens[n] for n in part], part, [0] * len(part), [len(part) - 1]))
+        rows, states = [], [runner.hidden_states.at(0, count - 1)]
+        for end in range(count + 1, len(tokens) + 1):
+            parts = tokens[count:end], range(count, end), [0] * (end - count), []
+            [logits], [state] = runner.draft(Batch(*parts, hidden=np.array(states)))
+            rows.append(logits)
+            states.append(state)
+    return np.array(rows)
