@@ -84,3 +84,19 @@ def test_embeddings(name):
     expected = reference.encode(texts, normalize_embeddings=True)
     with Engine(f"{name}:F16") as engine:
         assert np.linalg.norm(engine.embed(texts, pooling="mean") - expected, axis=1).max() < 0.01
+
+
+def test_t5s_encoder_alone(tmp_path):
+    """In Flan-T5, ggml's F16 table for GELU alone puts one of these tokens 1.3% off."""
+    import torch
+    import transformers as t
+
+    name, text = "google-t5/t5-small", TASK * 12  # Longer than the farthest bucket.
+    tokenizer, model = t.AutoTokenizer.from_pretrained(name), t.T5EncoderModel.from_pretrained(name)
+    for part in tokenizer, model:
+        part.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].numpy()
+    with Engine(f"{tmp_path}:F32") as engine:
+        [found] = engine.embed([text], pooling="none", normalize=False)
+    assert row_errors(found, expected).max() < 0.01

@@ -1,4 +1,4 @@
-"""EXAONE 4: OLMo 2's blocks. If some layers have a sliding window, only those have RoPE."""
+"""EXAONE 4 and 4.5: OLMo 2's blocks. If some layers have a window, only those have RoPE."""
 
 from typing import Any, ClassVar
 
@@ -37,7 +37,7 @@ def attention(c: Config, rope: nn.Rope) -> nn.SelfAttention:
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_classes = ("Exaone4ForCausalLM",)
+    hf_classes = ("Exaone4ForCausalLM", "Exaone4_5_ForConditionalGeneration")
 
     def block(self, c: Config) -> olmo2.Block:
         return olmo2.Block(c, attention(c, self.rope_freqs))

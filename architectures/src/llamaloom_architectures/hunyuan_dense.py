@@ -13,7 +13,9 @@ class Config(nn.DecoderConfig):
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         rope = nn.hf_rope(hf_config)
         if rope["rope_type"] == "dynamic" and rope.get("alpha"):  # NTK scaling by a fixed amount.
-            size = hf_config["head_dim"]
+            size = hf_config.get("head_dim") or (
+                hf_config["hidden_size"] // hf_config["num_attention_heads"]
+            )
             base = rope["rope_theta"] * rope["alpha"] ** (size / (size - 2))
             hf_config = {**hf_config, "rope_scaling": {"rope_theta": base}}
         return super().hf_settings(hf_config)

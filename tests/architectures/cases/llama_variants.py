@@ -91,10 +91,18 @@ CASES = {
         },
     ),
     "exaone4": Case("exaone4", "exaone4", {"sliding_window": None} | layers(FULL, FULL) | LLAMA3),
-    "exaone4 with a window": Case(
+    "exaone 4.5": Case(
         "exaone4",
-        "exaone4",
-        WINDOW | layers(LOCAL, FULL),
+        "exaone4_5",
+        {
+            "text_config": SIZES
+            | WINDOW
+            | layers(LOCAL, FULL)
+            | {"vocab_size": 320, "model_type": "exaone4"},
+            "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32}
+            | {"num_heads": 2, "num_key_value_heads": 2, "out_hidden_size": 128},
+        },
+        "Exaone4_5_ForConditionalGeneration",
         unlike="it takes the window only if there are 64 layers",
     ),
     "exaone-moe": Case(
