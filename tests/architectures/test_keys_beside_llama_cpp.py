@@ -63,7 +63,7 @@ def test_each_key_that_llama_cpp_reads_is_classified(source, architecture):
     others = {key for key in read if not key.startswith("%s.")}
     assert all(key.startswith(("general.", "tokenizer.", *NAMESPACES)) for key in others)
     config_type = installed_plugins().architectures.load(architecture).config_type
-    unused = OF_WAVTOKENIZER + (OF_ATTENTION if architecture.startswith("mamba") else ())
+    unused = OF_WAVTOKENIZER + (OF_ATTENTION if architecture.startswith(("mamba", "rwkv")) else ())
     names = [key.removeprefix("%s.") for key in read - others]
     names = [key for key in names if not key.startswith(unused)]
     assert [

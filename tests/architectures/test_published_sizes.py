@@ -19,11 +19,19 @@ from tests.llama_source import source_folder
 
 OF_TRANSFORMERS = {c.architecture: c for c in reversed(CASES.values()) if isinstance(c, Case)}
 # fmt: off
+_NEMOTRON = {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_key_value_heads": 2, "mamba_num_heads": 64, "n_routed_experts": 128,
+    "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
+}
 NOT_BY_DEFAULT = {
     "deepseek2": {"num_experts_per_tok": 6},
     "gemma-embedding": {"use_bidirectional_attention": True},
     "glm4moe": {"head_dim": 128},
     "mistral4": {"text_config": {"model_type": "mistral4"}},
+    "lfm2moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "nemotron_h": {"hybrid_override_pattern": "M-M-M-M*-" * 5},
+    "nemotron_h_moe": _NEMOTRON,
 }
 """The published settings that a default config lacks."""
 _QWEN35 = {"head_dim": 256, "linear_num_key_heads": 16}
@@ -33,6 +41,7 @@ SNAPSHOTS = {
     "glm-4.6v": ("glm4_moe", {"head_dim": 128}),
     "gpt-oss-120b": ("gpt_oss", {}),
     "meta-llama-3.1-70b-instruct": ("llama", {}),
+    "nvidia-nemotron-3-nano-30b-a3b": ("nemotron_h", _NEMOTRON),
     "qwen3-0.6b": ("qwen3", {}),
     "qwen3-14b": ("qwen3", {}),
     "qwen3-coder-next": ("qwen3_next", {}),

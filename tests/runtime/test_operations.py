@@ -139,6 +139,7 @@ def test_no_call_of_ggml_or_view_ends_the_process(evaluate):
         except PluginError:
             pass
     seldom_fit = {"ssm_scan", "gated_delta_net", "dsv4_hc_post", "dsv4_hc_comb"}
+    seldom_fit |= {"rwkv_wkv6", "rwkv_wkv7"}
     assert ran >= {*SIGNATURES, "view"} - seldom_fit
 
 

@@ -8,13 +8,7 @@ from llamaloom import nn
 from . import granite, mamba2
 
 
-class Config(granite.Config):
-    taps: int = nn.key("ssm.conv_kernel", hf="mamba_d_conv", gt=1, le=256)
-    inner: int = nn.key("ssm.inner_size", gt=0, le=1 << 24)
-    state_size: int = nn.key("ssm.state_size", hf="mamba_d_state", gt=0, le=4096)
-    steps: int = nn.key("ssm.time_step_rank", hf="mamba_n_heads", gt=0)
-    state_groups: int = nn.key("ssm.group_count", hf="mamba_n_groups", gt=0)
-
+class Config(granite.Config, mamba2.HybridConfig):
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         given = super().hf_settings(hf_config)

@@ -57,7 +57,7 @@ class Mixer(nn.Module):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_classes = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
+    hf_classes: ClassVar[tuple[str, ...]] = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         **nn.by_layer(

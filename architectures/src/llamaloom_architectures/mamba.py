@@ -34,10 +34,23 @@ class Config(nn.Config):
         return nn.RMSNorm(self.width, self.epsilon)
 
 
+class HybridConfig(nn.DecoderConfig):
+    """The config of a decoder that has Mamba's layers among its own."""
+
+    taps: int = nn.key("ssm.conv_kernel", hf=("mamba_d_conv", "conv_kernel"), gt=1, le=256)
+    inner: int = nn.key("ssm.inner_size", gt=0, le=1 << 24)
+    state_size: int = nn.key(
+        "ssm.state_size", hf=("mamba_d_state", "ssm_state_size"), gt=0, le=4096
+    )
+    steps: int = nn.key(
+        "ssm.time_step_rank", hf=("mamba_n_heads", "mamba_num_heads", "mamba_dt_rank"), gt=0
+    )
+
+
 class Mixer(nn.Module):
     flat = True
 
-    def __init__(self, c: Config) -> None:
+    def __init__(self, c: Any) -> None:
         self._config = c
         self.ssm_in, self.ssm_conv1d = (
             nn.Linear(c.width, 2 * c.inner),
@@ -52,15 +65,19 @@ class Mixer(nn.Module):
         c = self._config
         x, gate = self.ssm_in(x).split(c.inner, c.inner)
         x = self.ssm_conv1d(x)
-        parts = self.ssm_x(x).split(c.steps, c.state_size, c.state_size)
-        step, *others = (nn.rms_norm(part, c.epsilon) if c.normed else part for part in parts)
+        step, *others = self.normalize(*self.ssm_x(x).split(c.steps, c.state_size, c.state_size))
         write, read = (part.split_heads(c.state_size) for part in others)
         y = self.scan(x.split_heads(1), self.ssm_dt(step), write, read, rates=self.ssm_a)
         return self.ssm_out(nn.gated(gate, y.join_heads() + x * self.ssm_d))
 
+    def normalize(self, *parts: nn.Tensor) -> list[nn.Tensor]:
+        """The step, B and C."""
+        c = self._config
+        return [nn.rms_norm(part, c.epsilon) if c.normed else part for part in parts]
+
 
 class Block(nn.Module):
-    def __init__(self, c: Config, mixer: Callable[[nn.Tensor, nn.Tensor], nn.Tensor]) -> None:
+    def __init__(self, c: Any, mixer: Callable[[nn.Tensor, nn.Tensor], nn.Tensor]) -> None:
         self.attn_norm, self.mixer = c.norm(), mixer
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:

@@ -1,14 +1,28 @@
 """Mamba-2, whose state decays alike within a head."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from llamaloom import nn
+from llamaloom.errors import UnsupportedError
 
 from . import mamba
 
 
 class Config(mamba.Config):
     state_groups: int = nn.key("ssm.group_count", hf="n_groups", gt=0)
+
+
+class HybridConfig(mamba.HybridConfig):
+    state_groups: int = nn.key("ssm.group_count", hf=("mamba_n_groups", "n_groups"), gt=0)
+
+    @classmethod
+    def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
+        least, most = hf_config.get("time_step_limit") or (0, math.inf)
+        if least or most not in (math.inf, {"__float__": "Infinity"}):
+            raise UnsupportedError("A time_step_limit is not supported.")
+        return super().hf_settings(hf_config)
 
 
 class Mixer(nn.Module):
@@ -36,8 +50,11 @@ class Mixer(nn.Module):
         write, read = (part.split_heads(c.state_size) for part in others)
         x = x.split_heads(self.scan.head_size)
         y = self.scan(x, self.ssm_dt(step), write, read, rates=self.ssm_a) + x * self.ssm_d
-        groups = nn.gated(gate, y.join_heads()).split_heads(c.inner // c.state_groups)
-        return self.ssm_out(self.ssm_norm(nn.rms_norm(groups, c.epsilon)).join_heads())
+        y = nn.gated(gate, y.join_heads())
+        if self.ssm_norm:  # A family may make it optional.
+            groups = y.split_heads(c.inner // c.state_groups)
+            y = self.ssm_norm(nn.rms_norm(groups, c.epsilon)).join_heads()
+        return self.ssm_out(y)
 
 
 def names(prefix: str) -> nn.Names:

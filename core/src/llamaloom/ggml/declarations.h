@@ -177,6 +177,8 @@ struct ggml_tensor * ggml_gelu_erf(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_transpose(struct ggml_context *, struct ggml_tensor *);
 struct ggml_tensor * ggml_norm(struct ggml_context *, struct ggml_tensor *, float);
 struct ggml_tensor * ggml_concat(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, int);
+struct ggml_tensor * ggml_rwkv_wkv6(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
+struct ggml_tensor * ggml_rwkv_wkv7(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_ssm_conv(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *);
 struct ggml_tensor * ggml_gated_delta_net(struct ggml_context *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, struct ggml_tensor *, int64_t);
 struct ggml_tensor * ggml_cast(struct ggml_context *, struct ggml_tensor *, enum ggml_type);

@@ -64,6 +64,18 @@ def _hc_comb(mixes: Shape, scale: Shape, base: Shape, epsilon: float, steps: int
     return (mixes[0], 4, 4) if fits and 0 < steps < 1 << 31 else None
 
 
+def _wkv(*shapes: Shape) -> Shape | None:
+    *inputs, (sequences, values) = shapes
+    tokens, heads, size = inputs[0]
+    fits = len(set(inputs)) == 1 and values == heads * size * size and tokens % sequences == 0
+    # With other head sizes, the CPU writes out of bounds and CUDA aborts.
+    return (tokens + sequences * size, heads * size) if fits and size in (64, 128) else None
+
+
+def _wkv6(k: Shape, v: Shape, r: Shape, first: Shape, decay: Shape, state: Shape) -> Shape | None:
+    return _wkv(k, v, r, decay, state) if first == k[1:] else None
+
+
 def _each(names: str, kinds: str, rule: Callable[..., Shape | None]) -> "dict[str, Signature]":
     return dict.fromkeys(names.split(), (kinds, rule))
 
@@ -90,5 +102,7 @@ SIGNATURES: dict[str, Signature] = {
     "dsv4_hc_comb": ("tttnn", _hc_comb),
     "ssm_conv": ("tt", _ssm_conv),
     "ssm_scan": ("tttttt", _ssm_scan),
+    "rwkv_wkv6": ("tttttt", _wkv6),
+    "rwkv_wkv7": ("ttttttt", _wkv),
     "gated_delta_net": ("tttttto", _delta_net),
 }

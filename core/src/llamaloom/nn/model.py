@@ -64,6 +64,11 @@ class Model(Module, abc.ABC):
         """Run the encoder, and return what `Attention.remember` gave for each decoder layer."""
         raise NotImplementedError
 
+    @classmethod
+    def converts(cls, hf_config: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint of its `hf_classes` is its own, where two families share a class."""
+        return True
+
     def prepare_conversion(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """For conversion: it sees the file's keys, the tokenizer's too, and may add some."""
         return {}

@@ -155,7 +155,7 @@ class Scan(Recurrent):
         self.heads, self.head_size, self.size = heads, head_size, size
         self.state_shape = heads, head_size, size
 
-    def __call__(self, x: Tensor, step: Tensor, b: Tensor, c: Tensor, *, rates: Weight) -> Tensor:
+    def __call__(self, x: Tensor, step: Tensor, b: Tensor, c: Tensor, *, rates: Operand) -> Tensor:
         """`x` and the result are (tokens, heads, head_size), `b` and `c` (tokens, groups, size).
 
         `step` is (tokens, heads). `rates` is (heads, size), or (heads, 1).

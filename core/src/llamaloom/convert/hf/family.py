@@ -130,6 +130,7 @@ def _claim(
     hf_config: dict[str, Any], plugins: Plugins, path: Path
 ) -> tuple[str, type[nn.Model], dict[str, Any]]:
     classes, (models, encoders, suspects) = hf_config["architectures"], _families(plugins)
+    models = {name: one for name, one in models.items() if one.converts(hf_config)}
     text_type = (hf_config.get("text_config") or {}).get("model_type")
     by_text = {n: one for n, one in models.items() if text_type in one.hf_text_types}
     if name := _claimant(by_text, _hf_classes(by_text), plugins):
