@@ -47,8 +47,24 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         "rank": 512, "full_head_size": 256, "full_value_size": 256, "dense_layers": 1,
         "experts": 64, "experts_used": 4, "expert_width": 1536, "shared_experts": 1, "gating": 1,
     }),
+    "Random Nemotron 3 Nano 30B-A3B, 5 layers:Q4_K_M": ("nemotron_h_moe", {
+        "vocab_size": 131072, "layers": 5, "width": 2688, "hidden_width": [0, 1856, 0, 0, 1856],
+        "heads": 32, "kv_heads": [0, 0, 0, 2, 0], "head_size": 128, "taps": 4, "inner": 4096,
+        "state_size": 128, "steps": 64, "state_groups": 8, "experts": 128, "experts_used": 6,
+        "expert_width": 1856, "shared_width": 3712, "normalize": True, "routed_scale": 2.5,
+    }),
+    # Two layers are dense, to keep the file small. A token reads as many weights in either kind.
+    "Random Kimi Linear 48B-A3B, 4 layers:Q4_K_M": ("kimi-linear", {
+        "vocab_size": 163840, "layers": 4, "width": 2304, "hidden_width": 9216, "heads": 32,
+        "kv_heads": [0, 0, 0, 1], "head_size": 576, "rope_size": 64, "rank": 512,
+        "full_head_size": 192, "full_value_size": 128, "taps": 4, "delta_size": 128,
+        "dense_layers": 2, "experts": 256, "experts_used": 8, "expert_width": 1024,
+        "shared_experts": 1, "gating": 2, "routed_scale": 2.446,
+    }),
 }
 # fmt: on
+_BIASES = {"nemotron_h_moe": "ssm_conv1d", "kimi-linear": "exp_probs_b"}
+"""The optional bias that a published model has in its layers."""
 
 
 def as_quant(model: str, quant: str) -> str:
@@ -66,10 +82,9 @@ def model_path(model: str) -> Path:
     if model in FAMILIES:
         architecture, sizes = FAMILIES[model]
         settings = sizes | {"context_length": 32768, "epsilon": 1e-6}
-        tied = "experts" not in sizes
-        return cached(
-            model, lambda path: write_random_model(path, architecture, settings, quant, tied=tied)
-        )
+        biases = [f"blk.{n}.{_BIASES.get(architecture)}.bias" for n in range(sizes["layers"])]
+        write = functools.partial(write_random_model, tied="experts" not in sizes, optional=biases)
+        return cached(model, lambda path: write(path, architecture, settings, quant))
     return fetch_model(model, progress=True)
 
 

@@ -103,7 +103,7 @@ def write_random_model(
         return
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
-        if len(shape) == 1:
+        if len(shape) == 1 or name.endswith("ssm_a"):
             sign = -1 if name.endswith("ssm_a") else 1  # A state must decay.
             writer.write_tensor_data(sign * random.uniform(0.5, 1.5, shape).astype(np.float32))
         else:
