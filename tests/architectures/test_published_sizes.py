@@ -32,6 +32,7 @@ NOT_BY_DEFAULT = {
     "lfm2moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron_h": {"hybrid_override_pattern": "M-M-M-M*-" * 5},
     "nemotron_h_moe": _NEMOTRON,
+    "qwen2vl": {"text_config": {"num_hidden_layers": 8}},  # Its 80 need 44 GiB of memory.
 }
 """The published settings that a default config lacks."""
 _QWEN35 = {"head_dim": 256, "linear_num_key_heads": 16}

@@ -88,7 +88,7 @@ def test_embeddings_and_layouts_are_those_of_transformers(family):
             assert distance(encoded(projector, image), embeddings) < CLOSE, size
 
 
-@a_few_families
+@pytest.mark.parametrize("family", [*A_FEW, "qwen25vl"])
 @pytest.mark.parametrize("options", [{"kernels": False}, {"flash_attn": False}], ids=str)
 def test_the_plain_paths_agree(family, options, monkeypatch):
     monkeypatch.setattr(vision, "_SCORES_PER_RUN", 1000)

@@ -4,6 +4,7 @@ Those that start with `clip_` are image encoders. Those with `_` hold what a few
 """
 
 import pkgutil
+import re
 from collections.abc import Iterator
 
 from llamaloom.hookspecs import Spec, hookimpl
@@ -15,11 +16,12 @@ _WITH_UNDERSCORES = (
     *("nemotron_h", "nemotron_h_moe", "seed_oss"),
 )
 """The architectures whose names in GGUF have a `_` of their own."""
+_WITH_DOTS = ("clip-qwen2.5vl-merger",)
 
 
 @hookimpl
 def llamaloom_architectures() -> Iterator[Spec]:
-    names = {name.replace("-", "_"): name for name in _WITH_UNDERSCORES}
+    names = {re.sub("[-.]", "_", name): name for name in (*_WITH_UNDERSCORES, *_WITH_DOTS)}
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             name = names.get(module.name, module.name.replace("_", "-"))

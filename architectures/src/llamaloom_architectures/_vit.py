@@ -1,15 +1,18 @@
 """The vision transformer that image encoders share."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import model_validator
 
 from llamaloom import nn
 
 Rotation = Callable[[nn.Tensor], nn.Tensor]
+Shares = NDArray[np.floating]
+"""(new, old): how much each old place along one axis counts for each new one."""
 _TOWER = re.compile(r"(model\.)?(vision_tower\.(vision_model\.)?|vision_model\.|visual\.)")
 _PROJECTOR = re.compile(r"(model\.)?(connector|multi_modal_projector)\.")
 
@@ -41,6 +44,10 @@ class Config(nn.ImageConfig):
     hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "hidden_act": ("gelu_pytorch_tanh", "quick_gelu")
     }
+    gated: ClassVar[bool] = False
+    """Whether the MLP has a gate."""
+    head_norms: ClassVar[bool] = False
+    """Whether a file may have norms for each head's queries and keys."""
 
     hidden_width: int = nn.key("feed_forward_length", hf="intermediate_size", gt=0, le=1 << 24)
     heads: int = nn.key("attention.head_count", hf=("num_attention_heads", "num_heads"), gt=0)
@@ -63,7 +70,8 @@ class Config(nn.ImageConfig):
     @classmethod
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         return super().hf_settings(hf_config) | {
-            "use_gelu": hf_config["hidden_act"] != "quick_gelu"
+            "use_gelu": hf_config["hidden_act"] == "gelu_pytorch_tanh",
+            **({"use_silu": True} if hf_config["hidden_act"] == "silu" else {}),
         }
 
     @classmethod
@@ -76,7 +84,7 @@ class Config(nn.ImageConfig):
         """The patches along the table of positions."""
         return self.image_size // self.patch_size
 
-    def norm(self, width: int = 0) -> nn.LayerNorm:
+    def norm(self, width: int = 0) -> nn.LayerNorm | nn.RMSNorm:
         return nn.LayerNorm(width or self.width, self.epsilon)
 
 
@@ -105,19 +113,33 @@ class Block(nn.Module):
         self.attn_q, self.attn_k, self.attn_v = (nn.Linear(c.width, c.width) for _ in range(3))
         if stacked:
             self.attn_qkv = nn.Stacked(self.attn_q, self.attn_k, self.attn_v)
+        self._head_size = c.width // c.heads
+        self.attn_q_norm, self.attn_k_norm = (
+            nn.optional(c.norm(self._head_size)) if c.head_norms else None for _ in range(2)
+        )
         self.attn_out = nn.Linear(c.width, c.width)
         self.ln2 = c.norm()
+        self.ffn_gate = nn.Linear(c.width, c.hidden_width) if c.gated else None
         self._mlp = nn.Linear(c.width, c.hidden_width), nn.Linear(c.hidden_width, c.width)
         self.ffn_up, self.ffn_down = self._mlp[::-1] if c.swapped else self._mlp
         self._activation = nn.gelu_tanh if c.use_gelu else nn.silu if c.use_silu else quick_gelu
-        self._head_size = c.width // c.heads
 
-    def __call__(self, x: nn.Tensor, rotate: Rotation = lambda heads: heads) -> nn.Tensor:
+    def __call__(
+        self, x: nn.Tensor, rotate: Rotation = lambda heads: heads, windows: Sequence[int] = ()
+    ) -> nn.Tensor:
         projections = nn.project(self.ln1(x), self.attn_q, self.attn_k, self.attn_v)
         q, k, v = (one.split_heads(self._head_size) for one in projections)
-        x = x + self.attn_out(nn.attend_to_all(rotate(q), rotate(k), v))
-        up, down = self._mlp
-        return x + down(self._activation(up(self.ln2(x))))
+        q = self.attn_q_norm(q) if self.attn_q_norm else q
+        k = self.attn_k_norm(k) if self.attn_k_norm else k
+        x = x + self.attn_out(nn.attend_to_all(rotate(q), rotate(k), v, windows))
+        return x + self.mlp(self.ln2(x))
+
+    def mlp(self, x: nn.Tensor) -> nn.Tensor:
+        (up, down), activation = self._mlp, self._activation
+        if not self.ffn_gate:
+            return down(activation(up(x)))
+        gating: nn.Gating = "silu" if activation is nn.silu else lambda a, b: activation(a) * b
+        return nn.gated_mlp(x, self.ffn_gate, up, down, gating)
 
 
 class Tower(nn.Module):
@@ -167,6 +189,21 @@ class Encoder(nn.ImageEncoder):
             return None if name.startswith("head.") else f"tower.{name}"
         projector = _PROJECTOR.match(stored)
         return f"projector.{stored[projector.end() :]}" if projector else None
+
+
+def rotation(angles: NDArray[np.floating]) -> Rotation:
+    """RoPE by these (patches, pairs) angles. A pair is the values i and i + pairs of a head."""
+    angles, pairs = angles[:, None], angles.shape[1]
+    cosines = nn.constant(np.concatenate([np.cos(angles)] * 2, axis=2))
+    sines = nn.constant(np.concatenate([-np.sin(angles), np.sin(angles)], axis=2))
+    return lambda x: x * cosines + nn.join(*x.split(pairs, pairs)[::-1]) * sines
+
+
+def resampled(table: nn.Tensor, down: Shares, across: Shares) -> nn.Tensor:
+    """A grid of position embeddings, one to a row, interpolated to another grid."""
+    (rows, side), width = down.shape, table.shape[1]
+    taller = (nn.constant(down) @ table.reshape(side, -1)).reshape(rows, -1, width)
+    return (nn.constant(np.broadcast_to(across, (rows, *across.shape))) @ taller).reshape(-1, width)
 
 
 def quick_gelu(x: nn.Tensor) -> nn.Tensor:

@@ -1,28 +1,28 @@
-"""GLM-4 0414 and the text side of GLM-4.1V: norms on both sides, and half of each head rotated."""
+"""GLM-4 0414 and the text of GLM-4V and GLM-OCR: norms on both sides of each branch."""
 
+import re
 from typing import ClassVar
 
-from pydantic import model_validator
+import numpy as np
 
 from llamaloom import nn
 
+from . import _mrope
 
-class Config(nn.DecoderConfig):
+
+class Config(_mrope.Config):
     hf_defaults: ClassVar = {"partial_rotary_factor": 0.5}
-
-    rope_sections: list[int] = nn.key("rope.dimension_sections", default=[], max_length=4)
-
-    @model_validator(mode="after")
-    def _check_sections(self) -> "Config":
-        if any(self.rope_sections[3:]):
-            raise ValueError("a fourth section in rope.dimension_sections is not supported")
-        return self
+    hf_sections = 8, 12, 12
 
 
 class Model(nn.Decoder):
     config_type = Config
     interleaved = hf_interleaved = hf_has_drafts = True
-    hf_classes = ("Glm4ForCausalLM",)
+    hf_classes = (
+        "Glm4ForCausalLM",
+        "Glm4vForConditionalGeneration",
+        "GlmOcrForConditionalGeneration",
+    )
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         **nn.by_layer(
@@ -34,12 +34,17 @@ class Model(nn.Decoder):
     }
 
     def begin(self, c: Config) -> None:
-        # M-RoPE pairs a head's halves, so llama.cpp's converter has reordered Q and K for it.
-        # A text has one position on all its axes, which makes it plain RoPE.
-        sectioned = len(c.rope_sections) > 1 and min(c.rope_sections[:2]) > 0
-        self.rope_freqs = nn.Rope(c, interleaved=not sectioned)
+        self.rope_freqs = c.rope(interleaved=True)
 
     def block(self, c: Config) -> nn.SandwichBlock:
         attention, mlp = nn.SelfAttention(c, self.rope_freqs), nn.FusedMLP(c)
         attention.attn_output.accumulator = mlp.ffn_down.accumulator = "bf16"  # F16 overflows.
         return nn.SandwichBlock(c, attention, mlp)
+
+    def from_hf(self, name: str, values: nn.Values) -> nn.Values:
+        """M-RoPE pairs the halves of what it rotates, where a checkpoint pairs neighbours."""
+        if self.rope_freqs.interleaved or not re.search(r"\.attn_[qk]\.", name):
+            return values
+        turned, size = self.config.rope_size, self.config.head_size
+        order = np.r_[0:turned:2, 1:turned:2, turned:size]
+        return values.reshape(-1, size, *values.shape[1:])[:, order].reshape(values.shape)

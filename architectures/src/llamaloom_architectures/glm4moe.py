@@ -1,12 +1,15 @@
-"""GLM-4.5 to 4.7."""
+"""GLM-4.5 to 4.7, and the text of GLM-4.5V and 4.6V."""
 
 from typing import ClassVar
 
 from llamaloom import nn
 
+from . import _mrope
 
-class Config(nn.MixtureConfig):
+
+class Config(_mrope.Config, nn.MixtureConfig):
     hf_defaults: ClassVar = {"partial_rotary_factor": 0.5, "norm_topk_prob": True}
+    hf_sections = 8, 12, 12
 
     normalize: bool = nn.key("expert_weights_norm", hf="norm_topk_prob", default=False)
 
@@ -14,7 +17,10 @@ class Config(nn.MixtureConfig):
 class Model(nn.Decoder):
     config_type = Config
     runs_mtp = True
-    hf_classes = ("Glm4MoeForCausalLM",)
+    hf_classes = ("Glm4MoeForCausalLM", "Glm4vMoeForConditionalGeneration")
+
+    def begin(self, c: Config) -> None:
+        self.rope_freqs = c.rope()
 
     def block(self, c: Config) -> nn.Block:
         attention = nn.SelfAttention(c, self.rope_freqs)

@@ -13,7 +13,29 @@ def seeing(**settings):
     return {"text_config": text | settings, "vision_config": vision}
 
 
+def sectioned(sections, vision, **settings):
+    """A model whose M-RoPE has runs of pairs."""
+    share = {"partial_rotary_factor": sum(sections) / 16} if sum(sections) < 16 else {}
+    text = seeing()["text_config"] | rope("default", mrope_section=sections, **share) | settings
+    return {"text_config": text, "vision_config": {"depth": 1, "num_heads": 1} | vision}
+
+
+GLM = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 128, "image_size": 28}
+GLM_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = {
+    "qwen2vl": Case(
+        "qwen2vl",
+        "qwen2_vl",
+        sectioned([4, 6, 6], {"embed_dim": 32, "hidden_size": 128}),
+        "Qwen2VLForConditionalGeneration",
+    ),
+    "glm4v": Case("glm4", "glm4v", sectioned([2, 3, 3], GLM), "Glm4vForConditionalGeneration"),
+    "glm4v moe": Case(
+        "glm4moe",
+        "glm4v_moe",
+        sectioned([2, 3, 3], GLM, **GLM_EXPERTS),
+        "Glm4vMoeForConditionalGeneration",
+    ),
     "qwen3vl": Case("qwen3vl", "qwen3_vl", seeing(), "Qwen3VLForConditionalGeneration"),
     "qwen3vlmoe": Case(
         "qwen3vlmoe",

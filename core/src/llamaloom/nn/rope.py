@@ -62,6 +62,13 @@ class Rope(Module):
             self.axes = np.where(turn < np.array(sections)[axis], axis, 0)
         return self
 
+    def in_sections(self, sections: Sequence[int]) -> "Rope":
+        """Qwen2-VL's M-RoPE: each of the three axes has one run of pairs, of its section's size."""
+        if any(sections[:3]):
+            ends = np.cumsum(sections[:3])
+            self.axes = np.searchsorted(ends, np.arange(self.size // 2) % ends[-1], side="right")
+        return self
+
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         fits = (
             positions.op is position_ids

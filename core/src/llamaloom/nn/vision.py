@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
@@ -28,7 +28,7 @@ _SMALL_SIDE, _HUGE_SIDE = 64, 1 << 15  # Pixels.
 pixel_input = Operation("pixels", lambda shape: shape)
 array_input = Operation("constant", lambda array: array.shape, constant=True)
 take_rows = Operation("take", lambda x, rows: (*rows.shape, x.shape[1]))
-full_attention = Operation("attend_to_all", lambda q, k, v: (q.shape[0], math.prod(q.shape[1:])))
+full_attention = Operation("attend_to_all", lambda q, *_: (q.shape[0], math.prod(q.shape[1:])))
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,13 @@ def stack(first: Tensor, second: Tensor) -> Tensor:
     return ggml("concat", first, second, 1)
 
 
-def attend_to_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Bidirectional attention with no KV cache, from (tokens, heads, size) to (tokens, width)."""
+def attend_to_all(q: Tensor, k: Tensor, v: Tensor, windows: Sequence[int] = ()) -> Tensor:
+    """Bidirectional attention with no KV cache, from (tokens, heads, size) to (tokens, width).
+
+    `windows` are the lengths of consecutive runs of tokens, each of which sees only itself.
+    Neighbours of one length are computed together, so sort them by length.
+    """
     require(len(q.shape) == 3 and q.shape == k.shape == v.shape, "attention", q, k, v)
-    return full_attention(q, k, v)
+    lengths = tuple(map(int, windows)) or q.shape[:1]
+    require(min(lengths) > 0 and sum(lengths) == q.shape[0], "attention in these windows", q)
+    return full_attention(q, k, v, lengths)
