@@ -58,6 +58,21 @@ def server(seeing):
         yield server
 
 
+def test_a_slot_with_an_image_is_saved_and_restored(seeing, expected, tmp_path):
+    pair, body = seeing("idefics3"), {"messages": asking(data_url(IMAGE)), **GREEDY}
+    flags = "-m", pair.path, "--mmproj", pair.mmproj, "-c", 2048, "--slot-save-path", tmp_path
+    with serving(*flags) as server:
+        server.ok(CHAT, id_slot=0, **body)
+        saved = server.ok("/slots/0?action=save", filename="seen")
+        server.ok("/slots/0?action=erase")
+        restored = server.ok("/slots/0?action=restore", filename="seen")
+        assert restored["n_restored"] == saved["n_saved"]
+        reply = server.ok(CHAT, **body)
+    assert reply["choices"][0]["message"]["content"] == expected
+    usage = reply["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1
+
+
 def test_each_api_takes_an_image(server, expected):
     url, words = data_url(IMAGE), "What is this?"
     client = openai.OpenAI(base_url=server.url + "/v1", api_key="none")

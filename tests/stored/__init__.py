@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 TEXT = "a fox and a dog and a fox"
+IMAGE = b"P6 2 2 255 " + bytes(range(0, 240, 20))
 _WIDTH, _HIDDEN, _TOKENS = 64, 32, 259
 _KEYS = {
     "context_length": 128,
@@ -79,6 +80,10 @@ def write_model(path, architecture="llama", keys=_KEYS, shapes=_SHAPES):
     writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
     writer.add_token_types([2, 3, 3] + [6] * 256)
     writer.add_token_scores([0.0] * _TOKENS)
+    _write(writer, shapes)
+
+
+def _write(writer, shapes):
     for name, shape in shapes.items():
         places = np.arange(np.prod(shape), dtype=np.int64) + zlib.crc32(name.encode()) % 9973
         values = (places**3 % 8191 - 4095) / 8192 + (len(shape) == 1)
@@ -87,6 +92,26 @@ def write_model(path, architecture="llama", keys=_KEYS, shapes=_SHAPES):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_encoder(path):
+    """A vision encoder for that model, which makes 4 tokens of an image."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    sizes = {"image_size": 8, "patch_size": 2, "projector.scale_factor": 2, "block_count": 1}
+    sizes |= {"embedding_length": _HIDDEN, "feed_forward_length": _HIDDEN}
+    for key, value in (sizes | {"projection_dim": _WIDTH, "attention.head_count": 1}).items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    for key in "image_mean", "image_std":
+        writer.add_array(f"clip.vision.{key}", [0.5] * 3)
+    matrices = "attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"
+    shapes = {f"v.blk.0.{name}": (_HIDDEN, _HIDDEN) for name in matrices}
+    shapes |= dict.fromkeys(["v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"], (_HIDDEN,))
+    shapes |= {"v.patch_embd": (_HIDDEN, 3, 2, 2), "v.position_embd": (16, _HIDDEN)}
+    shapes |= {"mm.soft_emb_norm": (_HIDDEN,), "mm.input_projection": (_HIDDEN, _WIDTH)}
+    _write(writer, shapes)
 
 
 def unpack(release, folder):

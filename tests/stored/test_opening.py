@@ -16,7 +16,7 @@ from tests.cli import llamaloom
 from tests.pipeline import read_jsonl
 from tests.server import serving
 from tests.server.page_helpers import Tab, chromium
-from tests.stored import TEXT, unpack, write_mtp_model
+from tests.stored import IMAGE, TEXT, unpack, write_encoder, write_mtp_model
 
 MODEL = "model.gguf"
 
@@ -27,8 +27,8 @@ def release(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def answer(engine):
-    done = engine.generate("a fox!", max_tokens=1, temperature=0, logprobs=0)
+def answer(engine, **options):
+    done = engine.generate("a fox!", max_tokens=1, temperature=0, logprobs=0, **options)
     return done.usage.cached_tokens, done.logprobs[0].logprob
 
 
@@ -63,6 +63,15 @@ def test_a_disk_caches_segments_give_what_their_prompt_gives(tmp_path):
         restored.load_state(state := DiskCache(tmp_path)[fresh.tokenize("a fox")])
         assert state.input_ids.tolist() == fresh.tokenize("a fox")
         assert answer(restored) == (state.n_tokens, pytest.approx(answer(fresh)[1], abs=0.01))
+
+
+def test_a_state_with_an_image_gives_what_its_prompt_gives(tmp_path):
+    unpack("0.2", tmp_path)
+    write_encoder(mmproj := "mmproj.gguf")
+    with Engine(MODEL, mmproj=mmproj) as fresh, Engine(MODEL, mmproj=mmproj) as restored:
+        tokens = restored.load_state("image.state")
+        _, logprob = answer(fresh, images=IMAGE)
+        assert answer(restored, images=IMAGE) == (len(tokens) - 1, pytest.approx(logprob, abs=0.01))
 
 
 def test_a_pipeline_goes_on_from_its_journal():

@@ -25,9 +25,17 @@ from ..errors import InputError
 from ..hub import find_model
 from ..memory import common_length
 from .companions import with_companions
-from .input_processor import InputProcessor, Messages, Text, as_text, check_cache, listed
+from .input_processor import (
+    InputProcessor,
+    Messages,
+    Text,
+    as_text,
+    check_cache,
+    listed,
+    with_images,
+)
 from .model_spec import model_spec_of, with_environment
-from .params import RequestDefaults, Settings
+from .params import RequestDefaults, Settings, listed_images
 from .stream import Stream
 
 _T = TypeVar("_T")
@@ -246,28 +254,41 @@ class Engine:
 
         A text that comes with chat options is a user's message.
         """
-        given = {name: value for name, value in options.items() if value is not None}
-        if isinstance(text, str | bytes) and not given:
-            return self._inputs.text_prompt(text).tokens
-        chatting = validate(ChatOptions, {**self._inputs.defaults.chatting, **given})
-        return self._inputs.chat_prompt(text, chatting).tokens
+        return self._prompt(text, [], options, chat=not isinstance(text, str | bytes)).tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")
 
-    def save_state(self, text: Text) -> State:
-        """A text's KV cache, as a state. Tokens that are not cached are prefilled first."""
-        return state_transfer.save_state(self._model, self._inputs.text_prompt(text).tokens)
+    def save_state(self, text: Text | Messages, *, images: Any = None, **options: Any) -> State:
+        """A prompt's KV cache, as a state. Tokens that are not cached are prefilled first.
+
+        The prompt is the one of `generate`, or with messages or chat options that of `chat`.
+        """
+        chat = isinstance(text, Sequence) and any(isinstance(one, Mapping) for one in text[:1])
+        prompt = self._prompt(text, listed_images(images), options, chat=chat)
+        return state_transfer.save_state(self._model, prompt.tokens, prompt.image_spans)
 
     def load_state(self, state: State | str | os.PathLike[str]) -> list[int]:
-        """Return the tokens of a state or state file. Prompts that start alike now reuse it."""
+        """Return the tokens of a state or state file. Prompts that start alike now reuse it.
+
+        A part of an image is -1.
+        """
         if isinstance(state, str | os.PathLike):
             state = State.load(state)
-        return state_transfer.load_state(self._model, state).tokens
+        tokens = state_transfer.load_state(self._model, state).tokens
+        return [token if token < self._model.vocab_size else -1 for token in tokens]
 
     def close(self) -> None:
         """Free the model now. Requests that have not ended fail."""
         self._model.close()
+
+    def _prompt(self, text: Any, images: list[Any], options: Settings, *, chat: bool) -> Prompt:
+        inputs = self._inputs
+        given = {name: value for name, value in options.items() if value is not None}
+        if chat or given:
+            chatting = validate(ChatOptions, {**inputs.defaults.chatting, **given})
+            return inputs.chat_prompt(with_images(text, images), chatting)
+        return inputs.image_prompt(text, images) if images else inputs.text_prompt(text)
 
     def __enter__(self) -> "Engine":
         return self

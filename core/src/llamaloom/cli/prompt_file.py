@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..engine.model import LoadedModel
+from ..engine.multimodal.image_spans import with_image_tokens
+from ..engine.requests.generation_params import Prompt
 from ..engine.requests.state_transfer import load_state, save_state
 from ..engine.state.format import State
 from ..errors import InputError, StateError
@@ -42,9 +44,10 @@ class PromptFile:
         elif self.read_only:
             say(f"{self.path} holds no state, and --prompt-cache-ro makes none")
 
-    def update(self, model: LoadedModel, prompt: list[int], whole: list[int]) -> None:
-        shifted = whole[: len(prompt)] != prompt
-        tokens = whole if self.with_answers or shifted else prompt
+    def update(self, model: LoadedModel, prompt: Prompt, whole: list[int]) -> None:
+        asked = with_image_tokens(prompt.tokens, prompt.image_spans)
+        shifted = whole[: len(asked)] != asked
+        tokens = whole if self.with_answers or shifted else asked
         if not self.read_only and tokens != self.tokens:
-            save_state(model, tokens).save(self.path)
+            save_state(model, tokens, prompt.image_spans).save(self.path)
             self.tokens = tokens

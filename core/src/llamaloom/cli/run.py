@@ -25,6 +25,7 @@ from ..config.file import read_config
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
+from ..engine.multimodal.image_spans import has_image_tokens
 from ..engine.requests.generation_params import Prompt
 from ..engine.results import describe_speed
 from ..errors import ChatTemplateError, InputError, ModelFileError
@@ -111,8 +112,6 @@ def execute(arguments: argparse.Namespace) -> int:
 
     named = (one for text in arguments.image for one in _split(text))
     images = list(map(_read_image, named))
-    if images and saved:
-        raise InputError("--prompt-cache cannot keep a prompt with images. Leave it out.")
 
     path, load = spec.fetch()
     if arguments.vocab_only:
@@ -240,8 +239,8 @@ class _Dialogue:
         self._messages, self.images = self._opening, []
 
     def attach(self, source: str) -> None:
-        if self._model.vision_encoder is None or self._saved:
-            raise InputError("Images need an encoder (--mmproj), and no --prompt-cache.")
+        if self._model.vision_encoder is None:
+            raise InputError("Images need an encoder (--mmproj).")
         if not source:
             raise InputError("Write the image's path after /image.")
         self.images.append(_read_image(source))
@@ -256,6 +255,8 @@ class _Dialogue:
         return self._generate(prompt, messages)
 
     def resume(self, tokens: list[int]) -> bool:
+        if has_image_tokens(tokens):
+            raise InputError("The saved prompt has images. Give it again, with -p and --image.")
         return self._generate(Prompt(list(tokens)), self._messages)
 
     def _generate(self, prompt: Prompt, messages: list[Any]) -> bool:
@@ -284,7 +285,7 @@ class _Dialogue:
         if self.timed:
             say(describe_speed(answer))
         if self._saved and (answer.tokens or finished):
-            self._saved.update(model, prompt.tokens, request.tokens)
+            self._saved.update(model, prompt, request.tokens)
         return finished
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..api.callbacks import TokenArrays
 from ..api.input_processor import InputProcessor
 from ..engine.decoding.sampler_chain import SamplerChain
+from ..engine.multimodal.image_spans import ImageSpan, has_image_tokens
 from ..engine.requests.base import Floats
 from ..engine.requests.pooling_request import PoolingRequest
 from ..errors import InputError
@@ -23,6 +24,7 @@ class Context:
 
     def __init__(self, inputs: InputProcessor, *, logits_all: bool) -> None:
         self.tokens: list[int] = []
+        self._with_images: tuple[list[int], Sequence[ImageSpan]] = [], ()
         self._lock = threading.RLock()
         self._inputs, self._model, self._logits_all = inputs, inputs.model, logits_all
         self._rows: dict[int, Floats] = {}  # The logits after a position.
@@ -39,8 +41,20 @@ class Context:
         with self.locked():
             kept = common_length(self.tokens, tokens) if self._rows else 0
             self._rows = {position: row for position, row in self._rows.items() if position < kept}
-            self.tokens[:] = tokens
+            self.tokens[:], self._with_images = tokens, ([], ())
             self._last = self._followed = None
+
+    def continue_from(self, tokens: Sequence[int], image_spans: Sequence[ImageSpan] = ()) -> None:
+        """Become a completion's or a state's tokens. Those with images are kept only for saving."""
+        with self.locked():
+            seen = has_image_tokens(tokens)
+            self.become([] if seen else tokens)
+            if seen:
+                self._with_images = list(tokens), image_spans
+
+    def to_save(self) -> tuple[list[int], Sequence[ImageSpan]]:
+        with self.locked():
+            return (list(self.tokens), ()) if self.tokens else self._with_images
 
     def follow(self, growing: list[int]) -> None:
         """Become a list that is only appended to. Doing so again costs only its new tokens."""
@@ -98,6 +112,7 @@ class Context:
     def release(self) -> None:
         """Free the logits, and the samplers with their grammars."""
         self._rows, self._chain, self._last, self._followed = {}, None, None, None
+        self._with_images = [], ()
 
     def _compute(
         self,

@@ -242,7 +242,6 @@ class TextModel(TokenModel):
         self._conclude(requests)
 
     def _conclude(self, requests: Sequence[GenerationRequest]) -> None:
-        """The context holds only tokens, so a completion with images leaves it empty."""
-        self._context.become([] if requests[0].image_spans else requests[0].tokens)
+        self._context.continue_from(requests[0].tokens, requests[0].image_spans)
         if self.verbose and not self._no_perf:
             print(describe_speed(requests[0].completion), file=sys.stderr)

@@ -294,11 +294,11 @@ class TokenModel:
     def save_state(self) -> State:
         """The context, and the seed of the sampling to come if one was set."""
         self._context.restart_sampling()
-        return state_transfer.save_state(self._model, list(self._context.tokens), seed=self._seed)
+        return state_transfer.save_state(self._model, *self._context.to_save(), seed=self._seed)
 
     def load_state(self, state: State) -> None:
         header = state_transfer.load_state(self._model, state)
-        self._context.become(header.tokens)
+        self._context.continue_from(header.tokens)
         self._context.restart_sampling()
         if header.seed is not None:
             self._seed = header.seed

@@ -1,6 +1,7 @@
 """Runs a vision encoder (an mmproj file): from images to their embeddings in a prompt."""
 
 import hashlib
+import json
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,9 @@ class VisionRunner(Runner):
             self.encoder = compiler.encoder
             self._graphs = GraphCache(compiler, self._executor, 1)
             self._workspace = self._executor.workspace()
-            settings = f"{self.encoder.projector_type} {self.encoder.config!r}".encode()
+            # Saved states name their images by this, so a field that a config gains is left out.
+            keys = self.encoder.projector_type, self.encoder.config.to_gguf()
+            settings = json.dumps(keys, sort_keys=True, default=str).encode()
             self.identity = hashlib.sha256(settings + file.sample()).hexdigest()
             self.weights_digest = resources.enter_context(closing(WeightsDigest(file)))
         self._latest: tuple[Image, list[Image]] | None = None

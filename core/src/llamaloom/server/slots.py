@@ -6,10 +6,11 @@ that this can be watched, saved and erased. Each API key has slots of its own.
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..engine.multimodal.image_spans import ImageSpan
 from ..engine.requests.generation import GenerationRequest
 from ..engine.results import Usage
 from ..errors import InputError
@@ -30,6 +31,8 @@ class Slot:
     settings: dict[str, Any] = field(default_factory=dict)
     request: Callable[[], GenerationRequest | None] = lambda: None
     scales: tuple[float, ...] | None = None
+    image_spans: Sequence[ImageSpan] = ()
+    """With these, saving can compute what the prefix cache has evicted."""
 
     @property
     def busy(self) -> bool:
@@ -74,6 +77,7 @@ class Slots:
             settings,
             weakref.ref(request),
             request.scales,
+            request.image_spans,
         )
         return number
 

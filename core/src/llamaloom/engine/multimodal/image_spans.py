@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+FIRST_IMAGE_TOKEN = 1 << 127
+"""The numbers from this one on stand for parts of images."""
+
 
 @dataclass(frozen=True, eq=False)
 class ImageSpan:
@@ -31,12 +34,20 @@ class ImageSpan:
     @property
     def tokens(self) -> list[int]:
         """Numbers beyond any vocabulary. With these, every cache tells images apart by itself."""
-        first = (self.digest | 1 << 127) << 20
+        first = (self.digest | FIRST_IMAGE_TOKEN) << 20
         return list(range(first, first + self.rows * self.columns))
 
 
 def has_image_tokens(tokens: Sequence[int]) -> bool:
-    return max(tokens, default=0) >= 1 << 127
+    return max(tokens, default=0) >= FIRST_IMAGE_TOKEN
+
+
+def with_image_tokens(tokens: Sequence[int], image_spans: Sequence[ImageSpan]) -> list[int]:
+    """A prompt's tokens, with each image's own in place of its pad tokens."""
+    own = list(tokens)
+    for span in image_spans:
+        own[span.start : span.end] = span.tokens
+    return own
 
 
 def mrope_positions(

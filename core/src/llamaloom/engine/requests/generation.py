@@ -20,6 +20,7 @@ from ..decoding.logprobs import UNPREDICTED, Measured, line_up, measure, measure
 from ..decoding.replies import Reply, ReplyParts
 from ..decoding.sampler_chain import SamplerChain
 from ..model import LoadedModel
+from ..multimodal.image_spans import with_image_tokens
 from ..results import Chunk, Completion, Finish, Timings, TokenLogprob, Usage
 from ..scheduling.time_slice import LONG_SLICE, Resumable, TimeSlice
 from ..state.disk_cache import DiskCache
@@ -92,7 +93,7 @@ class GenerationRequest(Request):
         index: int,
         random: np.random.Generator,
     ) -> None:
-        super().__init__(list(prompt.tokens), range(0))
+        super().__init__(with_image_tokens(prompt.tokens, prompt.image_spans), range(0))
         self._model, self._prompt, self._params, self.index = model, prompt, params, index
         self._options = options = params.options
         self._context = model.runner.plan.context
@@ -104,8 +105,6 @@ class GenerationRequest(Request):
             self.branch_points = branch_points(self.tokens, prompt.outline, ends)
             self.fallback_points = fallback_points(self.tokens, prompt.outline)
         self.image_spans, self.scales = prompt.image_spans, model.scales(options.lora)
-        for span in prompt.image_spans:
-            self.tokens[span.start : span.end] = span.tokens
         if isinstance(params.cache, DiskCache):
             self.cache_folder = params.cache.folder
         self._history = list(prompt.tokens)  # Unlike `tokens`, this is never shifted.

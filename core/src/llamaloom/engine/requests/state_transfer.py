@@ -4,20 +4,28 @@ A state has the KV cache of all its tokens but the last. That one runs again for
 are then right for whichever kernels load it, and take no room in the file.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from ...errors import InputError, UnsupportedError
+from ...errors import InputError, StateError
 from ...runtime.kv_cache import KVSnapshot
 from ..lora import Scales
 from ..model import LoadedModel
-from ..multimodal.image_spans import has_image_tokens
+from ..multimodal.image_spans import (
+    FIRST_IMAGE_TOKEN,
+    ImageSpan,
+    has_image_tokens,
+    with_image_tokens,
+)
 from ..state.disk_sequence import DiskSequence
 from ..state.format import Header, State, pack_state, unpack_state
 from .base import Request
 
 
 class StateTransfer(Request):
-    """A request that loads `snapshot` into the prefix cache, or if that is None, takes one."""
+    """A request that loads `snapshot` into the prefix cache, or if that is None, takes one.
+
+    A state holds no pixels. So tokens with images can be computed only with their `image_spans`.
+    """
 
     def __init__(
         self,
@@ -25,21 +33,30 @@ class StateTransfer(Request):
         tokens: list[int],
         snapshot: KVSnapshot | None,
         scales: Scales | None = None,
+        image_spans: Sequence[ImageSpan] = (),
     ) -> None:
-        if has_image_tokens(tokens):
-            raise UnsupportedError("The state of a prompt with images cannot be saved or loaded.")
         if not model.runner.plan.model.decoder_only:
             raise InputError(f"{model.file.path} reads each text as a whole, and has no state.")
         if tokens:
             model.check_length(tokens, what="The state")
         length = snapshot.length if snapshot else max(len(tokens) - 1, 0)
+        if image_spans and (last := image_spans[-1]).bidirectional and length < last.end:
+            length = last.start  # Its tokens need each other.
         super().__init__(tokens[:length], range(length, length))
+        self.image_spans = image_spans
         self.snapshot, self.scales = snapshot, scales or model.runner.scales
         self.output_names = (model.runner.plan.signature.result,)
 
     def load_snapshot(self, known: int) -> tuple[KVSnapshot, int] | None:
         snapshot = self.snapshot
         return (snapshot, snapshot.length) if snapshot and snapshot.length > known else None
+
+    def start(self, reused: int) -> None:
+        if reused < len(self.tokens) and not self.image_spans and has_image_tokens(self.tokens):
+            raise StateError(
+                "The KV cache of this prompt must be computed again, and a state does not hold its "
+                "images. Send the prompt with its images."
+            )
 
     def save_snapshot(self, read: Callable[[], KVSnapshot]) -> None:
         if self.snapshot is None and (snapshot := read()).length == len(self.tokens):
@@ -67,9 +84,16 @@ class PrefixEviction(Request):
                 DiskSequence(scope, self._runner, self._forgotten, short_rope=short_rope).discard()
 
 
-def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None) -> State:
+def save_state(
+    model: LoadedModel,
+    tokens: Sequence[int],
+    image_spans: Sequence[ImageSpan] = (),
+    *,
+    seed: int | None = None,
+) -> State:
     """Save the KV cache of some tokens. Any that were evicted are recomputed."""
-    model.run([request := StateTransfer(model, tokens, None)])
+    tokens = with_image_tokens(tokens, image_spans)
+    model.run([request := StateTransfer(model, tokens, None, image_spans=image_spans)])
     assert request.snapshot
     return pack_state(model.identity(request.scales), tokens, request.snapshot, seed=seed)
 
@@ -77,5 +101,11 @@ def save_state(model: LoadedModel, tokens: list[int], *, seed: int | None = None
 def load_state(model: LoadedModel, state: State) -> Header:
     """Load a state into the prefix cache."""
     header, snapshot = unpack_state(state, model.identity(scales := model.runner.scales))
-    model.run([StateTransfer(model, model.checked(header.tokens), snapshot, scales)])
+    model.run([StateTransfer(model, checked_tokens(model, header), snapshot, scales)])
     return header
+
+
+def checked_tokens(model: LoadedModel, header: Header) -> list[int]:
+    """A state's tokens, once each is known to be in the vocabulary or a part of an image."""
+    model.checked(token for token in header.tokens if token < FIRST_IMAGE_TOKEN)
+    return list(header.tokens)

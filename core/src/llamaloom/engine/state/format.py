@@ -123,7 +123,7 @@ class State:
 
     @property
     def input_ids(self) -> NDArray[np.intc]:
-        """A part of an image, which only a prompt cache's state can have, is -1."""
+        """A part of an image is -1."""
         return np.array([t if t < 1 << 31 else -1 for t in header_of(self).tokens], np.intc)
 
     @property
@@ -186,7 +186,8 @@ def unpack_state(state: State, identity: StateIdentity) -> tuple[Header, KVSnaps
     if not identity.matches(header):
         raise StateError(
             f"{state._source} is of another model, or of other adapters, RoPE settings, "
-            "--swa-full or metadata overrides. Load it where it was saved, or make it again."
+            "--swa-full, metadata overrides or vision encoder. Load it where it was saved, or make "
+            "it again."
         )
     if identity.takes_short_rope(header.length) != header.short_rope:
         return header, None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fastapi import Response
 
-from ....engine.requests.state_transfer import PrefixEviction, StateTransfer
+from ....engine.requests.state_transfer import PrefixEviction, StateTransfer, checked_tokens
 from ....engine.state.format import State, pack_state, unpack_state
 from ....errors import InputError, StateError, UnsupportedError
 from ... import fields
@@ -115,7 +115,8 @@ def _path(ctx: RequestContext, name: str) -> Path:
 
 
 async def _save(ctx: RequestContext, served: ServedModel, slot: Slot, path: Path) -> int:
-    await run(ctx, served, [request := StateTransfer(served.model, slot.tokens, None, slot.scales)])
+    request = StateTransfer(served.model, slot.tokens, None, slot.scales, slot.image_spans)
+    await run(ctx, served, [request])
 
     def write() -> int:
         assert request.snapshot
@@ -136,6 +137,6 @@ async def _restore(ctx: RequestContext, served: ServedModel, path: Path) -> tupl
     header, memory = await asyncio.to_thread(
         lambda: unpack_state(state, served.model.identity(scales))
     )
-    tokens = served.model.checked(header.tokens)
+    tokens = checked_tokens(served.model, header)
     await run(ctx, served, [StateTransfer(served.model, tokens, memory, scales)])
     return tokens, state.llama_state_size
