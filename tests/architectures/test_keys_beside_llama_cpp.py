@@ -16,6 +16,7 @@ from tests.llama_source import source_folder
 
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}
 PROJECTORS |= {"QWEN2VL": "qwen2vl-merger", "QWEN25VL": "qwen2.5vl-merger", "GLM4V": "glm4v"}
+PROJECTORS |= {"PADDLEOCR": "paddleocr"}
 OF_WAVTOKENIZER = ("features_length", "posnet.", "convnext.")
 OF_ATTENTION = ("attention.", "rope.", "feed_forward_length")
 TOKENIZER_KEYS_NOT_READ = {

@@ -12,7 +12,7 @@ class Config(_mrope.Config):
 
 
 class Model(nn.Decoder):
-    config_type = Config
+    config_type: ClassVar[type[_mrope.Config]] = Config
     hf_classes: ClassVar[tuple[str, ...]] = (
         "Qwen2VLForConditionalGeneration",
         "Qwen2_5_VLForConditionalGeneration",

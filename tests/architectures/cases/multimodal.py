@@ -20,6 +20,8 @@ def sectioned(sections, vision, **settings):
     return {"text_config": text, "vision_config": {"depth": 1, "num_heads": 1} | vision}
 
 
+SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "image_size": 28}
+SIGLIP |= {"num_hidden_layers": 1, "num_attention_heads": 1}
 GLM = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 128, "image_size": 28}
 GLM_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = {
@@ -28,6 +30,12 @@ CASES = {
         "qwen2_vl",
         sectioned([4, 6, 6], {"embed_dim": 32, "hidden_size": 128}),
         "Qwen2VLForConditionalGeneration",
+    ),
+    "paddleocr": Case(
+        "paddleocr",
+        "paddleocr_vl",
+        sectioned([4, 6, 6], {}) | {"vision_config": SIGLIP},
+        "PaddleOCRVLForConditionalGeneration",
     ),
     "glm4v": Case("glm4", "glm4v", sectioned([2, 3, 3], GLM), "Glm4vForConditionalGeneration"),
     "glm4v moe": Case(
