@@ -5,6 +5,7 @@ from .gemma import GEMMA3
 
 T5 = {"d_ff": 96, "d_kv": 32, "decoder_start_token_id": 0}
 RANKS = {"num_labels": 3}
+DEEPER = "it takes no more layers in the decoder than in the encoder"
 MODERN_BERT = {"layer_norm_eps": 1e-5}
 NOMIC = (
     {"n_positions": 8192, "activation_function": "swiglu", "causal": False}
@@ -39,6 +40,9 @@ CASES = {
         "Gemma3TextModel",
     ),
     "t5": Case("t5", "t5", T5, unlike="it does not scale a tied output"),
+    "t5 with a deeper decoder": Case(
+        "t5", "t5", T5 | {"num_decoder_layers": 3}, unlike=DEEPER, unconverted=DEEPER
+    ),
     "flan-t5": Case(
         "t5",
         "t5",
@@ -46,8 +50,7 @@ CASES = {
         | {
             "feed_forward_proj": "gated-gelu",
             "tie_word_embeddings": False,
-            "num_decoder_layers": 3,
         },
-        unconverted="it takes no more layers in the decoder than in the encoder",
+        unconverted="transformers saves no output matrix, as the published checkpoints have",
     ),
 }
