@@ -36,11 +36,11 @@ PRUNED = [
 ]
 
 
-def long_rope(pairs):
+def long_rope(pairs, **settings):
     """As published: all of the context counts as short."""
     short, long = [1 + n / 8 for n in range(pairs)], [1.0 + n for n in range(pairs)]
     options = {"short_factor": short, "long_factor": long, "original_max_position_embeddings": 1024}
-    return rope("longrope", rope_theta=1e4, **options)
+    return rope("longrope", rope_theta=1e4, **options, **settings)
 
 
 def llama_shapes(kv_width=64):
@@ -156,6 +156,14 @@ CASES = {
         "mpt",
         {"hidden_size": 192, "n_heads": 6, "attn_config": {"clip_qkv": 1.5}},
         published={"architectures": ["MPTForCausalLM"]},
+    ),
+    "phimoe": Case(
+        "phimoe",
+        "phimoe",
+        {"attention_bias": True, "lm_head_bias": True, "num_local_experts": 3}
+        | long_rope(16, short_mscale=1.0, long_mscale=1.0),
+        unlike="it has RMSNorm for LayerNorm, and no SparseMixer",
+        published={"architectures": ["PhiMoEForCausalLM"]},
     ),
     "minicpm": CustomCase(
         "minicpm",
