@@ -32,6 +32,10 @@ class WithMTP:
     """The layer whose tensors its block has."""
     names: dict = field(default_factory=dict)
     settings: dict = field(default_factory=lambda: {"num_nextn_predict_layers": 1})
+    peer: bool = True
+    """Whether llama.cpp runs the layer."""
+    exported: bool = True
+    """Whether llama.cpp's converter writes it."""
 
 
 MTP_CASES = {
@@ -39,6 +43,9 @@ MTP_CASES = {
     "qwen35moe": WithMTP(1, QWEN, {"mtp_num_hidden_layers": 1}),
     "qwen3next": WithMTP(1, QWEN, {}),
     "glm4moe": WithMTP(),
+    "glm-4.7-flash": WithMTP(),
+    "deepseek v3": WithMTP(exported=False),
+    "glm4": WithMTP(peer=False),
 }
 
 

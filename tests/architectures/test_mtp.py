@@ -2,21 +2,35 @@
 
 import pytest
 
+from llamaloom import Engine
 from llamaloom.testing.reference import row_errors
 from tests.architectures.families import CASES
 from tests.architectures.llama_cpp_converter import their_file
 from tests.architectures.mtp import MTP_CASES, our_drafts, with_mtp
 from tests.engine.llama_cpp_drafts import their_drafts
+from tests.engine.test_drafting import GREEDY, eager  # noqa: F401
 from tests.models import random_tokens
 
 PROMPT, FOLLOWING = random_tokens(40), random_tokens(3, seed=1)
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("name", MTP_CASES)
+@pytest.mark.parametrize("name", [name for name, case in MTP_CASES.items() if case.peer])
 def test_drafts_are_llama_cpps_from_our_file_and_from_its_own(name, tmp_path):
     ours = with_mtp(name, tmp_path)
     expected = their_drafts(ours, PROMPT, FOLLOWING)
-    theirs = their_file(tmp_path / "checkpoint", ours, settings=CASES[name].published, mtp=True)
-    for path in ours, theirs:
+    paths, published = [ours], CASES[name].published
+    if MTP_CASES[name].exported:
+        paths.append(their_file(tmp_path / "checkpoint", ours, settings=published, mtp=True))
+    for path in paths:
         assert row_errors(our_drafts(path, PROMPT, FOLLOWING, mtp=True), expected).max() < 2e-3
+
+
+@pytest.mark.usefixtures("eager", "own_products")
+@pytest.mark.parametrize("name", MTP_CASES)
+def test_it_drafts_by_default_and_changes_no_answer(name, tmp_path):
+    path, options = with_mtp(name, tmp_path), GREEDY | {"max_tokens": 8, "logprobs": 1}
+    with Engine(path, mtp=False, lookup=False) as plain, Engine(path, lookup=False) as engine:
+        expected, found = (one.generate(PROMPT, **options) for one in (plain, engine))
+    assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
+    assert found.usage.drafted_tokens

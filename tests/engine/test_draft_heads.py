@@ -53,14 +53,15 @@ def seen(monkeypatch):
     return found
 
 
-def test_drafts_are_those_of_transformers_mtp_layer(files):
-    folder, tokens = files["glm4moe"].with_name("checkpoint"), random_tokens(42)
+@pytest.mark.parametrize("name", ["glm4moe", "glm4"])
+def test_drafts_are_those_of_transformers_mtp_layer(name, tmp_path):
+    path, folder, tokens = with_mtp(name, tmp_path), tmp_path / "checkpoint", random_tokens(42)
     config, stored = json.loads((folder / "config.json").read_text()), folder / "model.safetensors"
     count = config["num_hidden_layers"]
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, longer = load(folder), load(folder, num_hidden_layers=count + 1)
     layer = MtpLayer(model.config, type(model.model.layers[0]), type(model.model.norm), 0)
-    own = {name.removeprefix(f"model.layers.{count}."): v for name, v in load_file(stored).items()}
+    own = {n.removeprefix(f"model.layers.{count}."): v for n, v in load_file(stored).items()}
     layer.load_state_dict(own | {"post_norm.weight": own["shared_head.norm.weight"]}, strict=False)
     layer.mtp_block = longer.model.layers[count]
     with torch.no_grad():
@@ -72,7 +73,7 @@ def test_drafts_are_those_of_transformers_mtp_layer(files):
             hidden = torch.cat([hidden, last[:, -1:]], 1)
             expected.append(model.lm_head(last[0, -1]).numpy())
     for options in {}, {"kernels": True}:
-        found = our_drafts(files["glm4moe"], tokens[:40], tokens[40:], mtp=True, **options)
+        found = our_drafts(path, tokens[:40], tokens[40:], mtp=True, **options)
         assert row_errors(found, np.array(expected)).max() < 0.01
 
 

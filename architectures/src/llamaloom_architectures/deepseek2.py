@@ -125,7 +125,7 @@ def _by_head(values: nn.Values, c: Config) -> list[nn.Values]:
 
 class Model(nn.Decoder):
     config_type: ClassVar[type[Any]] = Config
-    interleaved = hf_interleaved = hf_has_drafts = True
+    interleaved = hf_interleaved = runs_mtp = True
     hf_classes: ClassVar[tuple[str, ...]] = (
         *("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"),
         *("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"),

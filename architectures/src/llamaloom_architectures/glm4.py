@@ -17,7 +17,7 @@ class Config(_mrope.Config):
 
 class Model(nn.Decoder):
     config_type = Config
-    interleaved = hf_interleaved = hf_has_drafts = True
+    interleaved = hf_interleaved = runs_mtp = True
     hf_classes = (
         "Glm4ForCausalLM",
         "Glm4vForConditionalGeneration",

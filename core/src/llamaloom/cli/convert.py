@@ -12,7 +12,7 @@ from . import convert_adapter, flags, llama_flags, reports, tool_flags
 
 _REFUSED = {
     "Only little-endian files are read and written": "--bigendian",
-    "Layers that predict further tokens are never run here. Draft with -md or --lookup": "--mtp",
+    "The MTP layer is written into the model's own file": "--mtp",
     "Convert the repository's files for transformers": "--mistral-format",
     "Tensors are written in the form that every loader reads": "--fuse-gate-up-exps --fuse-qkv",
     "Use --outtype Q8_0": "--fp8-as-q8",
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metadata", metavar="PATH", help="a JSON object of keys to set")
     add("--vocab-only", action="store_true", help="leave the weights out")
     add("--mmproj", action="store_true", help="write the vision encoder, not the language model")
+    add("--target-model-dir", metavar="FOLDER", help="the checkpoint that a draft head is for")
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")
     add("--print-supported-models", action="store_true", help="list the classes that convert")

@@ -98,10 +98,19 @@ class MTP(DraftHead):
 
 
 class DraftModel(Model, DraftHead):
-    """A draft head that has a GGUF file and an architecture of its own."""
+    """A draft head that has a GGUF file and an architecture of its own.
+
+    If the file has the tensor `d2t`, that gives the token of each logit. In conversion, the
+    target's config.json is under `target_config`, if the user has named it.
+    """
+
+    @classmethod
+    def hf_claims(cls, hf_config: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint is of this family. It is asked before any language model."""
+        return any(name in cls.hf_classes for name in hf_config["architectures"])
 
     @abc.abstractmethod
-    def attach(self, target: Model) -> None:
+    def attach(self, target: "Decoder") -> None:
         """Take what it shares with the target model, or raise `InputError` if they do not fit."""
 
     def __call__(self, batch: Inputs) -> Tensor:

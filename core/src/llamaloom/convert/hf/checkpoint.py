@@ -16,6 +16,7 @@ from ..gguf.writer import Destination, make_shards, write_gguf
 from ..quantize.quant_plan import QuantPlan, apply_plan
 from ..quantize.quant_types import QUANTS, Quant, find_quant
 from ..tokenizer import tokenizer_metadata
+from .draft_heads import match_with_mtp, vocabulary_sources
 from .family import Family, read_family
 from .files import interpreting, settings_files, weight_files
 from .fp8 import join_fp8, whole_scales
@@ -23,7 +24,6 @@ from .generation_config import generation_metadata
 from .int4 import join_int4
 from .mapping import Match
 from .model_card import card_metadata
-from .mtp import match_with_mtp
 from .mxfp4 import join_mxfp4
 from .pooling import module_folders
 from .safetensors import StoredTensor, list_tensors
@@ -69,11 +69,13 @@ def read_checkpoint(
     plugins: Plugins | None = None,
     weights: bool = True,
     mmproj: bool = False,
+    target: Path | None = None,
 ) -> Checkpoint:
     """Map a checkpoint without reading weights. The default `quant` is the best 16-bit type.
 
     `name` is what the file calls the model, by default the folder's name. With `mmproj`, it is
-    the checkpoint's image encoder that is read, and not its language model.
+    the checkpoint's image encoder that is read, and not its language model. A draft head takes
+    the tokenizer of its `target` checkpoint.
     """
     with interpreting(folder):
         if not folder.is_dir():
@@ -82,11 +84,12 @@ def read_checkpoint(
             )
         available = {path.name for path in folder.iterdir() if path.is_file()}
     plugins = plugins or installed_plugins()
-    family = read_family(folder, plugins, name=name, encoder=mmproj)
-    stored, files = {}, settings_files(available, plugins)
+    family = read_family(folder, plugins, name=name, encoder=mmproj, target=target)
+    stored, vocabulary, files = {}, [], settings_files(available, plugins)
     if weights:
         shards = weight_files(folder, available, source=str(folder))
-        family, stored = match_with_mtp(family, _stored(folder, shards, family), folder)
+        family, stored = match_with_mtp(family, found := _stored(folder, shards, family), folder)
+        vocabulary = vocabulary_sources(found)
     files += [file for file in available if file.endswith(".safetensors")]
     if not quant:
         types = Counter(match.tensors[0].dtype for match in stored.values())
@@ -96,11 +99,11 @@ def read_checkpoint(
         "general.type": "model",
         "general.name": (name or folder.resolve().name).encode(errors="replace").decode(),
         **card_metadata(folder),
-        **_own_metadata(family, folder, plugins),
+        **_own_metadata(family, target or folder, plugins),
     }
     with interpreting(folder):
         metadata |= family.model.prepare_conversion(metadata)
-    sources = _sources(family, stored, quant) if weights else []
+    sources = _sources(family, stored, quant) + vocabulary if weights else []
     return Checkpoint(metadata, sources, [folder / file for file in files], quant)
 
 
@@ -120,8 +123,11 @@ def _own_metadata(family: Family, folder: Path, plugins: Plugins) -> dict[str, A
             **{f"clip.{'' if k.startswith('use_') else 'vision.'}{k}": v for k, v in keys.items()},
         }
     prefix, unprefixed = f"{family.architecture}.", ("tokenizer.", *NAMESPACES)
+    keys = {k if k.startswith(unprefixed) else prefix + k: value for k, value in keys.items()}
+    if isinstance(model, nn.DraftModel) and not any(folder.glob("tokenizer*")):
+        return keys
     return {
-        **{k if k.startswith(unprefixed) else prefix + k: value for k, value in keys.items()},
+        **keys,
         **tokenizer_metadata(folder, family.hf_config, model.config.vocab_size, plugins),
         **generation_metadata(folder, model.config.vocab_size),
         **embedding_metadata(folder, model.config),

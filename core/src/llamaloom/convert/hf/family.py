@@ -39,9 +39,14 @@ class NoEncoderError(ConversionError):
 
 
 def read_family(
-    folder: Path, plugins: Plugins, *, name: str | None = None, encoder: bool = False
+    folder: Path,
+    plugins: Plugins,
+    *,
+    name: str | None = None,
+    encoder: bool = False,
+    target: Path | None = None,
 ) -> Family:
-    """The language model, or else the `encoder` of images."""
+    """The language model, or else the `encoder` of images. `target` is a draft head's model."""
     path = folder / "config.json"
     if not path.exists():
         adapter = (folder / "adapter_config.json").exists()
@@ -85,6 +90,8 @@ def read_family(
             hf_config = _encoder_config(model_type, hf_config, folder)
         else:
             architecture, model_type, hf_config = _claim(hf_config, plugins, path)
+        if target:
+            hf_config["target_config"] = _target_config(target, model_type, folder)
         try:
             model = model_type(model_type.config_type.from_hf(hf_config))
         except ValidationError as error:
@@ -104,6 +111,14 @@ def read_family(
             for attribute, values in module.derive_weights(hf_config).items()
         }
     return Family(architecture, model, hf_config, derived)
+
+
+def _target_config(target: Path, family: type[nn.Model], folder: Path) -> dict[str, Any]:
+    if not issubclass(family, nn.DraftModel):
+        raise ConversionError(f"{folder} holds no draft head. Leave --target-model-dir out.")
+    if not (config := read_json(target / "config.json")):
+        raise ConversionError(f"{target} has no config.json. Pass the target model's folder.")
+    return {**config, **(config.get("text_config") or {})}
 
 
 def _families(plugins: Plugins) -> tuple[_Families, _Families, list[str]]:
@@ -131,6 +146,12 @@ def _claim(
 ) -> tuple[str, type[nn.Model], dict[str, Any]]:
     classes, (models, encoders, suspects) = hf_config["architectures"], _families(plugins)
     models = {name: one for name, one in models.items() if one.converts(hf_config)}
+    heads = [
+        n for n, f in models.items() if issubclass(f, nn.DraftModel) and f.hf_claims(hf_config)
+    ]
+    if heads:
+        name = plugins.architectures.choose(heads, f"The conversion of {classes[0]}")
+        return name, models[name], hf_config
     text_type = (hf_config.get("text_config") or {}).get("model_type")
     by_text = {n: one for n, one in models.items() if text_type in one.hf_text_types}
     if name := _claimant(by_text, _hf_classes(by_text), plugins):

@@ -96,9 +96,9 @@ def trace(
     hidden, head_stores = None, []
     if sequences:
         hidden = _read(model, head, by_module, tokens) if head else named["embeddings"]
-        if head:
+        if head and head.layers_of(nn.Attention):
             drafted = _draft(model, head, previous_states(hidden, sequences))
-            head_stores = [tensor for tensor in _operations(drafted, tokens) if tensor.op.stores]
+            head_stores = [x for x in ancestors(drafted, {*operations}) if x.op.stores]
     if hidden and not head_stores and 0 < outputs < tokens:
         *results, hidden = _narrow([*results, hidden], outputs)
     elif 0 < outputs < tokens:

@@ -58,14 +58,17 @@ def with_draft_file(
                 raise InputError("It is the MTP layer of a model of another size.")
             head, path = _mtp(model, config, file)
             path = DRAFT_PREFIX + path
+        elif not isinstance(model, nn.Decoder):
+            raise InputError("That is no decoder.")
         else:
             head, path = bind_draft_model(file, plugins, model), DRAFT_PREFIX.removesuffix(".")
     except InputError as error:
         raise InputError(
             f"{file.path} cannot draft for {target.path}. {error} Use this model's own draft head."
         ) from None
-    definition = _attached(definition, target.joined(file, DRAFT_PREFIX), head, path)
-    return definition._replace(draft_vocabulary=_read_vocabulary(file, model.config.vocab_size))
+    vocabulary = _read_vocabulary(file, model.config.vocab_size)
+    definition = definition._replace(draft_vocabulary=vocabulary)
+    return _attached(definition, target.joined(file, DRAFT_PREFIX), head, path)
 
 
 def _holds_only_mtp(file: ModelFile) -> bool:
@@ -96,21 +99,24 @@ def _attached(
     bind_scales(model, file.tensors)
     bind_activation_precision(model, file)
     read_cache_scales(model, file)
-    if problems := check_weights(holder, file):
-        raise ModelFileError(
-            f"{definition.draft_path or file.path} has a draft head that does not fit: "
-            f"{problems[0]}. Download or convert it again."
-        )
-    with blaming(file):
-        trace_draft(model, head, tokens=2, outputs=2)
-    return definition._replace(head=head)
+    if not (problems := check_weights(holder, file)):
+        with blaming(file):
+            found = trace_draft(model, head, tokens=2, outputs=2).results[0].shape[-1]
+        vocabulary = definition.draft_vocabulary
+        if found == (wanted := model.config.vocab_size if vocabulary is None else len(vocabulary)):
+            return definition._replace(head=head)
+        problems = [f"it gives {found:,} logits for {wanted:,} tokens"]
+    raise ModelFileError(
+        f"{definition.draft_path or file.path} has a draft head that does not fit: "
+        f"{problems[0]}. Download or convert it again."
+    )
 
 
 def _read_vocabulary(file: ModelFile, vocab_size: int) -> NDArray[np.int64] | None:
     if (tensor := file.tensors.get(_VOCABULARY)) is None:
         return None
     tokens = file.read(tensor).view("<i8") if tensor.type.name == "I64" else np.array([-1])
-    if len(tensor.shape) != 1 or not 0 <= tokens.min() <= tokens.max() < vocab_size:
+    if not tokens.size or not 0 <= tokens.min() <= tokens.max() < vocab_size:
         raise InputError(
             f"{file.path} drafts tokens that are not among the model's {vocab_size:,}. "
             "Use this model's own draft head."

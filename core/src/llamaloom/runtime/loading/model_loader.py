@@ -61,7 +61,7 @@ def bind_model(file: ModelFile, plugins: Plugins, overrides: Mapping[str, Any]) 
     return _bind(family, keys, file, name, [f"{name}."], overrides)
 
 
-def bind_draft_model(file: ModelFile, plugins: Plugins, target: nn.Model) -> nn.DraftModel:
+def bind_draft_model(file: ModelFile, plugins: Plugins, target: nn.Decoder) -> nn.DraftModel:
     """Build a draft head's architecture, check it against its file, and attach it."""
     family = cast(type[nn.DraftModel], _family(file, plugins, name := architecture_name(file)))
     keys = _keys(family.config_type, file, name, {})

@@ -36,6 +36,7 @@ def convert(
     metadata: Mapping[str, Value] | None = None,
     vocab_only: bool = False,
     mmproj: bool = False,
+    target_model_dir: PathName | None = None,
     split_max_tensors: NonNegativeInt = 0,
     split_max_size: NonNegativeInt | str = 0,
     no_tensor_first_split: bool = False,
@@ -52,7 +53,8 @@ def convert(
     "auto" is BF16 for a checkpoint in BF16 or FP8, and otherwise F16. By default the output is
     NAME-QUANT.gguf, in the checkpoint's folder or for a repository in the current one. `{ftype}`
     in its name stands for the quantization. `mmproj` writes the image encoder, and not the language
-    model, by default as mmproj-NAME-QUANT.gguf. `plugins` are pins, as for `Engine`.
+    model, by default as mmproj-NAME-QUANT.gguf. `plugins` are pins, as for `Engine`. A draft
+    head gets the tokenizer in `target_model_dir`, which llama.cpp needs.
     """
     from ...convert.hf.checkpoint import read_checkpoint
 
@@ -72,7 +74,13 @@ def convert(
         raise InputError(f"A revision chooses within a repository, and {folder} names none.")
     pinned = installed_plugins().pinned(plugins)
     model = read_checkpoint(
-        folder, target, name=name, plugins=pinned, weights=not vocab_only, mmproj=mmproj
+        folder,
+        target,
+        name=name,
+        plugins=pinned,
+        weights=not vocab_only,
+        mmproj=mmproj,
+        target=_path(target_model_dir),
     )
     kind = model.quant.name
     usual = f"{'mmproj-' * mmproj}{stem}-{'vocab' if vocab_only else kind}.gguf"

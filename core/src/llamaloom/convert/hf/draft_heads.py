@@ -1,12 +1,16 @@
-"""Converts a checkpoint's first multi-token prediction (MTP) layer with it."""
+"""What draft heads add to a conversion: a model's MTP layer, and a head's own vocabulary."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ... import nn
 from ...errors import ConversionError, warn
+from ...ggml.types import TYPES_BY_NAME
 from ...nn.draft import MTP_NAMES
+from ..gguf.tensors import TensorSource
 from .family import Family
 from .mapping import Match, match_tensors
 from .safetensors import StoredTensor
@@ -32,3 +36,17 @@ def match_with_mtp(
     except ConversionError as error:
         warn(f"The MTP layer is left out. {error}")
         return family, plain
+
+
+def vocabulary_sources(stored: Mapping[str, StoredTensor]) -> list[TensorSource]:
+    """`d2t`, if there is one. A checkpoint has each token's distance from its logit's index."""
+    if (tensor := stored.get("d2t")) is None:
+        return []
+    origin = f"d2t in {tensor.path}"
+    if tensor.dtype not in ("I32", "I64") or len(tensor.shape) != 1:
+        raise ConversionError(f"{origin} is not a list of integers. Download it again.")
+    kind, [count] = "<i4" if tensor.dtype == "I32" else "<i8", tensor.shape
+    tokens = np.fromfile(tensor.path, kind, count, offset=tensor.offset) + np.arange(count)
+    data = tokens.astype("<i8").view(np.uint8)
+    source = TensorSource.whole("d2t", (count,), TYPES_BY_NAME["I64"], tokens.copy, origin=origin)
+    return [replace(source, fixed=True, read=lambda start, size: data[start : start + size])]
