@@ -55,8 +55,10 @@ def write_tensors(path, architecture, tensors, keys=None):
 
 
 def read_tensors(path):
-    """As float32."""
+    """As float32, unless they are ids."""
     return {
-        tensor.name: np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
+        tensor.name: np.array(tensor.data)
+        if tensor.tensor_type.name == "I32"
+        else np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
         for tensor in gguf.GGUFReader(path).tensors
     }

@@ -83,7 +83,10 @@ class Delta(nn.Module, abc.ABC):
         q, k = qk[:, : self.delta.key_heads], qk[:, self.delta.key_heads :]
         decay = nn.softplus(self.ssm_dt(alpha)) * self.ssm_a
         mixed = self.ssm_norm(self.delta(q, k, v, decay=decay, rate=nn.sigmoid(beta)))
-        return self.ssm_out(nn.gated(gate, mixed.join_heads()))
+        return self.ssm_out(self.gated(gate, mixed.join_heads()))
+
+    def gated(self, gate: nn.Tensor, x: nn.Tensor) -> nn.Tensor:
+        return nn.gated(gate, x)
 
 
 def names(**projections: Any) -> nn.Names:

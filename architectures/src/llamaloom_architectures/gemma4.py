@@ -185,18 +185,28 @@ class Model(nn.Decoder):
         self._latest: dict[int, nn.Attention] = {}
         if c.own_width:
             self.image_entry = nn.ImageEntry()
-            self.per_layer_token_embd = nn.Embedding(c.vocab_size, c.layers * c.own_width)
+            self.per_layer_token_embd = nn.LargeEmbedding(c.vocab_size, c.layers * c.own_width)
             self.per_layer_model_proj = nn.Linear(c.width, c.layers * c.own_width)
             self.per_layer_proj_norm = c.norm(c.own_width)
 
     def block(self, c: Config) -> Block:
+        return Block(c, self.mixer(c))
+
+    def mixer(self, c: Config) -> Attention:
         shared = self._latest[c.own_window] if c.layer >= c.layers - c.sharing else None
         mixer = Attention(c, self.window_rope if c.own_window else self.rope_freqs, shared)
         self._latest[c.own_window] = mixer.attention
-        return Block(c, mixer)
+        return mixer
 
     def __call__(self, batch: nn.Inputs) -> nn.Tensor:
-        c, memories = self.config, _Memories()
+        (x, own), memories = self.inputs(batch), _Memories()
+        for block, part in zip(self.blk, own, strict=False):
+            x = block(x, batch.positions, part, memories)
+        return nn.soft_cap(self.logits(x), self.config.logit_cap)
+
+    def inputs(self, batch: nn.Inputs) -> tuple[nn.Tensor, tuple[nn.Tensor | None, ...]]:
+        """The first block's input, and each layer's own."""
+        c = self.config
         x = self.token_embd(batch.tokens) * math.sqrt(c.width)
         own: tuple[nn.Tensor | None, ...] = (None,) * c.layers
         if size := c.own_width:
@@ -205,9 +215,7 @@ class Model(nn.Decoder):
             stored = self.per_layer_token_embd(batch.tokens) * math.sqrt(size)
             both = (self.per_layer_proj_norm(made).join_heads() + stored) * math.sqrt(0.5)
             own = both.split(*[size] * c.layers)
-        for block, part in zip(self.blk, own, strict=False):
-            x = block(x, batch.positions, part, memories)
-        return nn.soft_cap(self.logits(x), c.logit_cap)
+        return x, own
 
     def usual_hf_name(self, stored: str) -> str | None:
         name = super().usual_hf_name(stored)

@@ -23,7 +23,7 @@ def trace_outputs(file: ModelFile, load: LoadOptions) -> tuple[Collection[str], 
 def capabilities_of(spec: ModelSpec) -> frozenset[Capability]:
     """The kinds of request to route to a model, which may be downloaded and converted for this."""
     path, load = spec.fetch()
-    with ModelFile(path, overrides=load.kv_overrides) as file:
+    with ModelFile(path, overrides=load.kv_overrides, shards=load.shards) as file:
         results, pools = trace_outputs(file, load)
     if "scores" in results:
         return frozenset(["rerank"])

@@ -73,7 +73,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.plan:
         source = arguments.hf_repo or arguments.path or arguments.model
         options = with_companions(options, source, **flags.hub_access(arguments))
-        with ModelFile(path, overrides=options.kv_overrides) as file:
+        with ModelFile(path, overrides=options.kv_overrides, shards=options.shards) as file:
             _show_plan(file, options)
     if model.damage:
         sys.stdout.flush()

@@ -14,6 +14,7 @@ from ..system.text import read_text
 from .adapters import scaled_files
 from .chat import TemplateOptions
 from .engine import EngineOptions
+from .options import split_paths
 from .records import InputOptions, OutputOptions
 from .server import ServerOptions, ServingOptions
 from .validation import check_keys
@@ -114,6 +115,8 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
             one | {"path": _anchored("path", one.get("path"), folder)} if type(one) is dict else one
             for one in files
         ]
+    if key == "shards" and isinstance(paths := split_paths(value), list):
+        return [_anchored("path", path, folder) for path in paths]
     if not isinstance(value, str) or key not in (*_PATHS, "draft_model") or value == "-":
         return value
     path = str(folder / os.path.expanduser(value))

@@ -1,5 +1,6 @@
 """The options of loading a model and of one generation. Each is declared here, once."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -15,6 +16,15 @@ CacheType = Literal[
 MAX_CONTEXT = 1 << 30
 _WORDS = ("temp", "typ", "tfs")  # Names of stages that their letters could spell.
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)
+
+
+def split_paths(value: Any) -> Any:
+    """One path or several, as a list. A text may hold several with commas, as in a flag."""
+    given = [value] if isinstance(value, str | os.PathLike) else [] if value is None else value
+    if not isinstance(given, list | tuple):
+        return value
+    parts = (one.split(",") if isinstance(one, str) else [one] for one in given)
+    return [os.fspath(p) if isinstance(p, os.PathLike) else p for part in parts for p in part]
 
 
 class DeviceOptions(Options):
@@ -185,6 +195,12 @@ class LoadOptions(AdapterOptions, DeviceOptions):
     cache_type_v: CacheType = option(
         "f16", "-ctv --cache-type-v --type-v", "type of the KV cache's values"
     )
+    shards: list[str] = option(
+        [],
+        "--shard --ple",
+        "further GGUF files with tensors of the model, such as its per-layer embeddings",
+        metavar="PATH,...",
+    )
     use_mmap: bool = option(True, "--mmap", "memory-map the weights that are not repacked")
     use_mlock: bool = option(False, "--mlock", "keep the weights from being swapped out")
     check_tensors: bool = option(
@@ -222,6 +238,8 @@ class LoadOptions(AdapterOptions, DeviceOptions):
     yarn_attn_factor: float = option(-1.0, "--yarn-attn-factor", "YaRN: scale; -1 is the model's")
     yarn_beta_fast: float = option(-1.0, "--yarn-beta-fast", "YaRN: beta; -1 is the model's")
     yarn_beta_slow: float = option(-1.0, "--yarn-beta-slow", "YaRN: alpha; -1 is the model's")
+
+    _split_shards = field_validator("shards", mode="before")(split_paths)
 
     def config_overrides(self) -> dict[str, Any]:
         """The architecture's keys that these options replace."""

@@ -76,7 +76,7 @@ class LoadedModel:
         plugins: Plugins | None = None,
     ) -> None:
         self.plugins = (plugins or installed_plugins()).pinned(options.plugins)
-        with ModelFile(path, overrides=options.kv_overrides) as self.file:
+        with ModelFile(path, overrides=options.kv_overrides, shards=options.shards) as self.file:
             if options.check_tensors:
                 refuse_damage(self.file)
             planned = None if vocab_only else plan_model(self.file, self.plugins, options)

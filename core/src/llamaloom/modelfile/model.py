@@ -11,7 +11,7 @@ import re
 import stat
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from .header import TensorInfo, read_encoded, read_header
 from .write_guard import WriteGuard
 
 _SAMPLE_BYTES = 256
+_TABLE = "per_layer_token_embd.weight"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -39,10 +40,17 @@ def shard_names(name: str) -> list[str]:
 
 
 class ModelFile:
-    """An open GGUF model: its metadata and tensors. Its files stay open until `close`."""
+    """An open GGUF model: its metadata and tensors. Its files stay open until `close`.
+
+    `shards` are further files with tensors of it, as llama.cpp's `--shard` takes them.
+    """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        shards: Sequence[str] = (),
     ) -> None:
         self.path = Path(path)
         self.metadata: dict[str, Any] = {}
@@ -52,6 +60,9 @@ class ModelFile:
         self._seeking = threading.Lock()
         try:
             self._read_shards()
+            self._first = min(self.files)
+            for shard in shards:
+                self._add_shard(Path(shard))
             for key, value in (overrides or {}).items():
                 self._override(key, value)
         except BaseException:
@@ -91,9 +102,8 @@ class ModelFile:
 
     def encoded_metadata(self) -> dict[str, bytes]:
         """The metadata as it is stored, without overrides, for a copy that keeps each type."""
-        first = min(self.files)
-        with mmap.mmap(self.files[first].fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return read_encoded(data, first)
+        with mmap.mmap(self.files[self._first].fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return read_encoded(data, self._first)
 
     def duplicate(self) -> "ModelFile":
         """The same open files, which stay open until the duplicate is closed too."""
@@ -168,6 +178,21 @@ class ModelFile:
         expected = self.metadata.get("split.tensors.count", len(self.tensors))
         if len(paths) > 1 and not _is(expected, len(self.tensors)):
             raise _mixed_shards(self.path, f"it has {len(self.tensors)} tensors, not {expected}")
+
+    def _add_shard(self, path: Path) -> None:
+        """A file with nothing but the table of per-layer embeddings replaces the model's own."""
+        if path in self.files:
+            raise InputError(f"{path} is part of the model already. Leave it out of --shard.")
+        metadata, tensors = self._read_header(path)
+        ours = self.metadata.get("general.architecture")
+        if not tensors or str(metadata.get("general.architecture", ours)) != str(ours):
+            raise ModelFileError(f"{path} holds no tensors of {self.path}. Check --shard.")
+        for tensor in tensors:
+            if tensor.name in self.tensors and (tensor.name != _TABLE or len(tensors) > 1):
+                raise ModelFileError(
+                    f"{path} has {tensor.name}, which the model has already. Check --shard."
+                )
+            self.tensors[tensor.name] = tensor
 
     def _read_header(self, path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
         try:

@@ -37,7 +37,7 @@ from .functions import (
     text_mean,
     unit_length,
 )
-from .history import BlockPooling, Delay
+from .history import BlockPooling, Delay, LaggedRope
 from .layers import (
     Bias,
     CenteredConvolution,
@@ -67,6 +67,7 @@ from .rope import (
 )
 from .sparse import BlockIndexer, CompressedAttention, Indexer, SparseAttention
 from .streams import HyperBlock, HyperConfig, HyperConnection, read_streams, write_streams
+from .tables import ExpertTable, LargeEmbedding, NGramEmbedding
 from .tensor import Operation, Tensor, Weight, exp, ggml, log, operation, require, sqrt, view
 from .vision import (
     Filter,
@@ -107,6 +108,7 @@ __all__ = [
     "DraftModel",
     "Embedding",
     "Encoding",
+    "ExpertTable",
     "Experts",
     "Filter",
     "FusedMLP",
@@ -122,6 +124,8 @@ __all__ = [
     "ImageEntry",
     "Indexer",
     "Inputs",
+    "LaggedRope",
+    "LargeEmbedding",
     "LayerNorm",
     "LayerNormConfig",
     "Linear",
@@ -130,6 +134,7 @@ __all__ = [
     "MixtureConfig",
     "Model",
     "Module",
+    "NGramEmbedding",
     "Names",
     "Operation",
     "ParallelBlock",

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from .functions import by_position, join, softmax
 from .functions import sum as sum_along
+from .module import Module
 from .recurrent import Recurrent, concatenate
+from .rope import Rope
 from .tensor import Tensor, Weight, ggml, require
 from .vision import constant
 
@@ -29,6 +31,32 @@ class Delay(Recurrent):
     def advance(self, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         series, tokens = concatenate([state, x], axis=1), x.shape[1]
         return series[:, :tokens], series[:, tokens:]
+
+
+class LaggedRope(Module):
+    """RoPE at the position of the token `lag` before, such as the first of a pooled block.
+
+    It remembers that token's angles, since with M-RoPE they do not follow from this token's.
+    """
+
+    def __init__(self, rope: Rope, lag: int) -> None:
+        self.delay, self._rope = Delay(rope.size, lag), (rope,)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        [rope] = self._rope
+        size, half = rope.size, rope.size // 2
+        firsts, seconds = (
+            np.s_[0:size:2, 1:size:2] if rope.interleaved else np.s_[0:half, half:size]
+        )
+        units = np.zeros(size)
+        units[firsts] = 1  # Turning the pair (1, 0) gives the cosine and the sine.
+        angles = rope(x[:, :1, :size] * 0 + constant(units), positions)
+        angles = self.delay(angles.join_heads())[:, None]
+        (a, b), (cos, sin) = ((one[..., firsts], one[..., seconds]) for one in (x, angles))
+        a, b = a * cos - b * sin, a * sin + b * cos
+        turned = join(a[..., None], b[..., None]) if rope.interleaved else join(a, b)
+        turned = turned.reshape(*x.shape[:2], size)
+        return join(turned, x[..., size:]) if size < x.shape[2] else turned
 
 
 class BlockPooling(Recurrent):

@@ -77,6 +77,10 @@ class Model(Module, abc.ABC):
         """For conversion: a tensor's name as `hf_names` spells it, or None to leave it out."""
         return stored
 
+    def hf_constants(self) -> Mapping[str, list[int]]:
+        """For conversion: integer tensors that follow from the config, and are only checked."""
+        return {}
+
     def from_hf(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
         """For conversion: a checkpoint's tensor as GGUF stores it under `name`."""
         return values

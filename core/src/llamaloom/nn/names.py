@@ -20,6 +20,7 @@ Names = Mapping[str, str | Source | tuple[str | Source, ...]]
 """From a module's or a weight's path to its name in a checkpoint, or to several that it may have.
 
 `{}` is a layer's number. A name with `{expert}` stands for the stack of all experts' tensors.
+For a table that stays on disk, one with `{shard}` stands for the rows of all its shards.
 """
 
 

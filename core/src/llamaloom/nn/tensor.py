@@ -116,6 +116,11 @@ class Operand:
 class Weight(Operand):
     """A tensor that the model file must hold, unless it is optional or tied to another."""
 
+    on_disk = False
+    """Whether it is a table so large that it is converted piece by piece, and not kept resident."""
+    integers = False
+    """Whether a file has it as I32. It is then `exact` too."""
+
     def __init__(
         self,
         *shape: int,

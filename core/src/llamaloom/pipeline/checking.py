@@ -27,12 +27,12 @@ def check_models(pipeline: Pipeline, paths: Mapping[str, Path | None]) -> None:
     for name, spec in pipeline.specs.items():
         load = spec.load
         named = [one.path for one in (*load.lora, *load.control_vector)]
-        for other in filter(None, (*named, load.mmproj, load.lookup_cache_static)):
+        for other in filter(None, (*named, *load.shards, load.mmproj, load.lookup_cache_static)):
             if not os.path.exists(other):
                 raise InputError(f"{pipeline.file.name}: models.{name}: {other} does not exist.")
         plugins, file, tokenizer = installed_plugins().pinned(load.plugins), None, None
         if path := paths[name]:
-            with ModelFile(path, overrides=load.kv_overrides) as file:
+            with ModelFile(path, overrides=load.kv_overrides, shards=load.shards) as file:
                 tokenizer = make_tokenizer(file, plugins, load.tokenizer)
         for stage in (one for one in pipeline.stages if one.model == name):
             try:

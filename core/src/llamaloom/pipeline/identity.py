@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ def identify(pipeline: Pipeline, paths: Mapping[str, Path]) -> JobIdentity:
     for name, spec in pipeline.specs.items():
         load = spec.load
         adapters = [_digests(one.path) for one in (*load.lora, *load.control_vector)]
-        sampled, whole = _digests(paths[name], load.kv_overrides)
+        sampled, whole = _digests(paths[name], load.kv_overrides, load.shards)
         models[name] = _model(spec, sampled, [one for one, _ in adapters])
         contents[name] = [whole, *(one for _, one in adapters)]
     steps = [
@@ -68,9 +68,11 @@ def _model(spec: ModelSpec, file: str, adapters: list[str]) -> dict[str, Any]:
     }
 
 
-def _digests(path: Path | str, overrides: Mapping[str, Any] | None = None) -> tuple[str, str]:
+def _digests(
+    path: Path | str, overrides: Mapping[str, Any] | None = None, shards: Sequence[str] = ()
+) -> tuple[str, str]:
     """A file's part in each of an `JobIdentity`'s digests."""
-    with ModelFile(path, overrides=overrides) as file:
+    with ModelFile(path, overrides=overrides, shards=shards) as file:
         keys = {k: v for k, v in file.metadata.items() if not k.startswith(("general.", "split."))}
         text = json.dumps(keys, sort_keys=True, default=lambda value: np.asarray(value).tolist())
         defaults = sorted(one for one in file.metadata.items() if one[0].startswith(_DEFAULTS_KEYS))

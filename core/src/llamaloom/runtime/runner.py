@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import nn
 from ..errors import InputError, ModelFileError, UnsupportedError
 from ..ggml import buffers
 from ..ggml.executor import AbortFlag, Executor, spread_over_numa_nodes
@@ -62,6 +63,8 @@ class ModelRunner(Runner):
         self._compacts = any(
             a.reads_from_start and not a.windowed for a in cache.attentions.values()
         )
+        # Such inputs follow from the last step's states, and from the tokens that it led to.
+        self._hashes_tokens = bool(self.definition.model.layers_of(nn.NGramEmbedding))
         self.spreads_nan = any(isinstance(a, MaskedAttention) for a in cache.attentions.values())
         """Whether a NaN in one sequence's pages reaches the others. See `KVCache.scrub`."""
         if plan.threads.numa:
@@ -160,7 +163,8 @@ class ModelRunner(Runner):
             self._copy_pages(step.copies)
         compiled = self._graphs.ready(step.key, workspace := self._workspace(step.key))
         self._executor.wait()
-        if compiled is not step.compiled:  # Copying pages has put it out of the cache.
+        # Copying pages may have put the graph out of the cache.
+        if compiled is not step.compiled or self._hashes_tokens:
             step.stage(compiled)
         for staged in step.inputs:
             staged.write()

@@ -32,7 +32,7 @@ def fit(path: Path, load: EngineOptions, budget: float) -> tuple[EngineOptions, 
     extra = sum(
         os.path.getsize(one) for one in files if isinstance(one, str) and os.path.isfile(one)
     )
-    with ModelFile(path, overrides=load.kv_overrides) as file:
+    with ModelFile(path, overrides=load.kv_overrides, shards=load.shards) as file:
         options, plugins = load, installed_plugins().pinned(load.plugins)
         while True:
             _, machine, plan = plan_model(file, plugins, options, must_fit=False)

@@ -203,7 +203,8 @@ def _dequantize(source: Path, output: Path) -> None:
     for name, field in fields.items():
         writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        data, kind = tensor.data, tensor.tensor_type
+        writer.add_tensor(tensor.name, data if kind.name == "I32" else gguf.dequantize(data, kind))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

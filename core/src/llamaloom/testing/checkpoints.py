@@ -63,6 +63,9 @@ def scramble(model: Any) -> Any:
         for name, weight in model.state_dict().items():
             path, _, own = name.rpartition(".")
             if not weight.is_floating_point():
+                if weight.ndim == 2 and not weight.any():  # A table of each token's experts.
+                    ranks = torch.rand(len(weight), owners[path].num_experts).argsort()
+                    weight.copy_(ranks[:, : weight.shape[1]])
                 continue
             if own == "A_log":  # Heads that remember for long, and for short.
                 weight.uniform_(-5, 0)

@@ -64,7 +64,7 @@ def _rows(path: Path, tokens: list[int], context: int, embeddings: bool, exact: 
         _feed(api, api.llama_decode, session, tokens)
         read = api.llama_get_embeddings_ith if embeddings else api.llama_get_logits_ith
         vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
-        width = api.llama_model_n_embd(model) if embeddings else vocabulary
+        width = api.llama_model_n_embd_out(model) if embeddings else vocabulary
         return np.array([read(session, row)[:width] for row in range(len(tokens))], np.float32)
 
 

@@ -130,6 +130,8 @@ def _where(plan: Plan, placement: Placement, *, offloaded: bool) -> str:
     if placement.panel and plan.weights.products:
         notes = {", expanded": placement.expanded, ", streamed": placement.stream}
         return f"CPU, {plan.weights.products.name} kernels" + "".join(filter(notes.get, notes))
+    if placement.on_disk:
+        return "on disk"
     return "CPU, repacked by ggml" if placement.buffer_type else "CPU"
 
 

@@ -13,7 +13,7 @@ from ...modelfile.header import ARRAY, SCALARS, STRING
 U16, U32, I32 = 2, 4, 5
 ALIGNMENT = "general.alignment"
 _U8, _F32, _BOOL, _U64, _I64, _F64 = 0, 6, 7, 10, 11, 12
-_PLAIN_TYPES = {bool: _BOOL, int: I32, float: _F32, str: STRING}
+_PLAIN_TYPES = {bool: _BOOL, int: I32, float: _F32, str: STRING, np.uint64: _U64}
 _ALLOWED: dict[int, list[type]] = {STRING: [str], _BOOL: [bool]}
 _ALLOWED |= {_F32: [float, int], _F64: [float, int]}
 

@@ -2,6 +2,8 @@
 
 NAME                            (..., rows, columns)
 NAME_scale or NAME_scale_inv    one factor for the tensor, for each row, or for each block
+
+DeepSeek V4 has `X.scale` beside `X.weight`. The shards of a table share one `X.weight_scale`.
 """
 
 import math
@@ -19,6 +21,7 @@ from .safetensors import FLOAT_TYPES, StoredTensor
 
 # They are for engines that also round activations, keys and values to FP8.
 _IDLE = re.compile(r".*[._](input|activation|k|v|kv|q|prob)_scale(_ub)?")
+_SHARD = re.compile(r"\.shard_\d+(?=\.weight$)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class _Scaled(StoredTensor):
                 for band, factors in enumerate(grids[index % len(grids)]):
                     matrix[band * height : (band + 1) * height] *= factors.repeat(width)[:columns]
         return values
+
+    def rows(self, first: int, end: int) -> NDArray[np.float32]:
+        (height, width), columns = self.block, self.shape[-1]
+        grid = self.scales.read().reshape(-1, -(-columns // width))
+        factors = grid[np.arange(first, end) // height].repeat(width, 1)[:, :columns]
+        with np.errstate(all="ignore"):
+            return np.multiply(super().rows(first, end), factors, dtype=np.float32)
 
 
 def whole_scales(tensors: Sequence[StoredTensor]) -> Callable[[], NDArray[np.float32]] | None:
@@ -67,7 +77,16 @@ def join_fp8(
     for name, tensor in tensors.items():
         if tensor.dtype not in ("F8_E4M3", "F8_E5M2") or len(tensor.shape) < 2:
             continue
-        scales = joined.pop(f"{name}_scale_inv", None) or joined.pop(f"{name}_scale", None)
+        whole = _SHARD.sub("", name)
+        places = (
+            f"{name}_scale_inv",
+            f"{name}_scale",
+            f"{whole}_scale",
+            name.removesuffix("weight") + "scale",
+        )
+        place = next((one for one in places if one in tensors), "")
+        joined.pop(place, None)
+        scales = tensors.get(place)
         block = scales and _block(tensor, scales, quantization.get("weight_block_size"))
         if not (scales and block):
             raise ConversionError(

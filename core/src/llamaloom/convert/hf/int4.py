@@ -32,6 +32,9 @@ class _Packed(StoredTensor):
             values *= self.scales.read()[..., None]
         return values.reshape(self.shape)
 
+    def rows(self, first: int, end: int) -> NDArray[np.float32]:
+        raise ConversionError(f"The table {self.name} is INT4. Use the original checkpoint.")
+
 
 def is_int4(quantization: Mapping[str, Any]) -> bool:
     """Whether all that a `quantization_config` quantizes is in this form."""

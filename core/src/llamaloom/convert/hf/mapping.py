@@ -1,8 +1,9 @@
 """Pairs each weight that an architecture declares with tensors of the checkpoint."""
 
+import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from ... import nn
 from ...errors import ConversionError, PluginError, abridged
 from .family import Family
-from .safetensors import FLOAT_TYPES, StoredTensor
+from .safetensors import FLOAT_TYPES, INTEGER_TYPES, StoredTensor
 
 # Older versions of transformers saved these, although they follow from the config.
 _BUFFERS = re.compile(
@@ -20,13 +21,13 @@ _BUFFERS = re.compile(
     r"|.*\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight"  # An MTP layer's copies.
 )
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
-_EXPERT = "{expert}"
+_EXPERT, _SHARD = "{expert}", "{shard}"
 _MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
 class Match:
-    """The checkpoint's tensors for one weight: a single one, or one for each expert."""
+    """The checkpoint's tensors for one weight: a single one, or one for each expert or shard."""
 
     tensors: list[StoredTensor]
     change: Callable[[nn.Values, Any], nn.Values] | None
@@ -60,7 +61,7 @@ def match_tensors(
 
     def source_of(name: str) -> _Source | None:
         options = possible_sources(name, model.hf_names)
-        present = (one for one in options if one.name.replace(_EXPERT, "0") in stored)
+        present = (one for one in options if one.names(1)[0] in stored)
         return next(present, options[0] if options else None)
 
     model.drop_absent(lambda name: bool((found := source_of(name)) and found.names(1)[0] in stored))
@@ -95,7 +96,7 @@ def match_tensors(
                 f"The architecture {family.architecture!r} does not say in hf_names where a "
                 f"checkpoint has {name}. This is a mistake in the architecture's plugin."
             )
-        names = source.names(weight.shape[0]) if source else []
+        names = source.names(weight.shape[0], stored) if source else []
         if source is None or (absent := [one for one in names if one not in stored]):
             missing += [] if weight.optional else absent
             continue
@@ -103,10 +104,21 @@ def match_tensors(
         shape = weight.shape[_EXPERT in source.name :]
         for one, tensor in zip(names, matched[name].tensors, strict=True):
             unused.pop(one, None)
+            if weight.on_disk:  # Their rows are counted together.
+                shape = *tensor.shape[:1], weight.shape[1]
             if not source.change and _squeezed(tensor.shape) != _squeezed(shape):
                 unfit.append(f"{one} has the shape {tensor.shape}, not {shape}")
-            elif tensor.dtype not in (*FLOAT_TYPES, "MXFP4"):
-                unfit.append(f"{one} is {tensor.dtype}, not one of {', '.join(FLOAT_TYPES)}")
+            elif tensor.dtype not in (types := _types_of(weight)):
+                unfit.append(f"{one} is {tensor.dtype}, not one of {', '.join(types)}")
+        if weight.on_disk:
+            rows, due = sum(sum(one.shape[:1]) for one in matched[name].tensors), weight.shape[0]
+            if rows != due and not 0 < rows < due == model.config.vocab_size:
+                unfit.append(f"{source.name} has {rows} rows, not {due}")
+    for name, values in model.hf_constants().items():
+        if (kept := unused.pop(name, None)) and not (
+            kept.dtype in INTEGER_TYPES and kept.integers().tolist() == values
+        ):
+            unfit.append(f"{kept.name} is not what follows from config.json")
 
     findings = {
         "missing": missing,
@@ -126,7 +138,11 @@ class _Source:
     name: str
     change: Callable[[nn.Values, Any], nn.Values] | None
 
-    def names(self, experts: int) -> list[str]:
+    def names(self, experts: int, stored: Container[str] = ()) -> list[str]:
+        if _SHARD in self.name:
+            first, others = self.name.replace(_SHARD, "0"), itertools.count(1)
+            names = (self.name.replace(_SHARD, str(n)) for n in others)
+            return [first, *itertools.takewhile(stored.__contains__, names)]
         count = experts if _EXPERT in self.name else 1
         return [self.name.replace(_EXPERT, str(n)) for n in range(count)]
 
@@ -143,9 +159,17 @@ def possible_sources(name: str, hf_names: nn.Names) -> list[_Source]:
         for one in (given if type(given) is tuple else [given])
     ]
     return [
-        _Source(pattern.format(*_NUMBER.findall(path), expert=_EXPERT) + suffix, change)
+        _Source(
+            pattern.format(*_NUMBER.findall(path), expert=_EXPERT, shard=_SHARD) + suffix, change
+        )
         for pattern, change in options
     ]
+
+
+def _types_of(weight: nn.Weight) -> tuple[str, ...]:
+    if weight.integers:
+        return tuple(INTEGER_TYPES)
+    return FLOAT_TYPES if weight.on_disk else (*FLOAT_TYPES, "MXFP4")
 
 
 def _differ(first: StoredTensor, second: StoredTensor) -> bool:

@@ -6,7 +6,7 @@ header size (8 bytes) | JSON: name -> dtype, shape, data_offsets | tensor data
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ _STORAGE: dict[str, np.dtype[Any]] = {
     **dict.fromkeys(_TABLES, np.dtype("u1")),
 }
 FLOAT_TYPES = tuple(_STORAGE)
+INTEGER_TYPES = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _MAX_DIMENSIONS = 16
 _PIECE = 1 << 20
@@ -70,6 +71,19 @@ class StoredTensor:
                 else:
                     piece[:] = stored
         return values.reshape(self.shape)
+
+    def rows(self, first: int, end: int) -> NDArray[np.float32]:
+        """Some rows of a matrix."""
+        width = self.shape[-1]
+        offset = self.offset + first * width * _STORAGE[self.dtype].itemsize
+        return StoredTensor.read(replace(self, shape=(end - first, width), offset=offset))
+
+    def integers(self) -> NDArray[np.int64]:
+        """Its values, if it has one of `INTEGER_TYPES`."""
+        kind, count = INTEGER_TYPES[self.dtype], math.prod(self.shape)
+        with interpreting(self.path):
+            stored = np.fromfile(self.path, kind, count, offset=self.offset)
+            return stored.astype(np.int64).reshape(self.shape)
 
 
 def list_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
@@ -114,7 +128,8 @@ def _read_header(path: Path) -> list[StoredTensor]:
             raise ValueError(f"the tensor {name} cannot have the shape {shape!s:.80}")
         if not position <= begin <= end:
             raise ValueError(f"the tensor {name} overlaps another")
-        if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:
+        storage = (_STORAGE | INTEGER_TYPES).get(dtype)
+        if storage is not None and end - begin != math.prod(shape) * storage.itemsize:
             raise ValueError(f"the {dtype} tensor {name} of shape {shape} has {end - begin} bytes")
         tensors.append(StoredTensor(name, dtype, shape, path, start + begin))
         position = end

@@ -16,7 +16,7 @@ from ...ggml.library import Handle
 from ...ggml.types import F32, I32
 from ...nn import Operation, Tensor, attention, functions, layers, rope, tensor
 from ...nn.tensor import ForwardError
-from ..ops import experts
+from ..ops import experts, ngrams
 from ..ops.matmul import adapted_rows, linear, product
 from ..ops.rope import rotate
 from .builder import Fill, GraphBuilder
@@ -187,6 +187,7 @@ def _ids(fill: Fill) -> Rule:
 RULES: dict[Operation, Rule] = {
     **PRIMITIVES,
     **experts.RULES,
+    **ngrams.RULES,
     functions.token_ids: _ids(lambda step: step.tokens),
     functions.position_ids: _ids(lambda step: step.times()),
     functions.segment_ids: _ids(lambda step: step.segments),

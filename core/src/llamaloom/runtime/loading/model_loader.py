@@ -1,6 +1,7 @@
 """Builds the architecture that a file names, and checks the file against its declarations."""
 
 import contextlib
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from ... import nn
 from ...config.validation import describe
 from ...errors import LlamaloomError, ModelFileError, PluginError, UnsupportedError
+from ...ggml.types import I32
 from ...modelfile import ModelFile
 from ...nn.config import NAMESPACES
 from ...nn.tensor import ForwardError
@@ -235,6 +237,11 @@ def check_weights(module: nn.Module, file: ModelFile) -> list[str]:
     """What is wrong with the tensors that a module's weights are bound to."""
     problems = []
     used = set()
+    stacked = {  # A file may have the heads' matrices as the rows of one.
+        one.weight: (1, 1, math.prod(one.weight.shape[:2]), one.weight.shape[2])
+        for one in module.layers_of(nn.HeadLinear)
+        if one.weight
+    }
     for _, weight in module.weights():
         tensor = file.tensors.get(weight.name)
         if weight.name in used:
@@ -242,11 +249,11 @@ def check_weights(module: nn.Module, file: ModelFile) -> list[str]:
         used.add(weight.name)
         if tensor is None:
             problems.append(f"{weight.name} is missing")
-        elif _padded(tensor.shape) != _padded(weight.shape):
+        elif _padded(tensor.shape) not in (_padded(weight.shape), stacked.get(weight)):
             problems.append(f"{weight.name} has the shape {tensor.shape}, not {weight.shape}")
         elif not tensor.nbytes:
             problems.append(f"{weight.name} has the shape {tensor.shape}, and so no values")
-        elif not tensor.type.holds_weights:
+        elif not (tensor.type.holds_weights or (weight.integers and tensor.type is I32)):
             problems.append(
                 f"{weight.name} has the type {tensor.type.name}, which is not for weights"
             )

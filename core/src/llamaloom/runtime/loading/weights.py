@@ -20,7 +20,7 @@ from ...ggml.devices import Device
 from ...ggml.library import Handle
 from ...ggml.mapped_range import MappedRange
 from ...ggml.rpc import PACKABLE
-from ...ggml.types import F32, I8, TensorType, dequantize
+from ...ggml.types import F32, I8, I32, TensorType, dequantize
 from ...hookspecs.kernels import Products
 from ...modelfile import ModelFile, TensorInfo
 from ...modelfile.write_guard import WriteGuard
@@ -50,6 +50,8 @@ class Placement:
     """The GPU that holds it, if the host does not."""
     mapped: bool = False
     """Whether it is memory-mapped from the file, for the CPU or for `device`, and not copied."""
+    on_disk: bool = False
+    """Whether it is a mapped table that is not read ahead, locked or counted as memory."""
     buffer_type: Handle | None = None
     """The CPU's buffer type that repacks it, or the GPU's that splits it by rows."""
     panel: int = 0
@@ -80,7 +82,7 @@ class Placement:
     @property
     def in_host_memory(self) -> bool:
         """A mapped weight is there even if a GPU computes on it."""
-        return self.mapped or not self.device
+        return (self.mapped or not self.device) and not self.on_disk
 
     @property
     def by_rows(self) -> bool:
@@ -165,7 +167,8 @@ class Weights:
             self.guards.append(guard := self._file.guards[path].duplicate())
             self._resources.callback(guard.close)
         for p in placements:
-            mappings[p.tensor.path].advise("WILLNEED", p.tensor.offset, p.tensor.nbytes)
+            advice = "RANDOM" if p.on_disk else "WILLNEED"
+            mappings[p.tensor.path].advise(advice, p.tensor.offset, p.tensor.nbytes)
             if not p.device:
                 mappings[p.tensor.path].mark_as_weights()
                 mappings[p.tensor.path].place(self._loaded[p], p.tensor.offset)
@@ -195,6 +198,8 @@ class Weights:
 
     def _read(self, p: Placement) -> NDArray[np.uint8]:
         data = self._file.read(p.tensor)
+        if p.tensor.type is I32:
+            return data.view(np.int32).astype(np.float32).view(np.uint8)
         return data if p.type is p.tensor.type else dequantize(data, p.tensor.type).view(np.uint8)
 
     def _pack(self, placements: list[Placement], products: Products, threads: int) -> None:

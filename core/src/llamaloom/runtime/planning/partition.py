@@ -50,7 +50,7 @@ def divide(model: nn.Model) -> ModelPartition:
         else:
             layer = output if layers else first
         weights = [value for value in vars(module).values() if isinstance(value, nn.Weight)]
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding | nn.NGramEmbedding):
             parts.tables.extend(weights)
         elif isinstance(module, nn.Rope) and not block:
             parts.shared.extend(weights)

@@ -184,7 +184,11 @@ class Placer:
         repacks = options.repack and weight in self._parts.products
         if repacks and (layout := self._repacking(self._machine.cpu, tensor.type, shape)):
             return Placement(tensor, shape, buffer_type=layout)
-        return Placement(tensor, shape, mapped=self._maps)
+        return Placement(tensor, shape, mapped=self._maps, on_disk=self.leaves_on_disk(weight))
+
+    def leaves_on_disk(self, weight: nn.Weight) -> bool:
+        """Whether it is a table of which only the rows that tokens look up are ever read."""
+        return weight.on_disk and self._maps
 
     def _attention(self, device: Device, windowed: bool) -> AttentionBackend:
         options, types, layers = self._options, self._types, self._attention_layers

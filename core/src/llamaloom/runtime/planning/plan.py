@@ -206,7 +206,7 @@ class Plan:
     def usage(self) -> dict[Device, MemoryUsage]:
         """The memory use of each physical device, and so of a tensor-parallel group's members."""
         weights, kv_cache, buffers = Counter[Device](), Counter[Device](), Counter[Device]()
-        for p in dict.fromkeys(self.weights.all_placements.values()):
+        for p in dict.fromkeys(p for p in self.weights.all_placements.values() if not p.on_disk):
             spec = TensorSpec(p.tensor.name, p.type, p.stored_shape)
             rows = self.weights.row_shares if p.by_rows else {}
             weights.update(_bytes_by_device(spec, p.device or self.cpu, rows))

@@ -71,7 +71,8 @@ class PlanBuilder:
         if whole or self._window >= (options.n_ctx or self._own_context):
             self._window = 0
         self._window_bytes = self._bytes_per_token(attention_layers, windowed=True)
-        room = self._room(tensor.nbytes for tensor in file.tensors.values())
+        on_disk = {w.name for w in self.parts.tables if self._placer.leaves_on_disk(w)}
+        room = self._room(t.nbytes for t in file.tensors.values() if t.name not in on_disk)
         apart = machine.gpus and not any(
             gpu.kind == "integrated" or gpu.maps_files() for gpu in machine.gpus
         )

@@ -79,7 +79,7 @@ def inspect(
     """Describe a model without loading it. The memory is for these `options` of loading."""
     settings = validate(EngineOptions, options)
     path = find_model(model, plugins=settings.plugins, progress=progress)
-    with ModelFile(path, overrides=settings.kv_overrides) as file:
+    with ModelFile(path, overrides=settings.kv_overrides, shards=settings.shards) as file:
         memory = reason = None
         try:
             memory = _memory(measured_plan(file, settings).plan)
