@@ -16,6 +16,7 @@ from . import (
     footprint,
     machine,
     many_tools,
+    mtp,
     overlap,
     pipelines,
     quality,
@@ -53,6 +54,7 @@ _PARTS = (
     "quality",
     "quality-at-depth",
     "drafting",
+    "mtp",
     "adapters",
     "vision",
     "pipelines",
@@ -148,6 +150,8 @@ def main() -> None:
         quality.report_at_depth((models or [SMALL])[0], threads=threads)
     if "drafting" in parts:
         drafting.report((models or [LARGE])[0], threads=threads, rounds=arguments.rounds)
+    if "mtp" in parts:
+        mtp.report(threads=threads, rounds=arguments.rounds)
     if "adapters" in parts:
         adapters.report(models or [LARGE, SMALL], threads=threads, rounds=arguments.rounds)
     if "vision" in parts:

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaloom import nn
 from llamaloom.convert.quantize.quant_rules import choose_types
 from llamaloom.convert.quantize.quant_types import QUANTS
 from llamaloom.ggml.types import F32, TensorType, quantize
@@ -59,6 +60,7 @@ def write_random_model(
     tied: bool = False,
     optional: Container[str] = (),
     holes: bool = False,
+    mtp: bool = False,
     add_tokenizer: Callable[[gguf.GGUFWriter, int], None] | None = None,
 ) -> None:
     """`settings` are the fields of its config, and `optional` names such weights that it has.
@@ -77,6 +79,9 @@ def write_random_model(
     if not holes:
         (add_tokenizer or _add_tokenizer)(writer, model.config.vocab_size)
 
+    if mtp and isinstance(model, nn.Decoder):
+        layer = len(model.blk)
+        setattr(model, f"blk.{layer}", model.mtp(model.config.at(layer)))
     model.drop_absent(lambda name: name in optional)
     weights = {
         name: weight

@@ -9,14 +9,17 @@ import transformers
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
-from llamaloom import Engine, cli
+from benchmarks import mtp
+from llamaloom import Engine, cli, tools
 from llamaloom.engine.speculative.draft_head import HeadDrafter
 from llamaloom.errors import InputError, ModelFileError
+from llamaloom.hookspecs import Drafter, DraftKind
 from llamaloom.runtime.runner import ModelRunner
 from llamaloom.testing.reference import row_errors
 from tests.architectures.mtp import our_drafts, with_mtp
 from tests.engine.test_drafting import GREEDY, PROMPTS, drafted, eager, oracle, wholes  # noqa: F401
 from tests.models import random_tokens, rewritten
+from tests.test_faulty_plugins import register  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("eager", "own_products")
 SHORT = GREEDY | {"max_tokens": 20}
@@ -41,7 +44,7 @@ def seen(monkeypatch):
         texts.update({one.running.sequence: tuple(one.tokens) for one in requests})
         return propose(self, requests, budget)
 
-    def drafting(self, batch):
+    def drafting(self, batch, first):
         logits, hidden = draft(self, batch)
         for sequence, row in zip(batch.rows_by_sequence(), logits, strict=True):
             if sequence in texts:
@@ -90,7 +93,7 @@ def test_answers_and_drafts_depend_on_no_batch_chunk_or_accepted_draft(path, see
             assert (table.allocator.used, table.states.used) == (0, 1)
         assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
     assert drafted(answers)[0] > 10
-    twice = [rows for rows in seen.values() if len(rows) == 2]
+    twice = list(filter(_twice, seen.values()))
     assert len(twice) > 10
     assert all(np.array_equal(*rows) for rows in twice)
 
@@ -114,12 +117,12 @@ def test_it_drafts_after_preemption_and_a_cached_prefix(path, seen):
 
 def test_a_state_carries_the_heads_cache_and_loads_with_or_without_it(path, seen):
     prompt, states, answers = random_tokens(40), {}, []
-    for mtp in False, True:
-        with Engine(path, mtp=mtp, lookup=False, draft_max=1) as engine:
-            states[mtp] = engine.save_state(prompt)
+    for on in False, True:
+        with Engine(path, mtp=on, lookup=False, draft_max=1) as engine:
+            states[on] = engine.save_state(prompt)
             answers.append(engine.generate([*prompt, 5, 6], **SHORT))
-    for saved, mtp in (True, True), (False, True), (True, False):
-        with Engine(path, mtp=mtp, lookup=False, draft_max=1) as engine:
+    for saved, on in (True, True), (False, True), (True, False):
+        with Engine(path, mtp=on, lookup=False, draft_max=1) as engine:
             engine.load_state(states[saved])
             answers.append(engine.generate([*prompt, 5, 6], **SHORT))
             assert answers[-1].usage.cached_tokens == len(prompt) - 1
@@ -127,6 +130,76 @@ def test_a_state_carries_the_heads_cache_and_loads_with_or_without_it(path, seen
     computed, loaded, blank = next(rows for rows in seen.values() if len(rows) == 3)
     near, far = (row_errors(rows[None], computed[None]) for rows in (loaded, blank))
     assert near < 0.02 < far < 1
+
+
+@pytest.mark.parametrize("common", [True, False])
+def test_a_head_that_is_built_to_be_right_at_85_percent_is_so(common, tmp_path, monkeypatch):
+    sizes = mtp.QWEN | {"vocab_size": 16384, "layers": 4, "width": 256, "hidden_width": 256}
+    sizes |= {"heads": 2, "delta_heads": 2, "key_heads": 2, "delta_width": 256}
+    cycle, widths, draft = (
+        mtp.cycle_of(4096 if common else 16384),
+        set(),
+        ModelRunner.draft,
+    )
+    mtp.write_model(path := tmp_path / "model.gguf", sizes, cycle, 0.85)
+
+    def drafting(*arguments, **options):
+        widths.add((results := draft(*arguments, **options))[0].shape[1])
+        return results
+
+    monkeypatch.setattr(ModelRunner, "draft", drafting)
+    with Engine(path, lookup=False) as engine:
+        for most, least in (1, 0.8), (3, 0.6):
+            answer = engine.generate(
+                cycle[:16].tolist(), **GREEDY | {"max_tokens": 180}, draft_max=most
+            )
+            assert answer.tokens == cycle[16:196].tolist()
+            assert least < answer.usage.accepted_tokens / answer.usage.drafted_tokens < 0.9
+    assert widths == {4096 if common else 16384}
+
+
+def test_a_quantization_that_needs_an_imatrix_needs_none_for_the_mtp_layer(tmp_path):
+    sizes = mtp.QWEN | {"vocab_size": 512, "layers": 1, "width": 256, "hidden_width": 256}
+    sizes |= {"heads": 2, "delta_heads": 2, "key_heads": 2, "delta_width": 256}
+    mtp.write_model(path := tmp_path / "model.gguf", sizes, mtp.cycle_of(512), 0.85)
+    tools.imatrix(path, text="a fox " * 30, output=(matrix := tmp_path / "imatrix.gguf"), n_ctx=64)
+    tools.quantize(
+        path, low := tmp_path / "low.gguf", "Q2_K_S", imatrix=matrix, allow_requantize=True
+    )
+    types = {tensor.name: tensor.type for tensor in tools.inspect(low).tensors}
+    assert (types["blk.0.ffn_up.weight"], types["blk.1.ffn_up.weight"]) == ("Q2_K", "Q4_K")
+
+
+def test_a_disk_cache_keeps_the_heads_cache(path, seen, tmp_path):
+    prompt = random_tokens(80)
+    for _ in range(2):
+        with Engine(path, lookup=False, draft_max=1, cache_dir=tmp_path) as engine:
+            answer = engine.generate(prompt, **SHORT)
+    assert answer.usage.cached_tokens > 70
+    assert np.median([row_errors(a[None], b[None]) for a, b in filter(_twice, seen.values())]) < 0.1
+
+
+def _twice(rows):
+    return len(rows) == 2
+
+
+def test_a_plugin_reads_the_state_that_chose_the_last_token(any_file, register):  # noqa: F811
+    states = {}
+
+    class Reader(Drafter):
+        reads_hidden_states = True
+
+        def propose(self, requests, budget):
+            states.update({tuple(one.tokens): one.hidden_state for one in requests})
+            return [[(one.tokens[-1], DraftKind("same", 0.9))] for one in requests]
+
+    register("drafters", "reader", Reader)
+    with Engine(any_file, drafters=["reader"], n_ubatch=32) as engine:
+        engine.generate(PROMPTS[2:], **GREEDY | {"max_tokens": 5})
+        assert len(states) > 5
+        for tokens, state in dict(states).items():
+            expected = engine.intermediates(list(tokens[:-1]), "embeddings")["embeddings"][-1]
+            assert np.allclose(state, expected, atol=1e-4)
 
 
 def test_the_embedding_and_the_output_are_loaded_once(files, tmp_path):

@@ -75,6 +75,7 @@ class Matrix:
     node: Node
     type: TensorType
     rows: int
+    """Of a single matrix, they may be only those of its first panels."""
     columns: int
     bias: Node | None = None
     """F32, to add to each row of the product. Experts have none."""

@@ -116,10 +116,11 @@ class ModelRunner(Runner):
         """From now on fill `hidden_states`, as a model with a draft head always does."""
         self._compiler.gives_hidden_states = True
 
-    def draft(self, batch: Batch) -> list[NDArray[np.float32]]:
+    def draft(self, batch: Batch, *, first: int = 0) -> list[NDArray[np.float32]]:
         """Run the draft head on tokens that follow their sequences, which stay as they are.
 
-        Return the logits and the hidden state after each sequence's last token.
+        Return the logits and the hidden state after each sequence's last token. With `first`,
+        the logits may end after that many.
         """
         self._check(batch)
         extends = bool(self.plan.kv_cache.draft_layers)
@@ -127,6 +128,7 @@ class ModelRunner(Runner):
         try:
             self._copy_pages(self._place(step))
             key = self._compiler.key_of(step, (), top=False, collect_imatrix=False)
+            key = key._replace(draft_logits=first or self.vocab_size)
             self._compute(compiled := self._graphs.ready(key, self._drafting), self._drafting, step)
             results = [_read_rows(tensor, len(step.outputs)) for tensor in compiled.results]
             self.machine.check()
@@ -221,7 +223,7 @@ class ModelRunner(Runner):
     def _workspace(self, key: GraphKey | None) -> Workspace:
         if key is None:
             return self._moving
-        if key.drafts:
+        if key.draft_logits:
             return self._drafting
         return self._single if key.tokens == 1 else self._batched
 

@@ -1,6 +1,6 @@
 """Turns the quantization options into each tensor's type and imatrix weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,11 @@ def apply_plan(
             overrides=plan.overrides,
             plugins=plan.plugins,
         )
+        # No imatrix has an MTP layer, which only drafts.
+        for name in _of_mtp(shapes) & types.keys() - importance.keys():
+            coarse = types[name].needs_importance or types[name].name in (*TOO_COARSE, "Q2_K")
+            if coarse and plan.imatrix and not plan.overrides.find(name, is_output=False):
+                types[name] = fit(QUANTS["Q4_K_S"].bulk, shapes[name][-1])
         tensors = outputs(types)
     else:
         roles = roles_of(shapes)
@@ -93,6 +98,11 @@ def apply_plan(
     return metadata | {"general.file_type": quant.file_type}, tensors
 
 
+def _of_mtp(names: Collection[str]) -> set[str]:
+    layers = tuple({name.partition("nextn.")[0] for name in names if ".nextn." in name})
+    return {name for name in names if name.startswith(layers)}
+
+
 def _importance(
     plan: QuantPlan, sources: Sequence[TensorSource]
 ) -> tuple[dict[str, Values], dict[str, Any]]:
@@ -105,8 +115,9 @@ def _importance(
         return {}, {}
     matrix = read_importance(plan.imatrix)
     fitted = matrix.for_model(sources, origin=plan.imatrix)
-    matrices = (s.name for s in sources if is_quantizable(s.name, s.shape) and not s.fixed)
-    if absent := [name for name in matrices if name.startswith("blk.") and name not in fitted]:
+    matrices = [s.name for s in sources if is_quantizable(s.name, s.shape) and not s.fixed]
+    known = {*fitted, *_of_mtp(matrices)}
+    if absent := [name for name in matrices if name.startswith("blk.") and name not in known]:
         warn(f"{plan.imatrix} has nothing on {len(absent)} matrices, such as {absent[0]}.")
     for part in *plan.include, *plan.exclude:
         if not any(part in name for name in fitted):

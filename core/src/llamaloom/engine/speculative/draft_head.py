@@ -22,6 +22,10 @@ from .draft_model import EngineContext
 from .drafter import SpeculatedRequest
 from .greedy import GreedyDrafter, kinds_by_confidence
 
+_RECENT, _COVERED = 128, 0.98
+_SHARES = 1 / 4, 3 / 8, 1 / 2, 3 / 4
+_SPECIAL = 0.99  # Control tokens come last, and seldom within an answer.
+
 
 class HeadDrafter(GreedyDrafter):
     """A drafter that decodes greedily with the draft head that was loaded with the model."""
@@ -36,7 +40,7 @@ class HeadDrafter(GreedyDrafter):
     def propose(self, requests: Sequence[DraftRequest], budget: DraftBudget) -> list[Draft]:
         drafts: dict[DraftRequest, Draft] = {entry: [] for entry in requests}
         states = {one: [state] for one in requests if (state := one.hidden_state) is not None}
-        self.seconds = 0.0
+        self.seconds, first = 0.0, max(map(self._logits_needed, requests))
 
         def step(entries: list[DraftRequest]) -> Mapping[DraftRequest, Floats]:
             started = time.perf_counter()
@@ -46,7 +50,7 @@ class HeadDrafter(GreedyDrafter):
             if len(batch.tokens) > self._runner.plan.max_batch_tokens:
                 return {}
             hidden = np.array([state for entry in entries for state in states[entry]])
-            logits, following = self._runner.draft(replace(batch, hidden=hidden))
+            logits, following = self._runner.draft(replace(batch, hidden=hidden), first=first)
             for entry, state in zip(entries, following, strict=True):
                 states[entry].append(state)
             self._times.append(time.perf_counter() - started)
@@ -57,6 +61,18 @@ class HeadDrafter(GreedyDrafter):
         with suppress(Cancelled, ContextOverflowError, InputError):
             self._decode(drafts, step(list(states)) if states else {}, budget, step)
         return list(drafts.values())
+
+    def _logits_needed(self, request: DraftRequest) -> int:
+        """How much of the vocabulary to draft from: a start that covers the request's recent text.
+
+        The output matrix is most of a draft step's cost, and tokenizers number common tokens first.
+        """
+        size = self._runner.vocab_size
+        recent = sorted(token for token in request.tokens[-_RECENT:] if token < _SPECIAL * size)
+        if self._vocabulary is not None or not recent:
+            return size
+        rare = recent[int(_COVERED * len(recent))]
+        return next((int(share * size) for share in _SHARES if rare < int(share * size)), size)
 
     def _likeliest(self, logits: Floats) -> tuple[int, DraftKind]:
         token, kind = super()._likeliest(logits)

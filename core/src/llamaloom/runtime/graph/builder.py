@@ -81,6 +81,8 @@ class GraphBuilder(Arena):
         """Likewise, for the copy of a permuted view, that view."""
         self.reads_strides = True
         """Whether such copies are noted. Without, each is made: the plain path."""
+        self.first_rows: dict[nn.Weight, int] = {}
+        """Matrices whose products are needed only for so many rows. A rule may give more."""
         self._stored = stored
         self._inputs: dict[str, tuple[Handle, Fill]] = {}
 

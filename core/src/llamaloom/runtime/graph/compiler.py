@@ -11,6 +11,7 @@ from ...ggml.workspace import Work
 from ...memory import PreparedBatch
 from ...memory.batch import Rectangle
 from ...nn.attention import attend, write_cache
+from ...nn.layers import projection_part
 from ...nn.sparse import select_blocks
 from ..attention.base import Extent, Rows
 from ..definition import ModelDefinition
@@ -47,8 +48,8 @@ class GraphKey(NamedTuple):
     short_rope: bool = False
     sequences: int = 0
     """Their number if the step gives hidden states for drafters, or else 0."""
-    drafts: bool = False
-    """Whether only the draft head runs."""
+    draft_logits: int = 0
+    """If only the draft head runs, how many of its first logits are needed."""
 
 
 class PageMoves(NamedTuple):
@@ -100,8 +101,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
         used = zip(*set(step.scales), strict=True)
         adapters = tuple([index for index, scales in enumerate(used) if any(scales)])
         depth = step.embedded[0].values.shape[1] // self._width if step.embedded else 0
-        drafts = step.hidden is not None
-        gives_hidden = self.gives_hidden_states and not (drafts or collect_imatrix)
+        gives_hidden = self.gives_hidden_states and step.hidden is None and not collect_imatrix
         return GraphKey(
             *counts,
             names,
@@ -114,7 +114,6 @@ class GraphCompiler(Compiler[GraphKey | None]):
             step.looks_ahead,
             step.short_rope,
             len(step.members) if gives_hidden else 0,
-            drafts,
         )
 
     def largest_keys(self) -> list[GraphKey | None]:
@@ -145,7 +144,9 @@ class GraphCompiler(Compiler[GraphKey | None]):
         if self._head:
             steps = [key._replace(sequences=min(key.tokens, decodes + 1)) for key in steps]
             drafts = largest(min(tokens, _USUAL_DRAFT * (decodes + 1)), ())
-            steps.append(drafts._replace(outputs=decodes + 1, drafts=True))
+            steps.append(
+                drafts._replace(outputs=decodes + 1, draft_logits=plan.model.config.vocab_size)
+            )
         steps = [key._replace(adapters=tuple(range(len(self._adapters)))) for key in steps]
         return [*steps, None] if self.gpu_attention_layers else [*steps]
 
@@ -170,6 +171,8 @@ class GraphCompiler(Compiler[GraphKey | None]):
             spatial=bool(key.depth),
             looks_ahead=key.looks_ahead,
         )
+        if key.draft_logits and (logits := traced.results[0]).op is projection_part:
+            graph.first_rows[logits.inputs[0].subject[logits.subject].weight] = key.draft_logits
         values, spans = self._lower(graph, traced.operations)
         results = [settle(values[result]) for result in traced.results]
         if key.top and results:
@@ -188,7 +191,7 @@ class GraphCompiler(Compiler[GraphKey | None]):
 
     def _trace(self, key: GraphKey) -> Trace:
         model, head = self._model, self._head
-        if key.drafts and head:
+        if key.draft_logits and head:
             return trace_draft(model, head, tokens=key.tokens, outputs=key.outputs)
         with residual.edited(model, self._directions, key.depth):
             return trace(

@@ -202,6 +202,8 @@ class FusedMatmul:
 
     def _matrix(self, g: GraphBuilder, weight: nn.Weight, bias: nn.Weight | None = None) -> Matrix:
         *_, rows, columns = weight.shape
+        if (first := g.first_rows.get(weight)) and weight not in g.terms:
+            rows = min(rows, first + -first % self._products.panel)
         kind, biases = self._packed[weight], bias and g.stored(bias)
         return Matrix(node=g.stored(weight), type=kind, rows=rows, columns=columns, bias=biases)
 
