@@ -30,4 +30,5 @@ def test_no_family_goes_unchecked_by_llama_cpp():
     ours = {n for n in offers if offers[n][0].distribution == "llamaloom-architectures"}
     ours = {name for name in ours if not name.startswith("clip-")}  # See tests/vision.
     ours -= {"eagle3", "gemma4-assistant"}  # See test_draft_models.py.
+    ours.remove("phimoe")  # llama.cpp differs whatever the config. See test_phimoe.py.
     assert ours == {case.architecture for case in CASES.values() if not case.unlike}

@@ -32,5 +32,5 @@ def llamaloom_architectures() -> Iterator[Spec]:
 def llamaloom_quant_rules() -> Iterator[Spec]:
     yield Spec("falcon", f"{__name__}._quant_rules:Falcon")
     yield Spec("llama", f"{__name__}._quant_rules:Llama")
-    for name in "deci", "olmo", "qwen2":  # A file can be quantized even if no plugin runs it.
+    for name in "deci", "olmo", "qwen2":
         yield Spec(name, f"{__name__}._quant_rules:EightyLayers")
