@@ -113,6 +113,12 @@ def test_slots_go_one_by_one_before_the_context_does(hollow, name):
     assert shortened and max(shortened) <= 2
 
 
+def test_a_gpu_holds_states_for_draft_tokens_only_if_a_drafter_is_named(hollow, monkeypatch):
+    install_gpu(monkeypatch, 8192)
+    plans = (plan_of(hollow("hybrid"), n_parallel=1, lookup=on) for on in (None, True))
+    assert [plan.kv_cache.running_states for plan in plans] == [2, 6]
+
+
 def test_slots_stay_if_they_were_asked_for_or_cost_nothing(hollow, small_file):
     assert planned(hollow("hybrid"), [2]).max_sequences < 16
     assert planned(hollow("hybrid"), [2], n_parallel=16).max_sequences == 16

@@ -174,3 +174,6 @@ class EngineOptions(DiskCacheOptions, VisionOptions, DraftOptions, LoadOptions):
     @classmethod
     def _read_paths(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    def asks_for_drafts(self) -> bool:
+        return bool(self.draft_max and (self.named_drafters() or self.draft_model is not None))

@@ -241,6 +241,10 @@ class LoadOptions(AdapterOptions, DeviceOptions):
 
     _split_shards = field_validator("shards", mode="before")(split_paths)
 
+    def asks_for_drafts(self) -> bool:
+        """Whether the plan must leave room for draft tokens. Only `EngineOptions` can ask."""
+        return False
+
     def config_overrides(self) -> dict[str, Any]:
         """The architecture's keys that these options replace."""
         numbers = {

@@ -84,6 +84,7 @@ class PlanBuilder:
             state_bytes=self._state_bytes,
             cache_bytes=options.cache_ram << 20,
             host_bytes=(self._room(()) if apart else room) / 4,
+            drafts=not machine.gpus or options.asks_for_drafts(),
         )
         # On a GPU the KV cache is allocated at load, and the fitter makes room for it.
         self._parallel = self._fit_parallel(math.inf if machine.gpus else room / 2)

@@ -24,13 +24,16 @@ class Pools:
     """The most that the prefix cache may keep."""
     host_bytes: float
     """The host's memory that cached states or windows may take."""
+    drafts: bool = False
+    """Whether draft tokens are expected, each of which takes a recurrent state."""
     swaps: bool = False
     """Whether the pools hold only what runs, and host memory the rest. That is so on a GPU."""
 
     @property
     def running_states(self) -> int:
         """Each slot has two: a step reads one and writes another. Drafts use idle slots' states."""
-        return 2 * max(self.slots, _MIN_STATE_SLOTS) if self.state_bytes else 0
+        slots = max(self.slots, _MIN_STATE_SLOTS) if self.drafts else self.slots
+        return 2 * slots if self.state_bytes else 0
 
     @property
     def states(self) -> int:
