@@ -195,7 +195,7 @@ def test_a_plugin_reads_the_state_that_chose_the_last_token(any_file, register):
 
     register("drafters", "reader", Reader)
     with Engine(any_file, drafters=["reader"], n_ubatch=32) as engine:
-        engine.generate(PROMPTS[2:], **GREEDY | {"max_tokens": 5})
+        engine.generate(PROMPTS[2:], **GREEDY | {"max_tokens": 12})
         assert len(states) > 5
         for tokens, state in dict(states).items():
             expected = engine.intermediates(list(tokens[:-1]), "embeddings")["embeddings"][-1]
