@@ -22,6 +22,12 @@ QWEN = {
     "projection": "mtp.fc",
     "norms": ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"),
 }
+LING = {"norms": (*_NUMBERED["norms"][:2], "model.layers.{}.final_layernorm")}
+NEMOTRON = {
+    "block": "mtp.layers.0.",
+    "projection": "mtp.layers.0.eh_proj",
+    "norms": ("mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class WithMTP:
     """Whether llama.cpp runs the layer."""
     exported: bool = True
     """Whether llama.cpp's converter writes it."""
+    then: int | None = None
+    """The layer whose tensors a second block has, as `mtp.layers.1`."""
 
 
 MTP_CASES = {
@@ -46,6 +54,8 @@ MTP_CASES = {
     "glm-4.7-flash": WithMTP(),
     "deepseek v3": WithMTP(exported=False),
     "glm4": WithMTP(peer=False),
+    "bailingmoe3": WithMTP(names=LING),
+    "nemotron_h_moe, latent": WithMTP(2, NEMOTRON, then=1),
 }
 
 
@@ -54,7 +64,8 @@ def with_mtp(name, folder):
     own, checkpoint, random = MTP_CASES[name], folder / "checkpoint", np.random.default_rng(1)
     CASES[name].save(checkpoint)
     names, config = _NUMBERED | own.names, json.loads((checkpoint / "config.json").read_text())
-    count, width = config["num_hidden_layers"], config["hidden_size"]
+    count = config.get("num_hidden_layers") or len(config["layers_block_type"])
+    width = config["hidden_size"]
     added = {names["projection"] + ".weight": random.normal(0, width**-0.5, (width, 2 * width))}
     added |= {norm + ".weight": random.uniform(0.4, 1.4, width) for norm in names["norms"]}
     tensors = {n: v.copy() for n, v in load_file(checkpoint / "model.safetensors").items()}
@@ -62,6 +73,8 @@ def with_mtp(name, folder):
         if found := re.fullmatch(rf".*\.layers\.{own.like % count}\.(.*)", stored):
             shuffled = random.permutation(values.reshape(-1)).reshape(values.shape)
             added[names["block"] + found[1]] = shuffled
+        elif found := re.fullmatch(rf".*\.layers\.{own.then}\.(.*)", stored):
+            added["mtp.layers.1." + found[1]] = values
     tensors |= {stored.format(count): values.astype(np.float32) for stored, values in added.items()}
     (checkpoint / "model.safetensors").unlink()
     save_file(tensors, checkpoint / "model.safetensors")

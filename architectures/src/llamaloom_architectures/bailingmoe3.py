@@ -37,6 +37,11 @@ class Config(_kda.Config, nn.ClampedConfig):
                 given[ours] = [limit or 0 for limit in limits[:layers]]
         return given
 
+    @classmethod
+    def from_hf_with_mtp(cls, hf_config: Mapping[str, Any]) -> "Config":
+        limits = {n: [*v, 0] for n, v in hf_config.items() if n.endswith("_limit_list") and v}
+        return super().from_hf_with_mtp({**hf_config, **limits})
+
 
 class Delta(_kda.Delta):
     def __init__(self, c: Config) -> None:
@@ -57,8 +62,23 @@ class Attention(deepseek2.Attention):
         return (super().mix(x, positions).split_heads(self.size) * gates).join_heads()
 
 
+class MTP(nn.MTP):
+    """Files have its last norm as `layer_output_norm`."""
+
+    def __init__(self, model: "Model", c: Config) -> None:
+        super().__init__(model, c, model.block(c))
+        self.nextn.shared_head_norm, self.layer_output_norm = None, c.norm()
+        self._target = (model,)
+
+    def draft(self, batch: nn.Inputs, hidden: nn.Tensor) -> tuple[nn.Tensor, nn.Tensor]:
+        [model] = self._target
+        x = self.layer_output_norm(self.mix(self.nextn(model.embed(batch), hidden), batch))
+        return model.output(x), x
+
+
 class Model(deepseek2.Model):
     config_type = Config
+    runs_mtp = True
     hf_classes = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
     hf_names: ClassVar = {
         **_kda.NAMES,
@@ -69,6 +89,7 @@ class Model(deepseek2.Model):
             ssm_a=nn.Source("self_attn.A_log", lambda values, _: np.exp(values)),
             attn_gate="self_attn.g_proj",
             attn_output=("self_attn.o_proj", "self_attn.dense"),
+            layer_output_norm="final_layernorm",
             exp_probs_b__bias="mlp.gate.expert_bias",
         ),
         "token_embd": "model.word_embeddings",
@@ -78,6 +99,9 @@ class Model(deepseek2.Model):
         gain = 1 + c.yarn_slope * math.log(self.rope_freqs.stretch)
         mixer = Attention(c, self.rope_freqs, gain) if c.kv_heads else Delta(c)
         return nn.Block(c, mixer, nn.GatedMLP(c) if c.is_dense else nn.Mixture(c, *c.gates()))
+
+    def mtp(self, c: Config) -> MTP:
+        return MTP(self, c)
 
     def usual_hf_name(self, stored: str) -> str | None:
         return super().usual_hf_name(stored.replace(".attention.", ".self_attn."))

@@ -16,6 +16,13 @@ class Config(nemotron_h.Config, nn.MixtureConfig):
         "expert_shared_feed_forward_length", hf="moe_shared_expert_intermediate_size", gt=0
     )
 
+    @classmethod
+    def from_hf_with_mtp(cls, hf_config: Mapping[str, Any]) -> "Config":
+        """The MTP layer has both attention and experts."""
+        c = cls.from_hf({**hf_config, "layers_block_type": nemotron_h.pattern(hf_config) + "E"})
+        c.per_layer["kv_heads"][-1] = c.kv_heads
+        return c.model_copy(update={"draft_layers": 1})
+
 
 class Mixture(nn.Mixture):
     def __init__(self, c: Config) -> None:
@@ -40,6 +47,7 @@ class Mixture(nn.Mixture):
 
 class Model(nemotron_h.Model):
     config_type = Config
+    runs_mtp = True
     hf_names: ClassVar = {
         **nemotron_h.Model.hf_names,
         **nn.by_layer(
@@ -53,6 +61,12 @@ class Model(nemotron_h.Model):
             ffn_up_shexp="shared_experts.up_proj",
             ffn_down_shexp="shared_experts.down_proj",
         ),
+        **nn.by_layer(
+            "backbone.layers.{}.",
+            **{f"nextn__{name}": name for name in ("eh_proj", "enorm", "hnorm")},
+            nextn__shared_head_norm="final_layernorm",
+            post_attention_norm="second_norm",
+        ),
     }
 
     @classmethod
@@ -61,3 +75,14 @@ class Model(nemotron_h.Model):
 
     def mlp(self, c: Config) -> Mixture:
         return Mixture(c)
+
+    def mtp(self, c: Config) -> nn.MTP:
+        block = nn.Block(c, nn.SelfAttention(c, None), Mixture(c), second="post_attention_norm")
+        head = nn.MTP(self, c, block)
+        head.nextn.shared_head_norm = nn.LayerNorm(c.width, c.epsilon)
+        return head
+
+    def usual_hf_name(self, stored: str) -> str | None:
+        """A checkpoint has the MTP layer's attention and experts as two layers."""
+        stored = stored.replace("mtp.layers.1.norm.", "mtp.layers.0.second_norm.")
+        return super().usual_hf_name(stored.replace("mtp.layers.1.", "mtp.layers.0."))
