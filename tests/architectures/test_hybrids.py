@@ -29,6 +29,14 @@ def test_lings_layers_after_its_last_whole_group_are_attention():
     assert config.per_layer["kv_heads"] == [0, 0, 1, 1]
 
 
+def test_minimax_has_older_names_for_its_layers_and_factors():
+    branches = "full_attention", "linear_attention", "mlp"
+    old = {f"layernorm_{branch}_alpha": 3.5 for branch in branches}
+    new = ["layer_types", *(f"{one}_alpha_factor" for one in ("full_attn", "linear_attn", "mlp"))]
+    config = config_of("minimax-01", without=new, attn_type_list=[0, 1] * 4, **old)
+    assert (config.residual_scale, config.recurrent) == (3.5, [True, False] * 4)
+
+
 def test_older_rwkv6_files_have_each_share_apart(tmp_path):
     _, fused = prepared("rwkv6", tmp_path)
     tensors = {}
@@ -55,6 +63,7 @@ def test_a_head_size_that_would_crash_ggmls_wkv_is_refused(tmp_path):
         ("nemotron_h", {"hybrid_override_pattern": "M?", "layers_block_type": None}, "pattern"),
         ("kimi-linear", {"mla_use_nope": False}, "mla_use_nope"),
         ("bailingmoe3", {"no_kda_lora": False}, "no_kda_lora"),
+        ("minimax-01", {"mlp_beta_factor": 2}, "beta factors"),
     ],
 )
 def test_a_setting_that_is_not_applied_is_refused(name, settings, named):

@@ -87,8 +87,16 @@ FALCON = {
     "ssm_out_multiplier": 0.5,
     "ssm_multipliers": [0.9, 0.7, 0.5, 1.1, 1.3],
 }
+MINIMAX = layers(*[LINEAR] * 7, FULL) | {
+    "block_size": 16,
+    "num_local_experts": 2,
+    **{f"{branch}_alpha_factor": 1.5 for branch in ("full_attn", "linear_attn", "mlp")},
+}
 
 CASES = {
+    "minimax-01": Case(
+        "minimax-01", "minimax", MINIMAX, unconverted="it needs the published tokenizer and shards"
+    ),
     "bailingmoe3": Case("bailingmoe3", "bailing_hybrid", LING, published=LING_PUBLISHED),
     "nemotron_h": Case(
         "nemotron_h",

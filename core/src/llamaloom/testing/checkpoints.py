@@ -22,6 +22,8 @@ _SIZES = {
     "query_pre_attn_scalar": 32,
 }
 # fmt: on
+_TABLES = "slope_rate", "query_decay", "key_decay", "diagonal_decay"
+"""Tensors that transformers saves, although they follow from the config."""
 
 
 def tiny_config(model_type: str, **settings: Any) -> Any:
@@ -66,6 +68,8 @@ def scramble(model: Any) -> Any:
                 if weight.ndim == 2 and not weight.any():  # A table of each token's experts.
                     ranks = torch.rand(len(weight), owners[path].num_experts).argsort()
                     weight.copy_(ranks[:, : weight.shape[1]])
+                continue
+            if own in _TABLES:
                 continue
             if own == "A_log":  # Heads that remember for long, and for short.
                 weight.uniform_(-5, 0)
