@@ -21,7 +21,7 @@ _LETTERS = {
 def pattern(hf_config: Mapping[str, Any]) -> str:
     """A letter for each layer."""
     kinds = hf_config.get("layers_block_type") or hf_config.get("hybrid_override_pattern") or ""
-    return "".join(_LETTERS.get(kind, kind[:1]) for kind in kinds)
+    return "".join(_LETTERS.get(kind, kind[:1]) for kind in map(str, kinds))
 
 
 class Config(mamba2.HybridConfig):
