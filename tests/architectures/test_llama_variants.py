@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from llamaloom.errors import ConversionError
+from llamaloom.errors import ConversionError, UnsupportedError
 from llamaloom_architectures import bitnet
 from tests.adapters import read_tensors
 from tests.architectures.families import CASES, prepared
@@ -41,6 +41,13 @@ def edited(name, folder, *, settings=None, tensors=None):
 def test_a_setting_that_is_not_applied_is_refused_by_name(name, settings, named, tmp_path):
     with pytest.raises(ConversionError, match=named):
         edited(name, tmp_path / "checkpoint", settings=settings)
+
+
+def test_nomics_experts_convert_only_with_a_bias_of_zeros(tmp_path):
+    name = "encoder.layers.1.mlp.experts.bias"
+    edited("nomic-bert-moe", tmp_path / "zeros", tensors={name: np.zeros(128, np.float32)})
+    with pytest.raises(UnsupportedError, match=name):
+        edited("nomic-bert-moe", tmp_path / "ones", tensors={name: np.ones(128, np.float32)})
 
 
 def test_ernies_mtp_layer_is_left_out(tmp_path):

@@ -13,7 +13,6 @@ class Config(_encoder.Config):
         "hidden_act": ("silu",),
         "activation_function": ("swiglu",),
         "prenorm": (False,),
-        "moe_every_n_layers": (0,),
         "rotary_emb_fraction": (1,),
         "rotary_emb_interleaved": (False,),
     }
@@ -54,6 +53,10 @@ class Model(_encoder.Model):
             nn.PostNormBlock(c, nn.SelfAttention(c, self.rope_freqs), self.mlp(layer))
             for layer in c.each_layer()
         ]
+
+    @classmethod
+    def converts(cls, hf_config: Mapping[str, Any]) -> bool:
+        return not hf_config.get("moe_every_n_layers")
 
     def mlp(self, c: Any) -> Callable[[nn.Tensor], nn.Tensor]:
         return nn.GatedMLP(c)

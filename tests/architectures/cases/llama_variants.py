@@ -157,6 +157,7 @@ CASES = {
         {"hidden_size": 192, "n_heads": 6, "attn_config": {"clip_qkv": 1.5}},
         published={"architectures": ["MPTForCausalLM"]},
     ),
+    "apertus": Case("apertus", "apertus", LLAMA3),
     "phimoe": Case(
         "phimoe",
         "phimoe",

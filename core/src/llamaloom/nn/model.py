@@ -1,7 +1,7 @@
 """The base of every architecture."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -71,6 +71,10 @@ class Model(Module, abc.ABC):
 
     def prepare_conversion(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """For conversion: it sees the file's keys, the tokenizer's too, and may add some."""
+        return {}
+
+    def tensor_keys(self, read: Callable[[str], NDArray[np.float32]]) -> dict[str, Any]:
+        """For conversion: keys whose values a checkpoint has as tensors, which it may `read`."""
         return {}
 
     def usual_hf_name(self, stored: str) -> str | None:

@@ -78,7 +78,7 @@ def scramble(model: Any) -> Any:
             ):
                 weight += torch.empty_like(weight).uniform_(-0.3, 0.5)  # Some count from 0.
             else:
-                weight.normal_(std=0.3 if weight.ndim == 1 else 1.2 * weight.shape[-1] ** -0.5)
+                weight.normal_(std=0.3 if weight.ndim < 2 else 1.2 * weight.shape[-1] ** -0.5)
         for module in owners.values():
             # Where attention has no scale, training has put it into the queries.
             queries = getattr(module, "q_norm", None) or getattr(module, "q", None)

@@ -86,10 +86,13 @@ def read_checkpoint(
     plugins = plugins or installed_plugins()
     family = read_family(folder, plugins, name=name, encoder=mmproj, target=target)
     stored, vocabulary, files = {}, [], settings_files(available, plugins)
+    tensor_keys: dict[str, Any] = {}
     if weights:
         shards = weight_files(folder, available, source=str(folder))
         family, stored = match_with_mtp(family, found := _stored(folder, shards, family), folder)
         vocabulary = vocabulary_sources(found)
+        with interpreting(folder):
+            tensor_keys = family.model.tensor_keys(lambda name: found[name].read())
     files += [file for file in available if file.endswith(".safetensors")]
     if not quant:
         types = Counter(match.tensors[0].dtype for match in stored.values())
@@ -100,6 +103,7 @@ def read_checkpoint(
         "general.name": (name or folder.resolve().name).encode(errors="replace").decode(),
         **card_metadata(folder),
         **_own_metadata(family, target or folder, plugins),
+        **tensor_keys,
     }
     with interpreting(folder):
         metadata |= family.model.prepare_conversion(metadata)
