@@ -132,8 +132,12 @@ def test_eagle_drafts_are_llama_cpps_from_our_file_and_from_its_own(name, llama,
 
 
 @pytest.mark.usefixtures("eager", "own_products")
-def test_eagle_drafts_its_own_tokens_and_changes_no_answer(llama, tmp_path):
-    assert check_answers(llama, eagle("original", tmp_path)) <= set(KNOWN)
+def test_an_eagle_checkpoint_drafts_its_own_tokens_and_changes_no_answer(
+    llama, tmp_path, monkeypatch
+):
+    eagle("original", tmp_path)
+    monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path / "cache"))
+    assert check_answers(llama, tmp_path / "eagle") <= set(KNOWN)
 
 
 def test_the_assistants_drafts_are_those_of_transformers(gemma):

@@ -12,8 +12,9 @@ from transformers.modeling_layers import MtpLayer
 from benchmarks import mtp
 from llamaloom import Engine, cli, tools
 from llamaloom.engine.speculative.draft_head import HeadDrafter
-from llamaloom.errors import InputError, ModelFileError
+from llamaloom.errors import ComputeError, InputError, ModelFileError
 from llamaloom.hookspecs import Drafter, DraftKind
+from llamaloom.runtime.loading.weights import Weights
 from llamaloom.runtime.runner import ModelRunner
 from llamaloom.testing.reference import row_errors
 from tests.architectures.mtp import our_drafts, with_mtp
@@ -219,6 +220,21 @@ def test_the_plan_says_whether_it_drafts(files, capsys):
     ):
         assert cli.main(["inspect", str(files["qwen35"]), "--plan", *flags]) == 0
         assert said in capsys.readouterr().out
+
+
+def test_a_model_loads_without_its_mtp_layer_if_memory_runs_out(files, monkeypatch):
+    pack = Weights._pack
+
+    def packing(self, placements, *others):
+        if any(".nextn." in p.tensor.name for p in placements):
+            raise ComputeError("Out of memory.")
+        pack(self, placements, *others)
+
+    monkeypatch.setattr(Weights, "_pack", packing)
+    with Engine(files["qwen35"], lookup=False) as engine:
+        assert engine.generate(PROMPTS[0], **SHORT).usage.drafted_tokens == 0
+    with pytest.raises(ComputeError):
+        Engine(files["qwen35"], mtp=True)
 
 
 def test_a_damaged_layer_stops_only_those_who_ask_for_it(files, tmp_path, any_file):

@@ -77,6 +77,11 @@ class DraftOptions(Options):
         return named + [(name, argument if equals else None) for name, equals, argument in parts]
 
     @property
+    def names_draft_head(self) -> bool:
+        """Whether it asks for MTP or for a draft model, which may be a head."""
+        return bool({"mtp", "model"} & dict(self.named_drafters()).keys())
+
+    @property
     def places_draft_model(self) -> bool:
         return bool(self.draft_gpu_layers is not None or self.draft_device or self.draft_ctx)
 

@@ -11,6 +11,7 @@ from ..config.adapters import Selection
 from ..config.engine import EngineOptions
 from ..config.options import LoadOptions
 from ..errors import (
+    ComputeError,
     ContextOverflowError,
     InputError,
     LlamaloomError,
@@ -26,7 +27,7 @@ from ..modelfile.digest import WeightsDigest
 from ..plugins import Plugins, installed_plugins
 from ..runtime.base_runner import closed
 from ..runtime.planning.plan import ModelTraits
-from ..runtime.planning.scheduler import make_tokenizer
+from ..runtime.planning.scheduler import PlannedModel, make_tokenizer
 from ..runtime.runner import ModelRunner, check_tokens
 from .decoding.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from .loop import EngineLoop
@@ -90,7 +91,7 @@ class LoadedModel:
                 if planned:
                     planned.machine.close()
                 raise
-            self._runner = ModelRunner(self.file, planned) if planned else None
+            self._runner = self._start(planned, options) if planned else None
         self.vocab_only, self._closed = vocab_only, False
         self.vocab_size = len(self.tokenizer.vocabulary.tokens)
         self._options, self._attaching = options, threading.Lock()
@@ -274,6 +275,17 @@ class LoadedModel:
         self.cache_folder.refresh()
         if encoder := self.identity((1.0,) * len(runner.scales)).encoder:
             encoder()
+
+    def _start(self, planned: PlannedModel, options: LoadOptions) -> ModelRunner:
+        """Load the weights. An MTP layer that no option asked for must not make that fail."""
+        try:
+            return ModelRunner(self.file, planned)
+        except (ComputeError, MemoryError):
+            asked = not isinstance(options, EngineOptions) or options.names_draft_head
+            if asked or not planned.definition.head:
+                raise
+        without = options.model_copy(update={"mtp": False})
+        return ModelRunner(self.file, plan_model(self.file, self.plugins, without))
 
     def _load_companions(self) -> Speculator | None:
         if not isinstance(options := self._options, EngineOptions):

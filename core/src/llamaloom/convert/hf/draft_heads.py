@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from ... import nn
-from ...errors import ConversionError, warn
+from ...errors import ConversionError, UnsupportedError, warn
 from ...ggml.types import TYPES_BY_NAME
 from ...nn.draft import MTP_NAMES
 from ..gguf.tensors import TensorSource
@@ -26,14 +27,14 @@ def match_with_mtp(
         "mtp" in name or "nextn" in name or "eh_proj" in name for name in stored.keys() - used
     ):
         return family, plain
-    whole = type(model)(model.config_type.from_hf_with_mtp(family.hf_config))
-    first = whole.config.layers - 1
-    vars(whole)[f"blk.{first}"] = whole.mtp(whole.config.at(first))
-    vars(whole)["hf_names"] = {**MTP_NAMES, **whole.hf_names}
     try:
+        whole = type(model)(model.config_type.from_hf_with_mtp(family.hf_config))
+        first = whole.config.layers - 1
+        vars(whole)[f"blk.{first}"] = whole.mtp(whole.config.at(first))
+        vars(whole)["hf_names"] = {**MTP_NAMES, **whole.hf_names}
         extended = replace(family, model=whole)
         return extended, match_tensors(extended, stored, folder)
-    except ConversionError as error:
+    except (ConversionError, UnsupportedError, ValidationError) as error:
         warn(f"The MTP layer is left out. {error}")
         return family, plain
 

@@ -57,7 +57,9 @@ class SpeculatedRequest:
     @property
     def hidden_state(self) -> Floats | None:
         running = self.running
-        return self.hidden_states.at(running.sequence, len(running.request.tokens) - 2)
+        if running.left != 1:  # A grammar has forced tokens that have yet to run.
+            return None
+        return self.hidden_states.at(running.sequence, running.length - 1)
 
     @property
     def tokens(self) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 from ... import nn
 from ...config.engine import EngineOptions
@@ -11,8 +12,11 @@ from ...modelfile import ModelFile
 from ...plugins import Plugins
 from ...runtime.definition import ModelDefinition
 from ...runtime.loading.draft_head import has_mtp, is_draft_head, with_draft_file, with_mtp
+from ...runtime.loading.weights import resident_bytes
 from ...runtime.planning.memory_estimate import measure
-from ...runtime.planning.scheduler import PlannedModel, check_fit, define_model, schedule
+from ...runtime.planning.scheduler import PlannedModel, define_model, schedule
+
+_MAX_SHARE = 0.9  # Of the free memory, for the weights.
 
 
 def head_path(plugins: Plugins, options: EngineOptions) -> str | None:
@@ -48,11 +52,11 @@ def with_default_mtp(
     if planned.definition.head:
         where = planned.definition.draft_path
         return _noted(planned, f"The draft head in {where} drafts." if where else "MTP drafts.")
-    if not has_mtp(planned.plan.model.config, file):
+    if not (planned.plan.continues_text and has_mtp(planned.plan.model.config, file)):
         return planned
     if options.mtp is False or not options.draft_max or "mtp" not in plugins.drafters.offers:
         return _noted(planned, "The MTP layer is not loaded, as asked.")
-    if options.draft_model is not None or "model" in dict(options.named_drafters()):
+    if options.draft_model is not None or options.names_draft_head:
         return _noted(planned, "The MTP layer is not loaded beside a draft model. --mtp loads it.")
     unlike = "The MTP layer is not loaded, as drafts could change the rounding. --mtp loads it."
     if not planned.batch_invariant:
@@ -64,13 +68,15 @@ def with_default_mtp(
         tried = PlannedModel(
             definition, machine, schedule(definition, file, machine, options, measuring)
         )
-        check_fit(tried.plan, machine)
+        measuring(tried.plan)  # A graph that cannot be built would fail every request.
     except Exception as error:  # A plugin's too: the model runs without it.
         cause = str(error) if isinstance(error, LlamaloomError) else repr(error)
         return _noted(planned, f"The MTP layer is not loaded. {cause}")
     if not tried.batch_invariant:
         return _noted(planned, unlike)
-    if tried.plan.weights.streams or tried.plan.max_sequences < planned.plan.max_sequences:
+    weights, fewer = tried.plan.weights, tried.plan.max_sequences < planned.plan.max_sequences
+    room = math.inf if machine.free is None else _MAX_SHARE * machine.free
+    if weights.streams or fewer or resident_bytes(weights.placements.values()) > room:
         return _noted(planned, "The MTP layer is not loaded, for want of memory. --mtp loads it.")
     return _noted(tried, "MTP drafts while that pays. --no-mtp turns it off.")
 
