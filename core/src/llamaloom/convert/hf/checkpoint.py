@@ -28,6 +28,7 @@ from .mxfp4 import join_mxfp4
 from .pooling import module_folders
 from .safetensors import StoredTensor, list_tensors
 from .sentence_transformers import embedding_metadata
+from .tables import large_table, table_of_ids
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,12 @@ def _sources(family: Family, stored: dict[str, Match], quant: Quant) -> list[Ten
     ]
     for name, match in stored.items():
         first, shape = match.tensors[0], weights[name].shape
+        if weights[name].on_disk:
+            sources.append(large_table(name, shape, match.tensors))
+            continue
+        if weights[name].integers:
+            sources.append(table_of_ids(name, shape, first))
+            continue
         # A model that was trained in this type loses nothing by it.
         packed = first.dtype == "MXFP4" and quant.name != "F32"
         load = functools.partial(_load, family.model, name, match, shape)
