@@ -61,11 +61,16 @@ MTP_CASES = {
 
 def with_mtp(name, folder):
     """Save the case in folder/checkpoint with a random MTP layer, and return its file."""
-    own, checkpoint, random = MTP_CASES[name], folder / "checkpoint", np.random.default_rng(1)
-    CASES[name].save(checkpoint)
+    CASES[name].save(folder / "checkpoint")
+    add_mtp(folder / "checkpoint", MTP_CASES[name])
+    return converted(folder / "checkpoint", folder / "model.gguf")
+
+
+def add_mtp(checkpoint, own):
     names, config = _NUMBERED | own.names, json.loads((checkpoint / "config.json").read_text())
-    count = config.get("num_hidden_layers") or len(config["layers_block_type"])
-    width = config["hidden_size"]
+    text, random = config.get("text_config", config), np.random.default_rng(1)
+    count = text.get("num_hidden_layers") or len(text["layers_block_type"])
+    width = text["hidden_size"]
     added = {names["projection"] + ".weight": random.normal(0, width**-0.5, (width, 2 * width))}
     added |= {norm + ".weight": random.uniform(0.4, 1.4, width) for norm in names["norms"]}
     tensors = {n: v.copy() for n, v in load_file(checkpoint / "model.safetensors").items()}
@@ -79,7 +84,6 @@ def with_mtp(name, folder):
     (checkpoint / "model.safetensors").unlink()
     save_file(tensors, checkpoint / "model.safetensors")
     (checkpoint / "config.json").write_text(json.dumps(config | own.settings))
-    return converted(checkpoint, folder / "model.gguf")
 
 
 def our_drafts(path, prompt, following, **options):
