@@ -41,7 +41,8 @@ class Block(nn.Module):
         self.attn_norm = c.norm() if c.heads else None
         self.mixer = nn.SelfAttention(c, rope) if c.kv_heads else None
         self.attn_output = nn.Linear(c.width, c.width) if c.heads and not c.kv_heads else None
-        self.ffn_norm, self.mlp = (c.norm(), nn.GatedMLP(c)) if c.hidden_width else (None, None)
+        self.ffn_norm = c.norm() if c.hidden_width else None
+        self.mlp = nn.GatedMLP(c) if c.hidden_width else None
 
     def __call__(self, x: nn.Tensor, positions: nn.Tensor) -> nn.Tensor:
         if self.attn_norm and self.mixer:

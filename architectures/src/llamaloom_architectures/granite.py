@@ -19,7 +19,7 @@ class Config(nn.MixtureConfig):
 class Model(nn.Decoder):
     config_type: ClassVar[type[Any]] = Config
     interleaved = True
-    hf_classes = ("GraniteForCausalLM",)
+    hf_classes: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
 
     def block(self, c: Config) -> nn.Block:
         return nn.Block(c, self.mixer(c), nn.feed_forward(c), scale=c.residual_scale or 1)

@@ -60,7 +60,7 @@ class Model(granite.Model):
         ),
     }
 
-    def block(self, c: Config) -> nn.Block:
+    def block(self, c: Any) -> nn.Block:
         block = super().block(c)
         if c.experts and c.shared_width:
             vars(block.mlp).update(shared=SharedExpert(c))

@@ -30,7 +30,9 @@ class Model(nn.Decoder):
         **nn.by_layer(
             "model.layers.{}.",
             attn_norm="attention_norm",
-            **{f"attn_{part}": _part(which) for which, part in enumerate("qkv")},
+            attn_q=_part(0),
+            attn_k=_part(1),
+            attn_v=_part(2),
             attn_output="attention.wo",
             ffn_norm="ffn_norm",
             ffn_gate="feed_forward.w1",

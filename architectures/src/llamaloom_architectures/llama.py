@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from llamaloom import nn
 
@@ -24,7 +24,7 @@ class Config(nn.MixtureConfig):
 class Model(nn.Decoder):
     config_type = Config
     interleaved = True
-    hf_classes = (
+    hf_classes: ClassVar[tuple[str, ...]] = (
         "LlamaForCausalLM",
         "LLaMAForCausalLM",
         "LlamaModel",
