@@ -86,7 +86,8 @@ def read_checkpoint(
         available = {path.name for path in folder.iterdir() if path.is_file()}
     plugins = plugins or installed_plugins()
     family = read_family(folder, plugins, name=name, encoder=mmproj, target=target)
-    stored, vocabulary, files = {}, [], settings_files(available, plugins)
+    stored: dict[str, Match] = {}
+    vocabulary, files = [], settings_files(available, plugins)
     tensor_keys: dict[str, Any] = {}
     if weights:
         shards = weight_files(folder, available, source=str(folder))
