@@ -37,6 +37,7 @@ _TEMPLATES = {
     "mistral mistral-instruct mistral-v1 mistral-v3": "Mistral",
     "mistral-v3-tekken": "MistralTekken",
     "mistral-v7": "MistralV7",
+    "mistral-v7-tekken": "MistralV7Tekken",
     "deepseek3": "DeepSeek3",
     "command-r": "CommandR",
     "openchat": "OpenChat",

@@ -94,6 +94,16 @@ class MistralV7(NamedTemplate):
     )
 
 
+class MistralV7Tekken(NamedTemplate):
+    source, stop = _roles(
+        system="[SYSTEM_PROMPT]@[/SYSTEM_PROMPT]",
+        other="[INST]@[/INST]",
+        assistant="@</s>",
+        prompt="",
+        stop="</s>",
+    )
+
+
 class DeepSeek3(NamedTemplate):
     source, stop = _roles(
         system="@\n\n",

@@ -19,5 +19,6 @@ def llamaloom_tokenizers() -> Iterator[Spec]:
 
 @hookimpl
 def llamaloom_tokenizer_converters() -> Iterator[Spec]:
+    yield Spec("tekken", f"{__name__}.conversion.tekken:TekkenConverter")
     yield Spec("tiktoken", f"{__name__}.conversion.tiktoken:TiktokenConverter")
     yield Spec("transformers", f"{__name__}.conversion:TransformersConverter")

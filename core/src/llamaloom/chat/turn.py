@@ -80,6 +80,8 @@ class Chat:
         self._stop: Sequence[str] = ()
         self._sources = metadata.get(_KEY), metadata.get(f"{_KEY}.tool_use")
         self._origin = path if template is None else origin or "your own"
+        if template is None and self._sources[0] in plugins.chat_templates.names:
+            template = self._sources[0]  # Some files have only a template's name.
         if isinstance(template, str) and re.fullmatch(r"[\w.-]+", template):
             template, self._stop = named_template(template, metadata, plugins)
         if template is not None:

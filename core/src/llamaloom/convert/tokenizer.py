@@ -57,4 +57,7 @@ def tokenizer_metadata(
         )
         raise ConversionError((" ".join(dict.fromkeys(problems)) or absent) + catalog.suspects)
     chosen = catalog.choose(list(results), f"The tokenizer's conversion of {folder}")
-    return results[chosen] | template_keys(folder, files.read_json("tokenizer_config.json"))
+    keys = results[chosen]
+    if usual := keys.pop("tokenizer.ggml.chat_template", None):
+        keys["tokenizer.chat_template"] = usual
+    return keys | template_keys(folder, files.read_json("tokenizer_config.json"))

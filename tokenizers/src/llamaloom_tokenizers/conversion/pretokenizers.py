@@ -9,6 +9,7 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGITS}|{_SIGNS}[\r\n]*|{_SPACES}"
@@ -47,6 +48,7 @@ _NAMES = {
     ((_QWEN2,), False): "qwen2",
     ((_QWEN35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
+    ((_TEKKEN.replace(_DIGIT + "|", _THOUSANDS + "|"),), True): "tekken-num3",
     ((_GPT4O,), False): "gpt-4o",
     ((_GPT4O,), True): "gpt-4o",  # As llama.cpp has it: the merges reach each of its words.
     (_DEEPSEEK_V3, False): "deepseek-v3",
