@@ -45,6 +45,7 @@ SLOW = (
     ),
     *("test_example_plugin.py", "test_plugins.py", "tools/test_commands.py"),
     *("test_toolbox_plugin.py", "memory/test_agent_chats.py"),
+    *("architectures/test_gemma4.py", "vision/test_their_files.py"),
 )
 """Starts of paths. These spend their time in other processes, and are two fifths of the whole."""
 

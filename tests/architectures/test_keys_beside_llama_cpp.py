@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.llama_source import source_folder
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}
 PROJECTORS |= {"QWEN2VL": "qwen2vl-merger", "QWEN25VL": "qwen2.5vl-merger", "GLM4V": "glm4v"}
 PROJECTORS |= {"PADDLEOCR": "paddleocr"}
+PROJECTORS |= {"GEMMA4V": "gemma4v", "GEMMA4UV": "gemma4uv", "PIXTRAL": "pixtral", "LFM2": "lfm2"}
 OF_WAVTOKENIZER = ("features_length", "posnet.", "convnext.")
 OF_ATTENTION = ("attention.", "rope.", "feed_forward_length")
 TOKENIZER_KEYS_NOT_READ = {
@@ -108,7 +110,7 @@ def test_the_keys_of_its_published_models_load(source):
     for path in source.glob("models/ggml-vocab-*.gguf"):
         with ModelFile(path) as file:
             if file.metadata["general.architecture"] in plugins.architectures.names:
-                file.tensors = {"other": None}  # Keys are checked before tensors.
+                file.tensors = {"other": SimpleNamespace(shape=())}  # Keys are checked first.
                 with pytest.raises(ModelFileError, match=r"token_embd\.weight is missing"):
                     bind_model(file, plugins, {})
                 checked += 1

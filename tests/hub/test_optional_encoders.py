@@ -16,7 +16,7 @@ from tests.vision.encoding import picture
 REPO = "owner/name"
 TEXT_ONLY = "takes text only"
 CAUSES = {
-    "no plugin": "clip-gemma4v",
+    "no plugin": "clip-ldp",
     "a key that is not applied": "clip.vision.window_size",
     "a missing tensor": "v.post_ln.weight is missing",
     "another model's": "is not the vision encoder of",
@@ -31,7 +31,7 @@ def files(seeing, tmp_path):
     def make(cause):
         own, path = seeing("idefics3"), tmp_path / "mmproj.gguf"
         changes = {
-            "no plugin": {"keys": {"clip.projector_type": "gemma4v"}},
+            "no plugin": {"keys": {"clip.projector_type": "ldp"}},
             "a key that is not applied": {"keys": {"clip.vision.window_size": 4}},
             "a missing tensor": {"tensors": {"v.post_ln.weight": None}},
         }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from llamaloom import llama_cpp
-from llamaloom.errors import LlamaloomWarning, StateError, UnsupportedError
+from llamaloom.errors import LlamaloomWarning, StateError
 from tests.checkpoints import reference_logits, relative_error, save_checkpoint
 from tests.models import converted, force, logits_of, random_tokens
 
@@ -110,11 +110,9 @@ def test_a_hugging_face_tokenizer_reads_prompts_and_writes_answers(model, tiny_f
         assert other.eval_tokens == model.eval_tokens
 
 
-def test_what_has_no_effect_or_is_missing_says_so(model, tiny_file):
+def test_what_has_no_effect_says_so(tiny_file):
     with pytest.warns(LlamaloomWarning, match="Did you mean 'n_ctx'"):
         llama_cpp.Llama(tiny_file, n_cxt=5, n_parts=-1, f16_kv=False)
-    with pytest.raises(UnsupportedError, match="Use Llava15ChatHandler"):
-        llama_cpp.llama_chat_format.Llava16ChatHandler(tiny_file)
 
 
 def test_install_redirects_the_package_and_its_modules():

@@ -48,6 +48,8 @@ def as_released(family, folder):
     from safetensors.numpy import load_file, save_file
 
     shutil.copytree(tiny(family).folder, folder)
+    if not re.match("clip|siglip", tiny(family).model.config.vision_config.model_type):
+        return folder
     tensors = load_file(path := folder / "model.safetensors")
     level = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
     save_file({level.sub("vision_model.", name): t for name, t in tensors.items()}, path)

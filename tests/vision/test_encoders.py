@@ -229,7 +229,7 @@ def test_a_legacy_llava_file_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("family", "keys", "error", "cause"),
     [
-        ("gemma3", {"projector_type": "pixtral"}, PluginError, "clip-pixtral"),
+        ("gemma3", {"projector_type": "ldp"}, PluginError, "clip-ldp"),
         ("gemma3", {"has_vision_encoder": False}, ModelFileError, "no vision encoder"),
         ("gemma3", {"vision.patch_size": 0}, ModelFileError, "patch_size"),
         ("gemma3", {"vision.patch_size": 14}, ModelFileError, "patch_embd.weight has the shape"),
@@ -237,7 +237,10 @@ def test_a_legacy_llava_file_is_read(tmp_path):
         ("gemma3", {"vision.attention.head_count": 5}, ModelFileError, "5 heads"),
         ("gemma3", {"vision.image_std": [1.0, 0.0, 1.0]}, ModelFileError, "image_std"),
         ("gemma3", {"vision.block_count": 4}, ModelFileError, "v.blk.3.ln1.weight is missing"),
-        ("llava", {"vision.image_grid_pinpoints": [35, 70]}, ModelFileError, "grids of tiles"),
+        ("llava", {"vision.image_grid_pinpoints": [35, 71]}, ModelFileError, "whole crops"),
+        ("llava-next", {"vision.mm_patch_merge_type": "flat"}, ModelFileError, "'flat'"),
+        ("pixtral", {"vision.spatial_merge_size": 2}, ModelFileError, "mm.patch_merger"),
+        ("lfm2", {"vision.preproc_tile_size": 50}, ModelFileError, "whole number of tokens"),
         ("idefics3", {"vision.preproc_image_size": 4000}, ModelFileError, "over 16 tiles"),
         ("qwen3vl", {"vision.attention.head_count": 32}, ModelFileError, "cannot rotate"),
         ("qwen3vl", {"vision.image_max_pixels": 1 << 26}, ModelFileError, "--image-max-tokens"),
@@ -306,17 +309,13 @@ def test_llavas_config_may_leave_the_usual_settings_out(tmp_path):
 @pytest.mark.parametrize(
     ("family", "file", "change", "cause"),
     [
-        ("llava", "config", lambda c: c["vision_config"].update(model_type="pixtral"), "pixtral"),
+        ("llava", "config", lambda c: c["vision_config"].update(model_type="dinov2"), "dinov2"),
+        ("mistral3", "config", lambda c: c.update(vision_feature_layer=-2), "vision_feature_layer"),
+        ("gemma4-e2b", "config", lambda c: c["text_config"].update(pad_token_id=1), "pad_token_id"),
         ("llava", "config", lambda c: c.update(vision_feature_layer=[1, 2]), "several layers"),
         ("gemma3", "config", lambda c: c.update(architectures=["X"]), "no vision encoder"),
         ("gemma3", "config", lambda c: c["vision_config"].update(hidden_size=64), "wrong shape"),
         ("gemma3", "processor_config", lambda c: c.clear(), "preprocessor_config.json"),
-        (
-            "gemma3",
-            "processor_config",
-            lambda c: c["image_processor"].update(do_pan_and_scan=True),
-            "do_pan_and_scan",
-        ),
     ],
 )
 def test_an_encoder_that_cannot_be_converted_is_refused(family, file, change, cause, tmp_path):

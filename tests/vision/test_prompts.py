@@ -32,6 +32,17 @@ def reference(seeing, messages, images, answer):
     inputs.pop("attention_mask", None)
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer) - 1))
+    if seeing.model.config.model_type == "gemma4_unified":
+        # Unlike these masks for generation, its forward pass looks ahead in every layer.
+        embeddings = seeing.model.get_input_embeddings()(inputs["input_ids"])
+        inputs["attention_mask"] = seeing.model.create_masks_for_generate(
+            seeing.model.config,
+            embeddings,
+            None,
+            None,
+            None,
+            mm_token_type_ids=inputs["mm_token_type_ids"],
+        )
     with torch.no_grad():
         return prompt, seeing.model(**inputs).logits[0, len(prompt) - 1 :].numpy()
 
@@ -43,7 +54,8 @@ def text(words):
 @pytest.mark.parametrize(
     ("family", "path"),
     [(family, "own kernels") for family in FAMILIES]
-    + [(family, path) for family in A_FEW for path in ("ggml flash", "ggml plain")],
+    + [(family, path) for family in A_FEW for path in ("ggml flash", "ggml plain")]
+    + [("gemma4-31b", "ggml flash")],
 )
 def test_a_chat_with_images_gives_transformers_logits(family, path, seeing):
     pair, images = seeing(family), [noise(61, 43), noise(30, 70, seed=1)]
@@ -56,10 +68,9 @@ def test_a_chat_with_images_gives_transformers_logits(family, path, seeing):
         answer, rows = rows_of(engine, messages)
         tokens = engine.tokenize(messages)
     prompt, expected = reference(pair, messages, images, answer.tokens)
-    if family == "gemma3":  # We fill an image's span with <start_of_image>, not the soft token.
-        ids = pair.processor.tokenizer
-        prompt = [ids.boi_token_id if one == ids.image_token_id else one for one in prompt]
-    assert tokens == prompt
+    number = pair.processor.tokenizer.convert_tokens_to_ids
+    ours = {number(theirs): number(own) for theirs, own in FAMILIES[family].stand_ins.items()}
+    assert tokens == [ours.get(token, token) for token in prompt]
     assert answer.usage.prompt_tokens == len(prompt)
     assert relative_error(rows, expected) < 0.01
 

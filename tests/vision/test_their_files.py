@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.architectures.llama_cpp_converter import their_file
 from tests.models import rewritten
@@ -13,7 +14,12 @@ from tests.vision.encoding import as_released, distance, encoded, opened, pictur
 @pytest.mark.parametrize("family", [name for name, one in FAMILIES.items() if not one.unconverted])
 def test_its_file_gives_the_embeddings_of_ours(family, tmp_path):
     ours = shutil.copy(tiny(family).mmproj, tmp_path / "mmproj.gguf")
-    theirs = their_file(as_released(family, tmp_path / "checkpoint"), ours, mmproj=True)
+    folder = as_released(family, tmp_path / "checkpoint")
+    if tiny(family).model.config.vision_config.model_type == "pixtral":
+        # It drops all with this prefix before it takes the embedding of [IMG_BREAK] from there.
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file({name.removeprefix("language_model."): t for name, t in tensors.items()}, path)
+    theirs = their_file(folder, ours, mmproj=True)
     keys = {f"clip.vision.{key}": value for key, value in FAMILIES[family].unwritten.items()}
     theirs, image = rewritten(theirs, tmp_path / "theirs.gguf", keys=keys), picture(131, 77)
     with opened(ours) as expected, opened(theirs) as projector:

@@ -106,11 +106,8 @@ class Encoder(_vit.Encoder):
 
     @property
     def most_tokens(self) -> int:
-        """Rounding takes the longest images beyond the limits."""
-        least, most = (
-            n / self.unit**2 for n in (self.config.least_pixels, self.config.most_pixels)
-        )
-        return int(max(most, 15 * math.sqrt(most), least + 15 * math.sqrt(least) + 1))
+        c, area = self.config, self.unit**2
+        return most_tokens(c.least_pixels / area, c.most_pixels / area)
 
     def limit_tokens(self, least: int, most: int) -> None:
         c, area = self.config, self.unit**2
@@ -136,10 +133,17 @@ class Encoder(_vit.Encoder):
         return np.multiply.outer(places, speeds).reshape(-1, pairs)
 
 
-def smart_resize(width: int, height: int, unit: int, least: int, most: int) -> nn.Tile:
+def most_tokens(least: float, most: float) -> int:
+    """The most of `smart_resize`, whose rounding takes the longest images beyond these limits."""
+    return int(max(most, 15 * math.sqrt(most), least + 15 * math.sqrt(least) + 1))
+
+
+def smart_resize(
+    width: int, height: int, unit: int, least: int, most: int, *, shortest: int = 0
+) -> nn.Tile:
     """The grid of squares of `unit` pixels that is nearest to a size, within limits on pixels."""
     sides = height, width
-    grid = [round(side / unit) for side in sides]
+    grid = [max(shortest, round(side / unit)) for side in sides]
     if math.prod(grid) * unit**2 > most:
         shrink = math.sqrt(width * height / most)
         grid = [max(1, math.floor(side / shrink / unit)) for side in sides]

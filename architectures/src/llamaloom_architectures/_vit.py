@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
 from llamaloom import nn
+from llamaloom.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Rotation = Callable[[nn.Tensor], nn.Tensor]
 Shares = NDArray[np.floating]
@@ -87,6 +91,9 @@ class Config(nn.ImageConfig):
     def norm(self, width: int = 0) -> nn.LayerNorm | nn.RMSNorm:
         return nn.LayerNorm(width or self.width, self.epsilon)
 
+    def activation(self) -> Callable[[nn.Tensor], nn.Tensor]:
+        return nn.gelu_tanh if self.use_gelu else nn.silu if self.use_silu else quick_gelu
+
 
 class Group(nn.Module):
     """Modules whose names in a file are not Python's."""
@@ -122,7 +129,7 @@ class Block(nn.Module):
         self.ffn_gate = nn.Linear(c.width, c.hidden_width) if c.gated else None
         self._mlp = nn.Linear(c.width, c.hidden_width), nn.Linear(c.hidden_width, c.width)
         self.ffn_up, self.ffn_down = self._mlp[::-1] if c.swapped else self._mlp
-        self._activation = nn.gelu_tanh if c.use_gelu else nn.silu if c.use_silu else quick_gelu
+        self._activation = c.activation()
 
     def __call__(
         self, x: nn.Tensor, rotate: Rotation = lambda heads: heads, windows: Sequence[int] = ()
@@ -192,11 +199,20 @@ class Encoder(nn.ImageEncoder):
 
 
 def rotation(angles: NDArray[np.floating]) -> Rotation:
-    """RoPE by these (patches, pairs) angles. A pair is the values i and i + pairs of a head."""
-    angles, pairs = angles[:, None], angles.shape[1]
-    cosines = nn.constant(np.concatenate([np.cos(angles)] * 2, axis=2))
-    sines = nn.constant(np.concatenate([-np.sin(angles), np.sin(angles)], axis=2))
-    return lambda x: x * cosines + nn.join(*x.split(pairs, pairs)[::-1]) * sines
+    """RoPE by these (patches, pairs) angles. A pair is the values i and i + pairs of a head.
+
+    With (patches, parts, pairs), that holds within each of a head's equal parts.
+    """
+    patches, pairs = len(angles), angles.shape[-1]
+    angles = angles.reshape(patches, 1, -1, pairs)
+    cosines = nn.constant(np.concatenate([np.cos(angles)] * 2, axis=3))
+    sines = nn.constant(np.concatenate([-np.sin(angles), np.sin(angles)], axis=3))
+
+    def rotate(heads: nn.Tensor) -> nn.Tensor:
+        x = heads.reshape(*heads.shape[:2], -1, 2 * pairs)
+        return (x * cosines + nn.join(*x.split(pairs, pairs)[::-1]) * sines).reshape(*heads.shape)
+
+    return rotate
 
 
 def resampled(table: nn.Tensor, down: Shares, across: Shares) -> nn.Tensor:
@@ -204,6 +220,24 @@ def resampled(table: nn.Tensor, down: Shares, across: Shares) -> nn.Tensor:
     (rows, side), width = down.shape, table.shape[1]
     taller = (nn.constant(down) @ table.reshape(side, -1)).reshape(rows, -1, width)
     return (nn.constant(np.broadcast_to(across, (rows, *across.shape))) @ taller).reshape(-1, width)
+
+
+def tiles(image: "Image", size: int) -> "list[Image]":
+    """Its squares of this size, row by row."""
+    corners = [(x, y) for y in range(0, image.height, size) for x in range(0, image.width, size)]
+    return [image.crop((x, y, x + size, y + size)) for x, y in corners]
+
+
+def by_colour(values: nn.Values, c: nn.ImageConfig) -> nn.Values:
+    """A last axis of a patch's pixels, each with its colours, as (colour, row, column)."""
+    return np.moveaxis(values.reshape(*values.shape[:-1], c.patch_size, c.patch_size, 3), -1, -3)
+
+
+def require_settings(given: Mapping[str, Any], usual: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint's settings that GGUF has no key for, unless they are usual or absent."""
+    for name, value in usual.items():
+        if given.get(name, value) != value:
+            raise UnsupportedError(f"{name} {given[name]!r} is not supported.")
 
 
 def quick_gelu(x: nn.Tensor) -> nn.Tensor:

@@ -77,8 +77,7 @@ class Model(_vit.Encoder):
         size, scaled = self.config.image_size, self._scaled(*image.size)
         columns, rows = self._grid(*scaled)
         image = self.resize(self.resize(image, *scaled), columns * size, rows * size)
-        corners = [(x * size, y * size) for y in range(rows) for x in range(columns)]
-        tiles = [image.crop((x, y, x + size, y + size)) for x, y in corners]
+        tiles = _vit.tiles(image, size)
         return [*tiles, self.resize(image, size, size)] if tiles[1:] else tiles
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:

@@ -6,6 +6,7 @@ Every public module here has `FAMILIES`, from names to `Family`.
 import importlib
 import json
 import pkgutil
+import re
 
 from llamaloom.testing.checkpoints import scramble
 from tests.vision.checkpoints._parts import WIDTH as WIDTH
@@ -29,7 +30,11 @@ def tiny_vision_checkpoint(family, folder):
     config, processor = FAMILIES[family].make(transformers, folder)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = scramble(transformers.AutoModelForImageTextToText.from_config(config))
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        bounds = {n: one.fill_(1) for n, one in model.named_buffers() if one.isinf().all()}
+        scramble(model)
+        for name, bound in bounds.items():  # Those of Gemma 4's clipped layers.
+            bound *= -1.5 if name.endswith("_min") else 1.5
     model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -40,17 +45,25 @@ def tiny_vision_checkpoint(family, folder):
     return type(model).from_pretrained(folder, attn_implementation="eager").eval(), processor
 
 
-def features(model, processor, image):
+def features(model, processor, image, **settings):
     """What transformers makes of an image: its embeddings, and the text that stands for it."""
     import torch
 
     turn = {"role": "user", "content": [{"type": "image"}]}
     inputs = processor(
-        text=processor.apply_chat_template([turn]), images=[image], return_tensors="pt"
+        text=processor.apply_chat_template([turn]), images=[image], return_tensors="pt", **settings
     )
-    grid = {name: inputs[name] for name in inputs.keys() & {"image_grid_thw"}}
+    pixels = {name: one for name, one in inputs.items() if re.match("pixel|image|spatial", name)}
+    if gap := getattr(processor, "image_break_token_id", None):  # Pixtral fails on a lone token.
+        pixels = {name: torch.cat([one, one]) for name, one in pixels.items()}
     with torch.no_grad():
-        result = model.model.get_image_features(inputs["pixel_values"], **grid)
+        result = model.model.get_image_features(**pixels)
     levels = [result.pooler_output, *getattr(result, "deepstack_features", ())]
     rows = [torch.cat([one.reshape(-1, one.shape[-1]) for one in level]) for level in levels]
-    return torch.cat(rows, dim=1).numpy(), processor.decode(inputs["input_ids"][0])
+    rows, tokens = torch.cat(rows, dim=1).numpy(), inputs["input_ids"][0]
+    if gap:  # Its tile includes these.
+        within = tokens[(tokens == gap) | (tokens == processor.image_token_id)]
+        own, rows = rows, model.get_input_embeddings()(within).detach().numpy()
+        rows[(within != gap).numpy()] = own[: len(own) // 2]
+        tokens[tokens == gap] = processor.image_token_id
+    return rows, processor.decode(tokens)

@@ -30,6 +30,8 @@ class Family(NamedTuple):
     depth: int = 1
     bidirectional: bool = False
     spatial: bool = False
+    stand_ins: Mapping = {}
+    """For tokens that transformers' prompt has within an image, those that ours has."""
     unconverted: str = ""
     """Why llama.cpp's converter cannot write its mmproj file, if it cannot."""
     unwritten: Mapping = {}
@@ -57,13 +59,13 @@ def content(image):
     )
 
 
-def without_videos(kind, images, tokenizer, template):
+def without_videos(kind, images, tokenizer, template, **absent):
     """A processor of that class without its processor of videos, which needs torchvision."""
     import transformers
 
     def build(self):
         with mock.patch.object(transformers.ProcessorMixin, "__init__", return_value=None):
-            kind.__init__(self, images, tokenizer)
+            kind.__init__(self, image_processor=images, tokenizer=tokenizer, **absent)
         transformers.ProcessorMixin.__init__(self, images, tokenizer, chat_template=template)
 
     attributes = classmethod(lambda _: ["image_processor", "tokenizer"])

@@ -32,4 +32,11 @@ def _gemma3(transformers, folder):
     return config, transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
 
 
-FAMILIES = {"gemma3": Family(_gemma3, pad="<image_soft_token>", bidirectional=True)}
+FAMILIES = {
+    "gemma3": Family(
+        _gemma3,
+        pad="<image_soft_token>",
+        bidirectional=True,
+        stand_ins={"<image_soft_token>": "<start_of_image>"},
+    )
+}

@@ -222,11 +222,31 @@ class MTMDChatHandler(Llava15ChatHandler):
     DEFAULT_SYSTEM_MESSAGE = CHAT_FORMAT = None
 
 
-class Llava16ChatHandler(Llava15ChatHandler):
-    """The chat handler of LLaVA 1.6."""
+def _images_first(gap: str, **turns: str) -> str:
+    """A template that puts a message's images before its texts, which are `@` in a role's turn."""
+    halves = {role: turn.split("@") for role, turn in turns.items()}
+    return (
+        f"{{% set turns = {halves!r} %}}{{% for m in messages if m.role in turns %}}"
+        "{% set parts = [{'type': 'text', 'text': m.content}] if m.content is string "
+        "else m.content %}"
+        f"{{% for part in parts if part.type == 'image' %}}<image>{{{{ {gap!r} }}}}{{% endfor %}}"
+        "{% for part in parts if part.type == 'text' %}{{ turns[m.role] | join(part.text) }}"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}Answer:{% endif %}"
+    )
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(
-            "llamaloom does not cut images into LLaVA 1.6's tiles. Use Llava15ChatHandler with a "
-            "LLaVA 1.5 model, or MTMDChatHandler with another family."
-        )
+
+class Llava16ChatHandler(Llava15ChatHandler):
+    """The chat handler of LLaVA 1.6, with llama-cpp-python's format for it."""
+
+    DEFAULT_SYSTEM_MESSAGE = (
+        "A chat between a curious human and an artificial intelligence assistant. The assistant "
+        "gives helpful, detailed, and polite answers to the human's questions. "
+    )
+    CHAT_FORMAT = _images_first("\n", system="@", user="@", assistant="@")
+
+
+class MoondreamChatHandler(Llava15ChatHandler):
+    """The chat handler of Moondream 2, which has no system message."""
+
+    DEFAULT_SYSTEM_MESSAGE = None
+    CHAT_FORMAT = _images_first("\n\n", user="Question: @\n\n", assistant="Answer:@\n\n")

@@ -15,6 +15,7 @@ from .tensor import Tensor
 
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
+    r"|(model\.)?image_newline"
 )
 _BARE = re.compile(r"(embed_tokens|layers|norm)\.")
 

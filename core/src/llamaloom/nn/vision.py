@@ -44,7 +44,7 @@ class ImageConfig(Config):
 
     Keys are without `clip.vision.`, or without `clip.` if they start with `use_`. `hf_settings` is
     given a checkpoint's `vision_config`, with all of its config.json under "whole" and the settings
-    of its image processor under "processor".
+    of its image processor under "processor". Under "token_id" is a function of a token's text.
     """
 
     vocab_size: int = Field(0, exclude=True)
@@ -95,6 +95,8 @@ class ImageEncoder(Model):
     """Whether their positions there are their rows and columns (M-RoPE)."""
     hf_text_defaults: ClassVar[Mapping[str, Any]] = {}
     """What transformers takes for settings that a checkpoint's `text_config` leaves out."""
+    hf_processor_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The settings of the image processor, in a family whose checkpoints may have none."""
     pad_token: ClassVar[int | None] = None
     """The token id that the language model must get for an image's tokens, if that matters."""
     depth = 1

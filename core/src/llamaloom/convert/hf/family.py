@@ -13,6 +13,7 @@ from ... import nn
 from ...config.validation import describe
 from ...errors import ConversionError, UnsupportedError
 from ...plugins import Plugins, unknown_family
+from ..tokenizer import tokenizer_metadata
 from .files import ROTATION_MANIFEST, interpreting, read_json
 from .fp8 import is_fp8
 from .int4 import is_int4
@@ -87,7 +88,7 @@ def read_family(
             )
         if encoder:
             architecture, model_type = _claim_encoder(hf_config, plugins, path)
-            hf_config = _encoder_config(model_type, hf_config, folder)
+            hf_config = _encoder_config(model_type, hf_config, folder, plugins)
         else:
             architecture, model_type, hf_config = _claim(hf_config, plugins, path)
         if target:
@@ -137,6 +138,23 @@ def _claimant(families: _Families, classes: list[str], plugins: Plugins) -> str 
     return plugins.architectures.choose(names, f"The conversion of {classes[0]}") if names else None
 
 
+def _encoder_claimant(
+    encoders: _Families, hf_config: dict[str, Any], plugins: Plugins
+) -> str | None:
+    """A class may take several kinds of encoder, so one that names this kind comes first."""
+    classes, kind = (
+        hf_config["architectures"],
+        (hf_config.get("vision_config") or {}).get("model_type"),
+    )
+    claiming = {n: one for n, one in encoders.items() if any(c in one.hf_classes for c in classes)}
+    naming = {
+        name: one
+        for name, one in claiming.items()
+        if kind in one.config_type.hf_requires.get("model_type", ())
+    }
+    return _claimant(naming or claiming, classes, plugins)
+
+
 def _hf_classes(families: _Families) -> list[str]:
     return sorted({one for family in families.values() for one in family.hf_classes})
 
@@ -150,15 +168,15 @@ def _claim(
         n for n, f in models.items() if issubclass(f, nn.DraftModel) and f.hf_claims(hf_config)
     ]
     if heads:
-        name = plugins.architectures.choose(heads, f"The conversion of {classes[0]}")
-        return name, models[name], hf_config
+        head = plugins.architectures.choose(heads, f"The conversion of {classes[0]}")
+        return head, models[head], hf_config
     text_type = (hf_config.get("text_config") or {}).get("model_type")
     by_text = {n: one for n, one in models.items() if text_type in one.hf_text_types}
     if name := _claimant(by_text, _hf_classes(by_text), plugins):
         return name, models[name], hf_config
     if name := _claimant(models, classes, plugins):
         return name, models[name], hf_config
-    if name := _claimant(encoders, classes, plugins):
+    if name := _encoder_claimant(encoders, hf_config, plugins):
         # Such a class takes any language model, and names it by its type.
         defaults = cast(type[nn.ImageEncoder], encoders[name]).hf_text_defaults
         text = {**defaults, **(hf_config.get("text_config") or {})}
@@ -177,7 +195,7 @@ def _claim_encoder(
     hf_config: dict[str, Any], plugins: Plugins, path: Path
 ) -> tuple[str, type[nn.Model]]:
     classes, (_, encoders, suspects) = hf_config["architectures"], _families(plugins)
-    if name := _claimant(encoders, classes, plugins):
+    if name := _encoder_claimant(encoders, hf_config, plugins):
         return name, encoders[name]
     message = (
         f"{path} describes a {' or '.join(classes)}, which has no vision encoder that an installed "
@@ -186,9 +204,11 @@ def _claim_encoder(
     raise NoEncoderError(" ".join([message, *suspects]))
 
 
-def _encoder_config(family: Any, whole: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _encoder_config(
+    family: Any, whole: dict[str, Any], folder: Path, plugins: Plugins
+) -> dict[str, Any]:
     """See `nn.ImageConfig`."""
-    processor = read_json(folder / "preprocessor_config.json")
+    processor = {**family.hf_processor_defaults, **read_json(folder / "preprocessor_config.json")}
     processor |= read_json(folder / "processor_config.json").get("image_processor") or {}
     if not processor:
         raise NoEncoderError(
@@ -196,8 +216,20 @@ def _encoder_config(family: Any, whole: dict[str, Any], folder: Path) -> dict[st
             "Save the model's processor there with transformers' save_pretrained."
         )
     whole = {**family.hf_text_defaults, **whole}
-    quantization = {"quantization_config": whole.get("quantization_config")}
-    return {**whole["vision_config"], **quantization, "whole": whole, "processor": processor}
+
+    def token_id(text: str) -> int:
+        keys = tokenizer_metadata(folder, whole, whole["vocab_size"], plugins)
+        tokens: list[str] = keys["tokenizer.ggml.tokens"]
+        if text not in tokens:
+            raise UnsupportedError(f"The tokenizer lacks {text}, which images need.")
+        return tokens.index(text)
+
+    own = {"whole": whole, "processor": processor, "token_id": token_id}
+    return {
+        **whole["vision_config"],
+        "quantization_config": whole.get("quantization_config"),
+        **own,
+    }
 
 
 def _with_hf_names(problems: str, config_type: type[nn.Config]) -> str:
