@@ -61,6 +61,13 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         "dense_layers": 2, "experts": 256, "experts_used": 8, "expert_width": 1024,
         "shared_experts": 1, "gating": 2, "routed_scale": 2.446,
     }),
+    "Random GLM-5, 4 layers, 16 experts:Q4_K_M": ("glm-dsa", {
+        "vocab_size": 154880, "layers": 4, "width": 6144, "hidden_width": 12288, "heads": 64,
+        "kv_heads": 1, "head_size": 576, "value_size": 512, "rope_size": 64, "query_rank": 2048,
+        "rank": 512, "full_head_size": 256, "full_value_size": 256, "dense_layers": 1,
+        "experts": 16, "experts_used": 8, "expert_width": 2048, "shared_experts": 1, "gating": 2,
+        "index_heads": 32, "index_size": 128, "top": 2048,
+    }),
 }
 # fmt: on
 _BIASES = {"nemotron_h_moe": "ssm_conv1d", "kimi-linear": "exp_probs_b"}

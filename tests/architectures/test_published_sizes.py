@@ -81,7 +81,7 @@ def test_the_default_config_of_transformers_plans(architecture, tmp_path):
     keys = family.model.config.to_gguf()
     write_random_model(path, architecture, keys, "Q4_K_M", holes=True, optional=family.derived)
     with ModelFile(path) as file:
-        plan = plan_model(file, installed_plugins(), EngineOptions(n_ctx=512)).plan
+        plan = plan_model(file, installed_plugins(), EngineOptions(n_ctx=512), must_fit=False).plan
         assert {one.tensor.name for one in plan.weights.placements.values()} == set(file.tensors)
 
 

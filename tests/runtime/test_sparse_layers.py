@@ -57,33 +57,40 @@ class Mixer(nn.Module):
         return self.attention(*qkv, among=self.indexer and self.indexer(*indexed))
 
     def expected(self, x):
-        """The results, and whether each token's selection is beyond doubt."""
+        """The results, and how clearly each token's selection won."""
         qkv, indexed = self.project(x / np.sqrt(np.mean(x * x, 1, keepdims=True)))
         chosen, margins = None, np.ones(len(x))
         if self.indexer:
             chosen, margins = sparse_reference.selections(self.indexer, *indexed)
         size = (self.indexer or self.attention).block
         found = sparse_reference.attention(self.attention, chosen, size, *qkv[:2], qkv[-1])
-        return found, margins > 0.01
+        return found, margins
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_path_gives_numpys_numbers(kind, tiny_file, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "cache", "tolerance"),
+    [*((kind, "f16", 0.01) for kind in KINDS), ("compressed", "q8_0", 0.05)],
+)
+def test_each_path_gives_numpys_numbers(kind, cache, tolerance, tiny_file, monkeypatch):
     mixer = Mixer(*KINDS[kind]())
     with_logits(monkeypatch, mixer, lambda model, x: five_times(model.own(x)))
     [table] = [t.data for t in gguf.GGUFReader(tiny_file).tensors if t.name == "token_embd.weight"]
     expected = [mixer.expected(table[text]) for text in TEXTS]
-    assert all(clear.mean() > 0.7 for _, clear in expected)
+    assert all(np.mean(margins > tolerance) > 0.7 for _, margins in expected)
     for path in "own kernels", "ggml flash", "ggml plain":
-        with loaded(tiny_file, n_ctx=512, **PATHS[path]) as model:
+        with loaded(tiny_file, n_ctx=512, cache_type_k=cache, **PATHS[path]) as model:
             for counts in STEPS:
                 length = model.runner.pages.length
                 rows = [(s, length(s) + n) for s, count in enumerate(counts) for n in range(count)]
                 owners, positions = zip(*rows, strict=True)
                 batch = Batch([TEXTS[s][at] for s, at in rows], positions, owners, range(len(rows)))
                 for (s, at), found in zip(rows, model.runner.run(batch), strict=True):
-                    wanted, clear = (part[at] for part in expected[s])
-                    assert not clear or np.abs(found[:64] - wanted).max() < 0.01, (path, s, at)
+                    wanted, margin = (part[at] for part in expected[s])
+                    assert margin < tolerance or np.abs(found[:64] - wanted).max() < tolerance, (
+                        path,
+                        s,
+                        at,
+                    )
 
 
 @pytest.mark.parametrize(

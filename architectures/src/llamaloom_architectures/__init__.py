@@ -31,6 +31,7 @@ def llamaloom_architectures() -> Iterator[Spec]:
 @hookimpl
 def llamaloom_quant_rules() -> Iterator[Spec]:
     yield Spec("falcon", f"{__name__}._quant_rules:Falcon")
+    yield Spec("glm5-next", f"{__name__}._quant_rules:Glm5Next")
     yield Spec("llama", f"{__name__}._quant_rules:Llama")
     for name in "deci", "olmo", "qwen2":
         yield Spec(name, f"{__name__}._quant_rules:EightyLayers")

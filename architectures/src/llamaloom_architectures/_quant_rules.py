@@ -21,6 +21,14 @@ class Falcon(QuantRules):
     }
 
 
+class Glm5Next(QuantRules):
+    pinned: ClassVar = {
+        "hc_|indexer_compressor": "F32",
+        r"indexer\.|ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b)": "F16",
+        "attn_q_[ab]|eh_proj": "Q8_0",
+    }
+
+
 class EightyLayers(QuantRules):
     """The families whose 70B model is known by its depth alone."""
 

@@ -99,7 +99,8 @@ class Attention(nn.Module):
         """The input of the output projection."""
         c, [rope], plain = self._config, self._rope, self._plain
         q, kv = nn.project(x, self.attn_q_a if c.query_rank else self.attn_q, self.attn_kv_a_mqa)
-        q = self.attn_q_b(self.attn_q_a_norm(q)) if c.query_rank else q
+        low_q = self.attn_q_a_norm(q) if c.query_rank else q
+        q = self.attn_q_b(low_q) if c.query_rank else q
         q = c.temperature()(q.split_heads(plain + c.rope_size), positions)
         q, q_turned = q.split(plain, c.rope_size)
         latent, k_turned = kv.split(c.rank, c.rope_size)
@@ -115,8 +116,12 @@ class Attention(nn.Module):
             return self.attention(nn.join(q, q_turned), k, v)
         # The queries are taken to the latent vector's space, so that only it is remembered.
         q, latent = nn.join(self.attn_k_b(q), q_turned), latent.split_heads(c.rank)
-        mixed = self.attention(q, nn.join(latent, k_turned))
+        mixed = self.attend(q, nn.join(latent, k_turned), x, low_q, positions)
         return self.attn_v_b(mixed.split_heads(c.rank)).join_heads()
+
+    def attend(self, q: nn.Tensor, k: nn.Tensor, *inputs: nn.Tensor) -> nn.Tensor:
+        """The `inputs` are for an indexer: hidden states, low-rank queries and positions."""
+        return self.attention(q, k)
 
 
 def _by_head(values: nn.Values, c: Config) -> list[nn.Values]:

@@ -49,6 +49,8 @@ class QuantRules:
 
     The first that applies wins, and they come before core's. docs/plugins.md lists the words.
     """
+    pinned: ClassVar[Mapping[str, str]] = {}
+    """Regular expressions for tensors' names, each with the type that those have in every mix."""
 
     @classmethod
     def is_70b(cls, *, layers: int, heads: int, kv_heads: int) -> bool:

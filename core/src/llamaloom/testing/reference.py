@@ -41,7 +41,7 @@ def random_tokens(length: int, seed: int) -> tuple[np.random.Generator, NDArray[
 
 
 def sample(model: Any, length: int, *, seed: int) -> Sample:
-    """A token whose experts almost tie is drawn again: F16 keys would be enough to swap them."""
+    """A token whose experts or selected keys almost tie is drawn again: F16 could swap them."""
     random, tokens = random_tokens(length, seed)
     for _ in range(_MAX_DRAWS):
         found, close = _run(model, tokens.tolist())
@@ -60,6 +60,15 @@ def generated_rows(model: Any, whole: Sample) -> Floats:
     return np.concatenate([short.rows, whole.rows[len(short.rows) :]])
 
 
+def _near_ties(scores: Floats, used: int) -> NDArray[np.bool_]:
+    """Whether each token's selection is in doubt, given an indexer's (..., tokens, keys)."""
+    ranked = np.ma.masked_invalid(-np.sort(-scores.reshape(-1, *scores.shape[-2:])))
+    if used == ranked.shape[-1]:
+        return np.zeros(ranked.shape[1], np.bool_)
+    close = ranked[..., used - 1] - ranked[..., used] <= _CLOSE * ranked.std(-1)
+    return np.asarray(close.filled(False).any(0))
+
+
 def _run(model: Any, tokens: list[int]) -> tuple[Sample, NDArray[np.bool_]]:
     torch, close, layers = library("torch"), np.zeros(len(tokens), np.bool_), []
 
@@ -70,6 +79,8 @@ def _run(model: Any, tokens: list[int]) -> tuple[Sample, NDArray[np.bool_]]:
             if used < ranked.shape[1]:
                 margin = ranked[:, used - 1] - ranked[:, used]
                 close[(margin < _CLOSE * ranked[:, used].abs().clamp(min=1e-3)).numpy()] = True
+        elif getattr(function, "__name__", "") == "topk" and args[0].shape[-2] == len(tokens):
+            close[_near_ties(args[0].numpy(), result[1].shape[-1])] = True
         return result
 
     def keep(_: Any, inputs: Any, result: Any) -> None:

@@ -200,9 +200,10 @@ def choose_types(
 def _apply_rules(
     quant: Quant, name: str, role: str, facts: set[str], family: type[QuantRules]
 ) -> TensorType:
-    if quant.name == "MXFP4_MOE":
+    pinned = [("*", "", kind) for names, kind in family.pinned.items() if re.search(names, name)]
+    if quant.name == "MXFP4_MOE" and not pinned:
         return quant.bulk if "exps." in name else TYPES_BY_NAME["Q8_0"]
-    for quants, conditions, kind in *family.rules.get(role, ()), *_RULES.get(role, ()):
+    for quants, conditions, kind in *pinned, *family.rules.get(role, ()), *_RULES.get(role, ()):
         if (quants == "*" or quant.name in quants.split()) and facts.issuperset(conditions.split()):
             if kind != "bulk" and kind not in TYPES_BY_NAME:
                 raise PluginError(f"A quant rule in {family.__module__} names no type: {kind!r}.")
