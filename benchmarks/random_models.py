@@ -71,10 +71,12 @@ def write_random_model(
     family = installed_plugins().architectures.load(architecture)
     model, writer = family(family.config_type(**settings)), gguf.GGUFWriter(path, architecture)
     for key, value in model.config.to_gguf().items():
+        wide = isinstance(value, list) and isinstance(value[0], np.uint64)
         writer.add_key_value(
             f"{architecture}.{key}",
             value,
             gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
+            gguf.GGUFValueType.UINT64 if wide else None,
         )
     if not holes:
         (add_tokenizer or _add_tokenizer)(writer, model.config.vocab_size)

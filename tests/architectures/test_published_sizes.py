@@ -26,6 +26,11 @@ _NEMOTRON = {
 }
 NOT_BY_DEFAULT = {
     "deepseek2": {"num_experts_per_tok": 6},
+    "qwen4exp": {
+        "output_gate_type": "sigmoid", "ple_layer_ids": [2], "eos_token_id": 248044,
+        "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128,
+        "indexer_budget": 2048, "indexer_compress_ratio": 4, "partial_rotary_factor": 0.25,
+    },
     "gemma-embedding": {"use_bidirectional_attention": True},
     "glm4moe": {"head_dim": 128},
     "mistral4": {"text_config": {"model_type": "mistral4"}},

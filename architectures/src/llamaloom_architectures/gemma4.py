@@ -20,7 +20,7 @@ class Config(nn.MixtureConfig):
         "hidden_activation": ("gelu_pytorch_tanh",),
         "use_bidirectional_attention": ("vision",),
     }
-    hf_ropes = ("default", "proportional")
+    hf_ropes: ClassVar[tuple[str, ...]] = ("default", "proportional")
 
     window_head_size: int = nn.key("attention.key_length_swa", hf="head_dim", gt=0, le=4096)
     window_value_size: int = nn.key("attention.value_length_swa", hf="head_dim", gt=0)
@@ -145,7 +145,7 @@ class Block(nn.Module):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_classes = (
+    hf_classes: ClassVar[tuple[str, ...]] = (
         *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
         *("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"),
     )

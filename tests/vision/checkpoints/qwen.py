@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Qwen4-Exp."""
 
 from functools import partial
 
@@ -66,6 +66,12 @@ _EXPERTS = {
     "num_experts": 4, "num_experts_per_tok": 4,  # All, so that rounding chooses none.
     "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
 }
+_STREAMS = {
+    "output_gate_type": "sigmoid", "hc_lowrank": 32, "ple_layer_ids": [1], "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200, "split_ngram_parts": 1, "indexer_n_heads": 16,
+    "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
 FAMILIES = {
     "qwen2vl": _family(
         "Qwen2VL", "Qwen2VL", rope([4, 6, 6]), {"embed_dim": 64, "hidden_size": WIDTH}
@@ -77,5 +83,6 @@ FAMILIES = {
     ),
     "qwen35": _family("Qwen3_5", "Qwen3VL", _HYBRID, _LEARNED),
     "qwen35moe": _family("Qwen3_5Moe", "Qwen3VL", _HYBRID | _EXPERTS, _LEARNED),
+    "qwen4exp": _family("Qwen4Exp", "Qwen3VL", _HYBRID | _EXPERTS | _STREAMS, _LEARNED),
 }
 # fmt: on

@@ -110,4 +110,4 @@ class BlockPooling(Recurrent):
 @functools.cache
 def _places(block: int) -> tuple[_OfPositions, _OfPositions]:
     """A token's place in its block, and whether that is the first block. All layers share them."""
-    return (lambda n: np.float32(n % block)), (lambda n: np.float32(n < block))
+    return (lambda n: (n % block).astype(np.float32)), (lambda n: (n < block).astype(np.float32))

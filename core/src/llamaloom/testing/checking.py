@@ -148,9 +148,10 @@ class _Checks:
             if not set(names) <= set(engine.intermediate_names):
                 return "The layers are not compared: they are not the modules of a list `blk`."
             found = engine.intermediates(first.tokens, names)
-        errors = [
-            _errors(found[name], rows).max() for name, rows in zip(names, first.layers, strict=True)
-        ]
+        pairs = list(zip([found[name] for name in names], first.layers, strict=True))
+        if any(ours.size != rows.size for ours, rows in pairs):
+            return "The layers are not compared: transformers gives their results another shape."
+        errors = [_errors(ours.reshape(rows.shape), rows).max() for ours, rows in pairs]
         # A layer's own mistake is diluted by all that it passes on unchanged.
         for name, error in zip(names, errors, strict=True):
             if not error < TOLERANCE / 2:

@@ -119,6 +119,7 @@ def _directions(
             for layer, plus, minus in zip(layers, positive.results, negative.results, strict=True):
                 if not (np.isfinite(plus).all() and np.isfinite(minus).all()):
                     raise ComputeError("The model's results are not numbers. Try --check-tensors.")
-                layer.add(plus - minus)
+                # A direction is added to each of several residual streams, so it is their mean.
+                layer.add((plus - minus).reshape(len(plus), -1, plus.shape[-1]).mean(1))
             advance(1)
     return [layer.direction() for layer in layers]
