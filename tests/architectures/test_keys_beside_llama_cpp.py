@@ -17,8 +17,8 @@ from tests.llama_source import source_folder
 
 PROJECTORS = {"MLP": "mlp", "IDEFICS3": "idefics3", "GEMMA3": "gemma3", "QWEN3VL": "qwen3vl-merger"}
 PROJECTORS |= {"QWEN2VL": "qwen2vl-merger", "QWEN25VL": "qwen2.5vl-merger", "GLM4V": "glm4v"}
-PROJECTORS |= {"PADDLEOCR": "paddleocr"}
 PROJECTORS |= {"GEMMA4V": "gemma4v", "GEMMA4UV": "gemma4uv", "PIXTRAL": "pixtral", "LFM2": "lfm2"}
+PROJECTORS |= {"PADDLEOCR": "paddleocr", "HUNYUANVL": "hunyuanvl"}
 OF_WAVTOKENIZER = ("features_length", "posnet.", "convnext.")
 OF_ATTENTION = ("attention.", "rope.", "feed_forward_length")
 TOKENIZER_KEYS_NOT_READ = {

@@ -12,6 +12,7 @@ from llamaloom.hookspecs import Spec, hookimpl
 LLAMALOOM_CONTRACT = 2
 
 _WITH_UNDERSCORES = (
+    "hunyuan_vl",
     *("ernie4_5", "ernie4_5-moe", "granite_swa", "hy_v3"),
     *("nemotron_h", "nemotron_h_moe", "seed_oss"),
 )

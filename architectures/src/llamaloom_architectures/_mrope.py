@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from llamaloom import nn
 
-_Pairs = Annotated[int, Field(ge=0, le=4096)]
+Pairs = Annotated[int, Field(ge=0, le=4096)]
 
 
 class Config(nn.DecoderConfig):
@@ -15,7 +15,7 @@ class Config(nn.DecoderConfig):
     hf_sections: ClassVar[tuple[int, int, int]] = 16, 24, 24
     """What transformers takes if a vision model's config.json has no `mrope_section`."""
 
-    rope_sections: list[_Pairs] = nn.key("rope.dimension_sections", default=[], max_length=4)
+    rope_sections: list[Pairs] = nn.key("rope.dimension_sections", default=[], max_length=4)
 
     @model_validator(mode="after")
     def _check_sections(self) -> "Config":

@@ -130,7 +130,7 @@ class Encoder(_vit.Encoder):
         pairs = self.config.width // self.config.heads // 2
         speeds = _ROPE_BASE ** -(np.arange(0, pairs, 2) / pairs)
         places = np.indices((rows, columns)).reshape(2, -1).T
-        return np.multiply.outer(places, speeds).reshape(-1, pairs)
+        return np.reshape(np.multiply.outer(places, speeds), (-1, pairs))
 
 
 def most_tokens(least: float, most: float) -> int:

@@ -32,7 +32,7 @@ class Attention(nn.SelfAttention):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_classes = ("HunYuanDenseV1ForCausalLM",)
+    hf_classes: ClassVar[tuple[str, ...]] = ("HunYuanDenseV1ForCausalLM",)
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         **nn.by_layer(

@@ -22,6 +22,7 @@ def sectioned(sections, vision, **settings):
 
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "image_size": 28}
 SIGLIP |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+XDROPE = rope("dynamic", rope_theta=1e4, alpha=1000.0, factor=1.0, mrope_section=[4] * 4)
 GLM = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 128, "image_size": 28}
 GLM_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = {
@@ -36,6 +37,15 @@ CASES = {
         "paddleocr_vl",
         sectioned([4, 6, 6], {}) | {"vision_config": SIGLIP},
         "PaddleOCRVLForConditionalGeneration",
+    ),
+    "hunyuan_vl": Case(
+        "hunyuan_vl",
+        "hunyuan_vl",
+        {
+            "text_config": seeing()["text_config"] | XDROPE,
+            "vision_config": SIGLIP | {"max_image_size": 32},
+        },
+        "HunYuanVLForConditionalGeneration",
     ),
     "glm4v": Case("glm4", "glm4v", sectioned([2, 3, 3], GLM), "Glm4vForConditionalGeneration"),
     "glm4v moe": Case(

@@ -42,7 +42,9 @@ def tiny_vision_checkpoint(family, folder):
         (folder / "chat_template.jinja").unlink()
         template = {"chat_template": processor.chat_template}
         (folder / "chat_template.json").write_text(json.dumps(template))
-    return type(model).from_pretrained(folder, attn_implementation="eager").eval(), processor
+    model = type(model).from_pretrained(folder, attn_implementation="eager").eval()
+    FAMILIES[family].correct(model)
+    return model, processor
 
 
 def features(model, processor, image, **settings):

@@ -32,6 +32,8 @@ class Family(NamedTuple):
     spatial: bool = False
     stand_ins: Mapping = {}
     """For tokens that transformers' prompt has within an image, those that ours has."""
+    correct: Callable = lambda model: None
+    """Mends a mistake in transformers' model."""
     unconverted: str = ""
     """Why llama.cpp's converter cannot write its mmproj file, if it cannot."""
     unwritten: Mapping = {}

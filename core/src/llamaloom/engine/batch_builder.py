@@ -16,8 +16,8 @@ def make_batch(
     """Return the batch, and for each request the positions whose outputs it gives."""
     tokens, positions, sequences, outputs, segments, sources = (list[int]() for _ in range(6))
     scales: list[tuple[float, ...]] = []
-    spatial = any(r.request.image_spans[0].spatial for r in scheduled if r.request.image_spans)
-    mrope: list[tuple[int, int, int]] = []
+    spatial = any(r.request.image_spans[0].places for r in scheduled if r.request.image_spans)
+    mrope: list[Sequence[int]] = []
     embedded, output_positions = [], []
     for running, count in scheduled.items():
         request, start, draft = running.request, running.length, drafts.get(running, ())

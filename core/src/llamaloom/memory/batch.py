@@ -46,8 +46,8 @@ class Batch:
     scales: Sequence[tuple[float, ...]] | None = None
     """For each token, the scale of each adapter. By default, those that they were loaded with."""
     embedded: Sequence[Embedded] = ()
-    places: Sequence[tuple[int, int, int]] | None = None
-    """Each token's time, row and column for RoPE, if images have made them leave its position."""
+    places: Sequence[Sequence[int]] | None = None
+    """Each token's place on M-RoPE's four axes, if images have made them leave its position."""
     short_rope: bool = False
     """Whether LongRoPE takes its short factors even if the context is beyond the trained one."""
     drafted: Collection[int] = ()
@@ -70,7 +70,7 @@ class Batch:
         firsts, lasts = ([own[end] for own in self.rows_by_sequence().values()] for end in (0, -1))
         if caches:
             return replace(self, outputs=lasts, drafted=())
-        places = self.places or [(position,) * 3 for position in self.positions]
+        places = self.places or [(position,) * 4 for position in self.positions]
         return Batch(
             [self.tokens[row] for row in lasts],
             [self.positions[row] - 1 for row in firsts],

@@ -37,7 +37,7 @@ class Rope(Module):
         """On top of the 1 + 0.1 ln(stretch) that YaRN applies."""
         self.weight: Weight | None = Weight(self.size // 2, optional=True)
         self.axes: NDArray[np.intp] | None = None
-        """For each pair, whether it turns with an image's time (0), row (1) or column (2)."""
+        """For each pair, the axis of `Tile.positions` that it turns with."""
         self._divisors: NDArray[np.float32] | None = None
 
     def divisors(self, context: int) -> Weight | NDArray[np.float32] | None:
@@ -63,9 +63,9 @@ class Rope(Module):
         return self
 
     def in_sections(self, sections: Sequence[int]) -> "Rope":
-        """Qwen2-VL's M-RoPE: each of the three axes has one run of pairs, of its section's size."""
-        if any(sections[:3]):
-            ends = np.cumsum(sections[:3])
+        """Qwen2-VL's M-RoPE: each of up to four axes has a run of its section's pairs."""
+        if any(sections):
+            ends = np.cumsum(sections)
             self.axes = np.searchsorted(ends, np.arange(self.size // 2) % ends[-1], side="right")
         return self
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
 from ..errors import InputError, UnsupportedError
@@ -37,6 +37,15 @@ class Tile:
 
     rows: int
     columns: int
+
+    def positions(self, first: int, number: int) -> NDArray[np.intp]:
+        """Its tokens' places on M-RoPE's four axes, if its encoder is `spatial`.
+
+        `first` is the position that a text would have, and `number` counts the tiles before it.
+        The text after it goes on from the highest place. The axes are time, row, column and time.
+        """
+        row, column = np.indices((self.rows, self.columns)).reshape(2, -1)
+        return first + np.stack([0 * row, row, column, 0 * row], axis=1)
 
 
 class ImageConfig(Config):

@@ -92,22 +92,24 @@ class VisionEncoder:
         """Expand each negative token, which stands for the next tile, into that tile's span."""
         tiles = ((image, *one) for image in images for one in enumerate(image.tiles))
         placed: list[int] = []
-        image_spans, encoder = [], self._runner.encoder
+        image_spans: list[ImageSpan] = []
+        encoder = self._runner.encoder
         for token in tokens:
             if token >= 0:
                 placed.append(token)
                 continue
             image, index, tile = next(tiles)
             digest = hashlib.sha256(image.digest + b"%d" % index).digest()
+            first = len(placed) - (image_spans[-1].saved_positions if image_spans else 0)
+            places = tile.positions(first, len(image_spans)).tolist() if encoder.spatial else ()
             image_spans.append(
                 ImageSpan(
                     len(placed),
-                    tile.rows,
-                    tile.columns,
+                    len(placed) + tile.rows * tile.columns,
                     digest=int.from_bytes(digest[:16], "big"),
                     pad_token=self._pad_token,
                     bidirectional=encoder.bidirectional,
-                    spatial=encoder.spatial,
+                    places=places,
                     embed=functools.partial(self._embed, image, index),
                 )
             )

@@ -46,7 +46,7 @@ def rotate(
         return turn(x, positions, table, rope.magnitude)
 
     neutral = 1 / (1 + 0.1 * math.log(rope.stretch)) if rope.yarn_mix else 1  # ggml adds YaRN's.
-    for axis in range(3):
+    for axis in range(rope.axes.max() + 1):
         own = g.constant(f"axis {axis} of {id(rope)}", np.where(rope.axes == axis, 1, _STILL))
         along = functools.partial(_along, axis)
         places = g.step_input(f"axis {axis}", I32, (positions.ne[0],), along)
