@@ -51,6 +51,9 @@ MTP_CASES = {
     "qwen35moe": WithMTP(1, QWEN, {"mtp_num_hidden_layers": 1}),
     "qwen3next": WithMTP(1, QWEN, {}),
     "glm4moe": WithMTP(),
+    # llama.cpp's MTP layer has no indexer, so these select every token.
+    "deepseek32": WithMTP(settings={"num_nextn_predict_layers": 1, "index_topk": 64}),
+    "glm-dsa": WithMTP(settings={"num_nextn_predict_layers": 1, "index_topk": 64}),
     "glm-4.7-flash": WithMTP(),
     "deepseek v3": WithMTP(exported=False),
     "glm4": WithMTP(peer=False),

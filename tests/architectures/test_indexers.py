@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from llamaloom import Engine
 from llamaloom.convert.quantize.quant_rules import choose_types
 from llamaloom.convert.quantize.quant_types import QUANTS
 from llamaloom.errors import ModelFileError
@@ -10,7 +11,9 @@ from llamaloom.testing import peer
 from llamaloom.testing.reference import row_errors, sample
 from tests.adapters import read_tensors
 from tests.architectures.families import prepared
-from tests.models import loaded, logits_of, rewritten, run
+from tests.architectures.mtp import with_mtp
+from tests.engine.test_drafting import GREEDY, eager  # noqa: F401
+from tests.models import loaded, logits_of, random_tokens, rewritten, run
 from tests.posing import install_gpu
 
 TYPES = "glm-dsa.attention.indexer.types"
@@ -70,6 +73,19 @@ def test_llama_cpp_selects_minimaxs_blocks_if_it_has_flash_attention(tmp_path, m
     expected = sample(model, 120, seed=0)
     theirs = peer._rows(path, expected.tokens, 256, embeddings=False, exact=False)
     assert row_errors(theirs, expected.rows).max() < 0.01
+
+
+@pytest.mark.usefixtures("eager", "own_products")
+def test_drafts_with_a_selection_of_their_own_change_no_answer(tmp_path):
+    keys, options = (
+        {"glm-dsa.attention.indexer.top_k": 8},
+        GREEDY | {"max_tokens": 8, "logprobs": 1},
+    )
+    path = rewritten(with_mtp("glm-dsa", tmp_path), tmp_path / "sparse.gguf", keys=keys)
+    with Engine(path, mtp=False, lookup=False) as plain, Engine(path, lookup=False) as engine:
+        expected, found = (one.generate(random_tokens(40), **options) for one in (plain, engine))
+    assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)
+    assert found.usage.drafted_tokens
 
 
 def test_glm5_next_keeps_its_small_matrices_precise():

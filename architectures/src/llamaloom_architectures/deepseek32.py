@@ -69,7 +69,6 @@ class Attention(deepseek2.Attention):
 
 class Model(deepseek2.Model):
     config_type: ClassVar[type[Any]] = Config
-    runs_mtp = True
     hf_classes: ClassVar[tuple[str, ...]] = ("DeepseekV32ForCausalLM",)
     hf_names: ClassVar = {
         **deepseek2.Model.hf_names,

@@ -107,7 +107,7 @@ class Model(glm_dsa.Model):
     def begin(self, c: Any) -> None:
         """It needs no positions."""
 
-    def block(self, c: Config) -> Any:
+    def block(self, c: Any) -> Any:
         if c.kv_heads and not c.shares:
             self._latest = (deepseek32.Indexer(c, None, block=c.block, epsilon=c.index_epsilon),)
         mixer = Attention(c, *self._latest) if c.kv_heads else Delta(c)

@@ -41,6 +41,11 @@ class Config(deepseek32.Config):
         kinds = kinds or ["S" if max(n - start + 1, 0) % period else "F" for n in range(layers)]
         return super().hf_settings(hf_config) | {"indexed": [k in ("F", "full") for k in kinds]}
 
+    @classmethod
+    def from_hf_with_mtp(cls, hf_config: Mapping[str, Any]) -> "Config":
+        config = super().from_hf_with_mtp(hf_config)
+        return config.model_copy(update={"indexed": config.indexed[:-1]})
+
 
 class Model(deepseek32.Model):
     config_type: ClassVar[type[Any]] = Config

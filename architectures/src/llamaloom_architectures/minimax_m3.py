@@ -9,6 +9,7 @@ from pydantic import model_validator
 from llamaloom import nn
 from llamaloom.errors import UnsupportedError
 
+_ATTENTION = "model.layers.{}.self_attn."
 _GATE = functools.partial(nn.clamped_gate, slope=1.702, limit=7.0)
 
 
@@ -100,13 +101,10 @@ class Model(nn.Decoder):
     )
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
-        **nn.by_layer(
-            "model.layers.{}.self_attn.",
-            **{
-                f"indexer__{name}": (f"index_{name}", f"indexer.{name}")
-                for name in ("q_proj", "k_proj", "q_norm", "k_norm")
-            },
-        ),
+        **{
+            f"blk.{{}}.indexer.{name}": (f"{_ATTENTION}index_{name}", f"{_ATTENTION}indexer.{name}")
+            for name in ("q_proj", "k_proj", "q_norm", "k_norm")
+        },
         **nn.by_layer(
             "model.layers.{}.mlp.",
             **_halves("ffn_{}", "", ("gate_proj", "up_proj"), "gate_up_proj"),

@@ -145,7 +145,8 @@ def _key_blocks(step: PreparedBatch, cells: int, block: int, recent: int) -> NDA
 
 
 def _newest(indexer: nn.Indexer, step: PreparedBatch) -> NDArray[np.int32]:
-    return (np.asarray(step.positions)[:, None] + (1 if indexer.pooled else 0)) // indexer.block
+    positions = np.asarray(step.positions)[:, None] + (1 if indexer.pooled else 0)
+    return np.asarray(positions // indexer.block, np.int32)
 
 
 def _block_count(indexer: nn.Indexer, cells: int) -> int:
