@@ -31,6 +31,8 @@ class Config(_vit.Config):
     merge: int = nn.key("spatial_merge_size", default=1, gt=0, le=8)
     longest: int = nn.key("preproc_image_size", default=0, ge=0, le=4096)
     """What an image's longer side is reduced to. 0 is `image_size`."""
+    merger_epsilon: float = nn.key("projector.norm_epsilon", default=_EPSILON, ge=0, le=1)
+    """The language model's. llama.cpp has no such key."""
     break_token: int = nn.key("break_token", default=0, ge=0, exclude=True)
 
     @model_validator(mode="after")
@@ -44,9 +46,7 @@ class Config(_vit.Config):
     def hf_settings(cls, hf_config: Mapping[str, Any]) -> dict[str, Any]:
         whole, merges = hf_config["whole"], hf_config["whole"]["model_type"] == "mistral3"
         usual: dict[str, Any] = {"vision_feature_layer": -1, "projector_hidden_act": "gelu"}
-        if merges:
-            usual["rms_norm_eps"] = _EPSILON  # The projector's norm has the language model's.
-        else:
+        if not merges:
             whole = {"vision_feature_layer": -2} | whole
             usual["vision_feature_select_strategy"] = "full"
         _vit.require_settings(whole, usual)
@@ -55,6 +55,7 @@ class Config(_vit.Config):
         return super().hf_settings(hf_config) | {
             "use_gelu": hf_config["hidden_act"] == "gelu",
             "merge": whole.get("spatial_merge_size", 2) if merges else 1,
+            "merger_epsilon": whole.get("rms_norm_eps", _EPSILON),
             "longest": size["longest_edge"],
             "break_token": hf_config["token_id"]("[IMG_BREAK]"),
         }
@@ -77,7 +78,7 @@ class Projector(_vit.Group):
     def __init__(self, c: Config) -> None:
         width = c.output_width
         super().__init__({"1": nn.Linear(c.width, width), "2": nn.Linear(width, width)})
-        self.input_norm = nn.optional(c.norm())
+        self.input_norm = nn.optional(nn.RMSNorm(c.width, c.merger_epsilon))
         self.patch_merger = nn.Linear(c.width * c.merge**2, c.width)
         self.patch_merger.optional = c.merge == 1
 

@@ -3,7 +3,7 @@ import functools
 from tests.vision.checkpoints._parts import TEXT, VISION, Family, content, tiny_tokenizer
 from tests.vision.checkpoints._pillow import on_pillow
 
-_SIZE = 140
+_SIZE, _EPSILON = 140, 0.1
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '[INST]' if m.role == 'user' }}"
     + content("[IMG]")
@@ -16,7 +16,8 @@ def _make(transformers, folder, *, kind, merge, activation, **settings):
     tokenizer, patch = tiny_tokenizer(transformers, folder, special, end="</s>"), 14 // merge
     vision = {"image_size": _SIZE, "patch_size": patch, "hidden_act": activation}
     config = getattr(transformers, kind)(
-        text_config=TEXT | {"model_type": "mistral", "rms_norm_eps": 1e-5, "sliding_window": None},
+        text_config=TEXT
+        | {"model_type": "mistral", "rms_norm_eps": _EPSILON, "sliding_window": None},
         vision_config=VISION | {"model_type": "pixtral"} | vision,
         image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
         vision_feature_layer=-1,
@@ -32,6 +33,11 @@ _pixtral = functools.partial(
 )
 _small = functools.partial(_make, kind="Mistral3Config", merge=2, activation="silu")
 FAMILIES = {
-    name: Family(make, pad="[IMG]", stand_ins={"[IMG_BREAK]": "[IMG]"})
+    name: Family(
+        make,
+        pad="[IMG]",
+        stand_ins={"[IMG_BREAK]": "[IMG]"},
+        unwritten={"projector.norm_epsilon": _EPSILON},
+    )
     for name, make in {"pixtral": _pixtral, "mistral3": _small}.items()
 }
