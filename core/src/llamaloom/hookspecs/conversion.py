@@ -36,6 +36,7 @@ class TokenizerConverter(abc.ABC):
     def convert(self, checkpoint: CheckpointFiles, vocab_size: int) -> dict[str, Any] | None:
         """The keys without `tokenizer.ggml.`: `model`, all `vocab_size` `tokens`, and others.
 
+        A `chat_template`, which may be a template's name, serves if the checkpoint has none.
         None means that the files are not of its kind. A `ConversionError` is shown to the user
         only if no other converter takes them.
         """
