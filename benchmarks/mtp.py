@@ -43,7 +43,7 @@ def write_model(path: Path, sizes: dict[str, Any], cycle: NDArray[np.int64], rat
         flagged[start + random.choice(20, round(20 * (1 - rate)), replace=False), 0] = flag
     passing = np.eye(width, 2 * width)
     passing[:, 0] = 10 * vectors[-1] / flag
-    rows = {
+    rows: dict[str, tuple[Any, NDArray[np.float64]]] = {
         "token_embd": (cycle, _SCALE * flagged),
         "output": ([*np.roll(cycle[:-1], -1), cycle[-1]], 20 * vectors / width),
         f"blk.{sizes['layers']}.nextn.eh_proj": (range(width), _SCALE * passing),
@@ -70,7 +70,8 @@ def report(*, threads: int, rounds: int) -> None:
 
 def compare(path: Path, cycle: NDArray[np.int64], *, threads: int, rounds: int) -> str:
     """The first round is not counted. In it the engine measures what steps cost."""
-    walk, options = cycle[:-1].tolist() * 2, {"n_threads": threads, "n_ctx": 2048, "lookup": False}
+    walk = cycle[:-1].tolist() * 2
+    options: dict[str, Any] = {"n_threads": threads, "n_ctx": 2048, "lookup": False}
     rates: list[list[float]] = [[], []]
     with Engine(path, mtp=False, **options) as plain, Engine(path, **options) as drafting:
         for turn in range(1 + rounds):

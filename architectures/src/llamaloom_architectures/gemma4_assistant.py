@@ -48,7 +48,7 @@ class Projections(nn.Module):
 
 class Model(nn.DraftModel, gemma4.Model):
     config_type = Config
-    hf_classes = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
+    hf_classes = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")  # type: ignore[assignment]
     hf_names: ClassVar = {
         **gemma4.Model.hf_names,
         **{f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")},
@@ -73,7 +73,7 @@ class Model(nn.DraftModel, gemma4.Model):
                 raise InputError("Its attention heads or its sliding window differ.")
         self._target = target, caches
 
-    def read(self, results: Mapping[nn.Module, nn.Tensor]) -> nn.Tensor:  # type: ignore[override]
+    def read(self, results: Mapping[nn.Module, nn.Tensor]) -> nn.Tensor:
         return results[self._target[0].output_norm]
 
     def draft(self, batch: nn.Inputs, hidden: nn.Tensor) -> tuple[nn.Tensor, nn.Tensor]:

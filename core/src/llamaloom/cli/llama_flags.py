@@ -46,7 +46,7 @@ _WITHOUT_EFFECT = {
     "the length of a draft follows its measured cost and success": """--draft-min= --draft-n-min=
         --spec-draft-n-min= --draft-p-min= --spec-draft-p-min= --draft-p-split=
         --spec-draft-p-split=""",
-    "-md, --lookup and --drafter choose the drafters": f"""--spec-type= --spec-default {_NGRAMS}
+    "-md, --mtp, --lookup and --drafter choose drafters": f"""--spec-type= --spec-default {_NGRAMS}
         --spec-ngram-mod-n-min= --spec-ngram-mod-n-max= --spec-ngram-mod-n-match=
         --spec-ngram-size-n= --spec-ngram-size-m= --spec-ngram-min-hits=""",
     "only -ngl auto and -c 0 are fitted to the memory": "-fit= --fit= -fitc= --fit-ctx=",
