@@ -28,8 +28,8 @@ def errors(path, expected, **options):
     return found
 
 
-@pytest.mark.parametrize("family", ["gemma3", "bloom", "gpt-oss"])
-def test_windows_alibi_and_sinks_give_transformers_logits(family, tmp_path):
+@pytest.mark.parametrize("family", ["gemma3", "bloom", "gpt-oss", "llama4 with short chunks"])
+def test_windows_chunks_alibi_and_sinks_give_transformers_logits(family, tmp_path):
     reference, path = prepared(family, tmp_path)
     expected = [reference_logits(reference, text) for text in TEXTS]
     for name in "ggml flash", "ggml masked", "ggml plain":

@@ -38,7 +38,8 @@ def source():
 def keys_read(source, text):
     """The keys that some of llama.cpp's source names, with `%s` for the architecture."""
     names = dict(re.findall(r'(LLM_KV_\w+), +"(.+?)"', (source / "src/llama-arch.cpp").read_text()))
-    return {names[name] for name in re.findall(r"LLM_KV_\w+", text) if name in names}
+    code = re.sub("//.*", "", text)
+    return {names[name] for name in re.findall(r"LLM_KV_\w+", code) if name in names}
 
 
 def model_source(source, architecture):

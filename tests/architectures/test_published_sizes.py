@@ -24,6 +24,11 @@ _NEMOTRON = {
     "num_key_value_heads": 2, "mamba_num_heads": 64, "n_routed_experts": 128,
     "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
 }
+_STEP = {
+    "layer_types": ["full_attention", *3 * ["sliding_attention"]] * 11 + ["full_attention"],
+    "partial_rotary_factors": [0.5, 1, 1, 1] * 11 + [0.5], "num_sliding_attention_heads": 96,
+    "sliding_window": 512,
+}
 NOT_BY_DEFAULT = {
     "deepseek2": {"num_experts_per_tok": 6},
     "qwen4exp": {
@@ -33,6 +38,9 @@ NOT_BY_DEFAULT = {
     },
     "gemma-embedding": {"use_bidirectional_attention": True},
     "glm4moe": {"head_dim": 128},
+    "afmoe": {"mup_enabled": True},
+    "dots1": {"n_routed_experts": 128, "num_experts_per_tok": 6, "n_shared_experts": 2},
+    "step35": {"text_config": _STEP},
     "mistral4": {"text_config": {"model_type": "mistral4"}},
     "lfm2moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron_h": {"hybrid_override_pattern": "M-M-M-M*-" * 5},
@@ -48,6 +56,7 @@ SNAPSHOTS = {
     "gpt-oss-120b": ("gpt_oss", {}),
     "meta-llama-3.1-70b-instruct": ("llama", {}),
     "nvidia-nemotron-3-nano-30b-a3b": ("nemotron_h", _NEMOTRON),
+    "step-3.5-flash": ("step3p5", _STEP, "Step3p5ForCausalLM"),
     "qwen3-0.6b": ("qwen3", {}),
     "qwen3-14b": ("qwen3", {}),
     "qwen3-coder-next": ("qwen3_next", {}),
@@ -101,7 +110,8 @@ def test_a_published_files_tensors_are_declared_and_quantized_alike(name, tmp_pa
     listed = {tensor for _, types in mixes.values() for tensor in types}
 
     sizes = {HEADING[key]: int(n) for key, n in re.findall(r"n_(\w+)=([1-9]\d*)", heading)}
-    family = family_of(tmp_path, SNAPSHOTS[name][0], sizes | SNAPSHOTS[name][1])
+    model_type, settings, *model_class = SNAPSHOTS[name]
+    family = family_of(tmp_path, model_type, sizes | settings, *model_class)
     family.model.drop_absent(listed.__contains__)
     weights = dict(family.model.weights())
     assert listed <= weights.keys()

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from llamaloom import nn
 
-from . import granite, mamba2
+from . import granite, granitemoe, mamba2
 
 
 class Config(granite.Config, mamba2.HybridConfig):
@@ -27,26 +27,7 @@ class Config(granite.Config, mamba2.HybridConfig):
 class Model(granite.Model):
     config_type = Config
     hf_classes = ("GraniteMoeHybridForCausalLM",)
-    hf_names: ClassVar = {
-        **nn.DECODER_NAMES,
-        **mamba2.names("model.layers.{}.mamba."),
-        **nn.by_layer(
-            "model.layers.{}.shared_mlp.",
-            ffn_gate=nn.half("input_linear", 0),
-            ffn_up=nn.half("input_linear", 1),
-            ffn_down="output_linear",
-            ffn_gate_shexp=nn.half("input_linear", 0),
-            ffn_up_shexp=nn.half("input_linear", 1),
-            ffn_down_shexp="output_linear",
-        ),
-        **nn.by_layer(
-            "model.layers.{}.block_sparse_moe.",
-            ffn_gate_inp="router.layer",
-            ffn_gate_exps__weight=nn.half("input_linear.weight", 0),
-            ffn_up_exps__weight=nn.half("input_linear.weight", 1),
-            ffn_down_exps__weight="output_linear.weight",
-        ),
-    }
+    hf_names: ClassVar = {**granitemoe.Model.hf_names, **mamba2.names("model.layers.{}.mamba.")}
 
     def mixer(self, c: Config) -> Callable[[nn.Tensor, nn.Tensor], nn.Tensor]:
         return super().mixer(c) if c.kv_heads else mamba2.Mixer(c)
