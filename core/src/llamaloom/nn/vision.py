@@ -45,7 +45,7 @@ class Tile:
         The text after it goes on from the highest place. The axes are time, row, column and time.
         """
         row, column = np.indices((self.rows, self.columns)).reshape(2, -1)
-        return first + np.stack([0 * row, row, column, 0 * row], axis=1)
+        return np.asarray(first + np.stack([0 * row, row, column, 0 * row], axis=1))
 
 
 class ImageConfig(Config):
