@@ -39,6 +39,10 @@ class Model(nn.Decoder):
     interleaved = True
     hf_classes = ("Ministral3ForCausalLM", "Mistral3ForConditionalGeneration")
 
+    @classmethod
+    def converts(cls, hf_config: Mapping[str, Any]) -> bool:
+        return "kv_lora_rank" not in hf_config  # That is Mistral Small 4.
+
     def begin(self, c: Config) -> None:
         super().begin(c)
         rope = self.rope_freqs

@@ -22,5 +22,8 @@ class Config(deepseek2.Config):
 
 class Model(deepseek2.Model):
     config_type = Config
-    hf_classes = ("Mistral4ForCausalLM",)
-    hf_text_types = ("mistral4",)
+    hf_classes = ("Mistral4ForCausalLM", "Mistral3ForConditionalGeneration")
+
+    @classmethod
+    def converts(cls, hf_config: Mapping[str, Any]) -> bool:
+        return "kv_lora_rank" in hf_config

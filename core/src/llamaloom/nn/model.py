@@ -40,8 +40,6 @@ class Model(Module, abc.ABC):
     config_type: ClassVar[type[Config]]
     hf_classes: ClassVar[tuple[str, ...]] = ()
     """The entries of `architectures` in config.json that convert to this family."""
-    hf_text_types: ClassVar[tuple[str, ...]] = ()
-    """Types of a `text_config` that convert to this family, although another claims the class."""
     hf_names: ClassVar[Names] = DECODER_NAMES
     """Each module's path here, and in a checkpoint. A weight may have an entry of its own."""
     spare: tuple[str, ...] = ()

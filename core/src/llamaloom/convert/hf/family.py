@@ -170,10 +170,6 @@ def _claim(
     if heads:
         head = plugins.architectures.choose(heads, f"The conversion of {classes[0]}")
         return head, models[head], hf_config
-    text_type = (hf_config.get("text_config") or {}).get("model_type")
-    by_text = {n: one for n, one in models.items() if text_type in one.hf_text_types}
-    if name := _claimant(by_text, _hf_classes(by_text), plugins):
-        return name, models[name], hf_config
     if name := _claimant(models, classes, plugins):
         return name, models[name], hf_config
     if name := _encoder_claimant(encoders, hf_config, plugins):
