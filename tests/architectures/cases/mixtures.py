@@ -182,6 +182,7 @@ CASES = {
             "num_key_value_heads": 4,
             "first_k_dense_replace": 1,
             "n_shared_experts": 2,
+            "sliding_window": None,
             "routed_scaling_factor": 2.5,
         },
         published={"scoring_func": "sigmoid"},
