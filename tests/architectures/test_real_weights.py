@@ -100,3 +100,21 @@ def test_t5s_encoder_alone(tmp_path):
     with Engine(f"{tmp_path}:F32") as engine:
         [found] = engine.embed([text], pooling="none", normalize=False)
     assert row_errors(found, expected).max() < 0.01
+
+
+def test_embedding_gemma_2():
+    """Its checkpoint has towers for images and sound too, which are left out."""
+    import torch
+    import transformers as t
+
+    name = "google/embeddinggemma-2"
+    texts = ["The house is small.", "Das Haus ist klein, aber schön!", "这个房子很小。", TASK * 40]
+    tokenizer = t.AutoTokenizer.from_pretrained(name)
+    model = t.AutoModel.from_pretrained(
+        name, dtype="float32", vision_config=None, audio_config=None
+    )
+    with torch.no_grad():
+        states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in texts]
+    expected = torch.nn.functional.normalize(torch.cat([one.mean(1) for one in states])).numpy()
+    with Engine(f"{name}:BF16", n_ctx=1024, mmproj_auto=False) as engine:
+        assert row_errors(engine.embed(texts), expected).max() < 0.01

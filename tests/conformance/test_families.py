@@ -9,6 +9,8 @@ from tests.models import random_tokens
 
 SPARSE = ["deepseek v3", "gpt-oss with yarn", "gemma4 with experts", "qwen3next"]
 DENSE = ["gemma4", "mistral3", "phi3", "bloom", "mamba", "mamba2", "modern-bert", "t5"]
+SPARSE += ["qwen4exp", "deepseek4"]
+DENSE += ["gemma3n, shared KV"]
 SIZES = {
     "published heads": ("gemma4", {"head_dim": 256, "global_head_dim": 512}),
     "published sinks": ("gpt-oss with yarn", {"head_dim": 64}),

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from llamaloom import Engine, cli
 from llamaloom.errors import InputError, ModelFileError
+from tests.adapters import read_tensors
 from tests.architectures.families import prepared
 from tests.architectures.llama_cpp_converter import their_file
 from tests.models import loaded, logits_of, random_tokens, rewritten
@@ -43,3 +45,16 @@ def test_llama_cpps_table_in_a_file_of_its_own_joins_or_replaces_the_models(whol
         logits_of(without, TOKENS, shards=[blank])
     with pytest.raises(InputError, match="part of the model already"):
         logits_of(without, TOKENS, shards=f"{table},{table}")
+
+
+def test_a_flag_and_a_toml_file_name_the_shards(whole, capsys):
+    table = {name: None for name in read_tensors(whole) if name != TABLE}
+    rewritten(whole, whole.with_name("table.gguf"), tensors=table)
+    rewritten(whole, whole.with_name("rest.gguf"), tensors={TABLE: None})
+    config = whole.with_name("models.toml")
+    config.write_text('version = 1\n[models.a]\nsource = "rest.gguf"\nshards = "table.gguf"\n')
+    with Engine.from_config(config, "a") as engine:
+        assert engine.generate(TOKENS, max_tokens=1).tokens
+    flags = str(whole.with_name("rest.gguf")), "--ple", str(whole.with_name("table.gguf"))
+    assert cli.main(["inspect", *flags, "--plan", "--mmap"]) == 0
+    assert "on disk" in capsys.readouterr().out

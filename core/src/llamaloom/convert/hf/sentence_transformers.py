@@ -48,8 +48,13 @@ def embedding_metadata(folder: Path, config: Any) -> dict[str, Any]:
             places = {"query": "{query}", "document": "{document}"}
             keys[RERANK_TEMPLATE], fields["strip"] = _flatten(folder, module, prompt, places)
         else:
-            places = {"user": "{text}"}
-            fields["template"], fields["strip"] = _flatten(folder, module, prompt, places)
+            template, strip = _flatten(folder, module, prompt, {"user": "{text}"})
+            # A multimodal processor, unlike a tokenizer, adds special tokens to such a bare text.
+            bare = template == prompt + "{text}" and not strip
+            if bare and "image" in module["modality_config"]:
+                fields["default_prompt"] = prompt
+            else:
+                fields["template"], fields["strip"] = template, strip
     try:
         return keys | EmbeddingSettings(**fields).to_gguf()
     except ValidationError as error:
