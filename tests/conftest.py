@@ -24,7 +24,7 @@ SMALL = Sizes(layers=4, width=256, hidden=512, heads=4, kv_heads=2, vocabulary=5
 SLOW = (
     *("chat/test_arguments.py::test_whatever", "chat/test_many_tools.py"),
     *("architectures/test_engine_features.py", "architectures/test_published_sizes.py"),
-    "architectures/test_mtp.py",
+    *("architectures/test_draft_models.py", "architectures/test_mtp.py"),
     *("architectures/test_their_files.py", "chat/test_derived_formats.py"),
     "chat/test_lenient_reading.py::test_every_format",
     *("cli/test_run.py", "conformance/test_memory.py"),

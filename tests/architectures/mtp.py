@@ -9,6 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from llamaloom import Engine
 from llamaloom.memory import Batch
+from tests.architectures.cases import FULL, LOCAL
+from tests.architectures.cases.mixtures import LLAMA3
 from tests.architectures.families import CASES
 from tests.models import converted
 
@@ -23,6 +25,14 @@ QWEN = {
     "norms": ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"),
 }
 LING = {"norms": (*_NUMBERED["norms"][:2], "model.layers.{}.final_layernorm")}
+MIMO = {
+    "block": "model.mtp.layers.0.",
+    "projection": "model.mtp.layers.0.eh_proj",
+    "norms": tuple(f"model.mtp.layers.0.{n}" for n in ("enorm", "hnorm", "final_layernorm")),
+    "renamed": ("post_attention_layernorm", "pre_mlp_layernorm"),
+}
+_MIXER = "mtp.hyper_connection_mixer."
+STEP = {"norms": (*_NUMBERED["norms"][:2], "model.layers.{}.transformer.shared_head.norm")}
 NEMOTRON = {
     "block": "mtp.layers.0.",
     "projection": "mtp.layers.0.eh_proj",
@@ -44,6 +54,12 @@ class WithMTP:
     """Whether llama.cpp's converter writes it."""
     then: int | None = None
     """The layer whose tensors a second block has, as `mtp.layers.1`."""
+    mlp: int | None = None
+    """The layer whose MLP its block has, if that is another."""
+    more: dict = field(default_factory=dict)
+    """The shapes of further tensors."""
+    fused: bool = False
+    """Whether llama.cpp runs it only with one matrix for Q, K and V."""
 
 
 MTP_CASES = {
@@ -59,6 +75,34 @@ MTP_CASES = {
     "glm4": WithMTP(peer=False),
     "bailingmoe3": WithMTP(names=LING),
     "nemotron_h_moe, latent": WithMTP(2, NEMOTRON, then=1),
+    "hy_v3": WithMTP(names=LING),
+    "cohere2moe": WithMTP(),
+    "cohere2moe with shared experts": WithMTP(),
+    "mellum": WithMTP(names=QWEN),
+    "mimo2": WithMTP(1, MIMO, fused=True),
+    "step35": WithMTP(
+        1,
+        STEP,
+        mlp=0,
+        more={"model.layers.{}.transformer.shared_head.output": (320, 128)},
+        settings={"num_nextn_predict_layers": 1, "layer_types": [FULL, LOCAL] * 2}
+        | {"rope_theta": [500.0, 100.0] * 2, "partial_rotary_factors": [0.5, 1.0] * 2}
+        | {"rope_scaling": LLAMA3},
+    ),
+    "glm5-next": WithMTP(
+        1, {"without": "hc_"}, {"num_nextn_predict_layers": 1, "index_topk": 64}, mlp=2
+    ),
+    "qwen4exp": WithMTP(
+        1,
+        QWEN | {"projection": None, "norms": QWEN["norms"][:1]},
+        {"mtp_num_hidden_layers": 1},
+        more={
+            **dict.fromkeys(("mtp.fc_embedding", "mtp.fc_hidden"), (128, 128)),
+            **dict.fromkeys(("mtp.pre_fc_norm_hidden", f"{_MIXER}hc_norm"), (512,)),
+            f"{_MIXER}input_mix_weight_down": (32, 512),
+            f"{_MIXER}input_mix_weight_up": (512, 32),
+        },
+    ),
 }
 
 
@@ -74,19 +118,25 @@ def add_mtp(checkpoint, own):
     text, random = config.get("text_config", config), np.random.default_rng(1)
     count = text.get("num_hidden_layers") or len(text["layers_block_type"])
     width = text["hidden_size"]
-    added = {names["projection"] + ".weight": random.normal(0, width**-0.5, (width, 2 * width))}
+    shapes = {names["projection"]: (width, 2 * width)} | own.more
+    added = {f"{n}.weight": random.normal(0, width**-0.5, s) for n, s in shapes.items() if n}
     added |= {norm + ".weight": random.uniform(0.4, 1.4, width) for norm in names["norms"]}
     tensors = {n: v.copy() for n, v in load_file(checkpoint / "model.safetensors").items()}
     for stored, values in tensors.items():
-        if found := re.fullmatch(rf".*\.layers\.{own.like % count}\.(.*)", stored):
+        in_mlp = own.mlp is not None and re.search(r"\.(mlp|moe|share_expert)\.", stored)
+        if "without" in names and names["without"] in stored:
+            continue
+        like = own.mlp if in_mlp else own.like % count
+        if found := re.fullmatch(rf"(?!vision).*\.layers\.{like}\.(.*)", stored):
             shuffled = random.permutation(values.reshape(-1)).reshape(values.shape)
-            added[names["block"] + found[1]] = shuffled
+            added[names["block"] + found[1].replace(*names.get("renamed", ("", "")))] = shuffled
         elif found := re.fullmatch(rf".*\.layers\.{own.then}\.(.*)", stored):
             added["mtp.layers.1." + found[1]] = values
+    text |= own.settings
     tensors |= {stored.format(count): values.astype(np.float32) for stored, values in added.items()}
     (checkpoint / "model.safetensors").unlink()
     save_file(tensors, checkpoint / "model.safetensors")
-    (checkpoint / "config.json").write_text(json.dumps(config | own.settings))
+    (checkpoint / "config.json").write_text(json.dumps(config))
 
 
 def our_drafts(path, prompt, following, **options):

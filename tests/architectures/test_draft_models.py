@@ -14,6 +14,7 @@ from llamaloom.errors import InputError, ModelFileError
 from llamaloom.testing import tiny_config
 from llamaloom.testing.checkpoints import save_tokenizer, scramble
 from llamaloom.testing.reference import row_errors
+from tests.adapters import read_tensors
 from tests.architectures.cases import FULL, LOCAL, CustomCase, layers
 from tests.architectures.families import CASES, prepared
 from tests.architectures.llama_cpp_converter import their_file
@@ -161,7 +162,7 @@ def test_the_assistants_drafts_are_those_of_transformers(gemma):
 def test_the_assistants_drafts_are_llama_cpps_within_its_window(gemma):
     """Beyond it, llama.cpp sees one token fewer than transformers."""
     _, path, _, ours = gemma
-    expected = their_drafts(path, PROMPT[:22], FOLLOWING, head=ours)
+    expected = their_drafts(path, PROMPT[:22], FOLLOWING, head=ours, shares_cache=True)
     for head in ours, their_file(ours.with_name("assistant"), ours):
         found = our_drafts(path, PROMPT[:22], FOLLOWING, draft_model=head)
         assert row_errors(found, expected).max() < 2e-3
@@ -179,6 +180,29 @@ def test_an_mtp_layer_drafts_from_a_file_of_its_own(tmp_path):
     head = rewritten(whole, tmp_path / "mtp.gguf", tensors=blocks)
     found = our_drafts(prepared("qwen35", tmp_path / "a")[1], PROMPT, FOLLOWING, draft_model=head)
     assert np.array_equal(found, our_drafts(whole, PROMPT, FOLLOWING, mtp=True))
+
+
+@pytest.mark.peer
+def test_deepseek4s_own_file_for_mtp_drafts_as_in_llama_cpp(tmp_path):
+    _, path = prepared("deepseek4", tmp_path, num_experts_per_tok=8)
+    random, stored = np.random.default_rng(0), read_tensors(path)
+    tensors = {name: None for name in stored if name.startswith("blk.")}
+    for name, values in stored.items():  # The attention of the first layer, and a later MLP.
+        like = "blk.1." if "ffn" in name or "exp_probs" in name else "blk.0."
+        if name.startswith((like, "output_hc")):
+            tensors[name.replace(like, "blk.3.")] = random.permutation(values)
+    for name in "enorm", "hnorm", "shared_head_norm":
+        tensors[f"blk.3.nextn.{name}.weight"] = random.uniform(0.5, 1.5, 128).astype(np.float32)
+    tensors["blk.3.nextn.eh_proj.weight"] = random.normal(0, 0.1, (128, 256)).astype(np.float32)
+    keys = {"block_count": np.uint32(4), "nextn_predict_layers": np.uint32(1)}
+    keys |= {"attention.compress_ratios": [0, 4, 128, 0]}
+    keys |= dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), [1.5] * 4)
+    keys = {f"deepseek4.{key}": value for key, value in keys.items()}
+    wide = {"deepseek4.embedding_length_out": np.uint32(512)}
+    path = rewritten(path, tmp_path / "target.gguf", keys=wide)
+    head = rewritten(path, tmp_path / "mtp.gguf", keys=keys, tensors=tensors)
+    expected = their_drafts(path, PROMPT, FOLLOWING, head=head)
+    assert row_errors(our_drafts(path, PROMPT, FOLLOWING, draft_model=head), expected).max() < 2e-3
 
 
 def test_a_head_that_does_not_belong_is_refused(llama, gemma, tmp_path):

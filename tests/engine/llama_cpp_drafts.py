@@ -9,16 +9,17 @@ from pathlib import Path
 import numpy as np
 
 
-def their_drafts(model, prompt, following, *, head=None):
+def their_drafts(model, prompt, following, *, head=None, shares_cache=False):
     """A row for each of `following`, which stand for the sampled token and then the drafts."""
     output = model.with_suffix(".npy")
-    request = json.dumps([str(output), str(model), head and str(head), prompt, following])
+    paths = str(output), str(model), head and str(head)
+    request = json.dumps([*paths, prompt, following, shares_cache])
     done = subprocess.run([sys.executable, "-P", __file__, request], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1500:]
     return np.load(output)
 
 
-def _drafts(path, head, prompt, following):
+def _drafts(path, head, prompt, following, shares_cache):
     import llama_cpp.llama_cpp as api
 
     def call(name, result, *arguments):
@@ -73,8 +74,12 @@ def _drafts(path, head, prompt, following):
     address, size = ctypes.c_void_p(drafter), api.llama_model_n_embd_out(drafter)
     ids = call("model_target_layer_ids", ctypes.POINTER(ctypes.c_int32), address)
     layers = [ids[n] for n in range(call("model_target_layer_ids_n", ctypes.c_int32, address))]
-    target, shares_cache = start(model), bool(head and not layers)
-    draft = start(drafter, ctx_type=0 if layers else 1, ctx_other=target.value if head else None)
+    target = start(model)
+    draft = start(
+        drafter,
+        ctx_type=0 if layers else 1,
+        ctx_other=target.value if layers or shares_cache else None,
+    )
     for layer in layers:
         call("set_embeddings_layer_inp", None, target, layer, True)
     run(target, prompt, 0)

@@ -65,11 +65,26 @@ class Mixture(nn.Mixture):
         return super().__call__(x, scores) * (0.5 if self.shared else 1)
 
 
+class MTP(nn.MTP):
+    """It has RoPE even with no window."""
+
+    def __init__(self, model: "Model", c: Config) -> None:
+        attention, self._scale = nn.SelfAttention(c, model.rope_freqs), c.logit_scale or 1
+        super().__init__(model, c, nn.ParallelBlock(c, attention, Mixture(c)))
+
+    def draft(self, batch: nn.Inputs, hidden: nn.Tensor) -> tuple[nn.Tensor, nn.Tensor]:
+        logits, hidden = super().draft(batch, hidden)
+        return logits * self._scale, hidden
+
+
 class Model(command_r.Model):
     config_type = Config
-    hf_has_drafts = True
+    runs_mtp = True
     hf_classes = ("Cohere2MoeForCausalLM",)
 
     def block(self, c: Any) -> nn.ParallelBlock:
         attention = nn.SelfAttention(c, self.rope_freqs if c.own_window or c.is_dense else None)
         return nn.ParallelBlock(c, attention, nn.GatedMLP(c) if c.is_dense else Mixture(c))
+
+    def mtp(self, c: Any) -> MTP:
+        return MTP(self, c)

@@ -177,6 +177,22 @@ class Mixture(nn.Mixture):
         return chosen, nn.pick(scores, chosen, normalize=c.normalize, scale=c.routed_scale or 1)
 
 
+class MTP(nn.MTP):
+    """It comes only in a file of its own, whose `output_hc` is not the model's."""
+
+    def __init__(self, model: "Model", c: Config) -> None:
+        super().__init__(model, c, model.block(c), normed=False)
+        self.unnumbered: tuple[nn.HyperConnection] = (
+            nn.HyperConnection(c, "output_hc", last=True),
+        )
+
+    def mix(self, x: nn.Tensor, batch: nn.Inputs) -> nn.Tensor:
+        return self.block(x, batch.positions, batch.tokens)
+
+    def finish(self, x: nn.Tensor) -> nn.Tensor:
+        return super().finish(self.unnumbered[0].read(x))
+
+
 def _compressor_names(ours: str, theirs: str) -> dict[str, str]:
     parts = {"kv": "wkv", "gate": "wgate", "norm": "norm", "ape__weight": "ape"}
     return {f"{ours}_compressor_{part}": f"{theirs}.compressor.{parts[part]}" for part in parts}
@@ -187,6 +203,7 @@ _HYPER, _MATRICES = ("fn", "base", "scale"), {"gate": "w1", "down": "w2", "up": 
 
 class Model(nn.Decoder):
     config_type = Config
+    runs_mtp = True
     hf_classes = ("DeepseekV4ForCausalLM",)
     hf_names: ClassVar = {
         "token_embd": ("embed", "embed_tokens"),
@@ -238,6 +255,9 @@ class Model(nn.Decoder):
     def block(self, c: Config) -> nn.HyperBlock:
         rope = self.rope_freqs if c.ratios[c.layer] else self.window_rope
         return nn.HyperBlock(c, Attention(c, rope), Mixture(c))
+
+    def mtp(self, c: Config) -> MTP:
+        return MTP(self, c)
 
     def __call__(self, batch: nn.Inputs) -> nn.Tensor:
         streams = self.embed(batch)[:, None].repeat_heads(self.config.streams)

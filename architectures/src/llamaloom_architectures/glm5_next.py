@@ -85,9 +85,22 @@ class Attention(deepseek32.Attention):
         return self.attn_v_b(mixed.split_heads(c.rank)).join_heads()
 
 
+class DenseAttention(Attention):
+    """For the MTP layer, which can have no state to pool keys in. It sees every token."""
+
+    def __init__(self, c: Config) -> None:
+        super().__init__(c, indexer := deepseek32.Indexer(c, None, block=c.block))
+        del self.pooling, indexer.select  # The weights still convert.
+        sizes, scale = (c.heads, 1, c.head_size), self.attention.scale
+        self.attention: Any = nn.Attention(*sizes, value_size=c.rank, scale=scale, latent=True)
+
+    def attend(self, q: nn.Tensor, k: nn.Tensor, *inputs: Any) -> nn.Tensor:
+        mixed: nn.Tensor = self.attention(q, k)
+        return mixed
+
+
 class Model(glm_dsa.Model):
     config_type = Config
-    hf_has_drafts, runs_mtp = True, False
     hf_classes = ("Glm5NextForConditionalGeneration",)
     hf_names: ClassVar = {
         **glm_dsa.Model.hf_names,
@@ -112,6 +125,9 @@ class Model(glm_dsa.Model):
             self._latest = (deepseek32.Indexer(c, None, block=c.block, epsilon=c.index_epsilon),)
         mixer = Attention(c, *self._latest) if c.kv_heads else Delta(c)
         return nn.HyperBlock(c, mixer, nn.feed_forward(c, *c.gates()))
+
+    def mtp(self, c: Any) -> nn.MTP:
+        return nn.MTP(self, c, nn.Block(c, DenseAttention(c), nn.feed_forward(c, *c.gates())))
 
     def embed(self, batch: nn.Inputs) -> nn.Tensor:
         return super().embed(batch)[:, None].repeat_heads(self.config.streams)

@@ -34,7 +34,7 @@ class BareBias(nn.Bias):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_has_drafts = True
+    runs_mtp = True
     hf_classes = ("HYV3ForCausalLM",)
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,

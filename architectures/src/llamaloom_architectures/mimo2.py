@@ -8,6 +8,12 @@ from llamaloom import nn
 
 class Config(nn.MixtureConfig, nn.WindowRopeConfig):
     dense_anywhere = True
+    hf_mtp_layer: ClassVar = {
+        "layer_types": "sliding_attention",
+        "mlp_layer_types": "dense",
+        "hybrid_layer_pattern": 1,
+        "moe_layer_freq": 0,
+    }
     hf_defaults: ClassVar = {"partial_rotary_factor": 0.334, "attention_value_scale": 0.707}
     hf_requires: ClassVar = {**nn.MixtureConfig.hf_requires, "scoring_func": ("sigmoid",)}
 
@@ -44,13 +50,28 @@ class Attention(nn.SelfAttention):
         return super().mix(q, k, v, positions) * self._value_scale
 
 
+class MTP(nn.MTP):
+    """llama.cpp's converter gives its last norm another name."""
+
+    def __init__(self, model: "Model", c: Config) -> None:
+        super().__init__(model, c, model.block(c), normed=False)
+        self.layer_output_norm = nn.optional(c.norm())
+
+    def finish(self, x: nn.Tensor) -> nn.Tensor:
+        return self.layer_output_norm(x) if self.layer_output_norm else super().finish(x)
+
+
 class Model(nn.Decoder):
     config_type = Config
+    runs_mtp = True
     hf_classes = ("MiMoV2FlashForCausalLM",)
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         "blk.{}.attn_qkv": (),  # V2.5's has its rows in the order of tensor-parallel ranks.
         "blk.{}.attn_sinks.weight": "model.layers.{}.self_attn.attention_sink_bias",
+        **nn.by_layer(
+            "model.layers.{}.", ffn_norm=("post_attention_layernorm", "pre_mlp_layernorm")
+        ),
     }
 
     def begin(self, c: Config) -> None:
@@ -60,3 +81,6 @@ class Model(nn.Decoder):
     def block(self, c: Config) -> nn.Block:
         rope = self.window_rope if c.own_window else self.rope_freqs
         return nn.Block(c, Attention(c, rope), nn.feed_forward(c))
+
+    def mtp(self, c: Config) -> MTP:
+        return MTP(self, c)

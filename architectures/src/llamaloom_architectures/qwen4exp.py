@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from llamaloom import nn
@@ -114,6 +115,25 @@ class Block(nn.Module):
         return self.hc_ffn(self.hc_attn(streams, lambda x: self.mixer(x, positions)), self.mlp)
 
 
+class MTP(nn.MTP):
+    """It can have no state to pool keys in, so it sees every token. Its indexer still converts."""
+
+    def __init__(self, model: "Model", c: Config) -> None:
+        mixer: Any = _delta.Attention(c, model.rope_freqs, normed=True)
+        if any(c.ratios[c.layer : c.layer + 1]):
+            mixer.indexer = Indexer(c, model.rope_freqs)
+            del mixer.indexer.pool, mixer.indexer.turn, mixer.indexer.select
+        super().__init__(model, c, Block(c, mixer), normed=False)
+        self._last = (Residual(c, "hc_head", last=True),)
+        vars(self.nextn).update(hnorm=_ngrams.StreamNorm(c), hc_head=self._last[0])
+
+    def mix(self, x: nn.Tensor, batch: nn.Inputs) -> nn.Tensor:
+        return self.block(x, batch.positions, None)
+
+    def finish(self, x: nn.Tensor) -> nn.Tensor:
+        return self._last[0].read(x)[0]
+
+
 def _residual_names(ours: str, theirs: str) -> nn.Names:
     parts = {"norm": "hc_norm", "inject": "block_inject_weight"}
     parts |= {"down": "input_mix_weight_down", "up": "input_mix_weight_up"}
@@ -125,13 +145,13 @@ _QK = "self_attn.indexer.index_qk_proj.weight"
 
 class Model(qwen35.Model):
     config_type = Config
-    runs_mtp = False
     hf_classes = ("Qwen4ExpForCausalLM", "Qwen4ExpForConditionalGeneration")
     hf_names: ClassVar = {
         **qwen35.Model.hf_names,
         **_residual_names("blk.{}.hc_attn", "layers.{}.attn_hyper_connection"),
         **_residual_names("blk.{}.hc_ffn", "layers.{}.mlp_hyper_connection"),
         **_residual_names("output_hc", "hyper_connection_mixer"),
+        **_residual_names("blk.{}.nextn.hc_head", "layers.{}.hyper_connection_mixer"),
         "per_layer_token_embd.weight": (
             "ngram_embedding.shard_{shard}.weight",
             "ngram_embedding.weight",
@@ -142,6 +162,7 @@ class Model(qwen35.Model):
             indexer__k_proj__weight=nn.Source(_QK, lambda rows, c: rows[-c.index_size :]),
             indexer__q_norm="self_attn.indexer.q_layernorm",
             indexer__k_norm="self_attn.indexer.k_layernorm",
+            nextn__eh_proj=nn.Source("fc_{shard}", lambda halves, _: np.concatenate(halves, 1)),
             ple_key="ple.key_proj",
             ple_value="ple.value_proj",
             ple_norm_key="ple.norm_key",
@@ -170,6 +191,9 @@ class Model(qwen35.Model):
             return Block(c, Attention(c, self.rope_freqs))
         return Block(c, _delta.Attention(c, self.rope_freqs, normed=True))
 
+    def mtp(self, c: Any) -> MTP:
+        return MTP(self, c)
+
     def __call__(self, batch: nn.Inputs) -> nn.Tensor:
         table, streams = self.per_layer_token_embd, self.embed(batch)[:, None]
         streams, ngrams = streams.repeat_heads(self.config.streams), table and table(batch.tokens)
@@ -178,7 +202,8 @@ class Model(qwen35.Model):
         return self.output(self.output_hc.read(streams)[0])
 
     def usual_hf_name(self, stored: str) -> str | None:
-        name = super().usual_hf_name(stored)
+        halves = stored.replace(".fc_embedding.", ".fc_0.").replace(".fc_hidden.", ".fc_1.")
+        name = super().usual_hf_name(halves)
         return name and name.rpartition(".ple.ple_embedding.")[2]
 
     def hf_constants(self) -> Mapping[str, list[int]]:

@@ -14,6 +14,12 @@ _SHARES = {"full_attention": 0.5, "sliding_attention": 1}
 
 class Config(nn.ClampedConfig, nn.WindowRopeConfig):
     clamps_after = dense_anywhere = True
+    hf_mtp_layer: ClassVar = {
+        "layer_types": "sliding_attention",
+        "mlp_layer_types": "dense",
+        "swiglu_limits": 0,
+        "swiglu_limits_shared": 0,
+    }
     harmless_keys = ("moe_every_n_layers",)
     hf_defaults: ClassVar = {"rms_norm_eps": 1e-5, "norm_expert_weight": True}
     hf_requires: ClassVar = {"moe_router_activation": ("sigmoid",)}
@@ -81,13 +87,15 @@ class HalfRope(nn.Rope):
 
 class Model(nn.Decoder):
     config_type = Config
-    hf_has_drafts = True
+    runs_mtp = True
     hf_classes = ("Step3p5ForCausalLM", "Step3p7ForConditionalGeneration")
     hf_names: ClassVar = {
         **nn.DECODER_NAMES,
         **nn.by_layer(
             "model.layers.{}.",
             attn_gate="self_attn.g_proj",
+            nextn__shared_head_norm="transformer.shared_head.norm",
+            nextn__shared_head_head="transformer.shared_head.output",
             ffn_gate_inp="moe.gate",
             exp_probs_b__bias="moe.router_bias",
             ffn_gate_exps__weight="moe.gate_proj.weight",
@@ -106,6 +114,9 @@ class Model(nn.Decoder):
         rope = self.window_rope if c.own_window else self.rope_freqs
         attention = nn.GatedAttention(c, rope, normed=True, by_head=True)
         return nn.Block(c, attention, nn.feed_forward(c, *c.gates()))
+
+    def mtp(self, c: Config) -> nn.MTP:
+        return nn.MTP(self, c, self.block(c), normed=False, own_output=True)
 
     def usual_hf_name(self, stored: str) -> str | None:
         return None if stored.startswith("vit_large_projector.") else super().usual_hf_name(stored)

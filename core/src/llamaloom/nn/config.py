@@ -48,6 +48,9 @@ class Config(BaseModel):
     hf_requires: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Settings of a config.json that GGUF has no key for, each with the values that are run."""
 
+    hf_mtp_layer: ClassVar[Mapping[str, Any]] = {}
+    """The MTP layer's entries for lists in config.json that have one for each other layer."""
+
     vocab_size: int = key("vocab_size", hf="vocab_size", gt=0, le=_MAX_SIZE)
     context_length: int = key(
         "context_length", hf=("max_position_embeddings", "n_positions"), gt=0, lt=1 << 31
@@ -126,10 +129,15 @@ class Config(BaseModel):
 
     @classmethod
     def from_hf_with_mtp(cls: type[_Self], hf_config: Mapping[str, Any]) -> _Self:
-        """With one more layer, for MTP. It is like the last, but attends to the whole context."""
+        """With one more layer, for MTP. It is like the last that attends to all tokens."""
         count = hf_config["num_hidden_layers"]
+
+        def usual(each: list[Any]) -> Any:
+            whole = [one for one in each if one not in ("linear_attention", "sliding_attention")]
+            return (whole or each)[-1]
+
         longer = {
-            name: [*each, "full_attention" if "full_attention" in each else each[-1]]
+            name: [*each, cls.hf_mtp_layer.get(name, usual(each))]
             for name, each in hf_config.items()
             if isinstance(each, list) and len(each) == count
         }

@@ -1,6 +1,7 @@
 """Draft heads: small networks that propose tokens from a model's hidden states."""
 
 import abc
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,12 @@ class NextN(Module):
         self.shared_head_head = optional(Linear(c.width, c.vocab_size)) if own_output else None
 
     def __call__(self, embedded: Tensor, hidden: Tensor) -> Tensor:
-        return self.eh_proj(join(self.enorm(embedded), self.hnorm(hidden)))
+        """`hidden` may be (tokens, streams, width). Each stream is then projected alone."""
+        embedded, hidden = self.enorm(embedded), self.hnorm(hidden)
+        if len(hidden.shape) == 2:
+            return self.eh_proj(join(embedded, hidden))
+        streams = (self.eh_proj(join(embedded, hidden[:, n])) for n in range(hidden.shape[1]))
+        return functools.reduce(join, streams).reshape(*hidden.shape)
 
 
 class MTP(DraftHead):
@@ -67,6 +73,9 @@ class MTP(DraftHead):
     Hidden states are taken after the last norm if `normed`, and else before it. Files often have
     copies of the embedding and the output for this layer. Only with `own_output` is one loaded.
     """
+
+    unnumbered: tuple[Module, ...] = ()
+    """Flat modules whose tensors have no layer's number, and so need a file of the layer's own."""
 
     def __init__(
         self,
@@ -84,17 +93,25 @@ class MTP(DraftHead):
     def read(self, results: Mapping[Module, Any]) -> Tensor:
         [model] = self._model
         hidden: Tensor = results[model.output_norm if self._normed else model.blk[-1]]  # type: ignore[index]
-        return hidden
+        return hidden.join_heads() if len(hidden.shape) > 2 else hidden
 
     def draft(self, batch: Inputs, hidden: Tensor) -> tuple[Tensor, Tensor]:
         [model], nextn = self._model, self.nextn
-        x = self.mix(nextn(model.embed(batch), hidden), batch)
-        normed = (nextn.shared_head_norm or model.output_norm)(x)
-        return (nextn.shared_head_head or model.output)(normed), normed if self._normed else x
+        if hidden.shape[1] != (width := model.config.width):
+            hidden = hidden.split_heads(width)
+        x = self.mix(nextn(model.token_embd(batch.tokens), hidden), batch)
+        normed = self.finish(x)
+        logits = (nextn.shared_head_head or model.output)(normed)
+        return logits, normed if self._normed else x.join_heads()
 
     def mix(self, x: Tensor, batch: Inputs) -> Tensor:
         """Run the block. Override it if the family's blocks take other arguments."""
         return self.block(x, batch.positions)
+
+    def finish(self, x: Tensor) -> Tensor:
+        """From the block's result to the input of the output matrix."""
+        norm: Callable[[Tensor], Tensor] = self.nextn.shared_head_norm or self._model[0].output_norm
+        return norm(x)
 
 
 class DraftModel(Model, DraftHead):

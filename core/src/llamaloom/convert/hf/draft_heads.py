@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
 from ... import nn
 from ...errors import ConversionError, UnsupportedError, warn
@@ -30,11 +29,13 @@ def match_with_mtp(
     try:
         whole = type(model)(model.config_type.from_hf_with_mtp(family.hf_config))
         first = whole.config.layers - 1
+        if all(model.usual_hf_name(name) or not whole.usual_hf_name(name) for name in stored):
+            return family, plain  # The family's files do not hold these tensors.
         vars(whole)[f"blk.{first}"] = whole.mtp(whole.config.at(first))
         vars(whole)["hf_names"] = {**MTP_NAMES, **whole.hf_names}
         extended = replace(family, model=whole)
         return extended, match_tensors(extended, stored, folder)
-    except (ConversionError, UnsupportedError, ValidationError) as error:
+    except (ConversionError, UnsupportedError, ValueError, LookupError) as error:
         warn(f"The MTP layer is left out. {error}")
         return family, plain
 

@@ -95,6 +95,10 @@ def _attached(
     if head.layers_of(nn.Recurrent):
         raise UnsupportedError("A draft head with recurrent layers is not supported.")
     vars(holder)[path] = vars(model)[path] = head
+    if isinstance(head, nn.MTP) and head.unnumbered:
+        vars(root := nn.Module()).update({str(n): one for n, one in enumerate(head.unnumbered)})
+        name = DRAFT_PREFIX.removesuffix(".")
+        vars(holder)[name] = vars(model)[name] = root
     holder.bind(file.tensors)
     bind_scales(model, file.tensors)
     bind_activation_precision(model, file)

@@ -77,6 +77,7 @@ def read_config(
     config_type: type[nn.Config], file: ModelFile, overrides: Mapping[str, Any]
 ) -> nn.Config:
     keys = _keys(config_type, file, name := architecture_name(file), overrides)
+    keys |= config_type.shape_settings({n: t.shape for n, t in file.tensors.items()})
     return _validate(config_type, {**keys, **overrides}, file, f"{name}.")
 
 
