@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from llamaloom.errors import PluginError
+from llamaloom.hookspecs.kernels import PagedAttention
 from llamaloom.runtime.attention.masked import FlashAttention
 from llamaloom.runtime.attention.paged import PagedAttentionBackend
+from llamaloom_backend_cpu import attention
 from llamaloom_backend_cpu.backend import CpuBackend
 from llamaloom_backend_cpu.products import CpuProducts
+from tests.architectures.families import prepared
 from tests.checkpoints import relative_error, save_checkpoint
 from tests.models import converted, loaded, logits_of, random_tokens, requantized, run
 
@@ -60,6 +63,16 @@ def test_the_setting_turns_them_off(library_path, tiny_file):
         assert isinstance(on.runner.plan.kv_cache.attention, PagedAttentionBackend)
         assert isinstance(off.runner.plan.kv_cache.attention, FlashAttention)
         assert not any(p.panel for p in off.runner.plan.weights.placements.values())
+
+
+def test_kernels_that_know_no_chunks_are_given_none(library_path, tmp_path, monkeypatch):
+    path, tokens = prepared("llama4 with short chunks", tmp_path)[1], random_tokens(40)
+    with loaded(path) as model:
+        assert isinstance(model.runner.plan.kv_cache.attention, PagedAttentionBackend)
+        expected = run(model, tokens)
+    monkeypatch.setattr(attention.CpuAttention, "chunked", PagedAttention.chunked)
+    monkeypatch.setattr(attention, "_CHUNKED", 1)  # They would slide the window.
+    assert relative_error(logits_of(path, tokens), expected) < 0.01
 
 
 def test_what_has_no_kernel_falls_back_to_ggml(library_path, tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ class _Attention(ctypes.Structure):
 
 
 class CpuAttention(kernels.PagedAttention):
-    latent = sparse = True
+    latent = sparse = chunked = True
 
     def __init__(self, library: Library) -> None:
         self.name = library.name

@@ -252,6 +252,8 @@ class PagedAttention(abc.ABC):
     """
     sparse = False
     """Whether it is asked about indexers and sparse layers, and has `select` and `attend_among`."""
+    chunked = False
+    """Whether it is asked about `chunked` layers, whose window does not slide."""
 
     @abc.abstractmethod
     def supports(self, layer: nn.Attention, key_type: TensorType, value_type: TensorType) -> bool:

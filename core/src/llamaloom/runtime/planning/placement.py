@@ -248,6 +248,8 @@ def _runs_paged(
 ) -> bool:
     if layer.alibi or layer.sees or (layer.latent and not kernels.latent):
         return False
+    if layer.chunked and not kernels.chunked:
+        return False
     return (kernels.sparse or not isinstance(layer, _Sparse)) and kernels.supports(layer, *types)
 
 
