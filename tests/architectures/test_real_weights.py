@@ -43,8 +43,15 @@ def test_greedy_text(name, prompt):
         )
 
 
-@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"])
-def test_a_chats_tokens_and_logits(name):
+@pytest.mark.parametrize(
+    ("name", "quant", "cache"),
+    [
+        ("allenai/OLMo-2-0425-1B-Instruct", "BF16", "f16"),
+        ("HuggingFaceTB/SmolLM3-3B", "BF16", "f16"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "F32", "f32"),  # Rounding swaps experts.
+    ],
+)
+def test_a_chats_tokens_and_logits(name, quant, cache):
     """These are too large to generate with in transformers, so it reads our answer."""
     import torch
     import transformers as t
@@ -53,7 +60,7 @@ def test_a_chats_tokens_and_logits(name):
     prompt = t.AutoTokenizer.from_pretrained(name).apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False
     )
-    with Engine(f"{name}:BF16", n_ctx=512) as engine:
+    with Engine(f"{name}:{quant}", n_ctx=512, cache_type_k=cache, cache_type_v=cache) as engine:
         answer = engine.chat(messages, temperature=0, max_tokens=12)
         tokens = prompt + answer.tokens
         ours = engine.intermediates(tokens, "logits")["logits"]
