@@ -23,8 +23,13 @@ DEEPSEEK = (
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
     " ?[\\p{P}\\p{S}]+[\r\n]*|" + _TAIL
 )
+LING = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|"
+    r"\s*[\r\n]|\s+(?!\S)|\s+"
+)
 BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
 BYTE_LEVEL_KINDS += ["gpt-4o", "deepseek-v3", "deepseek-coder", "bloom", "falcon"]
+BYTE_LEVEL_KINDS += ["bailingmoe", "cohere2moe"]
 VOCAB_SIZE = 400
 
 
@@ -62,6 +67,8 @@ def save_byte_level(folder, kind):
         "qwen2": split(QWEN2),
         "tekken": split(TEKKEN),
         "gpt-4o": split(GPT4O),
+        "bailingmoe": split(LING),
+        "cohere2moe": split(r"\d{1,3}(?=(?:\d{3})*\b)", GPT4O),
         "deepseek-v3": split(r"\p{N}{1,3}", "[一-龥\u3040-ゟ\u30a0-ヿ]+", DEEPSEEK),
         "deepseek-coder": pre.Sequence(
             [

@@ -23,6 +23,8 @@ _GPT4O = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     rf"|{_DIGITS}|{_SIGNS}[\r\n/]*|{_SPACES}"
 )
+_AYA = r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O
+_LING = rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}+\p{{L}}+|{_DIGIT}|{_SIGNS}+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 _DEEPSEEK_V3 = (
     _DIGITS,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -51,6 +53,8 @@ _NAMES = {
     ((_TEKKEN.replace(_DIGIT + "|", _THOUSANDS + "|"),), True): "tekken-num3",
     ((_GPT4O,), False): "gpt-4o",
     ((_GPT4O,), True): "gpt-4o",  # As llama.cpp has it: the merges reach each of its words.
+    (_AYA, False): "cohere2moe",
+    ((_LING,), False): "bailingmoe",
     (_DEEPSEEK_V3, False): "deepseek-v3",
     (_DEEPSEEK_LLM, False): "deepseek-llm",
     (_DEEPSEEK_CODER, False): "deepseek-coder",
