@@ -21,7 +21,7 @@ def kinds_of(keys):
     return dict(zip(keys["tokens"], keys["token_type"], strict=True))
 
 
-@pytest.mark.parametrize("kind", files.BYTE_LEVEL_KINDS)
+@pytest.mark.parametrize("kind", [*files.BYTE_LEVEL_KINDS, "cohere2moe"])
 def test_byte_level_tokenizers_are_recognised_by_their_definition(tmp_path, kind):
     reference = files.save_byte_level(tmp_path, kind)
     keys = keys_of(tmp_path)

@@ -29,7 +29,7 @@ LING = (
 )
 BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken"]
 BYTE_LEVEL_KINDS += ["gpt-4o", "deepseek-v3", "deepseek-coder", "bloom", "falcon"]
-BYTE_LEVEL_KINDS += ["bailingmoe", "cohere2moe"]
+BYTE_LEVEL_KINDS += ["bailingmoe"]
 VOCAB_SIZE = 400
 
 
