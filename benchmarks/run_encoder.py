@@ -5,6 +5,7 @@ See `workers.Worker`. A test may name a file to `save` the embeddings in.
 
 import ctypes
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from llamaloom.modelfile.images import read_image
 
 Encode = Callable[[int], Any]
 _IMAGE_CHUNK = 1
+_LOG_ERROR = 4
 
 
 class _Opaque(ctypes.Structure):
@@ -72,7 +74,11 @@ def _peer(
             raise SystemExit(f"{name} failed")
         return c_void_p(result) if gives is c_void_p else result
 
-    quiet = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+    @ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+    def quiet(level: int, text: bytes, _: object) -> None:
+        if level == _LOG_ERROR:
+            os.write(2, text)
+
     for name in "llama_log_set", "mtmd_log_set":
         call(name, quiet, None, gives=None)
     usual = call("llama_model_default_params", gives=_Opaque)
