@@ -173,7 +173,7 @@ def test_an_encoders_keys_are_checked_too(tmp_path):
         "clip.vision.mm_patch_merge_type": "flat",
         "clip.vision.mm_projector_type": "mlp2x_gelu",
     }
-    assert bound(old).config == bound({}).config
+    assert bound(old).config == bound({}).config.model_copy(update={"joining": "flat"})
     for key in "clip.vision.attention.head_dim", "clip.vision.window_size", "clip.use_relu":
         with pytest.raises(UnsupportedError, match=f"{key} = 3"):
             bound({key: 3})

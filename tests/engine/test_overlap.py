@@ -342,7 +342,7 @@ def test_the_next_step_leaves_the_window_that_a_repeated_prompt_needs(files):
 
 def test_a_step_that_cannot_overlap_keeps_its_turn(files, monkeypatch):
     class Image:
-        start, end, bidirectional, spatial, pad_token = 0, 2, False, False, 0
+        start, end, bidirectional, places, pad_token = 0, 2, False, (), 0
 
         def embed(self, salt):
             return np.zeros((2, SIZES["width"]), np.float32)
