@@ -61,6 +61,11 @@ def _ours(*, mmproj: str, image: str, threads: int) -> Encode:
     return lambda index: projector.encode(pixels, index)
 
 
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _LOG_ERROR:
+        os.write(2, text)
+
+
 def _peer(
     *, library: str, model: str, mmproj: str, image: str, threads: int, flash: bool, width: int
 ) -> Encode:
@@ -74,11 +79,7 @@ def _peer(
             raise SystemExit(f"{name} failed")
         return c_void_p(result) if gives is c_void_p else result
 
-    @ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
-    def quiet(level: int, text: bytes, _: object) -> None:
-        if level == _LOG_ERROR:
-            os.write(2, text)
-
+    quiet = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(_log_errors)
     for name in "llama_log_set", "mtmd_log_set":
         call(name, quiet, None, gives=None)
     usual = call("llama_model_default_params", gives=_Opaque)
