@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from llamaloom import tools
+from llamaloom import Engine, tools
+from llamaloom.cli import main
 from llamaloom.convert.hf import checkpoint as converter
 from llamaloom.convert.hf import files
 from llamaloom.errors import ConversionError, LlamaloomError, LlamaloomWarning
 from llamaloom.hub import fetch_model, local_model
 from tests.api.test_embedding import save_modules
+from tests.architectures.mtp import with_mtp
 from tests.checkpoints import save_bert, save_checkpoint
 from tests.hub.helpers import REPO, key
 
@@ -79,6 +81,19 @@ def test_a_change_to_any_file_that_was_read_is_noticed(tmp_path, monkeypatch, co
         os.utime(path, (1, 1))
         local_model(folder)
         assert len(conversions) == count, path
+
+
+def test_an_old_conversions_states_load_after_it_is_made_again(tmp_path, as_version_1, monkeypatch):
+    """The first converter wrote no MTP layer, and a state names its model's every tensor."""
+    whole, folder = with_mtp("qwen35", tmp_path), tmp_path / "checkpoint"
+    with monkeypatch.context() as patch:
+        patch.setattr(converter, "with_mtp", lambda family, plain, *_: (family, plain))
+        with Engine(as_version_1(lambda: local_model(folder))) as engine:
+            state = engine.save_state([5, 6, 7])
+    with Engine(local_model(folder)) as engine:
+        assert engine.load_state(state) == [5, 6, 7]
+    assert main(["convert", str(folder), "--no-mtp", "-o", str(bare := tmp_path / "b.gguf")]) == 0
+    assert [b".nextn." in path.read_bytes() for path in (whole, bare)] == [True, False]
 
 
 def test_a_folders_old_conversion_is_made_again_or_else_serves(

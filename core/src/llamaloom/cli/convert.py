@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metadata", metavar="PATH", help="a JSON object of keys to set")
     add("--vocab-only", action="store_true", help="leave the weights out")
     add("--mmproj", action="store_true", help="write the vision encoder, not the language model")
+    add("--no-mtp", dest="mtp", action="store_false", help="leave the MTP layer out")
     add("--target-model-dir", metavar="FOLDER", help="the checkpoint that a draft head is for")
     add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
     add("-t", "--threads", type=flags.count, metavar="N", help="(default: one for each core)")

@@ -125,6 +125,7 @@ class Conversion:
                 name=self.name,
                 plugins=pinned_plugins(self.pins),
                 mmproj=self.mmproj,
+                mtp=self.outdated_state() is None,  # Or the old file's states would not load.
                 progress=progress,
             )
             self._record.save([self.output], source)

@@ -16,13 +16,13 @@ from ..gguf.writer import Destination, make_shards, write_gguf
 from ..quantize.quant_plan import QuantPlan, apply_plan
 from ..quantize.quant_types import QUANTS, Quant, find_quant
 from ..tokenizer import tokenizer_metadata
-from .draft_heads import match_with_mtp, vocabulary_sources
+from .draft_heads import vocabulary_sources, with_mtp
 from .family import Family, read_family
 from .files import interpreting, settings_files, weight_files
 from .fp8 import join_fp8, whole_scales
 from .generation_config import generation_metadata
 from .int4 import join_int4
-from .mapping import Match
+from .mapping import Match, match_tensors
 from .model_card import card_metadata
 from .mxfp4 import join_mxfp4
 from .pooling import module_folders
@@ -49,11 +49,12 @@ def convert_checkpoint(
     name: str | None = None,
     plugins: Plugins | None = None,
     mmproj: bool = False,
+    mtp: bool = True,
     progress: bool = False,
 ) -> None:
     """Write the checkpoint in `folder` to `output`, which is untouched if anything fails."""
     model = read_checkpoint(
-        Path(folder), find_quant(quant), name=name, plugins=plugins, mmproj=mmproj
+        Path(folder), find_quant(quant), name=name, plugins=plugins, mmproj=mmproj, mtp=mtp
     )
     to, keys = Destination(Path(output), model.files, progress=progress), model.metadata
     keys, tensors = apply_plan(
@@ -70,6 +71,7 @@ def read_checkpoint(
     plugins: Plugins | None = None,
     weights: bool = True,
     mmproj: bool = False,
+    mtp: bool = True,
     target: Path | None = None,
 ) -> Checkpoint:
     """Map a checkpoint without reading weights. The default `quant` is the best 16-bit type.
@@ -91,7 +93,9 @@ def read_checkpoint(
     tensor_keys: dict[str, Any] = {}
     if weights:
         shards = weight_files(folder, available, source=str(folder))
-        family, stored = match_with_mtp(family, found := _stored(folder, shards, family), folder)
+        stored = match_tensors(family, found := _stored(folder, shards, family), folder)
+        if mtp:
+            family, stored = with_mtp(family, stored, found, folder)
         vocabulary = vocabulary_sources(found)
         with interpreting(folder):
             tensor_keys = family.model.tensor_keys(lambda name: found[name].read())

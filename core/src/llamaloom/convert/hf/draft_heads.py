@@ -16,11 +16,11 @@ from .mapping import Match, match_tensors
 from .safetensors import StoredTensor
 
 
-def match_with_mtp(
-    family: Family, stored: Mapping[str, StoredTensor], folder: Path
+def with_mtp(
+    family: Family, plain: dict[str, Match], stored: Mapping[str, StoredTensor], folder: Path
 ) -> tuple[Family, dict[str, Match]]:
-    """As `match_tensors`, and the family with an MTP layer if the checkpoint holds one."""
-    plain, model = match_tensors(family, stored, folder), family.model
+    """The family and its `plain` matches, with an MTP layer if the checkpoint holds one."""
+    model = family.model
     used = {tensor.name for match in plain.values() for tensor in match.tensors}
     if not (isinstance(model, nn.Decoder) and model.runs_mtp) or not any(
         "mtp" in name or "nextn" in name or "eh_proj" in name for name in stored.keys() - used

@@ -36,6 +36,7 @@ def convert(
     metadata: Mapping[str, Value] | None = None,
     vocab_only: bool = False,
     mmproj: bool = False,
+    mtp: bool = True,
     target_model_dir: PathName | None = None,
     split_max_tensors: NonNegativeInt = 0,
     split_max_size: NonNegativeInt | str = 0,
@@ -80,6 +81,7 @@ def convert(
         plugins=pinned,
         weights=not vocab_only,
         mmproj=mmproj,
+        mtp=mtp,
         target=_path(target_model_dir),
     )
     kind = model.quant.name
