@@ -164,6 +164,7 @@ def test_a_declared_format_wins_unless_it_is_tentative():
     usual = installed_plugins().chat_formats
     formats = {name: usual.load(name) for name in usual.names} | {"mine": Mine}
     plugins = SimpleNamespace(chat_formats=SimpleNamespace(names=list(formats), load=formats.get))
+    plugins.chat_templates = installed_plugins().chat_templates
     source = template("<use {{ f.name }}>{{ f.arguments|tojson }}</use>")
     assert chat_of(source, plugins=plugins)[1].detected().format is Mine
     Mine.tentative = True

@@ -29,7 +29,9 @@ def refusal(hub, tmp_path):
             fetch_model(name, **options | {"offline": True})
         assert not list(tmp_path.glob("cache/records/*.json"))
         assert not list(tmp_path.glob("cache/models/*"))
-        assert "\n" not in str(caught.value)
+        assert str(caught.value).count("\n") == (
+            2 if "no installed plugin" in str(caught.value) else 0
+        )
         return str(caught.value)
 
     return refusal

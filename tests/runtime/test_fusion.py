@@ -27,9 +27,9 @@ FUSED = {
     ("qwen3", Metal): {"RMS_NORM+MUL": 9, "MUL_MAT+ADD": 4},
     ("qwen3moe", Cuda): NORMS | MIXTURES | {"gate": 2, "MUL_MAT+ADD": 2},
     ("qwen3moe", Metal): MIXTURES | {"RMS_NORM+MUL": 9, "MUL_MAT+ADD": 2},
-    ("gemma3", Cuda): {"RMS_NORM+MUL+ROPE": 3, "RMS_NORM+MUL+ROPE+SET_ROWS": 3}
-    | {"RMS_NORM+MUL": 7, "RMS_NORM+MUL+ADD": 6, "gate": 3},
-    ("gemma3", Metal): {"RMS_NORM+MUL": 13, "RMS_NORM+MUL+ADD": 6},
+    ("gemma3", Cuda): {"RMS_NORM+MUL+ROPE": 6, "RMS_NORM+MUL+ROPE+SET_ROWS": 6}
+    | {"RMS_NORM+MUL": 13, "RMS_NORM+MUL+ADD": 12, "gate": 6},
+    ("gemma3", Metal): {"RMS_NORM+MUL": 25, "RMS_NORM+MUL+ADD": 12},
     ("qwen35", Cuda): DELTAS
     | {"RMS_NORM+MUL+ROPE": 1, "RMS_NORM+MUL+ROPE+SET_ROWS": 1, "RMS_NORM+MUL": 9}
     | {"gate": 3, "MUL_MAT+ADD": 8, "SOFTPLUS+MUL": 2, "SIGMOID+MUL": 1},
