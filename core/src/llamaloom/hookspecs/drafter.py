@@ -1,7 +1,7 @@
 """The contract of drafter plugins, which propose tokens for speculative decoding."""
 
 import abc
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -57,6 +57,8 @@ class DraftBudget:
     """A token that is less likely to be accepted is not worth verifying."""
     token_seconds: float
     """The time that an accepted token saves."""
+    step_seconds: Callable[[int], float]
+    """The time of the model's step, if it verifies so many draft tokens."""
 
 
 @dataclass(frozen=True)

@@ -35,20 +35,23 @@ class GreedyDrafter(Drafter):
         step: Callable[[list[DraftRequest]], Mapping[DraftRequest, Floats]],
     ) -> None:
         """Add to `drafts` from the logits in `rows`, and then from those that `step` gives."""
-        chances = dict.fromkeys(rows, 1.0)
+        chances, count, drafting = dict.fromkeys(rows, 1.0), 0, 0.0
+        tokens = budget.step_seconds(0) / budget.token_seconds  # One for each request.
         while rows:
-            # Each request pays its share of a further step, as confident as its last.
-            needed = budget.min_chance + self._step_seconds() / (len(rows) * budget.token_seconds)
-            going = []
+            further = {}
             for entry, logits in rows.items():
                 drafts[entry].append(drafted := self._likeliest(logits))
                 chances[entry] *= (chance := entry.acceptance_rate(drafted[1]))
-                typical = (chance + entry.acceptance_rate(self.kinds[7])) / 2
-                if (
-                    len(drafts[entry]) < entry.max_draft_tokens
-                    and chances[entry] * typical > needed
-                ):
-                    going.append(entry)
+                tokens += chances[entry]
+                if len(drafts[entry]) < entry.max_draft_tokens:  # About as confident as its last.
+                    typical = (chance + entry.acceptance_rate(self.kinds[7])) / 2
+                    further[entry] = chances[entry] * typical
+            count, drafting = count + len(rows), drafting + self._step_seconds()
+            # A further token must come quicker than those so far, with its share of both steps.
+            verifying = budget.step_seconds(count)
+            more = self._step_seconds() + budget.step_seconds(count + len(rows)) - verifying
+            needed = more / len(rows) * tokens / (drafting + verifying)
+            going = [e for e, chance in further.items() if chance > max(needed, budget.min_chance)]
             rows = step(going) if going else {}
 
     def _step_seconds(self) -> float:

@@ -51,7 +51,9 @@ class Speculator:
         plain = costs.of(rows)
         token = plain / len(scheduled)
         min_chance = max(0.02, (costs.of(rows + 1) - plain) / token)
-        budget = DraftBudget(min_chance, token_seconds=token * costs.level)
+        budget = DraftBudget(
+            min_chance, token * costs.level, lambda count: costs.of(rows + count) * costs.level
+        )
 
         chosen: _Chosen = dict.fromkeys(entries.values(), ([], []))
         for drafter in self._free:
@@ -66,9 +68,9 @@ class Speculator:
             _, before = self._best(chosen, rows, len(scheduled), room)
             for drafter in self._costly:
                 self._consider(chosen, unsure, drafter.propose(unsure, budget))
-            seconds = sum(drafter.seconds for drafter in self._costly)
-            counts, (tokens, cost) = self._best(chosen, rows, len(scheduled), room)
-            self._judge(tokens * before[1] / before[0], cost + seconds / costs.level)
+            drafting = sum(drafter.seconds for drafter in self._costly) / costs.level
+            counts, (tokens, cost) = self._best(chosen, rows, len(scheduled), room, drafting)
+            self._judge(tokens * before[1] / before[0], cost)
         self._streak = self._streak + 1 if counts else 0
         return {
             running: [token for token, _ in chosen[entry][1][: counts[entry]]]
@@ -110,15 +112,15 @@ class Speculator:
                     chosen[entry] = chances, draft
 
     def _best(
-        self, chosen: _Chosen, rows: int, requests: int, room: int
+        self, chosen: _Chosen, rows: int, requests: int, room: int, drafting: float = 0
     ) -> tuple[dict[SpeculatedRequest, int], tuple[float, float]]:
         """The draft lengths that give most tokens for the time, with those tokens and the cost."""
         ranked = [(chance, entry) for entry, (chances, _) in chosen.items() for chance in chances]
         ranked.sort(key=operator.itemgetter(0), reverse=True)
-        tokens, taken, best = float(requests), 0, (float(requests), self.costs.of(rows))
+        tokens, taken, best = float(requests), 0, (float(requests), drafting + self.costs.of(rows))
         rate = _MIN_GAIN * requests / best[1]
         for count, (chance, _) in enumerate(ranked[:room], 1):
-            tokens, cost = tokens + chance, self.costs.of(rows + count)
+            tokens, cost = tokens + chance, drafting + self.costs.of(rows + count)
             if tokens / cost > rate:
                 rate, taken, best = tokens / cost, count, (tokens, cost)
         counts: dict[SpeculatedRequest, int] = {}
