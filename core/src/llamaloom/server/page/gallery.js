@@ -35,8 +35,8 @@ export function gallery(images, remove) {
   return element("ul", { className, ariaLabel: "Images" }, images.map(item));
 }
 
-function removeButton(image, remove) {
-  const node = button("×", () => remove(image), "remove");
-  node.ariaLabel = `Remove ${image.name}`;
+export function removeButton(attachment, remove) {
+  const node = button("×", () => remove(attachment), "remove");
+  node.ariaLabel = `Remove ${attachment.name}`;
   return node;
 }
