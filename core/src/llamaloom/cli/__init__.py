@@ -42,7 +42,7 @@ COMMANDS = {
 }
 _WRITERS = """convert quantize imatrix perplexity compare inspect split merge-lora control-vector
     lookup-create pipeline"""
-_INTERMIXED = ("quantize", "compare", "cache")
+_INTERMIXED = ("run", "quantize", "compare", "cache")
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from ..hub import fetch_model, local_model
+from ..hub.catalog import resolve_name
 
 if TYPE_CHECKING:
     from ..api.model_spec import ModelSpec
 
+MODEL_HELP = "a path, owner/name[:QUANT], a hub URL, or a short name of a model in the cache"
 _HUB_FLAGS = ("hf_file", "hf_token", "revision", "offline")
 
 
@@ -30,6 +32,34 @@ def add_model_flags(parser: argparse.ArgumentParser, *, required: bool = True) -
         "-hf", "-hfr", "--hf-repo", metavar="REPO[:QUANT]", help="a Hugging Face model"
     )
     return source
+
+
+def take_model_name(arguments: argparse.Namespace, text: str) -> None:
+    """Set the flags that a MODEL argument stands for."""
+    if isinstance(name := resolve_name(text), str):
+        arguments.model = name
+    elif name.local:
+        arguments.model = str(name)
+    else:
+        arguments.hf_repo = f"{name.source}:{name.quant}" if name.quant else name.source
+        for flag, value in ("hf_file", name.filename), ("revision", name.revision):
+            if value and getattr(arguments, flag) not in (None, value):
+                raise InputError(f"{name} and --{flag.replace('_', '-')} disagree. Give one.")
+            setattr(arguments, flag, value or getattr(arguments, flag))
+
+
+def take_model_and_prompt(arguments: argparse.Namespace) -> None:
+    """Read `[MODEL] [PROMPT...]`. If a flag names the model, all the words are the prompt."""
+    words = list(arguments.words)
+    if words and not (arguments.model or arguments.hf_repo):
+        if arguments.config is None:
+            take_model_name(arguments, words.pop(0))
+        else:
+            arguments.model = words.pop(0)
+    if words and arguments.prompt is not None:
+        raise InputError(f"-p and {words[0]!r:.60} both give a prompt. Put all of it in quotes.")
+    if words:
+        arguments.prompt = " ".join(words)
 
 
 def add_hub_flags(parser: argparse.ArgumentParser, *, files: bool = True) -> None:
@@ -71,11 +101,14 @@ def find_model(
 def lone_model_spec(
     arguments: argparse.Namespace, options: Mapping[str, Any], sampling: Mapping[str, Any]
 ) -> "ModelSpec":
-    """The model of -m or -hf."""
+    """The model of -m or -hf, or of a MODEL argument that `take_model_name` has read."""
     from ..api.model_spec import make_model_spec
 
     if not (source := arguments.model or arguments.hf_repo):
-        raise InputError("There is no model. Name one with -m or -hf, or some with --config.")
+        raise InputError(
+            "There is no model. Name one, as in `llamaloom run owner/name`, or give -m, -hf or "
+            "--config. `llamaloom list` shows those in the cache."
+        )
     # Without its parser, the spec can be sent to another process.
     hub = argparse.Namespace(**{name: getattr(arguments, name) for name in _HUB_FLAGS})
     find = functools.partial(find_model, hub, path=arguments.model, repo=arguments.hf_repo)

@@ -1,4 +1,4 @@
-"""Answer a prompt, or chat. The prompt comes from -p, -f or a pipe; with none, a chat starts.
+"""Answer a prompt, or chat. The prompt follows the model or is piped in; with none, a chat starts.
 
 A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --config.
 """
@@ -47,6 +47,7 @@ _CHAT_HELP = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, required=False)
     add = parser.add_argument
+    add("words", nargs="*", metavar="MODEL [PROMPT]", help=flags.MODEL_HELP)
     add("--config", metavar="PATH", help="a TOML file of models, of which -m may name one")
     add("-p", "--prompt", metavar="TEXT", help="the prompt; piped text is put after it")
     add("-f", "--file", metavar="PATH", help="read the prompt from a file; - is standard input")
@@ -100,6 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    flags.take_model_and_prompt(arguments)
     spec = _model_spec(arguments)
     saved = PromptFile.from_flags(arguments)
     if arguments.system_prompt_file is not None:

@@ -37,7 +37,7 @@ class Record:
         Files in a cache are checked by size alone, because copying a cache changes their times.
         """
         self.path = cache / "records" / f"{cache_name(label, key)}.json"
-        self._key = key
+        self.key = key
         self._dated = dated
 
     def load(self, source: object = None) -> Path | None:
@@ -96,17 +96,25 @@ class Record:
             status = file.stat()
             date = {"mtime_ns": status.st_mtime_ns} if self._dated else {}
             entries.append({"path": str(file), "size": status.st_size, **date})
-        return {"version": VERSION, "key": self._key, "source": source, "files": entries}
+        return {"version": VERSION, "key": self.key, "source": source, "files": entries}
+
+
+def read_records(cache: Path) -> Iterator[tuple[Record, Any, list[Path]]]:
+    """The valid records that have files, each with its source and those files."""
+    for path in sorted((cache / "records").glob("*.json")):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            content = json.loads(path.read_bytes())
+            key, source, entries = content["key"], content["source"], content["files"]
+            record = Record(cache, "", {**key}, dated="mtime_ns" in entries[0])
+            record.path = path
+            if record.load(source):
+                yield record, source, [Path(entry["path"]) for entry in entries]
 
 
 def records_of(cache: Path, file: Path) -> list[tuple[Record, list[Path]]]:
     """The valid records of requests that `file` answers, each with all its files."""
-    found = []
-    for path in (cache / "records").glob("*.json"):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            content = json.loads(path.read_bytes())
-            key, entries = content["key"], content["files"]
-            record = Record(cache, key["repo"], key, dated="mtime_ns" in entries[0])
-            if record.load() == file:
-                found.append((record, [Path(entry["path"]) for entry in entries]))
-    return found
+    return [
+        (record, files)
+        for record, _, files in read_records(cache)
+        if "repo" in record.key and files[0] == file
+    ]

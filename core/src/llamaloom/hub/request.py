@@ -69,8 +69,8 @@ class HubRequest:
             pins=conversion_pins(plugins),
             revision=revision or DEFAULT_REVISION,
             settled=offline or not revision or is_commit(revision),
-            endpoint=_endpoint(),
-            downloads=absolute(cache_dir) if cache_dir else _download_cache(),
+            endpoint=hub_endpoint(),
+            downloads=absolute(cache_dir) if cache_dir else download_cache(),
             cache=own_cache(cache_dir),
             token=token or None,  # As from `--hf-token "$UNSET"`.
             offline=offline,
@@ -136,7 +136,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 # llama.cpp's two come first, as they do there.
 
 
-def _endpoint() -> str:
+def hub_endpoint() -> str:
     return (_variable("MODEL_ENDPOINT", "HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
@@ -144,7 +144,7 @@ def _is_offline() -> bool:
     return _variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def _download_cache() -> Path:
+def download_cache() -> Path:
     user_cache = _variable("XDG_CACHE_HOME") or "~/.cache"
     home = _variable("HF_HOME") or os.path.join(user_cache, "huggingface")
     chosen = _variable("LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
