@@ -13,7 +13,7 @@ from . import fields
 from .http.errors import HTTPError
 from .http.middleware import RequestMiddleware
 from .registry import ModelRegistry
-from .routes import embeddings, page, status
+from .routes import cohere, embeddings, page, status, tei
 from .routes.anthropic import messages
 from .routes.llama_server import adapters, completion, slots, tokens
 from .routes.openai import completions, responses
@@ -26,6 +26,8 @@ _ROUTES = (
     messages,
     completion,
     embeddings,
+    tei,
+    cohere,
     tokens,
     slots,
     adapters,

@@ -190,6 +190,8 @@ def check_total(results: int) -> None:
 class ResponseFormatter(abc.ABC):
     """Formats completions for one API. An event is JSON, or bytes that are sent as they are."""
 
+    media_type = "text/event-stream"
+    """That of a stream."""
     named = False
     """Whether each event's type is also its name."""
 
@@ -212,11 +214,27 @@ class ResponseFormatter(abc.ABC):
     def failure(self, body: dict[str, Any]) -> Iterable[Any]:
         return [body]
 
+    def frame(self, event: Any) -> bytes:
+        """An event as it is sent: by default, a server-sent event."""
+        if event is _COMMENT:
+            return b":\n\n"
+        name = b"event: %s\n" % event["type"].encode() if self.named else b""
+        return b"%sdata: %s\n\n" % (name, event if isinstance(event, bytes) else dump(event))
+
 
 async def answer(
     ctx: RequestContext, body: GenerationBody, prepare: Callable[[ServedModel], ResponseFormatter]
 ) -> Response:
-    served = await ctx.borrow(body.model)
+    return await answer_from(ctx, await ctx.borrow(body.model), body, prepare)
+
+
+async def answer_from(
+    ctx: RequestContext,
+    served: ServedModel,
+    body: GenerationBody,
+    prepare: Callable[[ServedModel], ResponseFormatter],
+) -> Response:
+    """`answer`, for a model that the request has borrowed already."""
     served.model.require("logits")
     formatter = await ctx.prepare(lambda: prepare(served))
     if body.stream:
@@ -238,15 +256,13 @@ def _start(ctx: RequestContext, served: ServedModel, requests: Sequence[Request]
 
 
 class _EventStream(Response):
-    """Server-sent events. The engine runs ahead of a slow reader, and never waits for it."""
-
-    media_type = "text/event-stream"
+    """A formatter's events. The engine runs ahead of a slow reader, and never waits for it."""
 
     def __init__(self, formatter: ResponseFormatter, group: RequestGroup, interval: float) -> None:
         """A keep-alive follows `interval` seconds of silence, if that is positive."""
         self._formatter, self._group, self._interval = formatter, group, interval
         self._timer: asyncio.TimerHandle | None = None
-        self.status_code, self.background = 200, None
+        self.status_code, self.background, self.media_type = 200, None, formatter.media_type
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -255,12 +271,7 @@ class _EventStream(Response):
 
         def add(events: Iterable[Any]) -> None:
             for event in events:
-                if event is _COMMENT:
-                    unsent.extend(b":\n\n")
-                    continue
-                name = b"event: %s\n" % event["type"].encode() if formatter.named else b""
-                data = event if isinstance(event, bytes) else dump(event)
-                unsent.extend(b"%sdata: %s\n\n" % (name, data))
+                unsent.extend(formatter.frame(event))
 
         async def flush(*, more: bool) -> None:
             await send({"type": "http.response.body", "body": bytes(unsent), "more_body": more})

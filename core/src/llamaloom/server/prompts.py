@@ -1,5 +1,6 @@
 """The prompts of requests: texts, tokens and mixtures of the two, and chats."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from ..chat.images import take_images
 from ..chat.messages import as_json
 from ..engine.model import LoadedModel
 from ..engine.requests.generation_params import Prompt
-from ..errors import InputError
+from ..errors import ContextOverflowError, InputError, UnsupportedError
 from .fields import read_params
 from .http.context import RequestContext
 from .served_model import ServedModel
@@ -50,6 +51,14 @@ def mixed_tokens(model: LoadedModel, given: Any, *, add_special: bool, special: 
     return model.checked(tokens)
 
 
+def with_suffix(served: ServedModel, prompt: Prompt, suffix: str) -> Prompt:
+    if prompt.image_spans:
+        raise UnsupportedError("Images cannot go in a prompt that has a suffix. Leave one out.")
+    after = served.inputs.continuation(suffix, served.model.tokenizer.encode)
+    first = served.spec.serving.spm_infill
+    return served.inputs.infill_prompt(prompt.tokens, after, suffix_first=first)
+
+
 def prompt_text(model: LoadedModel, prompt: Prompt, *, special: bool) -> str:
     if prompt.text is not None:
         return prompt.text
@@ -65,6 +74,37 @@ def read_chat(
     params = read_params(served, fields, chat=True)
     messages = [_with_reasoning(_with_refusals_as_text(message)) for message in messages]
     return served.inputs.prompt(messages, params, ctx.server.media, ctx.caller), params
+
+
+def read_recent_chat(
+    ctx: RequestContext, served: ServedModel, chat: list[Any], fields: Settings, reserve: int
+) -> tuple[Prompt, RequestParams, int]:
+    """`read_chat` without the oldest turns that do not fit, and the number of messages dropped.
+
+    The last turn and system messages stay. The answer gets room for `reserve` tokens, or for a
+    quarter of the context if that is less.
+    """
+    room = served.context - min(reserve, served.context // 4)
+    turns = [index for index, message in enumerate(chat) if message.get("role") == "user"]
+    starts = [0, *turns[1:]]
+
+    def since(start: int) -> tuple[Prompt, RequestParams, int]:
+        kept = [one for one in chat[:start] if one.get("role") in ("system", "developer")]
+        return *read_chat(ctx, served, kept + chat[start:], fields), start - len(kept)
+
+    def if_it_fits(start: int) -> tuple[Prompt, RequestParams, int] | None:
+        try:
+            read = since(start)
+        except ContextOverflowError:
+            return None
+        return read if len(read[0].tokens) <= room else None
+
+    if len(starts) == 1:
+        return since(0)
+    if whole := if_it_fits(0):
+        return whole
+    first = bisect.bisect_left(starts, True, 1, len(starts) - 1, key=lambda s: bool(if_it_fits(s)))
+    return since(starts[first])
 
 
 def tool_definition(function: dict[str, Any]) -> str:

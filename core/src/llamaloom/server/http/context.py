@@ -148,8 +148,8 @@ class _Route(APIRoute):
         return handle_parsed
 
 
-def make_router() -> APIRouter:
-    failure: dict[str, Any] = {"model": ErrorResponse, "description": "Refused"}
+def make_router(error: type[BaseModel] = ErrorResponse) -> APIRouter:
+    failure: dict[str, Any] = {"model": error, "description": "Refused"}
     return APIRouter(
         route_class=_Route, default_response_class=Json, responses={"4XX": failure, 503: failure}
     )

@@ -1,4 +1,4 @@
-"""HTTP errors in OpenAI's shape, and their mapping from llamaloom's exceptions."""
+"""HTTP errors in each API's shape, and their mapping from llamaloom's exceptions."""
 
 import logging
 import traceback
@@ -34,6 +34,7 @@ _OPENAI_CODES = {
     "exceed_context_size_error": "context_length_exceeded",
     "not_supported_error": "unsupported_parameter",
 }
+_TEI_TYPES = {429: "Overloaded", 500: "Backend", 503: "Overloaded"}
 
 
 class ErrorDetail(BaseModel):
@@ -49,6 +50,18 @@ class ErrorResponse(BaseModel):
     """The body of a failed response."""
 
     error: ErrorDetail
+
+
+class PlainErrorResponse(BaseModel):
+    """The body of a failed response of Ollama's API or TEI's."""
+
+    error: str
+
+
+class MessageResponse(BaseModel):
+    """The body of a failed response of Cohere's API."""
+
+    message: str
 
 
 class ClientDisconnected(Exception):
@@ -69,7 +82,14 @@ class HTTPError(LlamaloomError):
         self._error: dict[str, Any] = {"message": message, "type": kind, "param": None} | more
 
     def body(self, path: str) -> dict[str, Any]:
-        """OpenAI's `code` is a name, and llama-server's is the status."""
+        """In the shape of the path's API. OpenAI's `code` is a name, llama-server's the status."""
+        if path.startswith("/api/"):
+            return {"error": str(self)}
+        if path == "/embed":
+            kind = _TEI_TYPES.get(self.status, "Validation")
+            return {"error": str(self), "error_type": kind}
+        if path == "/v2/rerank":
+            return {"message": str(self)}
         named = self._error.get("code") or _OPENAI_CODES.get(self._error["type"])
         code = named if path.startswith(_OPENAI_PATHS) else self.status
         return {"type": "error", "error": self._error | {"code": code}}  # The type is Anthropic's.

@@ -20,7 +20,7 @@ from .context import Json, RequestContext, parse
 from .errors import ClientDisconnected, HTTPError, as_http_error, log
 
 _HEALTH = ("/health", "/v1/health")
-_CHANGING = ("/lora-adapters", "/models/", "/slots/")
+_CHANGING = ("/lora-adapters", "/models/", "/slots/", "/api/pull", "/api/delete")
 _CLIENT_CLOSED = 499  # As nginx logs a client that left.
 _PARSED_IN_PLACE = 1 << 16
 MAX_BODIES = 32
@@ -114,7 +114,7 @@ class RequestMiddleware:
         raise HTTPError(413, f"The body is larger than {limit} MiB. See --max-body.")
 
     async def _route(self, scope: Scope, body: bytes, reply: "_Reply") -> None:
-        if body and scope["method"] == "POST":
+        if body and scope["method"] in ("POST", "DELETE"):
             small = len(body) < _PARSED_IN_PLACE
             scope["context"].json = parse(body) if small else await asyncio.to_thread(parse, body)
             # `curl -d` calls it a form. Other sites' forms are refused by their Origin.

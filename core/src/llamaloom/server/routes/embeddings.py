@@ -26,8 +26,9 @@ from ..served_model import ServedModel
 router = make_router()
 _INT16_PEAK = 32760  # llama.cpp's.
 _TRUNCATE = "cut a text that is too long, where sentence-transformers does"
-_SIDES: dict[str | None, TruncationSide] = {"left": "left", "Left": "left"}
-_SIDES |= {"right": "right", "Right": "right"}
+Direction = Literal["left", "Left", "right", "Right"]
+SIDES: dict[str | None, TruncationSide] = {"left": "left", "Left": "left"}
+SIDES |= {"right": "right", "Right": "right"}
 
 
 class EmbeddingBody(Body):
@@ -54,7 +55,7 @@ class RerankBody(Body):
         None, description="logits, or else probabilities, which are the default with texts"
     )
     truncate: bool = Field(False, description=_TRUNCATE)
-    truncation_direction: Literal["left", "Left", "right", "Right"] | None = Field(
+    truncation_direction: Direction | None = Field(
         None, description="the end that truncate cuts off"
     )
 
@@ -64,7 +65,8 @@ async def embeddings(body: EmbeddingBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, needs="embed")
     if served.inputs.pooling() == "none":
         raise InputError("The pooling is none, which OpenAI's form cannot hold. Use /embedding.")
-    requests = await _run_pooling(ctx, served, lambda: _embedding_requests(ctx, served, body))
+    prepare = functools.partial(_embedding_requests, ctx, served, body, body.truncate)
+    requests = await _run_pooling(ctx, served, prepare)
 
     def respond() -> Response:
         vectors = (_vectors(served, body, request)[0] for request in requests)
@@ -78,7 +80,8 @@ async def embeddings(body: EmbeddingBody, ctx: ContextDependency) -> Response:
 @router.post("/embeddings", include_in_schema=False)
 async def embedding(body: EmbeddingBody, ctx: ContextDependency) -> Response:
     served = await ctx.borrow(body.model, needs="embed")
-    requests = await _run_pooling(ctx, served, lambda: _embedding_requests(ctx, served, body))
+    prepare = functools.partial(_embedding_requests, ctx, served, body, body.truncate)
+    requests = await _run_pooling(ctx, served, prepare)
 
     def result(index: int) -> dict[str, Any]:
         rows = _vectors(served, body, requests[index])
@@ -94,20 +97,11 @@ async def embedding(body: EmbeddingBody, ctx: ContextDependency) -> Response:
 async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
     fields.report_unread(body.rest)
     given = body.texts if body.documents is None else body.documents
-    _check_count(ctx, len(given or ()), "documents")
     texts: list[Any] = [one.get("text") if isinstance(one, dict) else one for one in given or ()]
     if not all(isinstance(text, str) for text in texts):
         raise InputError('Each of the documents should be a string, or {"text": ...}.')
-    served = await ctx.borrow(body.model, needs="rerank")
-
-    def prepare() -> list[PoolingRequest]:
-        for text in body.query, *texts:
-            ctx.check_text(served, text)
-        check_total(len(texts) * len(body.query) // 16)  # Each pair has the query again.
-        cut = Truncation(side=_SIDES.get(body.truncation_direction)) if body.truncate else False
-        return served.inputs.rankings(body.query, texts, truncate=cut)
-
-    requests = await _run_pooling(ctx, served, prepare)
+    cut = Truncation(side=SIDES.get(body.truncation_direction)) if body.truncate else False
+    served, requests = await run_ranking(ctx, body.model, body.query, texts, truncate=cut)
     if body.documents is not None and body.raw_scores is None:
         scores = [request.results[0].item(0) for request in requests]  # As llama-server does.
     else:
@@ -131,6 +125,45 @@ async def rerank(body: RerankBody, ctx: ContextDependency) -> Response:
     return Json({"model": served.name, "object": "list", "usage": usage, "results": results})
 
 
+async def pooled_embeddings(
+    ctx: RequestContext, served: ServedModel, body: EmbeddingBody, *, truncate: bool | Truncation
+) -> tuple[list[list[float]], list[int]]:
+    """Each input's embedding, and its number of tokens."""
+    if served.inputs.pooling() == "none":
+        raise InputError("The pooling is none, and this route has one vector for each text.")
+    prepare = functools.partial(_embedding_requests, ctx, served, body, truncate)
+    requests = await _run_pooling(ctx, served, prepare)
+    vectors = (_vectors(served, body, request)[0].tolist() for request in requests)
+    return await asyncio.to_thread(lambda: list(vectors)), [len(one.tokens) for one in requests]
+
+
+async def run_ranking(
+    ctx: RequestContext,
+    name: str | None,
+    query: str,
+    documents: list[str],
+    *,
+    truncate: bool | Truncation,
+    most: int | None = None,
+) -> tuple[ServedModel, list[PoolingRequest]]:
+    """Score each document, or its first `most` tokens, against the query."""
+    _check_count(ctx, len(documents), "documents")
+    served = await ctx.borrow(name, needs="rerank")
+
+    def shortened(text: str) -> str:
+        if most is None or len(tokens := served.model.tokenizer.encode(text)) <= most:
+            return text
+        return served.detokenize(tokens[:most])
+
+    def prepare() -> list[PoolingRequest]:
+        for text in query, *documents:
+            ctx.check_text(served, text)
+        check_total(len(documents) * len(query) // 16)  # Each pair has the query again.
+        return served.inputs.rankings(query, list(map(shortened, documents)), truncate=truncate)
+
+    return served, await _run_pooling(ctx, served, prepare)
+
+
 async def _run_pooling(
     ctx: RequestContext, served: ServedModel, prepare: Callable[[], list[PoolingRequest]]
 ) -> list[PoolingRequest]:
@@ -143,7 +176,7 @@ async def _run_pooling(
 
 
 def _embedding_requests(
-    ctx: RequestContext, served: ServedModel, body: EmbeddingBody
+    ctx: RequestContext, served: ServedModel, body: EmbeddingBody, truncate: bool | Truncation
 ) -> list[PoolingRequest]:
     fields.report_unread(body.rest)
     model, pooling = served.model, served.inputs.pooling()
@@ -158,7 +191,7 @@ def _embedding_requests(
         raise InputError(f"dimensions is {body.dimensions}, and this model has {width}.")
     tokens = functools.partial(prompts.mixed_tokens, model, add_special=True, special=False)
     inputs = [one if isinstance(one, str) else tokens(one) for one in given]
-    requests = served.inputs.embeddings(inputs, normalize=False, truncate=body.truncate)
+    requests = served.inputs.embeddings(inputs, normalize=False, truncate=truncate)
     if pooling == "none":
         check_total(sum(len(request.tokens) for request in requests) * width // 8)
     return requests

@@ -13,9 +13,8 @@ from .... import __version__
 from ....api.openai import shapes
 from ....api.openai.responses import ChatResponder, Responder, TextResponder, describe_usage
 from ....engine.requests.generation import GenerationRequest
-from ....engine.requests.generation_params import Prompt
 from ....engine.results import Chunk, Completion
-from ....errors import InputError, UnsupportedError
+from ....errors import InputError
 from ... import prompts
 from ...fields import MAX_LOGPROBS, GenerationBody, read_params
 from ...generation import (
@@ -110,7 +109,7 @@ async def completions(body: CompletionBody, ctx: ContextDependency) -> Response:
         texts = [prompts.prompt_text(served.model, one, special=False) for one in asked]
         if body.suffix:
             ctx.check_text(served, [body.suffix] * len(asked))
-            asked = [_with_suffix(served, one, body.suffix) for one in asked]
+            asked = [prompts.with_suffix(served, one, body.suffix) for one in asked]
         top, echoed = body.logprobs, body.logprobs if body.echo else None
         if top is None and n > body.n:
             top = 0
@@ -121,14 +120,6 @@ async def completions(body: CompletionBody, ctx: ContextDependency) -> Response:
         return _TextFormatter(answers, texts, body)
 
     return await answer(ctx, body, prepare)
-
-
-def _with_suffix(served: ServedModel, prompt: Prompt, suffix: str) -> Prompt:
-    if prompt.image_spans:
-        raise UnsupportedError("Images cannot go in a prompt that has a suffix. Leave one out.")
-    after = served.inputs.continuation(suffix, served.model.tokenizer.encode)
-    first = served.spec.serving.spm_infill
-    return served.inputs.infill_prompt(prompt.tokens, after, suffix_first=first)
 
 
 class _OpenAIFormatter(ResponseFormatter):

@@ -1,6 +1,5 @@
 """The routes of OpenAI's Responses API."""
 
-import bisect
 import functools
 import time
 from typing import Any, Literal
@@ -10,7 +9,6 @@ from pydantic import Field
 
 from ....api.params import RequestParams
 from ....engine.requests.generation_params import Prompt
-from ....errors import ContextOverflowError
 from ... import prompts
 from ...content_blocks import new_id
 from ...fields import MAX_LOGPROBS, GenerationBody
@@ -169,27 +167,11 @@ def _options(body: ResponsesBody, tools: Toolset) -> dict[str, Any]:
 def _translate(
     ctx: RequestContext, served: ServedModel, body: ResponsesBody, items: list[Item], tools: Toolset
 ) -> tuple[Prompt, RequestParams]:
-    """The prompt and the parameters. `truncation` drops the oldest turns, but never the last.
-
-    They make room for the answer too, up to a quarter of the context.
-    """
+    """The prompt and the parameters. `truncation` drops the oldest turns."""
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     chat = instructions + read_items(items, tools)
     fields = _options(body, tools)
-    starts = [index for index, message in enumerate(chat) if message["role"] == "user"]
-    if body.truncation == "disabled" or len(starts) < 2:
+    if body.truncation == "disabled":
         return prompts.read_chat(ctx, served, chat, fields)
-    room = served.context - min(body.max_output_tokens or served.context, served.context // 4)
-
-    def since(start: int) -> tuple[Prompt, RequestParams]:
-        kept = [one for one in chat[:start] if one["role"] in ("system", "developer")]
-        messages = chat if start == starts[0] else kept + chat[start:]
-        return prompts.read_chat(ctx, served, messages, fields)
-
-    def fits(start: int) -> bool:
-        try:
-            return len(since(start)[0].tokens) <= room
-        except ContextOverflowError:
-            return False
-
-    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+    reserve = body.max_output_tokens or served.context
+    return prompts.read_recent_chat(ctx, served, chat, fields, reserve)[:2]
