@@ -63,6 +63,11 @@ def find_quant(name: str) -> Quant:
     return QUANTS[_ALIASES.get(name.upper(), name.upper())]
 
 
+def file_type_name(number: object) -> str:
+    """The quantization that a value of general.file_type stands for, or nothing."""
+    return next((name for name, quant in QUANTS.items() if quant.file_type == number), "")
+
+
 def find_type(name: str) -> TensorType:
     if name.upper() not in _WRITABLE:
         raise InputError(

@@ -8,7 +8,7 @@ import prometheus_client
 from fastapi import Response
 
 from ... import __version__
-from ...convert.quantize.quant_types import QUANTS
+from ...convert.quantize.quant_types import file_type_name
 from ...errors import ChatTemplateError, InputError, LlamaloomError
 from .. import fields
 from ..http.context import Body, ContextDependency, Json, RequestContext, make_router
@@ -160,8 +160,7 @@ def _as_in_ollama(entry: ModelEntry) -> dict[str, Any]:
 
 
 def _file_type(served: ServedModel) -> str:
-    number = served.model.file.metadata.get("general.file_type")
-    return next((name for name, quant in QUANTS.items() if quant.file_type == number), "")
+    return file_type_name(served.model.file.metadata.get("general.file_type"))
 
 
 def _modalities(served: ServedModel) -> dict[str, list[str]]:
