@@ -98,10 +98,10 @@ def test_a_chat_remembers_and_does_not_reread_its_history(smollm_f16):
 
 
 @posix_only
-def test_ctrl_c_stops_the_answer_and_not_the_chat(smollm_f16):
+def test_ctrl_c_stops_the_answer_and_not_the_plain_chat(smollm_f16):
     import pexpect
 
-    arguments = [*COMMAND[1:], "run", "-m", str(smollm_f16), "--temp", "0"]
+    arguments = [*COMMAND[1:], "run", "-m", str(smollm_f16), "--temp", "0", "--simple-io"]
     chat = pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=120, echo=False)
     chat.expect("> ")
     chat.sendline("Write a very long story about a dragon.")

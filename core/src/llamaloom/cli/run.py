@@ -7,17 +7,12 @@ import argparse
 import contextlib
 import io
 import os
-import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ..api.input_processor import OWN_MEDIA, InputProcessor, with_images
+from ..api.input_processor import InputProcessor
 from ..api.model_spec import ModelSpec, model_spec_of, sampling_models, with_environment
-from ..api.params import RequestParams
 from ..config import command_line
 from ..config.chat import TemplateOptions
 from ..config.engine import EngineOptions
@@ -25,15 +20,11 @@ from ..config.file import read_config
 from ..config.options import GenerationOptions
 from ..engine.decoding.sampler_chain import sampler_types
 from ..engine.model import LoadedModel
-from ..engine.multimodal.image_spans import has_image_tokens
-from ..engine.requests.generation_params import Prompt
-from ..engine.results import describe_speed
 from ..errors import ChatTemplateError, InputError, ModelFileError
-from ..modelfile.images import read_image
 from ..plugins import installed_plugins
-from ..system.terminal import escape_controls
 from ..system.text import read_text, read_text_or_pipe
 from . import flags, llama_flags, prompts, say
+from .dialogue import Dialogue, image_url
 from .prompt_file import PromptFile
 from .tokenize import unescape
 
@@ -64,7 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     add("-e", "--escape", action=switch, help=r"read \n, \t and \x41 in -p, -f and -sys")
     add("--display-prompt", action=switch, help="print the prompt before the answer")
-    add("--show-timings", "--perf", action=switch, default=True, help="after each answer")
+    add(
+        "--show-timings",
+        "--perf",
+        action=switch,
+        help="after each answer; in a chat on a terminal, off by default",
+    )
+    add("--simple-io", action="store_true", help="chat in plain lines, as in a pipe")
     add("--log-disable", action="store_true", help="print no loading time and no timings")
     add("--vocab-only", action="store_true", help="check the file and its vocabulary, and end")
     own = parser.add_mutually_exclusive_group().add_argument
@@ -82,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     turns.add_argument(
         *("-i", "-cnv", "--interactive", "--conversation"),
         action="store_true",
-        help="go on chatting after the prompt, one message for each line of input",
+        help="go on chatting after the prompt; in a pipe, each line is a message",
     )
     add("-mli", "--multiline-input", action="store_true", help="a message ends with a backslash")
     turns.add_argument("-st", "--single-turn", action="store_true", help="end after one answer")
@@ -113,7 +110,7 @@ def execute(arguments: argparse.Namespace) -> int:
     chat = arguments.interactive or (no_prompt and prompts.at_terminal())
 
     named = (one for text in arguments.image for one in _split(text))
-    images = list(map(_read_image, named))
+    images = list(map(image_url, named))
 
     path, load = spec.fetch()
     if arguments.vocab_only:
@@ -135,10 +132,12 @@ def execute(arguments: argparse.Namespace) -> int:
         inputs = InputProcessor(model, spec.defaults)
         if templated := _uses_template(model, spec, arguments, chat=chat):
             inputs.chat  # noqa: B018  (A bad template is reported before any input is read.)
-        params = inputs.params({}, chat=templated)
-        dialogue = _Dialogue(inputs, params, arguments.system_prompt, saved)
+        dialogue = Dialogue(inputs, arguments.system_prompt, saved, chat=templated)
         dialogue.images += images
-        dialogue.timed = arguments.show_timings and not arguments.log_disable
+        dialogue.truncates = prompts.at_terminal()
+        styled = chat and prompts.at_terminal() and sys.stdout.isatty() and not arguments.simple_io
+        timed = not styled if arguments.show_timings is None else arguments.show_timings
+        dialogue.timed = timed and not arguments.log_disable
         if not chat and arguments.file != "-":
             given.append(read_text_or_pipe("-") if no_prompt else prompts.text_beside_prompt())
         prompt = "\n\n".join(filter(None, given))
@@ -150,9 +149,15 @@ def execute(arguments: argparse.Namespace) -> int:
             )
         if prompt and arguments.display_prompt:
             print(prompt, end="\n" if templated else "", flush=True)
+        once, multiline = arguments.single_turn, arguments.multiline_input
+        if styled:
+            from . import terminal_chat
+
+            terminal_chat.chat(dialogue, prompt, once=once, multiline=multiline)
+            return 0
         finished = dialogue.answer(prompt) if prompt else True
         if chat:
-            _chat(dialogue, once=arguments.single_turn, multiline=arguments.multiline_input)
+            _plain_chat(dialogue, once=once, multiline=multiline)
     return 0 if finished or chat else _INTERRUPTED
 
 
@@ -199,13 +204,6 @@ def _split(text: str) -> list[str]:
     return [text] if os.path.exists(text) or ":" in text[2:] else text.split(",")
 
 
-def _read_image(source: str) -> bytes:
-    name = f"The image {source!r:.100}"
-    data: bytes = OWN_MEDIA.read(os.path.expanduser(source), name)
-    read_image(data, name=name)  # So that a bad one is reported at once, and by its name.
-    return data
-
-
 def _uses_template(
     model: LoadedModel, spec: ModelSpec, arguments: argparse.Namespace, *, chat: bool
 ) -> bool:
@@ -220,93 +218,6 @@ def _uses_template(
     return not arguments.no_conversation and bool(needed or spec.has_template(model.file))
 
 
-class _Dialogue:
-    """A terminal chat: keeps the messages, and streams each answer to standard output."""
-
-    def __init__(
-        self,
-        inputs: InputProcessor,
-        params: RequestParams,
-        system: str | None,
-        saved: PromptFile | None,
-    ) -> None:
-        self._inputs, self._model, self._params, self._saved = inputs, inputs.model, params, saved
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages: list[Any] = self._opening
-        self.timed = True
-        self.images: list[bytes] = []
-        """They go with the next message."""
-
-    def clear(self) -> None:
-        self._messages, self.images = self._opening, []
-
-    def attach(self, source: str) -> None:
-        if self._model.vision_encoder is None:
-            raise InputError("Images need an encoder (--mmproj).")
-        if not source:
-            raise InputError("Write the image's path after /image.")
-        self.images.append(_read_image(source))
-
-    def answer(self, text: str) -> bool:
-        """Return False if Ctrl-C cut the answer short. What was said of it stays in the history."""
-        images, self.images = self.images, []
-        messages = with_images([*self._messages, {"role": "user", "content": text}], images)
-        if self._params.chat:
-            return self._generate(self._inputs.prompt(messages, self._params), messages)
-        prompt = self._inputs.prompt(text, replace(self._params, images=images))
-        return self._generate(prompt, messages)
-
-    def resume(self, tokens: list[int]) -> bool:
-        if has_image_tokens(tokens):
-            raise InputError("The saved prompt has images. Give it again, with -p and --image.")
-        return self._generate(Prompt(list(tokens)), self._messages)
-
-    def _generate(self, prompt: Prompt, messages: list[Any]) -> bool:
-        model = self._model
-        [request] = self._inputs.generations([prompt], self._params, stream=True)
-        call = model.submit([request])
-        # Standard error lets progress bars move the cursor, and reasoning must not pass for one.
-        shown: Callable[[str], str] = escape_controls if sys.stderr.isatty() else str
-        with _on_interrupt(call.cancel):
-            reasoning = False
-            for chunk in call:
-                # The reasoning goes beside the answer, so that a pipe gets the answer alone.
-                print(shown(chunk.reasoning_content), end="", file=sys.stderr, flush=True)
-                reasoning |= bool(chunk.reasoning_content)
-                if reasoning and (chunk.text or chunk.completion):
-                    print("\n", file=sys.stderr)
-                    reasoning = False
-                print(chunk.text, end="", flush=True)
-            print(flush=True)
-        answer, context = request.completion, model.runner.plan.context
-        finished = answer.finish_reason != "cancelled"
-        if answer.text or finished:
-            self._messages = [*messages, answer.message]
-        if answer.finish_reason == "length" and len(request.tokens) + 1 >= context:
-            say(f"the answer was cut off: the context of {context} is full (see -c)")
-        if self.timed:
-            say(describe_speed(answer))
-        if self._saved and (answer.tokens or finished):
-            self._saved.update(model, prompt, request.tokens)
-        return finished
-
-
-@contextlib.contextmanager
-def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
-    """A second Ctrl-C does what it did before, should the first have had no effect."""
-
-    def once(*_: object) -> None:
-        signal.signal(signal.SIGINT, before)
-        action()
-
-    before = signal.getsignal(signal.SIGINT)
-    signal.signal(signal.SIGINT, once)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
 def _read_message(cue: str, multiline: bool) -> str:
     lines = [input(cue)]
     if multiline and lines[0].split()[:1] not in (["/exit"], ["/clear"], ["/image"]):
@@ -317,7 +228,7 @@ def _read_message(cue: str, multiline: bool) -> str:
     return "\n".join(lines).strip()
 
 
-def _chat(dialogue: _Dialogue, *, once: bool, multiline: bool) -> None:
+def _plain_chat(dialogue: Dialogue, *, once: bool, multiline: bool) -> None:
     terminal = prompts.at_terminal()
     if terminal:
         with contextlib.suppress(ImportError):
@@ -331,7 +242,7 @@ def _chat(dialogue: _Dialogue, *, once: bool, multiline: bool) -> None:
             if line == "/clear":
                 dialogue.clear()
             elif line.split()[:1] == ["/image"]:
-                dialogue.attach(line.removeprefix("/image").strip(" '\""))
+                dialogue.attach_image(line.removeprefix("/image").strip(" '\""))
             elif line:
                 dialogue.answer(line)
                 if once:
