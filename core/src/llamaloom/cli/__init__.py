@@ -8,18 +8,24 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import __version__
-from ..errors import LlamaloomError
+from ..errors import LlamaloomError, did_you_mean
 from ..system.terminal import escape_controls, escaped_standard_streams
+from .help import refuse_unknown, shorten_help
 from .repeats import watch_repeats
 
 COMMANDS = {
     "run": "answer a prompt, or chat",
     "serve": "serve models over HTTP, with a chat page",
+    "pull": "download a model, or update it",
+    "list": "list the models in the cache",
+    "rm": "remove a model from the cache",
+    "ps": "list the models that a server has in memory",
     "pipeline": "label, extract from, summarise or embed records, as a TOML file says",
     "embed": "turn texts into vectors, or rank them against a query",
     "tokenize": "turn a text into tokens, or tokens into text",
@@ -35,14 +41,17 @@ COMMANDS = {
     "merge-lora": "merge LoRA adapters into a model's weights",
     "control-vector": "make a control vector from pairs of prompts",
     "lookup-create": "count a text's n-grams, for speculative decoding by lookup",
-    "cache": "list or clear the models that were downloaded and converted",
+    "cache": "list or clear the files that were downloaded and converted",
     "rpc-worker": "serve this machine's devices to clients that name it with --rpc",
     "check-family": "compare a model family with transformers and llama.cpp",
     "plugins": "list the installed plugins and devices, and what is wrong with any",
 }
 _WRITERS = """convert quantize imatrix perplexity compare inspect split merge-lora control-vector
-    lookup-create pipeline"""
-_INTERMIXED = ("run", "quantize", "compare", "cache")
+    lookup-create pipeline pull"""
+_INTERMIXED = ("run", "pull", "rm", "quantize", "compare", "cache")
+_ELSEWHERE = {"ls": "list", "delete": "rm", "remove": "rm", "download": "pull", "chat": "run"}
+_ELSEWHERE |= {"show": "inspect", "help": "--help"}
+"""Other programs' commands, with the one to suggest."""
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -52,7 +61,7 @@ class _Terminated(KeyboardInterrupt):
 
 def main(argv: Sequence[str] | None = None) -> int:
     starting = _lasting_objects() if argv is None else contextlib.nullcontext()
-    argv = sys.argv[1:] if argv is None else list(argv)
+    argv = sys.argv[1:] if argv is None else [*argv]  # Here, `list` may be the submodule.
     # numpy would start a BLAS thread for each core, to spin beside ggml's. It has no use for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A parent may have left the pipe non-blocking, and a read would then stop where it runs dry.
@@ -91,13 +100,29 @@ def say(message: str) -> None:
     print(f"llamaloom: {escape_controls(message)}", file=sys.stderr)
 
 
-def _exit_on(*names: str) -> None:
+@contextlib.contextmanager
+def unwinding_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP unwind a block as Ctrl-C does, so that it removes unfinished files."""
+    on_main = threading.current_thread() is threading.main_thread()
+    before = _exit_on("SIGTERM", "SIGHUP") if on_main else {}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _exit_on(*names: str) -> dict[signal.Signals, Any]:
+    """Return the handlers that were replaced."""
+
     def stop(number: int, _: object) -> None:
         raise _Terminated(number)
 
-    for number in (one for one in signal.Signals if one.name in names):
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, stop)
+    return {
+        number: signal.signal(number, stop)
+        for number in signal.Signals
+        if number.name in names and signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
+    }
 
 
 @contextlib.contextmanager
@@ -120,7 +145,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     vars(parser)["color"] = False  # Python 3.14's colours would be escaped like any others.
     parser.add_argument("--version", action="version", version=f"llamaloom {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    asked, arguments = argv[0] if argv else None, None
+    asked = argv[0] if argv else None
     summaries = COMMANDS
     plugin: Any = None
     if asked and asked not in COMMANDS and not asked.startswith("-"):
@@ -128,7 +153,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         from .plugin_commands import PluginCommand
 
         summaries = dict.fromkeys(installed_plugins().commands.names, "") | COMMANDS
-        plugin = PluginCommand(asked) if asked in summaries else None
+        if asked not in summaries:
+            hint = did_you_mean(_ELSEWHERE.get(asked, asked), [*summaries, "--help"])
+            parser.error(f"there is no command {asked!r:.80}.{hint}")
+        plugin = PluginCommand(asked)
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name == asked:
@@ -139,6 +167,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             watch_repeats(command)
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)
-            # Unlike its parent, it can take flags between positional arguments.
-            arguments = command.parse_intermixed_args(argv[1:]) if name in _INTERMIXED else None
-    return arguments or parser.parse_args(argv or ["--help"])
+            shorten_help(command, name)
+            if name in _INTERMIXED:  # They take flags between their positional arguments.
+                arguments, unknown = command.parse_known_intermixed_args(argv[1:])
+            else:
+                arguments, unknown = command.parse_known_args(argv[1:])
+            refuse_unknown(command, unknown)
+            return arguments
+    refuse_unknown(parser, [*{*argv[:1]} - {*parser._option_string_actions}])
+    return parser.parse_args(argv or ["--help"])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..hub import fetch_model, local_model
 from ..hub.catalog import resolve_name
+from . import unwinding_signals
 
 if TYPE_CHECKING:
     from ..api.model_spec import ModelSpec
@@ -90,12 +91,13 @@ def find_model(
 ) -> Path:
     """The GGUF file that -m or -hf means, downloaded and converted if need be."""
     plugins = plugins or getattr(arguments, "plugins", None) or ()
-    if repo is not None:
+    if repo is None and (arguments.hf_file or arguments.revision):
+        raise InputError("--hf-file and --revision choose within a repository. Name one with -hf.")
+    with unwinding_signals():
+        if repo is None:
+            return local_model(path or "", plugins=plugins, progress=True)
         access = hub_access(arguments)
         return fetch_model(repo, filename=arguments.hf_file, plugins=plugins, **access)
-    if arguments.hf_file or arguments.revision:
-        raise InputError("--hf-file and --revision choose within a repository. Name one with -hf.")
-    return local_model(path or "", plugins=plugins, progress=True)
 
 
 def lone_model_spec(
@@ -120,5 +122,5 @@ def lone_model_spec(
 def refuse_hub_flags(arguments: argparse.Namespace) -> None:
     if any(getattr(arguments, name) for name in _HUB_FLAGS):
         raise InputError(
-            "The flags for downloading go with -hf. With --config, set the HF_* variables."
+            "The flags for downloading go with one model. For several, set the HF_* variables."
         )

@@ -65,7 +65,7 @@ _WITHOUT_EFFECT = {
     "`llamaloom tokenize` shows a text's tokens": "--verbose-prompt",
     "no property can be changed while the server runs": "--props",
     "a model is listed by its names alone": "--tags=",
-    "--models-memory, --models-max and /models/unload unload models": """--sleep-idle-seconds=
+    "--keep-alive, --models-memory and --models-max unload models": """--sleep-idle-seconds=
         --models-memory-margin=""",
     "a model is loaded when a request names it": "--no-models-autoload",
     "one process serves a port, and --ray makes replicas": "--reuse-port",
@@ -106,7 +106,7 @@ _REFUSED = {
         --allow-unauthenticated-tools --ui-mcp-proxy-allow-private-urls""",
     "Use --help": "--completion-bash",
     "`pip show llamaloom` names the licence": "--license",
-    "`llamaloom cache` lists the models": "-cl --cache-list",
+    "`llamaloom list` lists the models": "-cl --cache-list",
 }
 _LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock")
 _HIDDEN: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}

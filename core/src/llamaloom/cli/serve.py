@@ -1,4 +1,4 @@
-"""Serve a model to clients of OpenAI, Anthropic and llama-server, with a chat page.
+"""Serve a model over HTTP, with a chat page. With no model, serve all those in the cache.
 
 A flag overrides its LLAMA_ARG_* variable, and that overrides the file of --config.
 """
@@ -27,6 +27,8 @@ from ..config.file import ConfigFile, read_config
 from ..config.server import ServerOptions, ServingOptions
 from ..config.validation import validate
 from ..errors import InputError, LlamaloomError, LlamaloomWarning
+from ..hub import unfinished
+from ..server.cached_specs import CachedSpecs
 from ..server.http import notes
 from ..server.http.errors import log
 from ..server.registry import ModelRegistry, memory_budget
@@ -37,14 +39,16 @@ from .models_folder import read_models_folder
 if TYPE_CHECKING:
     from ..server.http.listener import Listener
 
-_SOURCES = {"model", "hf_repo", "config", "models_dir"}
+_SOURCES = {"name", "model", "hf_repo", "config", "models_dir"}
 _HANGUP: int | None = getattr(signal, "SIGHUP", None)
 _UNLIMITED_MIB = 1 << 30
 _DEFAULTS = {"max_queue": 256}
+_CACHE_KEEP_ALIVE = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = flags.add_model_flags(parser, required=False)
+    source.add_argument("name", nargs="?", metavar="MODEL", help=flags.MODEL_HELP)
     source.add_argument("--config", metavar="PATH", help="a TOML file of models and settings")
     source.add_argument("--models-dir", metavar="PATH", help="a folder of GGUF models")
     command_line.add_options(parser, "serving", [ServerOptions, ServingOptions])
@@ -85,17 +89,28 @@ def execute(arguments: argparse.Namespace) -> int:
         file = file or _read_models(arguments)
         return model_specs_of(file, options, sampling, defaults=_DEFAULTS)
 
-    if arguments.config is None and arguments.models_dir is None:
+    cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
+    cache: CachedSpecs | None = None
+    reread: Callable[[], Sequence[ModelSpec]] | None
+    if all(getattr(arguments, name) is None for name in _SOURCES) and not cluster.ray:
+        flags.refuse_hub_flags(arguments)
+        cache = CachedSpecs(_DEFAULTS | options, sampling)
+        server = validate(ServerOptions, {"keep_alive": _CACHE_KEEP_ALIVE} | given)
+        specs, reread = cache.read(), cache.read
+    elif arguments.config is None and arguments.models_dir is None:
         server, reread = validate(ServerOptions, given), None
         if server.models_memory or server.models_max:
             raise InputError("--models-memory and --models-max need --config or --models-dir.")
+        if arguments.name is not None:
+            flags.take_model_name(arguments, arguments.name)
         specs = [flags.lone_model_spec(arguments, _DEFAULTS | options, sampling)]
     else:
         flags.refuse_hub_flags(arguments)
         file, reread = _read_models(arguments), listed_specs
         server, specs = validate(ServerOptions, file.server | given), listed_specs(file)
     _start_log(arguments)
-    cluster = validate(ClusterOptions, command_line.given_options(arguments, [ClusterOptions]))
+    if cache:
+        log.info("models in the cache: %d. `llamaloom pull owner/name` adds one", len(specs))
     if cluster.ray:
         return _serve_on_ray(cluster, server, specs, reread)
 
@@ -103,12 +118,17 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..server.http.listener import Listener
 
     budget = memory_budget(server.models_memory) if reread else None
-    model_registry = ModelRegistry(specs, budget=budget, most=server.models_max)
+    model_registry = ModelRegistry(
+        specs, budget=budget, most=server.models_max, idle=server.keep_alive, cache=cache
+    )
     listener = Listener(Server(server, model_registry))
     gc.freeze()  # Or each full collection stops every request while it walks the libraries.
     # A step gives up the GIL for each native call, and waits this long for it beside a busy thread.
     sys.setswitchinterval(0.0005)
-    asyncio.run(_serve(listener, model_registry, reread))
+    try:
+        asyncio.run(_serve(listener, model_registry, reread))
+    finally:
+        unfinished.remove_own()
     return 0
 
 

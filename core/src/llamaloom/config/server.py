@@ -108,6 +108,13 @@ class ServerOptions(Options):
     models_memory: int = option(
         0, "--models-memory", "MiB for all loaded models, of several; 0 is what is free", ge=0
     )
+    keep_alive: float = option(
+        -1,
+        "--keep-alive --sleep-idle-seconds",
+        "seconds until an idle model is unloaded; -1 is never. With no model named it is 300",
+        ge=-1,
+        le=1e9,
+    )
     models_max: int = option(0, "--models-max", "most models loaded at once; 0 is no limit", ge=0)
 
     @field_validator("allowed_host")

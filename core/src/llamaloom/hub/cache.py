@@ -28,11 +28,11 @@ class CacheEntry:
 def list_cache() -> list[CacheEntry]:
     """Converted models, and the repositories that llamaloom put in huggingface-hub's cache."""
     entries = [
-        CacheEntry(path.stem.rpartition("-")[0], "converted", path, _size([path]))
+        CacheEntry(path.stem.rpartition("-")[0], "converted", path, disk_size([path]))
         for path in sorted((cache_folder() / "models").glob("*.gguf"))
     ]
     return entries + [
-        CacheEntry(repo, "download", folder, _size(folder.rglob("*")))
+        CacheEntry(repo, "download", folder, disk_size(folder.rglob("*")))
         for repo, folder in sorted(set(_repositories()))
     ]
 
@@ -53,16 +53,20 @@ def clear_cache(names: Sequence[str] = (), *, downloads: bool = False) -> list[C
     entries = [e for e in entries if not names or any(_matches(e, name) for name in names)]
     remove_leftovers(cache_folder() / "models")
     for entry in entries:
-        try:
-            if entry.kind == "download":
-                _remove_repository(entry.path)
-            else:
-                entry.path.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"{entry.path} cannot be removed: {error.strerror or error}."
-            ) from None
+        remove_entry(entry)
     return entries
+
+
+def remove_entry(entry: CacheEntry) -> int:
+    """Return its size."""
+    try:
+        if entry.kind == "download":
+            remove_repository(entry.path)
+        else:
+            entry.path.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{entry.path} cannot be removed: {error.strerror or error}.") from None
+    return entry.size
 
 
 def _matches(entry: CacheEntry, name: str) -> bool:
@@ -78,7 +82,7 @@ def _repositories() -> Iterator[tuple[str, Path]]:
                 yield key["repo"], folder
 
 
-def _remove_repository(folder: Path) -> None:
+def remove_repository(folder: Path) -> None:
     """Large files may lie in a store for the whole cache, which only huggingface_hub can sweep."""
     from huggingface_hub import scan_cache_dir
 
@@ -95,6 +99,6 @@ def _remove_repository(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def _size(paths: Iterable[Path]) -> int:
+def disk_size(paths: Iterable[Path]) -> int:
     """Links are followed, and each file counts once."""
     return sum(file.stat().st_size for file in {path.resolve() for path in paths if path.is_file()})

@@ -15,6 +15,8 @@ from .names import DEFAULT_CONVERSION, listing, projector_type
 from .records import read_records
 from .request import DEFAULT_REVISION, download_cache, hub_endpoint, own_cache, without_credentials
 
+_MAX_NAME = 4096
+
 
 @dataclass(frozen=True)
 class CachedModel:
@@ -39,10 +41,14 @@ class CachedModel:
     def path(self) -> Path:
         return self.files[0]
 
+    @property
+    def converted(self) -> bool:
+        return _is_conversion(self.path)
+
 
 def cached_models() -> list[CachedModel]:
     """Newest first. They are those of today's hub and download cache, and of local checkpoints."""
-    names = defaultdict[tuple[Path, ...], set[ModelName]](set)
+    names, paths = defaultdict[Path, set[ModelName]](set), defaultdict[Path, list[Path]](list)
     projectors: dict[tuple[ModelName, tuple[str, ...]], Path] = {}
     pins: dict[Path, tuple[str, ...]] = {}
     commits: dict[Path, str] = {}
@@ -53,27 +59,31 @@ def cached_models() -> list[CachedModel]:
             name = _folder_name(source, files[0]) if source else _requested_name(record.key)
             if name is None or files[0].suffix != ".gguf":
                 continue
-            pins[files[0]] = tuple((source or record.key).get("plugins", ()))
+            converted = _is_conversion(files[0])
+            pins[files[0]] = tuple((source or record.key).get("plugins", ())) if converted else ()
             if "mmproj" in record.key or (name.local and files[0].name.startswith("mmproj-")):
                 projectors[name, pins[files[0]]] = files[0]
                 continue
-            names[tuple(files)].add(name)
+            names[files[0]].add(name)
+            paths[files[0]] += files
             if name.local and name.quant == DEFAULT_CONVERSION:
-                names[tuple(files)].add(ModelName(name.source, local=True))
-            elif not name.tag and files[0].parent == own_cache() / "models":
-                names[tuple(files)].add(tagged(name.source, DEFAULT_CONVERSION, name.revision))
+                names[files[0]].add(ModelName(name.source, local=True))
+            elif converted and not name.tag:
+                names[files[0]].add(tagged(name.source, DEFAULT_CONVERSION, name.revision))
     models = []
-    for paths, known in names.items():
-        ordered, own = sorted(known, key=lambda one: (len(str(one)), str(one))), pins[paths[0]]
-        encoders = (projectors.get((_projector_name(one), own)) for one in ordered)
-        projector = next(filter(None, encoders), None)
+    for path, known in names.items():
+        ordered = tuple(sorted(known, key=lambda one: (len(str(one)), str(one))))
+        encoders = (projectors.get((_projector_name(one), pins[path])) for one in ordered)
+        own, projector = tuple(dict.fromkeys(paths[path])), next(filter(None, encoders), None)
         with contextlib.suppress(OSError):  # It has just been removed.
-            size = sum(file.stat().st_size for file in filter(None, (*paths, projector)))
-            commit, modified = commits.get(paths[0]), paths[0].stat().st_mtime
-            models.append(
-                CachedModel(tuple(ordered), paths, projector, own, commit, size, modified)
-            )
+            size = sum(file.stat().st_size for file in filter(None, (*own, projector)))
+            commit, modified = commits.get(path), path.stat().st_mtime
+            models.append(CachedModel(ordered, own, projector, pins[path], commit, size, modified))
     return sorted(models, key=lambda model: (-model.modified, model.name))
+
+
+def _is_conversion(path: Path) -> bool:
+    return path.parent == own_cache() / "models"
 
 
 def _requested_name(key: Any) -> ModelName | None:
@@ -85,7 +95,7 @@ def _requested_name(key: Any) -> ModelName | None:
 
 
 def _folder_name(source: Any, output: Path) -> ModelName | None:
-    if not isinstance(source["origin"], str) or output.parent != own_cache() / "models":
+    if not isinstance(source["origin"], str) or not _is_conversion(output):
         return None
     return ModelName(source["origin"], output.stem.split("-")[-2], local=True)
 
@@ -120,11 +130,11 @@ def match_name(text: str, models: Sequence[CachedModel]) -> Match:
 
     Neither the disk nor the network is looked at.
     """
-    stem, tag = split_tag(str(hub_name(text) or text))
+    stem, tag = split_tag(str(hub_name(text[:_MAX_NAME]) or text[:_MAX_NAME]))
     stems = {name.stem for model in models for name in model.names}
     short = {one: _short(one) for one in stems}
     found = {stem} & stems or {one for one in stems if stem.lower() in (one.lower(), short[one])}
-    if partial := not found and 0 < len(stem) < 256:
+    if partial := not found and bool(stem):
         words = re.compile(rf"(^|[-_]){re.escape(stem.lower())}($|[-_@])")
         found = {one for one in stems if words.search(short[one])}
         found = {one for one in found if one.partition("@")[0] not in found - {one}}
@@ -149,8 +159,11 @@ def find_cached(
 
 def resolve_name(text: str) -> ModelName | str:
     """What a user's own MODEL argument means: a model by its name, or else a path."""
-    if is_path(text):
-        return os.path.expanduser(text)
+    return os.path.expanduser(text) if is_path(text) else repository_name(text)
+
+
+def repository_name(text: str) -> ModelName:
+    """What a name that is no path means: a model on the hub, or one in the cache."""
     models = cached_models()
     name = hub_name(text)
     if name is not None:  # The hub ignores case, and the cache must not get a second copy.
@@ -159,7 +172,7 @@ def resolve_name(text: str) -> ModelName | str:
         return name if name in known else next(alike, name)
     match = match_name(text, models)
     if not match.models:
-        raise not_cached(text, models, advice="Give a path, or owner/name to download one.")
+        raise not_cached(text, models, advice="To download one, give its owner/name.")
     if not match.candidates:  # Another quantization of a model that is known.
         other = match.models[0].names[0]
         return tagged(other.source, match.tag, other.revision, local=other.local)

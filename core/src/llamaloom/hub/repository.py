@@ -15,6 +15,7 @@ from ..errors import DownloadError, InputError, ModelNotFoundError, warn
 from .failures import NoAnswerError, check_request, explained, offline_error, retried
 from .request import HubRequest, is_commit
 from .stderr import bar_class, hub_logging
+from .unfinished import remove_abandoned
 
 _CONNECT_SECONDS = 5
 _NEVER_PAGES = (".gguf", ".safetensors", ".json", ".model", ".jinja")
@@ -90,7 +91,13 @@ class RemoteRepository(Repository):
             temporary.unlink()
 
     def _fetch(self, file: str, local_dir: Path | None, *, anew: bool = False) -> Path:
-        request = self._request
+        request, size = self._request, self.files[file]
+
+        def report(done: int) -> None:
+            if request.on_download:
+                request.on_download(file, min(done, size or done), size or done)
+
+        remove_abandoned(self._storage)
         with hub_logging(shown=request.progress):
             path = huggingface_hub.hf_hub_download(
                 request.repo,
@@ -101,7 +108,7 @@ class RemoteRepository(Repository):
                 cache_dir=request.downloads,
                 local_dir=local_dir,
                 force_download=anew,  # Or it would link the same blob of its shared store again.
-                tqdm_class=bar_class(shown=request.progress),
+                tqdm_class=bar_class(report, shown=request.progress),
             )
         return Path(path)
 

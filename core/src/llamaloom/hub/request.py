@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -12,6 +12,8 @@ from .conversions import conversion_pins
 from .records import Record
 
 DEFAULT_REVISION = "main"
+DownloadCallback = Callable[[str, int, int], None]
+"""It is told a file's name, its bytes so far and its size."""
 
 
 class HubAccess(TypedDict, total=False):
@@ -48,6 +50,7 @@ class HubRequest:
     token: str | None = field(repr=False)
     offline: bool
     progress: bool = False
+    on_download: DownloadCallback | None = None
 
     @classmethod
     def make(

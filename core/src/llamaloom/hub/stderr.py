@@ -4,7 +4,8 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
@@ -28,12 +29,18 @@ def hub_logging(*, shown: bool) -> Iterator[None]:
             handler.removeFilter(passes)
 
 
-def bar_class(*, shown: bool) -> type[tqdm]:
-    """The `tqdm_class` for `hf_hub_download`."""
+def bar_class(report: Callable[[int], None], *, shown: bool) -> type[tqdm]:
+    """The `tqdm_class` for one `hf_hub_download`, which also reports the bytes so far."""
+    counts = Counter[int]()  # A download may have two bars: for receiving, and for writing.
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options |= {"disable": not shown, "mininterval": 0.1 if sys.stderr.isatty() else 5}
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> bool | None:
+            counts[id(self)] += int(n or 0)
+            report(max(counts.values()))
+            return super().update(n)
 
     return Bar

@@ -20,6 +20,7 @@ from ..config.engine import EngineOptions
 from ..engine.requests.base import RequestGroup
 from ..errors import InputError, LlamaloomError, did_you_mean
 from ..system import host
+from .cached_specs import CachedSpecs
 from .http.errors import HTTPError, log
 from .served_model import ServedModel, fit
 
@@ -70,6 +71,17 @@ class ModelEntry:
     """The task that finds the capabilities, for all the requests that wait for them."""
     scales: tuple[float, ...] | None = None
     """The adapters' default scales as clients left them, for its next load."""
+    keep_alive: float = math.inf
+    """The seconds that it may be idle before it is unloaded."""
+    expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def expires_at(self) -> float | None:
+        """The time at which it is unloaded, if it is loaded and no further request comes."""
+        if not self.served or self.keep_alive == math.inf:
+            return None
+        idle = 0 if self.leases else time.monotonic() - self.last_used
+        return time.time() - idle + self.keep_alive
 
     @property
     def in_use(self) -> bool:
@@ -81,16 +93,36 @@ class ModelEntry:
 
 
 class ModelRegistry:
-    """Loads and evicts models, on the event loop. With no `budget` it has one, of any size."""
+    """Loads and evicts models, on the event loop. With no `budget` it has one, of any size.
 
-    def __init__(self, specs: Sequence[ModelSpec], *, budget: float | None, most: int = 0) -> None:
+    A model is unloaded after `idle` seconds without a request, unless that is negative.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[ModelSpec],
+        *,
+        budget: float | None,
+        most: int = 0,
+        idle: float = -1,
+        cache: CachedSpecs | None = None,
+    ) -> None:
         self.entries = [ModelEntry(spec) for spec in specs]
-        self.starting = len(specs) == 1
+        self._cache, self._idle = cache, idle
+        self.starting = self._lone
         """Whether it is making its first load, which requests do not wait for."""
         self.on_load: Callable[[ServedModel], None] = lambda _: None
         self._budget, self._most = budget, most or math.inf
         self._resident: list[ModelEntry] = []  # With those that were unregistered.
         self._swapping = asyncio.Lock()  # Held while a model is measured or loaded.
+
+    @property
+    def offers_cache(self) -> bool:
+        return self._cache is not None
+
+    @property
+    def _lone(self) -> bool:
+        return len(self.entries) == 1 and not self.offers_cache
 
     @property
     def loaded(self) -> list[ServedModel]:
@@ -107,14 +139,28 @@ class ModelRegistry:
 
     def find(self, name: str | None) -> ModelEntry:
         """The model of a name. A lone model answers to any name."""
-        if len(self.entries) == 1 or not name:
+        if self._cache:
+            name = self._cached_name(self._cache, name)
+        if self._lone or not name:
             return self.entries[0]
         known = {own: entry for entry in self.entries for own in entry.spec.names}
+        name = name if name in known else name.removesuffix(":latest")
         if name not in known:
             hint = did_you_mean(name[:200], known)
             message = f"There is no model {name!r:.80}.{hint} See /v1/models."
             raise HTTPError(404, message, code="model_not_found", param="model")
         return known[name]
+
+    def refresh(self) -> None:
+        """Read the cache again, if that is what is offered."""
+        if self._cache:
+            for entry in self._register(self._cache.read()):
+                self._start_unloading(entry)
+
+    def keep_alive(self, entry: ModelEntry, seconds: float) -> None:
+        """Set how long a loaded model may be idle, until it is unloaded. Negative is for ever."""
+        entry.keep_alive = math.inf if seconds < 0 else seconds
+        self._mark_used(entry)
 
     async def name_for(self, need: Capability) -> str:
         """The first model that is made for a task, or else the first that generates."""
@@ -125,7 +171,7 @@ class ModelRegistry:
                     await asyncio.shield(entry.inspecting)
                 if wanted in (entry.capabilities or ()):
                     return entry.spec.name
-        return self.entries[0].spec.name
+        return self.find(None).spec.name
 
     async def borrow(
         self, name: str | None, lease: ModelLease, until: contextlib.ExitStack, caller: str | None
@@ -158,7 +204,7 @@ class ModelRegistry:
         """Start to mend models that have failed, and return why the server cannot work now."""
         for entry in self.entries:
             self._retire_if_broken(entry)
-        if len(self.entries) == 1 and (failure := self.entries[0].failure):
+        if self._lone and (failure := self.entries[0].failure):
             self._start_loading(self.entries[0])
             return failure
         for served in self.loaded:
@@ -173,17 +219,47 @@ class ModelRegistry:
 
     async def replace(self, specs: Sequence[ModelSpec]) -> None:
         """Replace the registered models. Those whose specs are unchanged stay loaded."""
-        before = self.entries
-        self.entries = [next((p for p in before if p.spec == o), ModelEntry(o)) for o in specs]
-        await asyncio.gather(*(self.unload(entry) for entry in before if entry not in self.entries))
+        await asyncio.gather(*map(self.unload, self._register(specs)))
 
     def close(self) -> None:
         for served in self.loaded:
             served.close()
 
+    def _register(self, specs: Sequence[ModelSpec]) -> list[ModelEntry]:
+        """Return the entries that are dropped."""
+        before = self.entries
+        self.entries = [next((p for p in before if p.spec == o), ModelEntry(o)) for o in specs]
+        return [entry for entry in before if entry not in self.entries]
+
+    def _cached_name(self, cache: CachedSpecs, name: str | None) -> str | None:
+        """Other processes pull and remove models, so only a loaded one is known to be there."""
+        with contextlib.suppress(LlamaloomError):
+            full = cache.full_name(name or "")
+            if any(entry.served and entry.spec.name == full for entry in self.entries):
+                return full
+        self.refresh()
+        try:
+            if not self.entries:
+                raise InputError("The cache has no model. Get one with `llamaloom pull`.")
+            return name and cache.full_name(name)
+        except LlamaloomError as error:
+            raise HTTPError(404, str(error), code="model_not_found", param="model") from None
+
     def _return(self, entry: ModelEntry, lease: ModelLease) -> None:
         entry.leases.discard(lease)
+        self._mark_used(entry)
+
+    def _mark_used(self, entry: ModelEntry) -> None:
+        def expire() -> None:
+            if not entry.leases:  # Or else the last of them to end starts the time again.
+                self._start_unloading(entry)
+
         entry.last_used = time.monotonic()
+        if entry.expiry:
+            entry.expiry.cancel()
+        if entry.served and entry.keep_alive < math.inf:
+            later = asyncio.get_running_loop().call_later
+            entry.expiry = later(entry.keep_alive, expire, context=contextvars.Context())
 
     def _retire_if_broken(self, entry: ModelEntry) -> None:
         """A model whose RPC worker was lost or whose file has changed must be loaded again."""
@@ -207,7 +283,7 @@ class ModelRegistry:
         try:
             for before in filter(None, (entry.unloading, entry.evicted_for)):
                 await asyncio.wait([before])
-            path, load = await _in_background(spec.fetch)  # It holds up no other model.
+            path, load = await in_background(spec.fetch)  # It holds up no other model.
             load = await self._fit(entry, path, load)
             while entry in self.entries:
                 async with self._swapping:
@@ -227,7 +303,7 @@ class ModelRegistry:
         if (budget := self._budget) is None:
             return asked
         async with self._swapping:
-            load, entry.size = await _in_background(lambda: fit(path, asked, budget))
+            load, entry.size = await in_background(lambda: fit(path, asked, budget))
         if entry.size > budget:
             raise InputError(
                 f"It needs {entry.size / 2**20:,.0f} MiB, and the budget is {budget / 2**20:,.0f}. "
@@ -244,10 +320,13 @@ class ModelRegistry:
 
     async def _open(self, entry: ModelEntry, path: Path, load: EngineOptions) -> None:
         started = time.perf_counter()
-        entry.served = served = await _in_background(lambda: ServedModel(entry.spec, path, load))
+        entry.served = served = await in_background(lambda: ServedModel(entry.spec, path, load))
         entry.failure = None
         served.model.runner.scales = entry.scales or served.model.runner.scales
         self._resident.append(entry)
+        self.keep_alive(entry, self._idle)
+        if entry not in self.entries:  # It was dropped while it loaded.
+            self._start_unloading(entry)
         self.on_load(served)
         plan = served.plan
         log.info(
@@ -277,7 +356,7 @@ class ModelRegistry:
         assert served
         entry.scales = served.model.runner.scales
         try:
-            await _in_background(served.close)
+            await in_background(served.close)
         finally:
             self._resident.remove(entry)
             entry.unloading, entry.closing = None, False
@@ -293,12 +372,12 @@ def memory_budget(mebibytes: int) -> float:
 async def _inspect(entry: ModelEntry) -> None:
     try:
         with contextlib.suppress(LlamaloomError):  # It cannot be loaded either.
-            entry.capabilities = await _in_background(lambda: capabilities_of(entry.spec))
+            entry.capabilities = await in_background(lambda: capabilities_of(entry.spec))
     finally:
         entry.inspecting = None
 
 
-async def _in_background(work: Callable[[], _T]) -> _T:
+async def in_background(work: Callable[[], _T]) -> _T:
     """Run on a thread that the process does not wait for, as a download cannot be stopped."""
     result: Future[_T] = Future()
 

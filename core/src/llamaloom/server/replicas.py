@@ -29,7 +29,9 @@ class _Replica:
         self, options: ServerOptions, specs: Sequence[ModelSpec], lone: bool
     ) -> None:
         budget = None if lone else memory_budget(options.models_memory)
-        model_registry = ModelRegistry(specs, budget=budget, most=options.models_max)
+        model_registry = ModelRegistry(
+            specs, budget=budget, most=options.models_max, idle=options.keep_alive
+        )
         self._server = Server(options, model_registry, replica=True)
         await model_registry.start()
 

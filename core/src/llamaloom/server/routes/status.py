@@ -104,6 +104,7 @@ async def props(ctx: ContextDependency, model: str | None = None) -> Response:
 @router.get("/v1/models")
 @router.get("/models", include_in_schema=False)
 async def models(ctx: ContextDependency) -> Response:
+    ctx.server.model_registry.refresh()
     entries = ctx.server.model_registry.entries
     data, listed = [_describe(ctx, entry) for entry in entries], list(map(_as_in_ollama, entries))
     return Json({"object": "list", "data": data, "models": listed, "has_more": False})
@@ -146,9 +147,14 @@ def _describe(ctx: RequestContext, entry: ModelEntry) -> dict[str, Any]:
         "display_name": entry.spec.name,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(ctx.server.started)),
         "status": {"value": entry.status},
-        "meta": _meta(entry.served) if entry.served else None,
+        "meta": _meta(entry.served) | _residence(entry, entry.served) if entry.served else None,
         "architecture": _modalities(entry.served) if entry.served else None,
     }
+
+
+def _residence(entry: ModelEntry, served: ServedModel) -> dict[str, Any]:
+    memory = entry.size or sum(used.total for used in served.plan.usage().values())
+    return {"memory": memory, "device": served.plan.where(), "expires_at": entry.expires_at}
 
 
 def _as_in_ollama(entry: ModelEntry) -> dict[str, Any]:
