@@ -8,7 +8,7 @@ from llamaloom.config.records import InputOptions, OutputOptions
 from llamaloom.pipeline.definition import Definition, Pipeline
 from llamaloom.pipeline.job import PipelineJob
 
-OUTPUTS = ["jsonl", "csv", "parquet"]
+OUTPUTS = ["jsonl", "csv", "parquet", "json", "xlsx"]
 
 
 @functools.cache

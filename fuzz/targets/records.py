@@ -13,6 +13,7 @@ _SEEDS = [
     b'{"text": "a", "n": [1, 2.50]}\n{"text": "out", "n": {"a": null}}\n{"n": [true]}\n[\n',
     b'Title\n\nid;text;\n1;"a ""b""\nc";\n2;=\xe9\n3;"a" b;c;d\n',
     "id\ttext\r\n1\té\r\n".encode("utf-16"),
+    b'[{"text": "a", "n": [1.10]},\n "b", 7]',
     b"sep=|\ntext|n\na|1\n",
 ]
 

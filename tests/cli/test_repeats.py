@@ -8,7 +8,7 @@ from llamaloom.cli import main
 @pytest.mark.parametrize(
     "line",
     [
-        "pipeline job.toml --input a.csv -i b.csv",
+        "pipeline job.toml --output a.csv -o b.csv",
         "run -m a.gguf -m b.gguf",
         "run -m a.gguf -p a -p b",
         "embed -m a.gguf -f a.txt -f b.txt",

@@ -40,7 +40,8 @@ def run(pipeline, source, output, *, said=None, restart=False, **reading):
     """In this process. `said` collects the messages."""
     tell = ([] if said is None else said).append
     checked = Pipeline(Definition(read_config(pipeline), {}, {}))
-    options = InputOptions(path=str(source), **reading), OutputOptions(path=str(output))
+    paths = list(map(str, source if isinstance(source, list) else [source]))
+    options = InputOptions(path=paths, **reading), OutputOptions(path=str(output))
     return PipelineJob(checked, *options, tell, tell, restart=restart).run()
 
 

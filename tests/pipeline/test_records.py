@@ -74,6 +74,12 @@ def test_a_table_reads_as_the_clean_one(passed, data, name):
         ("in.txt", "a\ntext\nb", [{"text": "a"}, {"text": "text"}, {"text": "b"}]),
         ("in.csv", "id,text\n", []),
         ("in.csv", "", []),
+        ("in.json", " [ ] ", []),
+        ("in.json", '\ufeff[\r\n {"text": "]"},\r\n "b", 7\n]', [{"text": "]"}, {"text": "b"}]),
+        ("in.txt", '[\n {"text": 1}]', [{"text": 1}]),
+        ("in.txt", "[INFO] a", [{"text": "[INFO] a"}]),
+        ("in.json", '{\n "text": "a"\n}', [{"text": "a"}]),
+        ("in.json", '{"count": 1, "data": [{"text": "a"}]}', [{"text": "a"}]),
         ("in.txt", "a, b\r\n\r\n c\u2028d", [{"text": "a, b"}, {"text": " c\u2028d"}]),
         ("in.json", '\ufeff{"text": "a"}\r\n\r\n{"text": 1}', [{"text": "a"}, {"text": 1}]),
     ],
@@ -98,7 +104,11 @@ def test_other_shapes(passed, name, data, expected):
         ("in.txt", "Fine\nHello, text\nBad, very\n", "lines of text, or a table"),
         ("in.tsv", 'id\ttext\n1\t"Big\n2\tok\n3\t55"\n', "line 2.*--no-quotes"),
         ("in.xlsx", b"PK\3\4", "spreadsheet"),
-        ("in.json", '[{"text": "a"}]', "one JSON document"),
+        ("in.jsonl", '[{"text": "a"}]', "one JSON document"),
+        ("in.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3, column 1: It is no JSON"),
+        ("in.json", '[{"text": "a"},', "line 1.*no JSON"),
+        ("in.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2.*More follows"),
+        ("in.json", '{"a": [{"text": 1}], "b": [{}]}', "may be 'a' or 'b'"),
         ("in.jsonl", "id,text\n", "No record"),
         ("in.parquet", "PAR1", "cannot be read as Parquet"),
     ],
@@ -148,6 +158,9 @@ def test_json_is_written_as_it_was_typed(passed):
     line = r'{"text": "007", "a": [1.10, 1e400, 0.5, -0.0], "b": 12345678901234567890123, "c": '
     line += r'{"é": null, "d": true}, "e": "\ud800\n"}' + "\n"
     assert passed(line, "in.jsonl", "again.jsonl").read_text() == line
+    array = f"[\n{line.strip()},\n{line}]\n"
+    assert passed(array, "in.json", "again.json").read_text() == array
+    assert passed("", "in.jsonl", "none.json").read_text() == "[]\n"
 
 
 def test_no_cell_is_a_formula(passed, tmp_path):

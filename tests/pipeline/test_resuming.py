@@ -35,6 +35,12 @@ def unfinished(job, monkeypatch):
     return job[2].with_name(".out.jsonl.journal")
 
 
+def as_version_1(journal):
+    """Such a job kept no answers, so a change stops it."""
+    journal.write_text(journal.read_text().replace('_journal":2', '_journal":1'))
+    return journal.read_bytes()
+
+
 def test_failed_records_are_reported_and_the_rest_go_on(job):
     pipeline, source, output = job
     done = llamaloom("pipeline", pipeline, "--input", source, "--output", output)
@@ -96,8 +102,10 @@ def test_a_journal_may_end_at_any_byte(job, unfinished):
         (1, "number 29", "number 28", "input"),
     ],
 )
-def test_a_change_is_not_mixed_in(job, unfinished, changed, old, new, said):
-    noted = unfinished.read_bytes()
+def test_a_change_is_not_mixed_into_a_journal_of_version_1(
+    job, unfinished, changed, old, new, said
+):
+    noted = as_version_1(unfinished)
     job[changed].write_text(job[changed].read_text().replace(old, new))
     with pytest.raises(InputError, match=f"The {said} changed.*--restart"):
         run(*job)
@@ -120,6 +128,7 @@ def test_an_entry_of_another_shape_is_done_again(job, unfinished, outcome):
 
 def test_other_weights_or_metadata_are_a_change(job, small_file, tiny_file, unfinished, tmp_path):
     edited = rewritten(tiny_file, tmp_path / "edited.gguf", keys={"llama.rope.freq_base": 7.0})
+    as_version_1(unfinished)
     for model in small_file, edited:
         write_pipeline(tmp_path, SAMPLED, model)
         with pytest.raises(InputError, match="The pipeline changed"):
@@ -135,8 +144,9 @@ def test_any_byte_of_a_model_is_a_change(job, tiny_file, tmp_path, monkeypatch):
     run(*job, said=(said := []))
     assert "the model changed" in said[0]
     with_one_weight_changed(tiny_file, model)
-    with pytest.raises(InputError, match="The model changed"):
-        run(*job)
+    job[2].unlink()
+    failures_of(job[2]).unlink()
+    assert run(*job, said=(said := [])).reused == 0 and "resuming" not in str(said)
 
 
 def test_a_finished_journal_without_the_models_digest_gets_it(job):

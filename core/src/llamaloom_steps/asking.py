@@ -1,13 +1,15 @@
 """The steps that put a prompt to a language model."""
 
+import functools
 import json
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from llamaloom.errors import InputError
 from llamaloom.hookspecs import Message, Record, Step, StepModel
-from llamaloom.hookspecs.templates import Template
+from llamaloom.hookspecs.templates import Expression, Template
 
 
 def _distinct(choices: list[str]) -> list[str]:
@@ -22,10 +24,43 @@ Choices = Annotated[list[str], Field(min_length=1), AfterValidator(_distinct)]
 class _Asking(Step):
     prompt: Template = Field(description="the user's message, with {{ field }} for a record's")
     system: Template | None = Field(None, description="the system message")
+    images: Template | list[Template] = Field(
+        [], description="the image files to show before the prompt, such as {{ path }}"
+    )
 
     def messages(self, record: Record) -> list[Message]:
         parts = ("system", self.system), ("user", self.prompt)
-        return [{"role": r, "content": str(t.render(record))} for r, t in parts if t is not None]
+        messages: list[Message] = [
+            {"role": role, "content": str(template.render(record))}
+            for role, template in parts
+            if template is not None
+        ]
+        templates = self.images if isinstance(self.images, list) else [self.images]
+        if images := [image for template in templates for image in _images(template, record)]:
+            text = {"type": "text", "text": messages[-1]["content"]}
+            messages[-1]["content"] = [*({"type": "image", "image": one} for one in images), text]
+        return messages
+
+
+_expression = functools.cache(Expression)
+
+
+def _images(template: Template, record: Record) -> list[str | bytes]:
+    """A template that is one `{{ }}` keeps its value, which may be a list or an image's bytes."""
+    is_value = re.fullmatch(r"\{\{[^{}]*\}\}", template)
+    value = _expression(template).evaluate(record) if is_value else str(template.render(record))
+    if isinstance(value, str) and not value.strip():
+        if template.required:
+            raise InputError(f"{template} names no image. If that may be, add | default('').")
+        return []
+    # Hugging Face's data sets hold an image as its bytes and its path.
+    listed = value if isinstance(value, list) else [value]
+    images: list[Any] = [
+        one.get("bytes") or one.get("path") if type(one) is dict else one for one in listed
+    ]
+    if not all(isinstance(one, str | bytes) for one in images):
+        raise InputError(f"{template} is {value!r:.40}. Give a file's name, or a list of them.")
+    return images
 
 
 class ChatStep(_Asking):

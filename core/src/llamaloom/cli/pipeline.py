@@ -1,4 +1,4 @@
-"""Run the steps of a TOML file over records. After a kill, the same command resumes.
+"""Run the steps of a TOML file over records. A rerun computes only what is missing or changed.
 
 A flag overrides its LLAMA_ARG_* variable, and that overrides the file. The exit status is 3 if the
 job ended but some records failed.
@@ -29,9 +29,7 @@ from ..errors import InputError
 from ..hub.fetch import model_at_hand
 from ..pipeline.checking import check_models
 from ..pipeline.definition import SAMPLING_NEEDS, Definition, Pipeline
-from ..pipeline.job import PipelineJob, output_file
-from ..pipeline.outputs import failures_of
-from ..pipeline.records.reading import RecordSource
+from ..pipeline.job import PipelineJob
 from ..pipeline.records.writing import format_of
 from ..pipeline.schema import file_schema
 from . import prompts, say
@@ -46,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode("--check", action="store_true", help="only check it, and the input if one is named")
     mode("--init", action="store_true", help="write a commented FILE to start from")
     mode("--schema", action="store_true", help="print the JSON Schema of such files")
-    mode("--restart", action="store_true", help="start anew, and replace whatever the output holds")
+    mode(
+        "--restart", action="store_true", help="compute all anew, and replace what the output holds"
+    )
     add("-q", "--quiet", action="store_true", help="show no progress")
     command_line.add_options(parser, "input", [InputOptions], prefix="input_")
     command_line.add_options(parser, "output", [OutputOptions], prefix="output_")
@@ -90,18 +90,20 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     if arguments.check:
         job.check_output()
-        return _check(pipeline, source if "path" in named else None)
+        return _check(job, has_input="path" in named)
     if "path" not in named and prompts.at_terminal():
         raise InputError("There is no input. Name a file with --input, or pipe records in.")
-    if crowded and format_of(output) == "parquet":
-        raise InputError("Parquet is not for a terminal. Name a file with --output.")
+    if crowded and format_of(output) in ("parquet", "xlsx"):
+        raise InputError("That format is not for a terminal. Name a file with --output.")
     counts = job.run()
     summary = f"{_records(counts.written)} written"
     if counts.left_out:
         summary += f", {counts.left_out:,} filtered out"
     if counts.failed:
-        path = output_file(output)
-        summary += f", {counts.failed:,} failed" + (f" (see {failures_of(path)})" if path else "")
+        summary += f", {counts.failed:,} failed"
+        summary += f" (see {counts.failures})" if counts.failures else ""
+    if counts.reused:
+        summary += f", {counts.reused:,} answer{'s' if counts.reused > 1 else ''} reused"
     if counts.cut:
         summary += f", {counts.cut:,} answer{'s' if counts.cut > 1 else ''} cut off by max_tokens"
     say(summary)
@@ -119,21 +121,20 @@ def _records(count: int) -> str:
     return f"{count:,} record{'' if count == 1 else 's'}"
 
 
-def _check(pipeline: Pipeline, options: InputOptions | None) -> int:
-    specs = pipeline.specs
+def _check(job: PipelineJob, *, has_input: bool) -> int:
+    pipeline, specs = job.pipeline, job.pipeline.specs
     paths = {name: model_at_hand(spec.source, spec.load.plugins) for name, spec in specs.items()}
     check_models(pipeline, paths)
     for name in (name for name, path in paths.items() if path is None):
         say(f"models.{name} has yet to be downloaded or converted, so it was not looked at")
     faults = 0
-    if options:
-        with RecordSource(options, pipeline.fields, _tell, whole=True) as source:
-            if source.count:
-                pipeline.check_fields(source.fields, source.name)
+    if has_input:
+        with job.open_input(whole=True) as source:
             for row in (row for row in source.rows() if row.fault):
-                _tell(f"{source.name}, {source.unit} {row.line}: {row.fault}")
+                _tell(f"{row.place}: {row.fault}")
                 faults += 1
-            say(f"{source.name} has {_records(source.count or 0)}")
+            for part in source.parts:
+                _tell(f"{part.name} has {_records(part.count or 0)}")
     print(f"{pipeline.file.name} is valid.")
     return _SOME_FAILED if faults else 0
 

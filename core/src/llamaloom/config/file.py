@@ -26,7 +26,7 @@ _MODEL_KEYS = ["source", "sampling", *(name for one in MODEL_OPTIONS for name in
 _PATHS = {
     *("chat_template_file", "api_key_file", "ssl_cert_file", "ssl_key_file"),
     *("slot_save_path", "mcp_config", "media_path", "mmproj", "lookup_cache_static", "path"),
-    *("optional_mmproj", "cache_dir"),
+    *("optional_mmproj", "cache_dir", "image_folder"),
 }
 
 
@@ -74,7 +74,7 @@ def _read(document: dict[str, Any], name: str, folder: Path) -> ConfigFile:
 
     def records(key: str, known: Collection[str]) -> dict[str, Any]:
         value = document.get(key, {})
-        return table({"path": value} if isinstance(value, str) else value, key, known)
+        return table({"path": value} if isinstance(value, str | list) else value, key, known)
 
     check_keys(document, _KEYS)
     pins, models = _pins(document, ""), table(document.get("models", {}), "models")
@@ -115,6 +115,8 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
             one | {"path": _anchored("path", one.get("path"), folder)} if type(one) is dict else one
             for one in files
         ]
+    if key == "path" and isinstance(value, list):
+        return [_anchored(key, path, folder) for path in value]
     if key == "shards" and isinstance(paths := split_paths(value), list):
         return [_anchored("path", path, folder) for path in paths]
     if not isinstance(value, str) or key not in (*_PATHS, "draft_model") or value == "-":

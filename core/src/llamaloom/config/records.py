@@ -8,18 +8,35 @@ from pydantic import field_validator
 from .base import Options, option
 from .notation import MARKS, ORDERS, CellNotation
 
-Format = Literal["jsonl", "csv", "tsv", "parquet", "lines"]
+Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "lines"]
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t"}
 
 
 class InputOptions(Options):
-    """The path, format and notation of a pipeline's input."""
+    """The paths, format and notation of a pipeline's inputs."""
 
-    path: str = option(
-        "-", "-i --input", "the records; - is standard input", metavar="PATH", min_length=1
+    path: list[str] = option(
+        ["-"],
+        "-i --input",
+        "a file of records, or a folder or a quoted glob whose files are records; - is standard "
+        "input",
+        metavar="PATH",
+        min_length=1,
     )
-    format: Format | None = option(
+    limit: int | None = option(
+        None, "--limit", "try only the first N records; a finished output stays", ge=1, lt=1 << 63
+    )
+    format: Literal[Format, "files"] | None = option(
         None, "--input-format", "by default what the name or the first lines say"
+    )
+    sheet: str | None = option(
+        None, "--sheet", "of a workbook; by default the one that has the fields", metavar="NAME"
+    )
+    image_folder: str | None = option(
+        None,
+        "--image-folder",
+        "where the images that records name are; by default the input's folder",
+        metavar="FOLDER",
     )
     encoding: str | None = option(
         None, "--encoding", "by default UTF-8, or what a byte-order mark says", metavar="NAME"
@@ -43,6 +60,14 @@ class InputOptions(Options):
         marks = {"point": ".", "comma": ",", None: MARKS}[self.decimal_mark]
         orders = [self.date_order] if self.date_order else ORDERS
         return CellNotation(frozenset(marks), frozenset(orders))
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        paths = [given] if isinstance(given, str) else given
+        if isinstance(paths, list) and any(one == "" or "\0" in str(one) for one in paths):
+            raise ValueError("should name a file, a folder or a glob")
+        return paths
 
     @field_validator("encoding")
     @classmethod

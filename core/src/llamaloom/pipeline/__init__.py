@@ -2,5 +2,5 @@
 
 `definition` checks the file, and `job` runs it: `records` reads rows, `flow` takes many at once
 through the steps and their `models` (here, or on a `cluster`), and the `journal` notes each result
-before it is written.
+before it is written. `step_model` takes from `answers` what an earlier run computed.
 """

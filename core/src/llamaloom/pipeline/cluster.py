@@ -4,12 +4,13 @@ This process still reads the input and writes the journal and the output. The da
 the numbers of chunks of rows, so that no other node needs this one's files.
 """
 
+import contextlib
 import itertools
 import pickle
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Generator, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,16 @@ from ..errors import ComputeError, InputError, LlamaloomError, LlamaloomWarning,
 from ..remote.ray import Share, connected, share_out
 from .checking import check_models
 from .definition import Definition, Pipeline
-from .flow import Flow, Outcome
+from .flow import Flow, Outcome, RecallingFlow
 from .identity import JobIdentity, identify
 from .records.values import Row
+from .step_model import Answer, Recall
 
 _MAX_CHUNK = 128
 _MAX_RETRIES = 5
+
+Chunk = list[tuple[Row, Sequence[Answer]]]
+"""Rows, each with the answers that earlier runs have for it."""
 
 
 def outcomes_on_ray(
@@ -33,14 +38,17 @@ def outcomes_on_ray(
     identity: JobIdentity,
     rows: Iterator[Row],
     count: int,
+    recall: Recall | None,
 ) -> Generator[tuple[Row, Outcome], None, None]:
     """Like `Flow.outcomes`, for `count` rows on a Ray cluster."""
     with connected(options) as ray, tempfile.TemporaryDirectory() as folder:
         share, spool, total = share_out(ray, options), _Spool(folder), 0
         size = max(1, min(_MAX_CHUNK, count // (4 * share.workers)))
-        while chunk := list(itertools.islice(rows, size)):
-            spool.write(total, chunk)
-            total += 1
+        known = RecallingFlow(pipeline, identity.stages, recall or (lambda _: None))
+        with contextlib.closing(known.outcomes(rows)) as pairs:
+            while chunk := [(row, one.answers) for row, one in itertools.islice(pairs, size)]:
+                spool.write(total, chunk)
+                total += 1
         arguments = pipeline.definition, identity, share.cpus, _served_here(ray, folder)
         packed = _mapped(ray, share, total, arguments)
         for number, answer in zip(range(total), packed, strict=True):
@@ -51,7 +59,7 @@ def outcomes_on_ray(
                 raise ComputeError(f"On a Ray worker: {outcomes}")
             if answered != number:
                 raise ComputeError("Ray Data gave records out of order. Run the job again.")
-            yield from zip(spool.read(number), outcomes, strict=True)
+            yield from zip((row for row, _ in spool.read(number)), outcomes, strict=True)
 
 
 def _served_here(ray: Any, folder: str) -> Any:
@@ -83,19 +91,19 @@ class _Spool:
     def __init__(self, folder: str) -> None:
         self._folder, self._lent = Path(folder), Counter[int]()
 
-    def write(self, number: int, rows: list[Row]) -> None:
+    def write(self, number: int, rows: Chunk) -> None:
         (self._folder / str(number)).write_bytes(pickle.dumps(rows))
 
-    def read(self, number: int) -> list[Row]:
-        rows: list[Row] = pickle.loads((self._folder / str(number)).read_bytes())
+    def read(self, number: int) -> Chunk:
+        rows: Chunk = pickle.loads((self._folder / str(number)).read_bytes())
         return rows
 
-    def lend(self, number: int) -> list[Row] | str:
+    def lend(self, number: int) -> Chunk | str:
         """Ray Data tries a chunk for ever, even if it kills each worker that takes it."""
         self._lent[number] += 1
         if self._lent[number] <= 1 + _MAX_RETRIES:
             return self.read(number)
-        return f"Workers keep dying on the records from line {self.read(number)[0].line} on."
+        return f"Workers keep dying on the records from {self.read(number)[0][0].place} on."
 
 
 class _Worker:
@@ -110,6 +118,7 @@ class _Worker:
         self._definition = replace(definition, file=replace(definition.file, models=models))
         self._identity, self._spool = identity, spool
         self._flow: Flow | None = None
+        self._known: dict[str, deque[str | None]] = {}
 
     def __call__(self, item: dict[str, Any]) -> dict[str, bytes]:
         import ray
@@ -117,11 +126,15 @@ class _Worker:
         rows = ray.get(self._spool.lend.remote(number := int(item["item"])))
         if isinstance(rows, str):
             return {"bytes": pickle.dumps((number, rows, []))}
+        self._known = defaultdict(deque)
+        for answer in (one for _, answers in rows for one in answers):
+            self._known[answer.key].append(answer.json)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default", LlamaloomWarning)
             try:
                 self._flow = self._flow or self._load()
-                outcomes: list[Outcome] | str = [one for _, one in self._flow.outcomes(rows)]
+                pairs = self._flow.outcomes(row for row, _ in rows)
+                outcomes: list[Outcome] | str = [one for _, one in pairs]
             except LlamaloomError as error:
                 outcomes = str(error)
         said = [str(one.message) for one in caught if one.category is LlamaloomWarning]
@@ -133,4 +146,7 @@ class _Worker:
         check_models(pipeline, paths)
         if identify(pipeline, paths) != self._identity:
             raise InputError("A model or a file differs from the one on this machine. Copy it.")
-        return Flow(pipeline)
+        return Flow(pipeline, self._identity.stages, self._recall)
+
+    def _recall(self, key: str) -> str | None:
+        return self._known[key].popleft() if self._known[key] else None

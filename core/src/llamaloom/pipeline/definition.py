@@ -43,6 +43,11 @@ class Stage:
     model: str | None
     sampling: Settings
 
+    @property
+    def takes_images(self) -> bool:
+        """Whether its table has `images`, and so lets records name image files."""
+        return bool(getattr(self.step, "images", None))
+
     def jinja(self) -> Iterator[tuple[str, Template | Expression]]:
         for key, (_, value) in zip(self.step.table_keys(), self.step, strict=True):
             for one in value if isinstance(value, list) else [value]:
@@ -84,6 +89,7 @@ class Pipeline:
         validate(ServerOptions, file.server)
         self.specs = {s.model: self._all_specs[s.model] for s in self.stages if s.model is not None}
         """Those of the models that a step uses."""
+        self.takes_images = any(stage.takes_images for stage in self.stages)
         self.columns = [column for stage in self.stages for column in stage.step.columns()]
         named = {name for stage in self.stages for _, one in stage.jinja() for name in one.names}
         self.fields = sorted(named - set(self.columns))

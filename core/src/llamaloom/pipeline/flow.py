@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from ..engine.model import LoadedModel
 from ..errors import ComputeError, InputError, LlamaloomError, warn
 from ..hookspecs.cells import Fields
 from ..hookspecs.templates import reads_only_blanks
-from .definition import Pipeline, Stage
-from .models import BoundModel, cut_answers
+from .definition import Pipeline
+from .models import BoundModel
 from .records.values import Row, shallow
+from .step_model import Answer, Recall, RecordModel
 
 _MIN_WINDOW = 64
 
@@ -28,37 +30,26 @@ class Outcome(NamedTuple):
     error: str | None = None
     cut: int = 0
     """How many of its answers `max_tokens` cut off."""
+    answers: Sequence[Answer] = ()
+    """Its calls of models, for the cache."""
 
 
 class Flow:
     """Runs records through a pipeline's steps concurrently, and owns the loaded models."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._columns = pipeline.columns
+    def __init__(
+        self, pipeline: Pipeline, digests: Sequence[str] = (), recall: Recall | None = None
+    ) -> None:
+        """With `recall` and each stage's digest, a model is loaded only once an answer is new."""
+        self._pipeline, self._digests, self._recall = pipeline, digests, recall
+        self._stack, self._window = contextlib.ExitStack(), _MIN_WINDOW
+        self._bound: dict[int, BoundModel] = {}
+        self._load_failure: LlamaloomError | None = None
         with contextlib.ExitStack() as stack:
-            models = {
-                name: stack.enter_context(contextlib.closing(LoadedModel(*spec.fetch())))
-                for name, spec in pipeline.specs.items()
-            }
-            self._stages: list[tuple[Stage, Any]] = [
-                (s, s.model and BoundModel(models[s.model], pipeline.specs[s.model], s.sampling))
-                for s in pipeline.stages
-            ]
-            self._stack = stack.pop_all()
-        runners = {name: model.runner for name, model in models.items()}
-        for stage in pipeline.stages:
-            seeded = stage.sampling.get("seed") is not None
-            if seeded and not runners[stage.model or ""].batch_invariant:
-                warn(
-                    f"models.{stage.model} does not run on batch-invariant kernels. Despite the "
-                    "seed, rounding may make an answer depend on the records beside it."
-                )
-        plans = (runner.plan for runner in runners.values())
-        sizes = (
-            4 * plan.max_sequences if plan.model.causal else plan.max_batch_tokens // 4
-            for plan in plans
-        )
-        self._window = max([_MIN_WINDOW, *sizes])
+            stack.push(self._stack)
+            for name in () if recall else pipeline.specs:
+                self._load(name)
+            stack.pop_all()
 
     def outcomes(
         self, rows: Iterable[Row], *, live: bool = False
@@ -82,6 +73,8 @@ class Flow:
                 awaited = [one for one in (pending[0][1] if pending else None, arriving) if one]
                 if awaited:
                     loop.run_until_complete(asyncio.wait(awaited, return_when="FIRST_COMPLETED"))
+                if self._load_failure:
+                    raise self._load_failure
                 while pending and pending[0][1].done():
                     row, task = pending.popleft()
                     yield row, task.result()
@@ -96,15 +89,65 @@ class Flow:
     def close(self) -> None:
         self._stack.close()
 
+    def _model(self, index: int) -> BoundModel:
+        """The model of the stage at this index. If it cannot be loaded, the whole flow stops."""
+        if index not in self._bound and not self._load_failure:
+            try:
+                self._load(self._pipeline.stages[index].model or "")
+            except LlamaloomError as error:
+                self._load_failure = error
+            except Exception as error:
+                self._load_failure = ComputeError(f"A model cannot be loaded: {error!r}")
+        if self._load_failure:
+            raise self._load_failure
+        return self._bound[index]
+
+    def _load(self, name: str) -> None:
+        spec = self._pipeline.specs[name]
+        model = self._stack.enter_context(contextlib.closing(LoadedModel(*spec.fetch())))
+        for index, stage in enumerate(self._pipeline.stages):
+            if stage.model != name:
+                continue
+            if stage.takes_images and model.vision_encoder is None:
+                raise InputError(
+                    f"{stage.where} has images, and models.{name} has no vision encoder. Use a "
+                    "model that sees, or name its mmproj."
+                )
+            if stage.sampling.get("seed") is not None and not model.runner.batch_invariant:
+                warn(
+                    f"models.{name} does not run on batch-invariant kernels. Despite the seed, "
+                    "rounding may make an answer depend on the records beside it."
+                )
+            self._bound[index] = BoundModel(model, spec, stage.sampling)
+        plan = model.runner.plan
+        size = 4 * plan.max_sequences if plan.model.causal else plan.max_batch_tokens // 4
+        self._window = max(self._window, size)
+
     async def _outcome(self, row: Row) -> Outcome:
+        models = {
+            index: RecordModel(
+                functools.partial(self._model, index),
+                self._digests[index] if self._recall else "",
+                self._recall,
+                row.folder if stage.takes_images else None,
+            )
+            for index, stage in enumerate(self._pipeline.stages)
+            if stage.model is not None
+        }
+        outcome = await self._through_steps(row, models)
+        return outcome._replace(
+            cut=0 if outcome.columns is None else sum(one.cut for one in models.values()),
+            answers=[answer for one in models.values() for answer in one.answers],
+        )
+
+    async def _through_steps(self, row: Row, models: dict[int, Any]) -> Outcome:
         if row.fault:
             return Outcome(error=row.fault)
-        if taken := [column for column in self._columns if column in row.values]:
+        if taken := [column for column in self._pipeline.columns if column in row.values]:
             return Outcome(error=f"It has a field {taken[0]!r}, and so has a step.")
         columns: dict[str, Any] = {}
-        cut: list[str] = []
-        cut_answers.set(cut)
-        for stage, model in self._stages:
+        for index, stage in enumerate(self._pipeline.stages):
+            model: Any = models.get(index)
             try:
                 record = Fields(row.values | columns, row.notations)
                 if model and reads_only_blanks((one for _, one in stage.jinja()), record):
@@ -122,7 +165,14 @@ class Flow:
                 return Outcome(error=f"{stage.step.name}: {error}")
             except Exception as error:
                 return Outcome(error=f"{stage.step.name}: {type(error).__name__}: {error}")
-        return Outcome(columns, cut=len(cut))
+        return Outcome(columns)
+
+
+class RecallingFlow(Flow):
+    """A flow with no models. It takes each record as far as the earlier answers go."""
+
+    def _model(self, index: int) -> BoundModel:
+        raise InputError("The answer is new.")
 
 
 def _reader(rows: Iterator[Row]) -> Callable[[], Future[Row | None]]:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import __version__
 from ..api.model_spec import ModelSpec
 from ..config.adapters import AdapterOptions
+from ..errors import LlamaloomError
 from ..modelfile import ModelFile
 from ..modelfile.digest import WeightsDigest
 from .definition import Pipeline
@@ -23,24 +25,27 @@ _DEFAULTS_KEYS = "general.sampling.", "general.sentence_transformers."
 class JobIdentity(NamedTuple):
     """Digests of a job. Comments, paths, threads and devices are not in them.
 
-    Changing either would orphan journals.
+    Changing `pipeline` or `models` would orphan journals.
     """
 
     pipeline: str
     """Of the steps, the options, and each model's keys and samples of its weights."""
     models: str
     """Of all the weights of the models and adapters, and of their sampling and text settings."""
+    stages: tuple[str, ...]
+    """For each step, of all that an answer of its model depends on besides the call."""
 
 
 def identify(pipeline: Pipeline, paths: Mapping[str, Path]) -> JobIdentity:
     """`paths` has each model's file."""
-    models, contents = {}, {}
+    models, contents, encoders = {}, {}, {}
     for name, spec in pipeline.specs.items():
         load = spec.load
         adapters = [_digests(one.path) for one in (*load.lora, *load.control_vector)]
         sampled, whole = _digests(paths[name], load.kv_overrides, load.shards)
         models[name] = _model(spec, sampled, [one for one, _ in adapters])
         contents[name] = [whole, *(one for _, one in adapters)]
+        encoders[name] = _encoder(spec)
     steps = [
         {
             "uses": stage.uses,
@@ -51,7 +56,20 @@ def identify(pipeline: Pipeline, paths: Mapping[str, Path]) -> JobIdentity:
         for stage in pipeline.stages
     ]
     used = [contents.get(stage.model or "") for stage in pipeline.stages]
-    return JobIdentity(_digest(steps), _digest(used))
+    stages = (
+        [__version__, step["model"], step["sampling"], weights, encoders.get(stage.model or "")]
+        for stage, step, weights in zip(pipeline.stages, steps, used, strict=True)
+    )
+    return JobIdentity(_digest(steps), _digest(used), tuple(map(_digest, stages)))
+
+
+def _encoder(spec: ModelSpec) -> list[Any]:
+    """What a model's view of an image depends on."""
+    _, load = spec.fetch()
+    with contextlib.suppress(LlamaloomError):  # Loading it says what is wrong.
+        if path := load.encoder_path():
+            return [_digests(path), load.image_min_tokens, load.image_max_tokens]
+    return []
 
 
 def _model(spec: ModelSpec, file: str, adapters: list[str]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Notes each record's outcome beside the output, so that a job can go on after a kill.
 
 It is lines of JSON. The head has the format's version, digests of the pipeline, its models and the
-input, and those of the files that the job may replace. Each further line is [a checksum of the
-record, its columns, its error], in the input's order, with the number of its answers that were cut
-off if there are any. Once the output is whole, one object that describes it replaces those.
+input, those of the files that the job may replace, and whether it is a trial. Each further line is
+[a checksum of the record, its columns, its error], in the input's order, with the number of its
+answers that were cut off if there are any. Once the output is whole, one object that describes it
+replaces those.
 
-A head without `models` is taken at its word: `pipeline` covers samples of each model.
+Version 1 has no trials, and no cache of answers beside it. A head without `models` is taken at its
+word: `pipeline` covers samples of each model.
 """
 
 import contextlib
@@ -23,16 +25,20 @@ from .flow import Outcome
 from .identity import JobIdentity
 from .records.values import Row, shallow
 
-VERSION = 1
+VERSION = 2
 _KEY = "llamaloom_journal"
 _SYNC_SECONDS = 2
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.journal")
 
 
 class Journal:
     """The log of a job's finished records, which one process at a time has locked."""
 
     def __init__(self, output: Path) -> None:
-        self._output, self.path = output, output.with_name(f".{output.name}.journal")
+        self._output, self.path = output, journal_of(output)
         self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
         try:
             lock(self._file, wait=False)
@@ -47,7 +53,12 @@ class Journal:
     @property
     def begun(self) -> bool:
         """Whether any job has started to write this output."""
-        return isinstance(self._head, dict) and self._head.get(_KEY) == VERSION
+        return isinstance(self._head, dict) and self._head.get(_KEY) in (1, VERSION)
+
+    @property
+    def trial(self) -> bool:
+        """Whether its job had a limit on the records."""
+        return self.begun and self._head.get("trial") is True
 
     @property
     def resumable(self) -> bool:
@@ -66,13 +77,13 @@ class Journal:
         return digests if isinstance(digests, list) else []
 
     def changes(self, identity: JobIdentity, input: str) -> str:
-        """What differs from the job that has ended here. For an unfinished job that is an error."""
+        """What differs from the last job here. For an unfinished one of version 1, an error."""
         if self._first is None:
             return ""
         if not self.begun:
             raise InputError(
-                f"{self.path} is no journal of the format version {VERSION}. Upgrade llamaloom, or "
-                "start again with --restart."
+                f"{self.path} is no journal of the format version 1 or {VERSION}. Upgrade "
+                "llamaloom, or start again with --restart."
             )
         same_steps = self._head.get("pipeline") == identity.pipeline
         differs = {
@@ -81,14 +92,16 @@ class Journal:
             "input": self._head.get("input") != input,
         }
         changed = " and the ".join(name for name, different in differs.items() if different)
-        if changed and self.resumable:
+        if changed and self.resumable and self._head[_KEY] == 1:
             raise self._changed(changed)
         return changed
 
-    def begin(self, identity: JobIdentity, input: str, *, replaceable: list[str]) -> None:
+    def begin(
+        self, identity: JobIdentity, input: str, *, replaceable: list[str], trial: bool
+    ) -> None:
         """Forget any other job."""
-        head = {_KEY: VERSION, **identity._asdict(), "input": input, "replaceable": replaceable}
-        self._reset(head)
+        digests = {"pipeline": identity.pipeline, "models": identity.models, "input": input}
+        self._reset({_KEY: VERSION, **digests, "replaceable": replaceable, "trial": trial})
 
     def renew(self, identity: JobIdentity) -> None:
         """Add the models' digest to an ended job's head that lacks it."""
@@ -107,7 +120,7 @@ class Journal:
         self._file.truncate(self._file.seek(end))
 
     def note(self, row: Row, outcome: Outcome) -> None:
-        self._write([zlib.crc32(row.as_bytes()), *(outcome if outcome.cut else outcome[:2])])
+        self._write([zlib.crc32(row.as_bytes()), *outcome[: 3 if outcome.cut else 2]])
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()

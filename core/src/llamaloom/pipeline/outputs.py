@@ -17,6 +17,10 @@ def failures_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.failed.jsonl")
 
 
+def trial_of(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.trial{output.suffix}")
+
+
 def content_digest(path: Path) -> str | None:
     """A file's digest, or None if it is missing or empty and so has nothing to lose."""
     try:

@@ -54,7 +54,7 @@ def file_schema() -> dict[str, Any]:
         "plugins": model["properties"]["plugins"],
         "models": {"type": "object", "additionalProperties": model},
         "steps": {"type": "array", "items": step | {"allOf": steps}},
-        "input": {"anyOf": [_TEXT, table([InputOptions])]},
+        "input": {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}, table([InputOptions])]},
         "output": {"anyOf": [_TEXT, table([OutputOptions])]},
         "server": table([ServerOptions]),
     }

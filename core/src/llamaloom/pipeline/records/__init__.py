@@ -1,1 +1,1 @@
-"""Reads and writes records as JSON Lines, CSV, TSV, Parquet and plain lines."""
+"""Reads and writes records as JSON, CSV, TSV, XLSX, Parquet, plain lines and whole files."""

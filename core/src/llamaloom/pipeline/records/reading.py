@@ -1,12 +1,14 @@
-"""A pipeline's input, in whichever format."""
+"""One file of records, in whichever format."""
 
 import contextlib
 import hashlib
 import io
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from ...config.records import Format, InputOptions
@@ -15,27 +17,38 @@ from ...hookspecs.cells import Notations
 from ...hookspecs.templates import plain_name
 from ...system.extras import require_extra
 from ...system.text import decode_lines, unicode_encoding
+from .json import read_json, read_json_lines
 from .layout import SAMPLE_LINES, is_table
 from .tables import read_table
-from .values import LONGEST_LINE, Row, from_json
+from .values import ENCODING_REMEDY, LONGEST_LINE, Row, Tell
 
-Tell = Callable[[str], None]
 SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".json": "json",
+    ".xlsx": "xlsx",
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
     ".pq": "parquet",
 }
+LONGEST_DOCUMENT = 1 << 30
 _START = 1 << 16
 _PACKED = {
-    b"PK\3\4": "a spreadsheet or a ZIP archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an old spreadsheet. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted spreadsheet. Save it as XLSX with no password",
     b"\x1f\x8b": "compressed. Unpack it, or pipe it in through zcat",
 }
-_ENCODING_REMEDY = "Name its --encoding, such as cp1252 or cp1250, or save it as UTF-8."
+_ZIP, _PARQUET = b"PK\3\4", b"PAR1"
 _FOR_TABLES = {"delimiter", "header_line", "quotes"}
+FORMAT_OPTIONS = {*_FOR_TABLES, "encoding", "sheet"}
+_TAKEN = {
+    "csv": {*_FOR_TABLES, "encoding"},
+    "tsv": {*_FOR_TABLES, "encoding"},
+    "xlsx": {"header_line", "sheet"},
+    "parquet": set(),
+}
+_UNITS = {"parquet": "row", "xlsx": "row", "json": "item"}
+_ARRAY = re.compile(r"\s*\[\s*(\{|\]\s*$)")
 _NAMES = {"csv": "a table", "lines": "lines of text"}
 
 
@@ -46,14 +59,18 @@ def digest_of(file: BinaryIO) -> str:
     return digest.hexdigest()
 
 
-class RecordSource:
-    """The input's records. A file is scanned once at the start, and a pipe if needed `whole`."""
+class RecordFile:
+    """A file's records. A file is scanned once at the start, and a pipe if needed `whole`."""
+
+    _file: BinaryIO
 
     def __init__(
-        self, options: InputOptions, wanted: Collection[str], tell: Tell, *, whole: bool
+        self, path: str, options: InputOptions, wanted: Collection[str], tell: Tell, *, whole: bool
     ) -> None:
-        self._options, self._wanted, self._tell = options, wanted, tell
-        self.name = "standard input" if options.path == "-" else options.path
+        self._path, self._options, self._wanted, self._tell = path, options, wanted, tell
+        self.name = "standard input" if path == "-" else path
+        self.folder = Path(path).parent
+        self._sheet: list[Row] | None = None
         self.fields: dict[str, None] = {}
         """The names that any record has, in order."""
         self.count: int | None = None
@@ -69,10 +86,21 @@ class RecordSource:
 
     def rows(self) -> Iterator[Row]:
         """The rows, each with the notations of the whole file, or of a pipe's rows so far."""
-        rows = self._parsed() if self.count is not None else self._learning()
-        if self.count is None and self._format in ("csv", "tsv"):
-            rows = _read_ahead(rows)
-        return (Row(row.line, row.values, row.fault, self._notations) for row in rows)
+        with self._reopened():
+            rows = self._parsed() if self.count is not None else self._learning()
+            if self.count is None and self._format in ("csv", "tsv"):
+                rows = _read_ahead(rows)
+            for row in rows:
+                yield Row(row.line, row.values, row.fault, self._notations)
+
+    @contextlib.contextmanager
+    def _reopened(self) -> Iterator[None]:
+        """A file is closed between its readings, since a job may have thousands."""
+        if not self._file.closed:
+            yield
+            return
+        with open(self._path, "rb") as self._file:
+            yield
 
     def _learning(self) -> Iterator[Row]:
         wanted = set(map(plain_name, self._wanted))
@@ -92,12 +120,23 @@ class RecordSource:
             self.schema, rows = read_parquet(self._file, self.name)
             self.fields |= dict.fromkeys(self.schema.names)
             return rows
+        if self._format == "xlsx":
+            from .xlsx_reading import read_xlsx
+
+            if self._sheet is None:
+                given = self._file, self._wanted, self._options, self.name, self._tell
+                names, self._sheet = read_xlsx(*given)
+                self.fields |= dict.fromkeys(names)
+            return iter(self._sheet)
+        longest = LONGEST_DOCUMENT if self._format == "json" else LONGEST_LINE
         decoded = decode_lines(
-            self._file, self._encoding, self.name, _ENCODING_REMEDY, max_length=LONGEST_LINE
+            self._file, self._encoding, self.name, ENCODING_REMEDY, max_length=longest
         )
         lines = (line.lstrip("\ufeff") for line in decoded)  # Joined files have a mark each.
+        if self._format == "json":
+            return read_json("".join(lines), self._wanted, self.name, self._tell)
         if self._format == "jsonl":
-            return _read_json(lines, self.name)
+            return read_json_lines(lines, self.name)
         if self._format == "lines":
             numbered = enumerate(lines, 1)
             return (Row(n, {"text": line.rstrip("\n")}) for n, line in numbered if line.strip())
@@ -106,26 +145,29 @@ class RecordSource:
         )
 
     def check_unchanged(self) -> None:
-        if digest_of(self._file) != self._bytes:
-            raise InputError(f"{self.name} changed while it was being read. Run the job again.")
+        with self._reopened():
+            if digest_of(self._file) != self._bytes:
+                raise InputError(f"{self.name} changed while it was being read. Run the job again.")
 
-    def __enter__(self) -> "RecordSource":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._stack.close()
 
     def _open(self, *, whole: bool) -> None:
-        path = self._options.path
+        path = self._path
         try:
             file = open(0 if path == "-" else path, "rb", _START, closefd=path != "-")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"{self.name} cannot be read: {error.strerror}.") from None
         assert isinstance(file, io.BufferedReader)
-        self._file: BinaryIO = file
-        named = self._options.format or SUFFIXES.get(os.path.splitext(path)[1].lower())
+        self._file = file
+        named = cast(Format | None, self._options.format)
+        if not named and not path.lower().endswith(".json"):  # That is often JSON Lines.
+            named = SUFFIXES.get(os.path.splitext(path)[1].lower())
         piped = not file.seekable() or file.tell()
-        live = piped and not whole and named != "parquet" and not file.peek().startswith(b"PAR1")
+        live = piped and not whole and named not in ("parquet", "xlsx", "json")
+        if live:
+            start = file.peek()
+            live = not (start.startswith((_ZIP, _PARQUET)) or _ARRAY.match(start.decode("latin-1")))
         if not live:  # Closing a pipe would wait for the thread that reads it.
             self._stack.enter_context(file)
         if piped and not live:
@@ -136,26 +178,39 @@ class RecordSource:
         self._recognize(named, file.peek() if live else self._file.read(_START))
         if not live:
             self._survey()
+        if not piped and path != "-":
+            file.close()
 
     def _recognize(self, named: Format | None, start: bytes) -> None:
         for mark, what in _PACKED.items():
             if start.startswith(mark):
                 raise InputError(f"{self.name} is {what}.")
         self._encoding = self._options.encoding or unicode_encoding(start)
-        self._format = named or self._guess(start)
-        self.unit = "row" if self._format == "parquet" else "line"
-        idle = set() if self._format in ("csv", "tsv") else _FOR_TABLES
-        idle = idle | {"encoding"} if self._format == "parquet" else idle
-        if given := idle & self._options.model_fields_set:
-            raise InputError(f"{min(given)} has no effect on {self._format}. Leave it out.")
+        if start.startswith(_ZIP) and not self._options.format:
+            named = "xlsx"
+        self._format: Format = named or self._guess(start)
+        self.unit = _UNITS.get(self._format, "line")
+        self.takes = _TAKEN.get(self._format, {"encoding"})
+        """The options that mean something to its format."""
         if not named and self._format in _NAMES:
             self._tell(f"{self.name} is read as {_NAMES[self._format]} (see --input-format)")
 
     def _guess(self, start: bytes) -> Format:
-        if start.startswith(b"PAR1"):
+        if start.startswith(_PARQUET):
             return "parquet"
         text = start.decode(self._encoding, "replace").lstrip("\ufeff")
-        if text.lstrip().startswith(("{", "[{")) or self._options.path.lower().endswith(".json"):
+        first, _, rest = text.strip().partition("\n")
+        if self._path.lower().endswith(".json"):
+            if not rest and self._file.seekable():  # The first line may be longer than `start`.
+                self._file.seek(0)
+                self._file.readline(LONGEST_LINE)
+                is_lines = self._file.read(_START).lstrip().startswith(b"{")
+            else:
+                is_lines = first.rstrip().endswith("}")
+            return "jsonl" if is_lines and first.startswith("{") else "json"
+        if _ARRAY.match(text) or first.strip() == "{":
+            return "json"
+        if first.startswith("{"):
             return "jsonl"
         if _FOR_TABLES & self._options.model_fields_set:
             return "csv"
@@ -177,7 +232,7 @@ class RecordSource:
         if first_bad and not readable:
             raise InputError(
                 f"No record of {self.name} can be read as {self._format} (see --input-format). "
-                f"Line {first_bad.line}: {first_bad.fault}"
+                f"{self.unit.title()} {first_bad.line}: {first_bad.fault}"
             )
         if any(given := (self._options.decimal_mark, self._options.date_order)):
             digest.update(repr(given).encode())
@@ -194,23 +249,3 @@ def _read_ahead(rows: Iterator[Row]) -> Iterator[Row]:
             break
     yield from sample
     yield from rows
-
-
-def _read_json(lines: Iterator[str], name: str) -> Iterator[Row]:
-    first = True
-    for number, line in enumerate(lines, 1):
-        if not (text := line.strip()):
-            continue
-        if first and (text.startswith("[") or text == "{"):
-            raise InputError(
-                f"{name} is one JSON document, and JSONL has an object on each line. Convert it, "
-                "as with: jq -c '.[]'"
-            )
-        first = False
-        try:
-            value = from_json(text)
-            fault = None if isinstance(value, dict) else "It is no JSON object."
-        except ValueError as error:
-            column = f" at column {error.colno}" if hasattr(error, "colno") else ""
-            fault = f"It is no JSON: {getattr(error, 'msg', error)}{column}."
-        yield Row(number, {"line": text}, fault) if fault else Row(number, value)

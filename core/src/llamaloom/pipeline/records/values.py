@@ -6,13 +6,15 @@ import decimal
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...hookspecs.cells import Notations
 
 MAX_DEPTH = 64
 LONGEST_LINE = 16 << 20
+ENCODING_REMEDY = "Name its --encoding, such as cp1252 or cp1250, or save it as UTF-8."
+Tell = Callable[[str], None]
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -26,6 +28,10 @@ class Row(NamedTuple):
     """Why it could not be read. Its values then hold what was there."""
     notations: Notations = Notations()
     """How the input's columns are written."""
+    place: str = ""
+    """Its file and line, for messages."""
+    folder: str = ""
+    """Where the images that it names are."""
 
     def as_bytes(self) -> bytes:
         """The bytes for checksums. Changing them would orphan journals."""
