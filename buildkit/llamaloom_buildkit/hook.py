@@ -1,4 +1,4 @@
-"""The hatchling hook: compiled libraries go into wheels, and buildkit and ggml into sdists."""
+"""The hatchling hook: wheels get their libraries, and sdists all that it takes to build them."""
 
 import shutil
 import tempfile
@@ -7,6 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+from . import page_libraries
 from .native import build_native
 from .recipe import Recipe
 from .source import CARRIED, pinned_tree
@@ -28,6 +29,8 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         tools = self.metadata.config["tool"]
         table = tools.get("llamaloom", {}).get("native")
+        if vendor := tools.get("llamaloom", {}).get("page-libraries"):
+            self._add_page_libraries(vendor, build_data, editable=version == "editable")
         if self.target_name == "sdist":
             for path in _PACKAGE.iterdir():
                 if path.is_file():
@@ -40,6 +43,19 @@ class BuildHook(BuildHookInterface):  # type: ignore[type-arg]
         build_data["dependencies"] += dynamic_dependencies(tools, Path(self.root))
         if table:
             self._add_native(Recipe(**table), build_data, editable=version == "editable")
+
+    def _add_page_libraries(
+        self, vendor: str, build_data: dict[str, Any], *, editable: bool
+    ) -> None:
+        libraries = page_libraries.pinned_libraries()
+        if self.target_name == "sdist":
+            build_data["force_include"][str(libraries)] = f"buildkit/{page_libraries.CARRIED.name}"
+        elif editable:
+            in_place = Path(self.root, "src", vendor)
+            shutil.rmtree(in_place, ignore_errors=True)
+            shutil.copytree(libraries, in_place)
+        else:
+            build_data["force_include"][str(libraries)] = vendor
 
     def _add_native(self, recipe: Recipe, build_data: dict[str, Any], *, editable: bool) -> None:
         # Removed when the hook is, after the wheel is written.
