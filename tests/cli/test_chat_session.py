@@ -19,7 +19,7 @@ def running(tmp_path_factory):
     unpack("0.2", folder := tmp_path_factory.mktemp("chat"))
     write_encoder(folder / "mmproj.gguf")
     flags = "-m", "model.gguf", "--mmproj", "mmproj.gguf", "--chat-template", "chatml"
-    with Chat(folder, *flags, "-c", 8000) as chat:
+    with Chat(folder, *flags, "-c", 60_000) as chat:
         yield chat
         assert chat.quit("\x04") == 0
 
@@ -82,20 +82,20 @@ def test_ctrl_c_stops_an_answer_and_keeps_the_chat(chat):
 
     chat.type("one")
     chat.type("/set choices default")
-    chat.type("/set regex (go ){2500}")
+    chat.type("/set regex (go ){19000}")
     assert "the earlier answer stays" in stopped("/retry")
     assert "^C" not in stopped("two")
     chat.type("/set regex default")
     chat.process.sendintr()
     chat.wait(lambda text: text.endswith("Ctrl-D quits.\n>"))
     *kept, partial = chat.contents()
-    assert kept == ["one", "OK", "two"] and partial.startswith("go go") and len(partial) < 7500
+    assert kept == ["one", "OK", "two"] and partial.startswith("go go") and len(partial) < 57_000
 
 
 def test_files_and_images_go_with_the_next_message_and_are_saved(chat):
     (chat.folder / "my notes.md").write_bytes("é\r\n```\x1b]0;A\x07[/b]".encode("utf-16"))
     (chat.folder / "dot.ppm").write_bytes(IMAGE)
-    (chat.folder / "big.txt").write_text("a" * 9000)
+    (chat.folder / "big.txt").write_text("a" * 61_000)
     for name, fault in ("big.txt", "context holds"), ("dot.ppm", "line 1"), (".", "regular file"):
         assert fault in chat.type(f"/file {name}")
     for line in r"/file my\ notes.md", "/image 'dot.ppm'", "What?", "And?":
