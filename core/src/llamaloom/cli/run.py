@@ -135,7 +135,7 @@ def execute(arguments: argparse.Namespace) -> int:
         dialogue = Dialogue(inputs, arguments.system_prompt, saved, chat=templated)
         dialogue.images += images
         dialogue.truncates = prompts.at_terminal()
-        styled = chat and prompts.at_terminal() and sys.stdout.isatty() and not arguments.simple_io
+        styled = chat and _can_style() and not arguments.simple_io
         timed = not styled if arguments.show_timings is None else arguments.show_timings
         dialogue.timed = timed and not arguments.log_disable
         if not chat and arguments.file != "-":
@@ -216,6 +216,10 @@ def _uses_template(
             "out -i, -sys and the flags of templates."
         )
     return not arguments.no_conversation and bool(needed or spec.has_template(model.file))
+
+
+def _can_style() -> bool:
+    return prompts.at_terminal() and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _read_message(cue: str, multiline: bool) -> str:

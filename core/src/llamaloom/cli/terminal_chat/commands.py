@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prompt_toolkit.completion import NestedCompleter, PathCompleter, WordCompleter
+from pydantic import BaseModel
 
 from ...api.model_spec import sampling_models
 from ...config.chat import TemplateOptions
@@ -34,7 +35,7 @@ class Commands:
         self._dialogue, self._display, self._editor = dialogue, display, editor
         self._own_file: str | None = None
         """Where this conversation was last saved or loaded, which /save replaces unasked."""
-        models = [*sampling_models(), TemplateOptions]
+        models: list[type[BaseModel]] = [*sampling_models(), TemplateOptions]
         self._options = [name for model in models for name in model.model_fields]
         self._table: dict[str, tuple[Callable[..., None], str, str]] = {
             "/system": (self._system, "[TEXT|off]", "show, set or remove the system message"),
