@@ -104,6 +104,18 @@ REAL = {
         "tools": [{"type": "function", "function": FUNCTION}],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
     },
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "a", "images": []},
+            {"role": "assistant", "thinking": "t", "tool_calls": [{"function": {"name": "f"}}]},
+            {"role": "tool", "tool_name": "f", "content": "b"}, USER,
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}], "think": "low", "keep_alive": "9m",
+        "options": {"num_ctx": 9, "num_predict": 2, "num_keep": 1, "stop": ["x"]}, "logprobs": True,
+    },
+    "/api/generate": {"prompt": "a", "system": "s", "format": SCHEMA, "context": [], "raw": False},
+    "/api/embed": {"input": ["a"], "dimensions": 2, "options": {"num_ctx": 9}},
+    "/embed": {"inputs": ["a", [5, 6]], "truncate": True, "truncation_direction": "Left"},
     "/v1/completions": {"prompt": [[5, 6], "a"], "echo": True, "logprobs": 1, "logit_bias": {}},
     "/completion": {"prompt": [5], "json_schema": SCHEMA, "response_fields": ["a"], **SAMPLING},
     "/completions": {"prompt": {"prompt_string": "a"}, "post_sampling_probs": True, **SAMPLING},

@@ -116,6 +116,10 @@ class ServerOptions(Options):
         le=1e9,
     )
     models_max: int = option(0, "--models-max", "most models loaded at once; 0 is no limit", ge=0)
+    allow_pull: bool = option(False, "--allow-pull", "let clients download models, by /api/pull")
+    allow_delete: bool = option(
+        False, "--allow-delete", "let clients remove cached models, by /api/delete"
+    )
 
     @field_validator("allowed_host")
     @classmethod

@@ -16,6 +16,7 @@ from .registry import ModelRegistry
 from .routes import cohere, embeddings, page, status, tei
 from .routes.anthropic import messages
 from .routes.llama_server import adapters, completion, slots, tokens
+from .routes.ollama import cache, chat, embed, models
 from .routes.openai import completions, responses
 from .routes.plugins import plugin_router
 from .state import ServerState
@@ -25,6 +26,10 @@ _ROUTES = (
     responses,
     messages,
     completion,
+    chat,
+    embed,
+    models,
+    cache,
     embeddings,
     tei,
     cohere,
@@ -38,6 +43,8 @@ ROUTERS = [module.router for module in _ROUTES]
 _ABSENT = {
     "/v1/responses/": "A stored response can only be retrieved, deleted or continued",
     "/v1/audio/": "Models here read text and images, and write text",
+    "/api/create": "Give a model its settings in a TOML file, for --config",
+    "/api/copy": "Give a model more names with --alias",
     "/props": "No property can be changed while the server runs",
 }
 """Why routes that clients expect are not there."""

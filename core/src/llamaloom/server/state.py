@@ -38,5 +38,6 @@ class ServerState:
         # A replica stores no responses, since the next request may reach another.
         capacity = 0 if replica else options.responses_memory << 20
         self.responses = defaultdict[str, ResponseStore](lambda: ResponseStore(capacity))
+        self.pulling = asyncio.Lock()  # One model is downloaded and converted at a time.
         self.metrics = Metrics(model_registry)
         model_registry.on_load = self.metrics.watch
