@@ -92,6 +92,13 @@ def test_a_short_name_must_be_unambiguous_and_needs_no_network(hub, pulled):
     assert not hub.requests
 
 
+def test_a_model_that_a_pattern_chose_is_named_by_its_file(hub, command):
+    hub.publish("acme/m", gguf_repo("m-Q4_0.gguf", "m-Q8_0.gguf"))
+    fetch_model("acme/m", filename="*Q4*")
+    assert names() == {"acme/m:m-Q4_0.gguf"}
+    assert (command("rm", "m:m-Q4_0.gguf")[0], names()) == (0, set())
+
+
 def test_pull_reports_progress_and_updates(hub, command):
     hub.publish("acme/m", first := gguf_files("m.gguf"))
     seen, size = [], len(first["m.gguf"])
@@ -161,7 +168,7 @@ def test_rm_removes_a_conversion_and_then_its_checkpoint(hub, checkpoint, comman
     (foreign := snapshot / "model.onnx").write_text("another program's")
     assert command("rm", "acme/m:q8_0")[0] == 0
     assert [one.exists() for one in (*paths, snapshot / "model.safetensors")] == [False, True, True]
-    assert command("rm", "m:f16")[0] == 0
+    assert "of other files are left" in command("rm", "m:f16")[1]
     assert (files_in(snapshot), files_in(snapshot.parents[1] / "blobs")) == ({foreign}, set())
     assert not paths[1].exists()
 

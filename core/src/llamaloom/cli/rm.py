@@ -11,7 +11,7 @@ from ..hub.local import split_folder
 from ..hub.model_name import hub_name, is_path
 from ..hub.removal import remove_model
 from ..hub.request import download_cache
-from . import prompts, reports
+from . import prompts, reports, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,10 @@ def execute(arguments: argparse.Namespace) -> int:
     for one in chosen:
         size = remove_model(one) if isinstance(one, CachedModel) else remove_entry(one)
         print(f"Removed {reports.printable(_label(one))}, {reports.megabytes(size)}.")
+    sources = {one.names[0].source for one in chosen if isinstance(one, CachedModel)}
+    for rest in _left_over(sources, cached_models()):
+        size = reports.megabytes(rest.size)
+        say(f"{size} of other files are left, which `llamaloom rm {rest.name}` removes too")
     return 0
 
 
@@ -55,12 +59,16 @@ def _meant(
         raise InputError(f"{text!r} is only a part of {whole!r}. With --yes, give the whole name.")
     if match.candidates:
         return match.candidates, bool(match.tagged) and not match.partial
-    name = hub_name(text)
-    if name and str(name) == name.source and not any(name.source in one.name for one in models):
-        ours = (one for one in list_cache() if one.path.parent == download_cache())
-        if rest := [one for one in ours if one.name == name.source]:
-            return rest, False
+    if rest := _left_over({str(hub_name(text))}, models):
+        return rest, False
     raise not_cached(text, match.models or models)
+
+
+def _left_over(repos: set[str], models: list[CachedModel]) -> list[CacheEntry]:
+    """The downloads of those of these repositories that have no model in the cache."""
+    unused = repos - {model.names[0].source for model in models}
+    downloads = (one for one in list_cache() if one.path.parent == download_cache())
+    return [one for one in downloads if one.name in unused]
 
 
 def _label(one: CachedModel | CacheEntry) -> str:

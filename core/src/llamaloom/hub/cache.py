@@ -74,7 +74,8 @@ def _matches(entry: CacheEntry, name: str) -> bool:
 
 
 def _repositories() -> Iterator[tuple[str, Path]]:
-    for record in (cache_folder() / "records").glob("*.json"):
+    cache = cache_folder()
+    for record in *cache.glob("records/*.json"), *cache.glob("begun/records/*.json"):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             key = json.loads(record.read_bytes())["key"]
             folder = Path(key["downloads"], "models--" + key["repo"].replace("/", "--"))

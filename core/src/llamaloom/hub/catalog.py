@@ -56,7 +56,9 @@ def cached_models() -> list[CachedModel]:
         with contextlib.suppress(LookupError, TypeError, AttributeError):  # Another's JSON.
             if source and isinstance(source["state"], str):
                 commits[files[0]] = source["state"]
-            name = _folder_name(source, files[0]) if source else _requested_name(record.key)
+            name = (
+                _folder_name(source, files[0]) if source else _requested_name(record.key, files[0])
+            )
             if name is None or files[0].suffix != ".gguf":
                 continue
             converted = _is_conversion(files[0])
@@ -86,12 +88,15 @@ def _is_conversion(path: Path) -> bool:
     return path.parent == own_cache() / "models"
 
 
-def _requested_name(key: Any) -> ModelName | None:
+def _requested_name(key: Any, path: Path) -> ModelName | None:
     here = without_credentials(hub_endpoint()), str(download_cache()), None
     if (key["endpoint"], key["downloads"], key["local_dir"]) != here or key["quant"] == "files":
         return None
     revision = None if key["revision"] == DEFAULT_REVISION else key["revision"]
-    return ModelName(key["repo"], key["quant"], key["filename"], revision)
+    filename = key["filename"]
+    if filename and not filename.endswith(".gguf"):  # A pattern, which no name could hold.
+        filename = path.name
+    return ModelName(key["repo"], key["quant"], filename, revision)
 
 
 def _folder_name(source: Any, output: Path) -> ModelName | None:

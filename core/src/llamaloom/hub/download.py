@@ -1,7 +1,6 @@
 """Downloads a model, an mmproj file or a checkpoint, and records it in the cache."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,10 +25,8 @@ def download_model(request: HubRequest) -> Path:
             _note_kind(request, repository)
         return files[0]
 
-    # By this record `rm` and `cache` know of the files of a download that does not finish.
-    begun = dataclasses.replace(request, quant="begun").record
     if not os.path.exists(request.storage):
-        begun.save([])
+        request.begun.save([])
     finished = False
     try:
         path, finished = from_repository(request, take, request.record.load), True
@@ -37,7 +34,7 @@ def download_model(request: HubRequest) -> Path:
     finally:
         if finished or not os.path.exists(request.storage):
             with contextlib.suppress(OSError):
-                begun.path.unlink()
+                request.begun.path.unlink()
 
 
 def download_projector(request: HubRequest) -> Path | None:

@@ -118,6 +118,12 @@ class HubRequest:
         key |= {"plugins": " ".join(self.pins)} if self.pins else {}
         return Record(self.cache / "text-only", self.repo, key)
 
+    @property
+    def begun(self) -> Record:
+        """The record by which `rm` and `cache` know of a first download that did not finish."""
+        key = {"repo": self.repo, "downloads": str(self.downloads)}
+        return Record(self.cache / "begun", self.repo, key)
+
 
 def without_credentials(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
