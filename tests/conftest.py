@@ -36,6 +36,7 @@ SLOW = (
     ),
     *(
         "server/test_cache_dir.py",
+        "server/test_cached_models.py",
         "server/test_keep_alive.py",
         "server/test_mcp.py",
         "server/test_openapi.py",

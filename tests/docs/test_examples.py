@@ -22,8 +22,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MANUAL = "\n".join(pydoc_data.topics.topics.values())
 SLOW = {"adapters", "devices", "drafting", "pipelines", "tokenizers", "usage", "vision"}
 """These download larger models, or work for minutes."""
-ELSEWHERE = re.compile(r"--ray|--rpc|rpc-worker|--mcp-config|--mmproj|check-family")
-"""These need other machines or programs. Their features' tests set those up."""
+ELSEWHERE = re.compile(r"--ray|--rpc|rpc-worker|--mcp-config|--mmproj|check-family|loom (rm|ps)")
+"""These need other machines or programs, or would empty the real cache."""
 PRELUDE = "import pydantic\nfrom llamaloom import Engine\n"
 
 
