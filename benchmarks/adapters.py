@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import gguf
 import numpy as np
@@ -57,7 +58,7 @@ async def _compare(model: str, lora: Path, threads: int, turns: int) -> None:
         async with serving(peer, *flags, "on") as on, serving(peer, *flags, "off") as off:
             for turn in range(turns + 1):
                 prompt = random.Random(turn).choices(range(100, 30000), k=_PROMPT)
-                options = {"max_tokens": _STEPS + 1, "ignore_eos": True}
+                options: dict[str, Any] = {"max_tokens": _STEPS + 1, "ignore_eos": True}
                 for way in list(times)[:: -1 if turn % 2 else 1]:
                     time.sleep(0.2)
                     if address := {"on": on, "off": off}.get(way):

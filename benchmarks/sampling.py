@@ -69,7 +69,7 @@ def _share_of_free(engine: Engine, constraint: dict[str, Any], seed: int) -> flo
     gaps: list[list[float]] = [[], []]
     for turn, held in itertools.product(range(_TURNS), (0, 1)):
         options = {"max_tokens": _STEPS + 8, "ignore_eos": True, "seed": _TURNS * seed + turn}
-        stream = engine.stream(_STORY, **options, **(constraint if held else {}))
+        stream = engine.stream(_STORY, **{**options, **(constraint if held else {})})
         moments = [time.perf_counter() for chunk in stream for _ in chunk.tokens]
         gaps[held].append(moments[-1] - moments[-1 - _STEPS])
     return float(median(free / held for free, held in zip(*gaps, strict=True)))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamaloom import DiskCache, Engine
+from llamaloom.config.options import CacheType
 from llamaloom.engine.state.segment import read_segment_header
 
 from ._cache_files import PROMPT, generate_through, sealed
@@ -32,7 +33,8 @@ _engines: dict[str, tuple[Engine, Path]] = {}
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
-    for name, kind in ("llama", "f16"), ("qwen35", "f16"), ("gemma3", "q8_0"):
+    kinds: dict[str, CacheType] = {"llama": "f16", "qwen35": "f16", "gemma3": "q8_0"}
+    for name, kind in kinds.items():
         engine = Engine(tiny_models()[name], n_ctx=256, cache_type_k=kind)
         generate_through(engine, DiskCache(sound := folder / name))
         for header in map(read_segment_header, sorted(sound.iterdir())):

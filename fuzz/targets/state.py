@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llamaloom import Engine
+from llamaloom.config.options import CacheType
 from llamaloom.engine.state.disk_cache import DiskCache
 from llamaloom.engine.state.format import State, header_of
 from llamaloom.errors import LlamaloomError
@@ -23,7 +24,8 @@ _engines: dict[str, Engine] = {}
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
-    for name, kind in ("llama", "f16"), ("qwen35", "f16"), ("gemma3", "q8_0"):
+    kinds: dict[str, CacheType] = {"llama": "f16", "qwen35": "f16", "gemma3": "q8_0"}
+    for name, kind in kinds.items():
         engine = Engine(tiny_models()[name], n_ctx=256, cache_type_k=kind)
         for length in 1, 3, 49:
             header = header_of(engine.save_state(PROMPT[:length]))

@@ -8,7 +8,7 @@ import pytest
 
 from llamaloom import Engine, Llama, llama_cpp
 from llamaloom.engine.requests.embedding_inputs import InputEncoder
-from llamaloom.errors import ContextOverflowError, ConversionError, ModelFileError
+from llamaloom.errors import ContextOverflowError, ConversionError, InputError, ModelFileError
 from tests.checkpoints import relative_error, save_bert, save_checkpoint
 from tests.conftest import MINILM
 from tests.convert.helpers import edit_json
@@ -136,6 +136,37 @@ def test_a_text_goes_into_the_chat_template_if_the_checkpoint_says_so(tmp_path, 
     expected = reference_for(tmp_path).encode(texts)
     with Engine(converted(tmp_path, tmp_path / "m.gguf")) as engine:
         assert relative_error(engine.embed(texts, truncate=True, normalize=False), expected) < 0.005
+
+
+@pytest.mark.parametrize("templated", [False, True])
+def test_named_prompts_and_dimensions_are_sentence_transformers(tmp_path, templated):
+    if templated:
+        save_templated(tmp_path, "m.content")
+    else:
+        save_bert(tmp_path)
+        model = PROMPTS | {"truncate_dim": 24}
+        save_modules(tmp_path, model=model, pooling={"include_prompt": False})
+    texts, reference = ["the fox", "a b c"], reference_for(tmp_path)
+    with Engine(converted(tmp_path, tmp_path / "m.gguf")) as engine:
+        for name, size in ("other", 8), ("document", 40), ("query", None), (None, 64):
+            expected = reference.encode(
+                texts, prompt_name=name, truncate_dim=size, normalize_embeddings=True
+            )
+            found = engine.embed(texts, prompt_name=name, dimensions=size)
+            assert relative_error(found, expected) < 0.005
+        for text, options, cause in [
+            ("a", {"prompt_name": "passage"}, "query, document, other"),
+            ([5], {"prompt_name": "query"}, "token ids"),
+            ("a", {"dimensions": 65}, "from 1 to 64"),
+            ("a", {"dimensions": 0}, "from 1 to 64"),
+        ]:
+            with pytest.raises(InputError, match=cause):
+                engine.embed(text, **options)
+
+
+def test_a_file_without_named_prompts_refuses_a_name(tiny_file):
+    with Engine(tiny_file) as engine, pytest.raises(InputError, match="no named prompts"):
+        engine.embed("a", prompt_name="query")
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ __all__ = [  # noqa: F405
     "Timings",
     "TokenLogprob",
     "ToolCall",
+    "ToolRun",
     "Usage",
 ]
 

@@ -28,6 +28,10 @@ class StateError(InputError):
     """A saved state that is damaged, is another model's, or cannot be read or written."""
 
 
+class OutputError(LlamaloomError, ValueError):
+    """A model's answer cannot be read as the type that was asked for."""
+
+
 class QueueFullError(LlamaloomError):
     """More calls are waiting than `max_queue` allows."""
 

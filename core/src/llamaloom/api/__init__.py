@@ -15,3 +15,4 @@ from .openai.shapes import CreateChatCompletionResponse as CreateChatCompletionR
 from .openai.shapes import CreateCompletionResponse as CreateCompletionResponse
 from .openai.shapes import CreateEmbeddingResponse as CreateEmbeddingResponse
 from .stream import Stream as Stream
+from .tool_loop import ToolRun as ToolRun

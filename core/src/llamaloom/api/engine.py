@@ -1,52 +1,36 @@
 """`Engine`: the native API."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, overload
 
-import numpy as np
+from typing_extensions import Unpack
 
-from ..config.chat import ChatOptions
 from ..config.engine import EngineOptions
 from ..config.file import MODEL_OPTIONS, read_config
 from ..config.options import RequestOptions
 from ..config.validation import check_keys, validate
 from ..engine.model import LoadedModel
-from ..engine.requests import pooling_request, state_transfer
-from ..engine.requests.base import Floats, Request
-from ..engine.requests.generation import GenerationRequest
-from ..engine.requests.generation_params import Prompt
-from ..engine.requests.pooling_request import Pooling, PoolingRequest
+from ..engine.requests import state_transfer
+from ..engine.requests.base import Floats
+from ..engine.requests.pooling_request import Pooling
 from ..engine.results import Completion, Score
 from ..engine.state.format import State
 from ..engine.state.prompt_cache import PromptCache
 from ..errors import InputError
 from ..hub import find_model
-from ..memory import common_length
+from . import calls, tool_loop
 from .companions import with_companions
-from .input_processor import (
-    InputProcessor,
-    Messages,
-    Text,
-    as_text,
-    check_cache,
-    listed,
-    with_images,
-)
+from .input_processor import InputProcessor, Messages, Text, check_cache
+from .keywords import ChatKeywords, ConfigKeywords, EngineKeywords, GenerateKeywords, PromptKeywords
 from .model_spec import model_spec_of, with_environment
 from .params import RequestDefaults, Settings, listed_images
 from .stream import Stream
+from .tool_loop import ToolRun
 
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class _Work(Generic[_T]):
-    """A call's requests, and the function that reads its result once they have run."""
-
-    requests: Sequence[Request]
-    result: Callable[[], _T]
+_Chat = Messages | str
+_Chats = _Chat | Sequence[_Chat]
 
 
 class Engine:
@@ -67,7 +51,7 @@ class Engine:
         cache: PromptCache | None = None,
         chat_template: str | None = None,
         progress: bool = False,
-        **options: Any,
+        **options: Unpack[EngineKeywords],
     ) -> None:
         load = validate(EngineOptions, options)
         self._cache = check_cache(cache)
@@ -86,7 +70,7 @@ class Engine:
         sampling: Mapping[str, Any] | None = None,
         cache: PromptCache | None = None,
         progress: bool = False,
-        **options: Any,
+        **options: Unpack[ConfigKeywords],
     ) -> "Engine":
         """A model of a TOML file: the one of this name, or the first.
 
@@ -126,9 +110,17 @@ class Engine:
         )
 
     @overload
-    def generate(self, prompt: Text, *, n: None = None, **options: Any) -> Completion: ...
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Text, *, n: None = None, **options: Unpack[GenerateKeywords]
+    ) -> Completion: ...
     @overload
-    def generate(self, prompt: Text | Sequence[Text], **options: Any) -> list[Completion]: ...
+    def generate(
+        self,
+        prompt: Text | Sequence[Text],
+        *,
+        n: int | None = None,
+        **options: Unpack[GenerateKeywords],
+    ) -> list[Completion]: ...
     def generate(self, prompt: Text | Sequence[Text], **options: Any) -> Any:
         """Continue a text as it stands, to a `Completion`. With `n`, a list of that many for each.
 
@@ -139,28 +131,62 @@ class Engine:
         return self._run(self._completions(prompt, options, chat=False))
 
     @overload
-    def chat(self, messages: Messages | str, *, n: None = None, **options: Any) -> Completion: ...
+    def chat(  # type: ignore[overload-overlap]
+        self,
+        messages: _Chat,
+        *,
+        n: None = None,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Completion: ...
     @overload
     def chat(
-        self, messages: Messages | str | Sequence[Messages | str], **options: Any
+        self,
+        messages: _Chats,
+        *,
+        n: int | None = None,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatKeywords],
     ) -> list[Completion]: ...
-    def chat(self, messages: Messages | str | Sequence[Messages | str], **options: Any) -> Any:
+    @overload
+    def chat(
+        self,
+        messages: _Chats,
+        *,
+        n: int | None = None,
+        stream: Literal[True],
+        **options: Unpack[ChatKeywords],
+    ) -> Stream: ...
+    def chat(self, messages: _Chats, *, stream: bool = False, **options: Any) -> Any:
         """Like `generate`, through the chat template. A lone text is the user's message.
 
-        It also takes the fields of `config.chat.ChatOptions`, such as `tools`. A message's
-        parts may be images, and `images` go before the text of the last message.
+        It also takes `system`, and the fields of `config.chat.ChatOptions`, such as `tools`. A
+        message's parts may be images, and `images` go before the text of the last message.
+        With `stream` it returns a `Stream` at once.
         """
-        return self._run(self._completions(messages, options, chat=True))
+        call = self._completions(messages, options, chat=True, stream=stream)
+        return Stream(self._model.submit(call.requests)) if stream else self._run(call)
 
-    def stream(self, prompt: Text | Messages | Sequence[Text | Messages], **options: Any) -> Stream:
+    def stream(
+        self,
+        prompt: Text | Messages | Sequence[Text | Messages],
+        *,
+        n: int | None = None,
+        **options: Unpack[ChatKeywords],
+    ) -> Stream:
         """Start to continue texts or to answer lists of messages, and return at once."""
-        if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):
-            prompt = list(prompt)  # type: ignore[assignment]
-        first: Any = prompt
-        while isinstance(first, list | tuple) and first:
-            first = first[0]
-        work = self._completions(prompt, options, chat=isinstance(first, Mapping), stream=True)
-        return Stream(self._model.submit(work.requests))
+        prompt, chat = calls.find_messages(prompt)
+        call = self._completions(prompt, {**options, "n": n}, chat=chat, stream=True)
+        return Stream(self._model.submit(call.requests))
+
+    def run_tools(
+        self, messages: _Chat, *, max_rounds: int = 8, **options: Unpack[ChatKeywords]
+    ) -> ToolRun:
+        """Chat, and run the functions in `tools` that the model calls, until it answers.
+
+        After `max_rounds` replies with calls, it must answer without tools.
+        """
+        return tool_loop.run(tool_loop.tool_loop(self.chat, messages, options, max_rounds))
 
     def embed(
         self,
@@ -169,20 +195,25 @@ class Engine:
         pooling: Pooling | None = None,
         normalize: bool = True,
         truncate: bool = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
     ) -> Any:
         """An embedding, or a matrix with one for each text. `pooling` is the model's, or the mean.
 
         With "none" a text has a row for each token, and several texts give a list of matrices.
         `truncate` cuts each text where sentence-transformers does, or else at the context.
+        `prompt_name` picks one of the model's prompts, such as "query". `dimensions` keeps only the
+        first values, which are then normalized.
         """
-        return self._run(self._embeddings(text, pooling, normalize, truncate))
+        options = {"normalize": normalize, "truncate": truncate, "prompt_name": prompt_name}
+        return self._run(calls.embeddings(self._inputs, text, pooling, dimensions, **options))
 
     def rerank(self, query: str, documents: str | Sequence[str], *, truncate: bool = False) -> Any:
         """Each document's score, as the classifier's logit. Higher is more relevant.
 
         A Qwen3 reranker gives a row for each document: the probabilities of "yes" and "no".
         """
-        return self._run(self._ranks(query, documents, truncate))
+        return self._run(calls.rankings(self._inputs, query, documents, truncate))
 
     @overload
     def score(self, text: Text, *, context: str = "") -> Score: ...  # type: ignore[overload-overlap]
@@ -193,39 +224,79 @@ class Engine:
 
         With no context and no BOS, nothing predicts the first token, and the sum leaves it out.
         """
-        return self._run(self._scores(text, context))
-
-    def intermediates(self, text: Text, names: str | Sequence[str]) -> dict[str, Floats]:
-        """A row for each token, of each of some `intermediate_names`. "blk.3" is that layer's."""
-        names = tuple(dict.fromkeys(listed(names)[0]))
-        for name in names:
-            self._model.require(name)
-        tokens = self._inputs.text_prompt(text).tokens
-        self._model.check_length(tokens, what="The text")
-        self._model.run([request := PoolingRequest(tokens, range(len(tokens)), names)])
-        return dict(zip(names, request.results, strict=True))
+        return self._run(calls.scores(self._inputs, text, context))
 
     @overload
-    async def agenerate(self, prompt: Text, *, n: None = None, **options: Any) -> Completion: ...
+    def intermediates(  # type: ignore[overload-overlap]
+        self, text: Text | Messages, names: str | Sequence[str], **options: Unpack[PromptKeywords]
+    ) -> dict[str, Floats]: ...
+    @overload
+    def intermediates(
+        self,
+        text: Sequence[Text | Messages],
+        names: str | Sequence[str],
+        **options: Unpack[PromptKeywords],
+    ) -> list[dict[str, Floats]]: ...
+    def intermediates(self, text: Any, names: str | Sequence[str], **options: Any) -> Any:
+        """A row for each token, of each of some `intermediate_names`. "blk.3" is that layer's.
+
+        The tokens are those of `tokenize`, so messages and chat options go through the template.
+        """
+        return self._run(calls.intermediates(self._inputs, text, names, options))
+
+    @overload
+    async def agenerate(  # type: ignore[overload-overlap]
+        self, prompt: Text, *, n: None = None, **options: Unpack[GenerateKeywords]
+    ) -> Completion: ...
     @overload
     async def agenerate(
-        self, prompt: Text | Sequence[Text], **options: Any
+        self,
+        prompt: Text | Sequence[Text],
+        *,
+        n: int | None = None,
+        **options: Unpack[GenerateKeywords],
     ) -> list[Completion]: ...
     async def agenerate(self, prompt: Text | Sequence[Text], **options: Any) -> Any:
         return await self._arun(lambda: self._completions(prompt, options, chat=False))
 
     @overload
-    async def achat(
-        self, messages: Messages | str, *, n: None = None, **options: Any
+    async def achat(  # type: ignore[overload-overlap]
+        self,
+        messages: _Chat,
+        *,
+        n: None = None,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatKeywords],
     ) -> Completion: ...
     @overload
     async def achat(
-        self, messages: Messages | str | Sequence[Messages | str], **options: Any
+        self,
+        messages: _Chats,
+        *,
+        n: int | None = None,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatKeywords],
     ) -> list[Completion]: ...
+    @overload
     async def achat(
-        self, messages: Messages | str | Sequence[Messages | str], **options: Any
-    ) -> Any:
+        self,
+        messages: _Chats,
+        *,
+        n: int | None = None,
+        stream: Literal[True],
+        **options: Unpack[ChatKeywords],
+    ) -> Stream: ...
+    async def achat(self, messages: _Chats, *, stream: bool = False, **options: Any) -> Any:
+        if stream:
+            import asyncio
+
+            return await asyncio.to_thread(lambda: self.chat(messages, stream=True, **options))
         return await self._arun(lambda: self._completions(messages, options, chat=True))
+
+    async def arun_tools(
+        self, messages: _Chat, *, max_rounds: int = 8, **options: Unpack[ChatKeywords]
+    ) -> ToolRun:
+        return await tool_loop.arun(tool_loop.tool_loop(self.achat, messages, options, max_rounds))
 
     async def aembed(
         self,
@@ -234,38 +305,46 @@ class Engine:
         pooling: Pooling | None = None,
         normalize: bool = True,
         truncate: bool = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
     ) -> Any:
-        return await self._arun(lambda: self._embeddings(text, pooling, normalize, truncate))
+        options = {"normalize": normalize, "truncate": truncate, "prompt_name": prompt_name}
+        return await self._arun(
+            lambda: calls.embeddings(self._inputs, text, pooling, dimensions, **options)
+        )
 
     async def arerank(
         self, query: str, documents: str | Sequence[str], *, truncate: bool = False
     ) -> Any:
-        return await self._arun(lambda: self._ranks(query, documents, truncate))
+        return await self._arun(lambda: calls.rankings(self._inputs, query, documents, truncate))
 
     @overload
     async def ascore(self, text: Text, *, context: str = "") -> Score: ...  # type: ignore[overload-overlap]
     @overload
     async def ascore(self, text: Sequence[Text], *, context: str = "") -> list[Score]: ...
     async def ascore(self, text: Text | Sequence[Text], *, context: str = "") -> Any:
-        return await self._arun(lambda: self._scores(text, context))
+        return await self._arun(lambda: calls.scores(self._inputs, text, context))
 
-    def tokenize(self, text: str | Messages, **options: Any) -> list[int]:
+    def tokenize(self, text: str | Messages, **options: Unpack[PromptKeywords]) -> list[int]:
         """The tokens that `generate` would start from, or for messages those that `chat` would.
 
         A text that comes with chat options is a user's message.
         """
-        return self._prompt(text, [], options, chat=not isinstance(text, str | bytes)).tokens
+        chat = not isinstance(text, str | bytes)
+        return calls.lone_prompt(self._inputs, text, [], options, chat=chat).tokens
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._model.decode(tokens, special=special).decode(errors="replace")
 
-    def save_state(self, text: Text | Messages, *, images: Any = None, **options: Any) -> State:
+    def save_state(
+        self, text: Text | Messages, *, images: Any = None, **options: Unpack[PromptKeywords]
+    ) -> State:
         """A prompt's KV cache, as a state. Tokens that are not cached are prefilled first.
 
         The prompt is the one of `generate`, or with messages or chat options that of `chat`.
         """
-        chat = isinstance(text, Sequence) and any(isinstance(one, Mapping) for one in text[:1])
-        prompt = self._prompt(text, listed_images(images), options, chat=chat)
+        text, chat = calls.find_messages(text)
+        prompt = calls.lone_prompt(self._inputs, text, listed_images(images), options, chat=chat)
         return state_transfer.save_state(self._model, prompt.tokens, prompt.image_spans)
 
     def load_state(self, state: State | str | os.PathLike[str]) -> list[int]:
@@ -282,87 +361,26 @@ class Engine:
         """Free the model now. Requests that have not ended fail."""
         self._model.close()
 
-    def _prompt(self, text: Any, images: list[Any], options: Settings, *, chat: bool) -> Prompt:
-        inputs = self._inputs
-        given = {name: value for name, value in options.items() if value is not None}
-        if chat or given:
-            chatting = validate(ChatOptions, {**inputs.defaults.chatting, **given})
-            return inputs.chat_prompt(with_images(text, images), chatting)
-        return inputs.image_prompt(text, images) if images else inputs.text_prompt(text)
-
     def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, work: _Work[_T]) -> _T:
-        self._model.run(work.requests)
-        return work.result()
+    def _run(self, call: calls.Call[_T]) -> _T:
+        self._model.run(call.requests)
+        return call.result()
 
-    async def _arun(self, prepare: Callable[[], _Work[_T]]) -> _T:
+    async def _arun(self, prepare: Callable[[], calls.Call[_T]]) -> _T:
         import asyncio
 
-        work = await asyncio.to_thread(prepare)  # Tokenizing would hold up the loop.
-        await self._model.arun(work.requests)
-        return work.result()
+        call = await asyncio.to_thread(prepare)  # Tokenizing would hold up the loop.
+        await self._model.arun(call.requests)
+        return call.result()
 
     def _completions(
         self, given: Any, options: Settings, *, chat: bool, stream: bool = False
-    ) -> _Work[Completion | list[Completion]]:
-        self._model.require("logits")
-        inputs, single = listed(given, chat=chat)
-        params = self._inputs.params(options, chat=chat)
-        prompts = [self._inputs.prompt(one, params) for one in inputs]
-        requests = self._inputs.generations(prompts, params, stream=stream, cache=self._cache)
-        if single and "n" not in params.given:
-            return _Work(requests, lambda: requests[0].completion)
-        return _Work(requests, lambda: [request.completion for request in requests])
-
-    def _embeddings(
-        self, given: Any, pooling: Pooling | None, normalize: bool, truncate: bool
-    ) -> _Work[Floats | list[Floats]]:
-        (texts, single), pooling = listed(given), self._inputs.pooling(pooling)
-        requests = self._inputs.embeddings(texts, pooling, normalize=normalize, truncate=truncate)
-        if single:
-            return _Work(requests, lambda: requests[0].results[0])
-        if pooling == "none":
-            return _Work(requests, lambda: [request.results[0] for request in requests])
-        return _Work(requests, lambda: self._stack(requests, pooling))
-
-    def _ranks(self, query: str, documents: Any, truncate: bool) -> _Work[Floats | float]:
-        texts, single = listed(documents)
-        requests = self._inputs.rankings(query, texts, truncate=truncate)
-
-        def result() -> Any:
-            scores = self._stack(requests, "rank")
-            scores = scores[:, 0] if scores.shape[1] == 1 else scores
-            return scores[0].tolist() if single else scores
-
-        return _Work(requests, result)
-
-    def _stack(self, requests: Sequence[PoolingRequest], pooling: Pooling) -> Floats:
-        shape = len(requests), pooling_request.result_width(self._model, pooling)
-        return np.array([request.results[0] for request in requests], np.float32).reshape(shape)
-
-    def _scores(self, given: Any, context: str) -> _Work[Score | list[Score]]:
-        model, (texts, single) = self._model, listed(given)
-        inputs = InputProcessor(model, RequestDefaults())  # Nothing is sampled or constrained.
-        before = model.encode(context := as_text(context), special=True)
-        prompts = []
-        for text in texts:
-            if isinstance(text, str | bytes):
-                prompt = inputs.text_prompt(context + as_text(text))
-            else:
-                prompt = Prompt((before if context else []) + model.checked(text))
-            prompts.append(replace(prompt, given=common_length(before, prompt.tokens)))
-        params = inputs.params({"max_tokens": 0, "prompt_logprobs": 0})
-        requests = inputs.generations(prompts, params)
-        return _Work(
-            requests, lambda: _score(requests[0]) if single else list(map(_score, requests))
+    ) -> calls.Call[Completion | list[Completion]]:
+        return calls.completions(
+            self._inputs, given, options, chat=chat, stream=stream, cache=self._cache
         )
-
-
-def _score(request: GenerationRequest) -> Score:
-    tokens = request.completion.prompt_logprobs or []
-    return Score(sum(token.logprob or 0.0 for token in tokens), tokens)

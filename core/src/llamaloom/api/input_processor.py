@@ -89,6 +89,8 @@ class InputProcessor:
         *,
         normalize: bool,
         truncate: bool | Truncation,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
     ) -> list[PoolingRequest]:
         for index, text in enumerate(texts):
             if not isinstance(text, Iterable):
@@ -96,7 +98,13 @@ class InputProcessor:
         model = self.model
         inputs = [as_text(t) if isinstance(t, str | bytes) else model.checked(t) for t in texts]
         return pooling_request.embeddings(
-            model, inputs, pooling=self.pooling(pooling), normalize=normalize, truncate=truncate
+            model,
+            inputs,
+            pooling=self.pooling(pooling),
+            normalize=normalize,
+            truncate=truncate,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
         )
 
     def rankings(

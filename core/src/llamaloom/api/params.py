@@ -2,10 +2,13 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_origin
+
+from pydantic import BaseModel
 
 from ..config.chat import ChatOptions
 from ..config.options import RequestOptions
+from ..config.python_types import TYPE_ERRORS, is_type, type_adapter
 from ..config.validation import validate
 from ..engine.decoding.sampler_chain import configure_samplers
 from ..engine.decoding.sampling_defaults import SamplingDefaults
@@ -71,6 +74,10 @@ def parse_params(
     if not chat and (misplaced := given.keys() & ChatOptions.model_fields):
         raise InputError(f"{min(misplaced)} is an option of a chat. Give messages, and not a text.")
     merged = overlaid(_without_aliases({**defaults.sampling, **defaults.chatting}), given)
+    schema = merged.get("json_schema")
+    output_type = schema if schema is None or is_type(schema) else Any
+    if is_type(schema):
+        merged["json_schema"] = _schema_of_type(schema)
     callbacks = make_callbacks(merged.get("logits_processor"), merged.get("stopping_criteria"))
     own = validate(RequestOptions, among(RequestOptions.model_fields, merged))
     staged = {k: v for k, v in merged.items() if k not in _NOT_OF_SAMPLERS and v is not None}
@@ -80,7 +87,7 @@ def parse_params(
     samplers = configure_samplers(model.plugins, staged, order=own.samplers, others=_DECLARED)
     samplers = with_suppression(model.tokenizer, map(recommended.fill, samplers))
     return RequestParams(
-        SamplingParams(own, samplers, callbacks),
+        SamplingParams(own, samplers, callbacks, output_type=output_type),
         validate(ChatOptions, among(ChatOptions.model_fields, merged)) if chat else None,
         listed_images(merged.get("images")),
         frozenset(given),
@@ -127,8 +134,18 @@ def _without_aliases(options: Settings) -> dict[str, Any]:
     return given | {"json_schema": schemas[0]} if schemas else given
 
 
+def _schema_of_type(kind: Any) -> dict[str, Any]:
+    try:
+        if get_origin(kind) is None and issubclass(kind, BaseModel):  # It may override this.
+            return dict(kind.model_json_schema())
+        return type_adapter(kind).json_schema()
+    except TYPE_ERRORS as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"The type {kind!r:.80} has no JSON Schema: {cause}") from None
+
+
 def _schema_of(form: Any) -> Any:
-    if form is None or isinstance(form, type):
+    if form is None or is_type(form):
         return form
     match form:
         case {"type": "text"}:
@@ -145,5 +162,5 @@ def _schema_of(form: Any) -> Any:
             return {"type": "object"}  # OpenAI's schema is optional.
     raise InputError(
         f"response_format is {form!r:.80}. Give the type text, json_object, or json_schema with "
-        "a schema; or a pydantic class."
+        "a schema; or a type, such as a pydantic class."
     )

@@ -1,5 +1,6 @@
 """Validates chat messages and tools, and normalizes OpenAI's many forms of them."""
 
+import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 
 from ..errors import InputError, UnsupportedError
 from ..hookspecs import Message
+from .function_tools import FunctionTool
 from .markers import NAME
 
 _MAX_DEPTH = 100
@@ -131,13 +133,15 @@ def _call(call: Any, where: str) -> Message:
 
 
 def read_tools(tools: Iterable[Any]) -> dict[str, Message]:
-    """The tools by name, in OpenAI's form. A bare function or a pydantic class counts too."""
+    """The tools by name, in OpenAI's form. Bare definitions, classes and functions count too."""
     read = {}
     for index, tool in enumerate(tools):
         if isinstance(tool, type) and issubclass(tool, BaseModel):
             schema = tool.model_json_schema()
             described = schema.pop("description", "")
             tool = {"name": tool.__name__, "description": described, "parameters": schema}
+        elif inspect.isroutine(tool):
+            tool = FunctionTool(tool).definition
         tool = plain(tool, where := f"tools[{index}]")
         if isinstance(tool, dict) and tool.get("type", "function") != "function":
             raise UnsupportedError(f"{where} has the type {tool['type']!r:.40}. Give a function.")

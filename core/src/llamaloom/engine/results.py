@@ -1,7 +1,14 @@
 """The results of generation and scoring."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from ..config.python_types import type_adapter
+from ..config.validation import describe
+from ..errors import OutputError
 
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -74,6 +81,29 @@ class Completion:
     prompt_logprobs: list[TokenLogprob] | None
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    output_type: InitVar[Any] = None
+    """The type of `parsed`. It is no field, so that `asdict` gives plain data."""
+
+    def __post_init__(self, output_type: Any) -> None:
+        vars(self)["output_type"] = output_type
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The answer as the type that `json_schema` or `response_format` gave, or as plain JSON.
+
+        It is None without a schema, and for a reply that calls tools.
+        """
+        if (kind := vars(self)["output_type"]) is None or self.finish_reason == "tool_calls":
+            return None
+        if self.finish_reason != "stop":  # The start of a number would pass for the whole.
+            raise OutputError(
+                f"The answer was cut off, with the finish_reason {self.finish_reason!r}. "
+                "Allow more with max_tokens or n_ctx, or limit the lengths in the schema."
+            )
+        try:
+            return type_adapter(kind).validate_json(self.text)
+        except ValidationError as error:
+            raise OutputError(f"The answer does not fit its type: {describe(error)}.") from error
 
     @property
     def message(self) -> dict[str, Any]:

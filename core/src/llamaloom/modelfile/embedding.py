@@ -9,10 +9,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..config.validation import describe
-from ..errors import ModelFileError
+from ..errors import InputError, ModelFileError
 
 RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 """llama.cpp's key for the text around a reranker's `{query}` and `{document}`."""
+PROMPTS, PROMPT_TEMPLATES = "general.prompts.", "general.prompt_templates."
+"""Before a prompt's name, the keys that replace `default_prompt` and `template` for it."""
 _PREFIX = "general.sentence_transformers."
 
 TruncationSide = Literal["left", "right"]
@@ -37,8 +39,14 @@ class EmbeddingSettings(BaseModel):
     """Whether the template, or that of a reranker, trims the texts."""
 
     @classmethod
-    def from_gguf(cls, metadata: Mapping[str, Any], *, source: str) -> "EmbeddingSettings":
+    def from_gguf(
+        cls, metadata: Mapping[str, Any], *, source: str, prompt_name: str | None = None
+    ) -> "EmbeddingSettings":
         keys = {name: _PREFIX + name for name in cls.model_fields}
+        if prompt_name is not None:
+            _check_prompt_name(prompt_name, metadata, source)
+            keys["default_prompt"] = PROMPTS + prompt_name
+            keys["template"] = PROMPT_TEMPLATES + prompt_name
         try:
             return cls(**{name: metadata[key] for name, key in keys.items() if key in metadata})
         except ValidationError as error:
@@ -48,3 +56,15 @@ class EmbeddingSettings(BaseModel):
 
     def to_gguf(self) -> dict[str, Any]:
         return {_PREFIX + k: value for k, value in self.model_dump(exclude_defaults=True).items()}
+
+
+def _check_prompt_name(name: str, metadata: Mapping[str, Any], source: str) -> None:
+    names = [key.removeprefix(PROMPTS) for key in metadata if key.startswith(PROMPTS)]
+    if not names:
+        raise InputError(
+            f"prompt_name is {name!r:.40}, but {source} has no named prompts. If its checkpoint "
+            "has some, remove the file and let llamaloom convert it again. Otherwise write the "
+            "prompt into the text."
+        )
+    if name not in names:
+        raise InputError(f"prompt_name is {name!r:.40}. The model has: {', '.join(names)}.")

@@ -16,7 +16,7 @@ from .checkpoints import save_random_model
 from .peer import peer_rows
 from .reference import SOURCE, Floats, Sample, generated_rows, random_tokens, row_errors, sample
 
-PLAIN = {"kernels": False, "flash_attn": False}
+PLAIN: dict[str, Any] = {"kernels": False, "flash_attn": False}
 """The options of `Engine` for ggml's plainest path."""
 _LENGTH, _CONTEXT = 120, 256
 _UNSTEADY, _MAX_DRAWS = 0.005, 30

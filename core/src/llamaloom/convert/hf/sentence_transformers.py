@@ -1,5 +1,6 @@
 """Reads how sentence-transformers prepares the texts of an embedding model or a reranker."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 
 from ...config.validation import describe
 from ...errors import ConversionError
-from ...modelfile.embedding import RERANK_TEMPLATE, EmbeddingSettings
+from ...modelfile.embedding import PROMPT_TEMPLATES, PROMPTS, RERANK_TEMPLATE, EmbeddingSettings
 from .chat_templates import template_keys
 from .files import interpreting, read_json
 from .pooling import RANK, includes_prompt
@@ -42,19 +43,14 @@ def embedding_metadata(folder: Path, config: Any) -> dict[str, Any]:
         # sentence-transformers normalizes text as Hugging Face does, and not as SentencePiece.
         unigram = "unk_id" in read_json(folder / "tokenizer.json").get("model", {})
         keys: dict[str, Any] = {_CLUSTERS: True} if unigram else {}
-        if "message" not in module.get("modality_config", ()):
-            fields["default_prompt"] = prompt
-        elif config.pooling == RANK:
+        if config.pooling != RANK:
+            fields |= _prompt_fields(folder, module, prompt)
+            keys |= _named_prompts(folder, module, model.get("prompts") or {})
+        elif "message" in module.get("modality_config", ()):
             places = {"query": "{query}", "document": "{document}"}
             keys[RERANK_TEMPLATE], fields["strip"] = _flatten(folder, module, prompt, places)
         else:
-            template, strip = _flatten(folder, module, prompt, {"user": "{text}"})
-            # A multimodal processor, unlike a tokenizer, adds special tokens to such a bare text.
-            bare = template == prompt + "{text}" and not strip
-            if bare and "image" in module["modality_config"]:
-                fields["default_prompt"] = prompt
-            else:
-                fields["template"], fields["strip"] = template, strip
+            fields["default_prompt"] = prompt
     try:
         return keys | EmbeddingSettings(**fields).to_gguf()
     except ValidationError as error:
@@ -62,6 +58,30 @@ def embedding_metadata(folder: Path, config: Any) -> dict[str, Any]:
             f"The settings of sentence-transformers in {folder} are invalid: {describe(error)}. "
             "Correct them."
         ) from None
+
+
+def _prompt_fields(folder: Path, module: Mapping[str, Any], prompt: str) -> dict[str, Any]:
+    """The settings that put a prompt before a text to embed, or the chat template around both."""
+    if "message" in module.get("modality_config", ()):
+        template, strip = _flatten(folder, module, prompt, {"user": "{text}"})
+        # A multimodal processor, unlike a tokenizer, adds special tokens to such a bare text.
+        bare = template == prompt + "{text}" and not strip
+        if not (bare and "image" in module["modality_config"]):
+            return {"template": template, "strip": strip}
+    return {"default_prompt": prompt}
+
+
+def _named_prompts(
+    folder: Path, module: Mapping[str, Any], prompts: Mapping[str, str | None]
+) -> dict[str, str]:
+    """In sentence-transformers every model has "query" and "document", which may be empty."""
+    keys = {}
+    for name, prompt in {"query": "", "document": "", **prompts}.items():
+        with contextlib.suppress(ConversionError):  # The model still runs with its other prompts.
+            if template := _prompt_fields(folder, module, prompt or "").get("template"):
+                keys[PROMPT_TEMPLATES + name] = template
+            keys[PROMPTS + name] = prompt or ""
+    return keys
 
 
 def _transformer_settings(folder: Path) -> dict[str, Any]:

@@ -33,16 +33,19 @@ class EncodedInput:
     """Where the second text of a pair starts."""
 
 
-def embedding_settings(model: LoadedModel) -> EmbeddingSettings:
-    return EmbeddingSettings.from_gguf(model.file.metadata, source=str(model.file.path))
+def embedding_settings(model: LoadedModel, prompt_name: str | None = None) -> EmbeddingSettings:
+    metadata, source = model.file.metadata, str(model.file.path)
+    return EmbeddingSettings.from_gguf(metadata, source=source, prompt_name=prompt_name)
 
 
 class InputEncoder:
     """Turns the texts of one call into tokens. Without `truncate`, nothing is cut."""
 
-    def __init__(self, model: LoadedModel, truncate: bool | Truncation) -> None:
+    def __init__(
+        self, model: LoadedModel, truncate: bool | Truncation, prompt_name: str | None = None
+    ) -> None:
         self._model, self._tokenizer = model, model.tokenizer
-        self._settings = settings = embedding_settings(model)
+        self._settings = settings = embedding_settings(model, prompt_name)
         plan, tokenizer = model.runner.plan, model.tokenizer
         chosen = truncate if isinstance(truncate, Truncation) else Truncation()
         length = min(chosen.length or settings.max_seq_length or plan.context, plan.context)

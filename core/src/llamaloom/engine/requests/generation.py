@@ -284,6 +284,7 @@ class GenerationRequest(Request):
             timings=timings,
             logprobs=None if self._options.logprobs is None else self._logprobs,
             prompt_logprobs=self.prompt_logprobs(),
+            output_type=self._params.output_type,
         )
         if finished := self._params.callbacks.finished:
             finished(self.completion)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...config.options import RequestOptions
 from ...hookspecs import Sampler
@@ -59,3 +59,5 @@ class SamplingParams:
     """Post an empty chunk after each prefill chunk."""
     after_sampling: bool = False
     """Log-probabilities are among the candidates that the samplers leave."""
+    output_type: Any = None
+    """What `Completion.parsed` reads the answer as. `Any` is plain JSON."""

@@ -46,12 +46,18 @@ def own_pooling(model: LoadedModel) -> Pooling | None:
     return "rank" if "scores" in plan.signature.shapes else None
 
 
-def result_width(model: LoadedModel, pooling: Pooling) -> int:
+def result_width(model: LoadedModel, pooling: Pooling, dimensions: int | None = None) -> int:
     """The number of values in a text's embedding, or of its scores."""
     model.require(name := _result_name(pooling))
     width = model.runner.plan.signature.shapes[name][-1]
-    kept = None if pooling in ("none", "rank") else embedding_settings(model).truncate_dim
-    return min(width, kept or width)
+    if dimensions is None:
+        kept = None if pooling in ("none", "rank") else embedding_settings(model).truncate_dim
+        return min(width, kept or width)
+    if pooling == "rank":
+        raise InputError("dimensions is for embeddings, and the pooling rank gives scores.")
+    if not (isinstance(dimensions, int | np.integer) and 0 < dimensions <= width):
+        raise InputError(f"dimensions is {dimensions!r:.40}. Give a number from 1 to {width}.")
+    return dimensions
 
 
 def embeddings(
@@ -61,13 +67,17 @@ def embeddings(
     pooling: Pooling,
     normalize: bool,
     truncate: bool | Truncation,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
 ) -> list[PoolingRequest]:
     """The requests that embed texts or lists of tokens. Scores are never normalized."""
     if pooling not in POOLINGS:
         raise InputError(f"pooling is {pooling!r:.40}. Use one of {', '.join(POOLINGS)}.")
-    model.require(_result_name(pooling))
-    encoder = InputEncoder(model, truncate)
-    return _pooling_requests(model, list(map(encoder.single, inputs)), pooling, normalize=normalize)
+    width = result_width(model, pooling, dimensions)
+    if prompt_name is not None and not all(isinstance(one, str) for one in inputs):
+        raise InputError("prompt_name is for texts, and token ids are embedded as they are.")
+    encoded = list(map(InputEncoder(model, truncate, prompt_name).single, inputs))
+    return _pooling_requests(model, encoded, pooling, width, normalize=normalize)
 
 
 def pairs(
@@ -76,7 +86,7 @@ def pairs(
     """The requests that score each document against the query."""
     model.require("scores")
     inputs = InputEncoder(model, truncate).pairs(query, documents)
-    return _pooling_requests(model, inputs, "rank", normalize=False)
+    return _pooling_requests(model, inputs, "rank", result_width(model, "rank"), normalize=False)
 
 
 def relevance(model: LoadedModel, scores: Floats, *, raw: bool) -> float:
@@ -94,9 +104,14 @@ def _result_name(pooling: Pooling) -> str:
 
 
 def _pooling_requests(
-    model: LoadedModel, inputs: Sequence[EncodedInput], pooling: Pooling, *, normalize: bool
+    model: LoadedModel,
+    inputs: Sequence[EncodedInput],
+    pooling: Pooling,
+    width: int,
+    *,
+    normalize: bool,
 ) -> list[PoolingRequest]:
-    plan, name, width = model.runner.plan, _result_name(pooling), result_width(model, pooling)
+    plan, name = model.runner.plan, _result_name(pooling)
 
     def reduce(rows: Floats) -> Floats:
         rows = rows[:, :width]
