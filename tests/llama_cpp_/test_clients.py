@@ -1,8 +1,11 @@
 """Frameworks that were written for llama-cpp-python, unchanged."""
 
+import re
 import sys
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 
 from llamaloom import llama_cpp
@@ -85,3 +88,39 @@ def test_openais_types_accept_a_chat(smollm_f16):
         "".join(c.choices[0].delta.content or "" for c in chunks)
         == whole.choices[0].message.content
     )
+
+
+class Capital(pydantic.BaseModel, extra="forbid"):
+    city: Literal["Berlin", "Paris", "Rome"]
+    in_europe: bool
+
+
+@pytest.mark.parametrize("backend", ["outlines_core", "llguidance"])
+def test_outlines(smollm_f16, backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTLINES_CACHE_DIR", str(tmp_path))
+    import outlines
+
+    with llama_cpp.Llama(smollm_f16, verbose=False) as llama:
+        model = outlines.from_llamacpp(llama)
+        options = {"backend": backend, "temperature": 0, "max_tokens": 40}
+        assert Capital.model_validate_json(model(QUESTION, Capital, **options)).city == "Paris"
+        year = outlines.types.Regex(r"In 1[0-9]{3}\.")
+        text = "".join(model.stream("When did the French Revolution begin?", year, **options))
+        assert re.fullmatch(year.pattern, text)
+        assert model(QUESTION, Literal["Berlin", "Paris"], **options) == "Paris"
+
+
+def test_guidance(smollm_f16):
+    import guidance
+
+    model = guidance.models.LlamaCpp(str(smollm_f16), echo=False)
+    cities = guidance.select(["Berlin", "Paris", "Rome"], name="city")
+    for country, city in ("France", "Paris"), ("Italy", "Rome"):
+        assert (model + f"The capital of {country} is " + cities)["city"] == city
+    counted = model + "1, 2, 3, " + guidance.gen("next", regex=r"\d+", temperature=0)
+    assert counted["next"] == "4"
+    with guidance.user():
+        model += QUESTION
+    with guidance.assistant():
+        model += guidance.json("answer", schema=Capital, temperature=0, max_tokens=40)
+    assert Capital.model_validate_json(model["answer"]).city == "Paris"

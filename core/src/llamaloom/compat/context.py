@@ -66,7 +66,8 @@ class Context:
                 self.become(growing)
                 self._followed = growing
 
-    def extend(self, tokens: Sequence[int]) -> None:
+    def extend(self, tokens: Sequence[int], first: int | None = None) -> None:
+        """Add tokens. `first` is the first position that gets logits, in place of the usual."""
         with self.locked():
             if not tokens:
                 return
@@ -74,10 +75,18 @@ class Context:
             last, self._last = self._last if len(tokens) == 1 else None, None
             longer = last.tokens if last else self.tokens.copy()
             longer += tokens
-            first = len(self.tokens) if self._logits_all else -1
+            if first is None:
+                first = len(self.tokens) if self._logits_all else -1
             self._last = self._compute(longer, first, continues=last, parks=len(tokens) == 1)
             self.tokens += tokens
             self._followed = None
+
+    def extend_with_logits(self, tokens: Sequence[int], first: int) -> list[Floats]:
+        """Add tokens, and hand over the logits after each of `tokens[first:]`, keeping none."""
+        with self.locked():
+            first += len(self.tokens)
+            self.extend(tokens, first)
+            return [self._rows.pop(position) for position in range(first, len(self.tokens))]
 
     def logits(self, position: int = -1) -> Floats:
         with self.locked():

@@ -30,6 +30,7 @@ from ..engine.state.format import State
 from ..errors import InputError, UnsupportedError, did_you_mean, warn
 from ..memory import common_length
 from ..modelfile import ModelFile
+from ._handles import Pointee
 from ._state import LlamaState
 from .llama_cache import LlamaCache, LlamaDiskCache, LlamaRAMCache
 from .llama_cpp import LLAMA_DEFAULT_SEED
@@ -110,6 +111,8 @@ class Llama(TextModel):
         self.tensor_split, self.kv_overrides = settings["tensor_split"], settings["kv_overrides"]
         self.numa = int(settings["numa"])
         self.tokenizer_ = settings["tokenizer"] or LlamaTokenizer(self)
+        self._pointee = Pointee(self._model, self._context)
+        self.model = self.ctx = self._pointee.handle  # For the functions of the C API.
 
     sample = _with_tail(
         TextModel.sample, "mirostat_tau", "penalize_nl", "logits_processor", "grammar", "idx"

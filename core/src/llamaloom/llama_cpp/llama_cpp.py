@@ -1,7 +1,10 @@
-"""The numbers that `Llama` takes. The original's bindings to the C API have no counterpart."""
+"""The numbers that `Llama` takes, and the part of the C API that outlines and guidance call."""
 
 from ..plugins import installed_plugins
 from ..plugins.backends import start_backends
+from ._decoding import *  # noqa: F403
+from ._vocabulary import *  # noqa: F403
+from ._vocabulary import _lib as _lib
 
 LLAMA_DEFAULT_SEED = 0xFFFFFFFF
 
