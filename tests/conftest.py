@@ -27,6 +27,7 @@ SLOW = (
     *("architectures/test_draft_models.py", "architectures/test_mtp.py"),
     *("architectures/test_their_files.py", "chat/test_derived_formats.py"),
     "chat/test_lenient_reading.py::test_every_format",
+    "llama_cpp_/test_server.py::test_it_serves",
     *("cli/test_chat_session.py", "cli/test_run.py", "conformance/test_memory.py"),
     *(
         "hub/test_optional_encoders.py",

@@ -59,9 +59,9 @@ def eventually(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def serving(*flags, env=None, ready=True, command=COMMAND, status=0, **client):
+def serving(*flags, env=None, ready=True, command=COMMAND, verb=("serve",), status=0, **client):
     process = subprocess.Popen(
-        [*command, "serve", "--port", "0", *map(str, flags)],
+        [*command, *verb, "--port", "0", *map(str, flags)],
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | (env or {}),

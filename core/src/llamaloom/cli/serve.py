@@ -108,20 +108,30 @@ def execute(arguments: argparse.Namespace) -> int:
         flags.refuse_hub_flags(arguments)
         file, reread = _read_models(arguments), listed_specs
         server, specs = validate(ServerOptions, file.server | given), listed_specs(file)
-    _start_log(arguments)
+    start_log(arguments.log_file, quiet=arguments.log_disable, verbose=arguments.verbose)
     if cache:
         log.info("models in the cache: %d. `llamaloom pull owner/name` adds one", len(specs))
     if cluster.ray:
         return _serve_on_ray(cluster, server, specs, reread)
 
-    from ..server.app import Server  # FastAPI takes a while to import, and --help does not need it.
-    from ..server.http.listener import Listener
-
     budget = memory_budget(server.models_memory) if reread else None
     model_registry = ModelRegistry(
         specs, budget=budget, most=server.models_max, idle=server.keep_alive, cache=cache
     )
-    listener = Listener(Server(server, model_registry))
+    run_server(server, model_registry, reread)
+    return 0
+
+
+def run_server(
+    options: ServerOptions,
+    model_registry: ModelRegistry,
+    reread: Callable[[], Sequence[ModelSpec]] | None = None,
+) -> None:
+    """Serve until SIGINT or SIGTERM. SIGHUP replaces the models with those that `reread` gives."""
+    from ..server.app import Server  # FastAPI takes a while to import, and --help does not need it.
+    from ..server.http.listener import Listener
+
+    listener = Listener(Server(options, model_registry))
     gc.freeze()  # Or each full collection stops every request while it walks the libraries.
     # A step gives up the GIL for each native call, and waits this long for it beside a busy thread.
     sys.setswitchinterval(0.0005)
@@ -129,7 +139,6 @@ def execute(arguments: argparse.Namespace) -> int:
         asyncio.run(_serve(listener, model_registry, reread))
     finally:
         unfinished.remove_own()
-    return 0
 
 
 def _with_environment(arguments: argparse.Namespace) -> argparse.Namespace:
@@ -169,9 +178,9 @@ class _LogFormatter(logging.Formatter):
         return escape_controls(super().format(record)).replace("\n", "\n    ")
 
 
-def _start_log(arguments: argparse.Namespace) -> None:
+def start_log(path: str | None = None, *, quiet: bool = False, verbose: bool = False) -> None:
     handlers: list[logging.Handler] = [logging.StreamHandler()]
-    if path := arguments.log_file:
+    if path:
         try:
             handlers.append(logging.handlers.WatchedFileHandler(path, encoding="utf-8"))
         except OSError as error:
@@ -182,9 +191,9 @@ def _start_log(arguments: argparse.Namespace) -> None:
     # They would report each client that leaves within a stream, and each banner of an MCP server.
     for name in "uvicorn.error", "mcp":
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    if not arguments.log_disable:
+    if not quiet:
         for one in log, logging.getLogger("llamaloom.cache"):
-            one.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)
+            one.setLevel(logging.DEBUG if verbose else logging.INFO)
     # Each request gets its own warnings, and none is remembered.
     warnings.simplefilter("always", LlamaloomWarning)
     warnings.showwarning = lambda message, *_, **__: notes.note(str(message))

@@ -23,7 +23,7 @@ from ..engine.state.format import State
 from ..engine.state.prompt_cache import PromptCache
 from ..errors import InputError, UnsupportedError, warn
 from ..hub import fetch_model, local_model
-from .arguments import named, passed_on
+from .arguments import load_options, named, passed_on
 from .context import Context
 
 _Self = TypeVar("_Self", bound="TokenModel")
@@ -98,43 +98,8 @@ class TokenModel:
             warn("lora_base has no effect: an adapter is never merged into the weights.")
         if lora_path and "lora" in kwargs:
             raise InputError("lora_path is one adapter, and lora several. Give one of the two.")
-        split = split_mode if isinstance(split_mode, str) else named("split_mode", split_mode)
-        given = {
-            "lora": lora_path or None,
-            "lora_scale": lora_scale,
-            "draft_model": draft_model,
-            "n_gpu_layers": n_gpu_layers or 0,
-            "split_mode": split,
-            "main_gpu": 0 if main_gpu in (None, -1) else main_gpu,
-            "tensor_split": tensor_split,
-            "rpc": kwargs.pop("rpc_servers", None),  # Its name in older llama-cpp-python.
-            "offload_kqv": offload_kqv is None or offload_kqv,
-            "op_offload": op_offload,
-            **({} if use_mmap else {"use_mmap": False}),
-            "use_mlock": use_mlock,
-            "kv_overrides": kv_overrides or {},
-            "n_ctx": n_ctx,
-            "n_batch": n_batch,
-            "n_ubatch": n_ubatch,
-            "n_threads": n_threads or 0,
-            "n_threads_batch": n_threads_batch or 0,
-            "rope_scaling": named("rope_scaling_type", rope_scaling_type),
-            "rope_freq_base": rope_freq_base,
-            "rope_freq_scale": rope_freq_scale,
-            "yarn_ext_factor": yarn_ext_factor,
-            # These three defaults are not a wish to override a model that has other values.
-            "yarn_attn_factor": -1 if yarn_attn_factor == 1 else yarn_attn_factor,
-            "yarn_beta_fast": -1 if yarn_beta_fast == 32 else yarn_beta_fast,
-            "yarn_beta_slow": -1 if yarn_beta_slow == 1 else yarn_beta_slow,
-            "yarn_orig_ctx": yarn_orig_ctx,
-            "flash_attn": flash_attn,
-            "attention": named("attention_type", attention_type),
-            "swa_full": swa_full or False,
-            "numa": named("numa", numa),
-            "cache_type_k": named("type_k", type_k),
-            "cache_type_v": named("type_v", type_v),
-        }
-        options = validate(EngineOptions, given | kwargs)
+        rpc_servers = kwargs.pop("rpc_servers", None)  # Its name in older llama-cpp-python.
+        options = validate(EngineOptions, load_options(locals()) | kwargs)
         if not isinstance(model_path, str | os.PathLike):
             raise InputError(f"model_path is {model_path!r:.40}. Give the path of a GGUF file.")
         if tokenizer is not None and not {"tokenize", "detokenize"} <= set(dir(tokenizer)):

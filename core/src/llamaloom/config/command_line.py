@@ -113,22 +113,30 @@ class Override(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, *_: Any
     ) -> None:
-        key, _equals, typed = text.partition("=")
-        readers: dict[str, Any] = {
-            "int": int,
-            "float": float,
-            "str": str,
-            "bool": _SWITCH.__getitem__,
-        }
+        earlier = getattr(namespace, self.dest, None) or {}
         try:
-            kind, value = typed.split(":", 1)
-            earlier = getattr(namespace, self.dest, None) or {}
-            setattr(namespace, self.dest, earlier | {key: readers[kind](value)})
-        except (KeyError, ValueError):
-            example = "tokenizer.ggml.add_bos_token=bool:false"
-            raise argparse.ArgumentError(
-                self, f"{text!r} is not KEY=TYPE:VALUE with int, float, bool or str, like {example}"
-            ) from None
+            setattr(namespace, self.dest, earlier | read_override(text))
+        except InputError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+
+def read_override(text: str) -> dict[str, Any]:
+    """The key and the value of KEY=TYPE:VALUE."""
+    key, _equals, typed = text.partition("=")
+    readers: dict[str, Any] = {
+        "int": int,
+        "float": float,
+        "str": str,
+        "bool": lambda word: _SWITCH[word.lower()],
+    }
+    try:
+        kind, value = typed.split(":", 1)
+        return {key: readers[kind](value)}
+    except (KeyError, ValueError):
+        example = "tokenizer.ggml.add_bos_token=bool:false"
+        raise InputError(
+            f"{text!r} is not KEY=TYPE:VALUE with int, float, bool or str, like {example}"
+        ) from None
 
 
 def add_scaled(group: Any, flags: Iterable[str], **more: Any) -> None:

@@ -67,11 +67,16 @@ class Jinja2ChatFormatter:
         )
         return ChatFormatterResponse(prompt, [self.eos_token], self._criteria or None, True)
 
+    @property
+    def source(self) -> str:
+        """The template, with its BOS and EOS written in."""
+        marks = f"{{% set bos_token, eos_token = {self.bos_token!r}, {self.eos_token!r} %}}"
+        return marks + self.template
+
     def to_chat_handler(self) -> LlamaChatCompletionHandler:
         """A handler that treats the template as a model's own, with tools and escaping."""
-        marks = f"{{% set bos_token, eos_token = {self.bos_token!r}, {self.eos_token!r} %}}"
         more = {} if self.add_generation_prompt else {"add_generation_prompt": False}
-        return _handler(marks + self.template, [self.eos_token], self._criteria, more)
+        return _handler(self.source, [self.eos_token], self._criteria, more)
 
 
 def chat_formatter_to_chat_completion_handler(

@@ -13,7 +13,7 @@ from . import fields
 from .http.errors import HTTPError
 from .http.middleware import RequestMiddleware
 from .registry import ModelRegistry
-from .routes import cohere, embeddings, page, status, tei
+from .routes import cohere, embeddings, extras, page, status, tei
 from .routes.anthropic import messages
 from .routes.llama_server import adapters, completion, slots, tokens
 from .routes.ollama import cache, chat, embed, models
@@ -34,6 +34,7 @@ _ROUTES = (
     tei,
     cohere,
     tokens,
+    extras,
     slots,
     adapters,
     status,
