@@ -2,11 +2,19 @@
 
 import contextlib
 import json
+import os
 import shutil
+import socket
+import threading
 from urllib.parse import urljoin
 
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
+
+from llamaloom.config.server import ServerOptions
+from llamaloom.server.app import Server
+from llamaloom.server.registry import ModelRegistry
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -16,15 +24,36 @@ QUIET = [
     *("--disable-background-networking", "--disable-component-update"),
     *("--disable-sync", "--disable-quic"),
 ]
+FIREFOX = os.environ.get("LLAMALOOM_FIREFOX")
+"""The program to test in place of Chromium."""
 expect.set_options(timeout=30_000)
 
 
 @contextlib.contextmanager
 def chromium():
-    if not (program := shutil.which("chromium")):
+    if FIREFOX:
+        # Firefox calls Mozilla's services on its own.
+        assert [name for _, name in socket.if_nameindex()] == ["lo"], "Run it with tox -e firefox."
+        assert (program := shutil.which(FIREFOX)), f"There is no {FIREFOX} on the PATH."
+    elif not (program := shutil.which("chromium")):
         pytest.skip("there is no chromium on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        if FIREFOX:  # This channel drives an unpatched Firefox, through WebDriver BiDi.
+            yield playwright.firefox.launch(executable_path=program, channel="moz-firefox")
+        else:
+            yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@contextlib.contextmanager
+def modelless_server():
+    """Yields the URL of a server with no model, which starts at once."""
+    app = Server(ServerOptions(max_body=1), ModelRegistry([], budget=0)).app
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        server.should_exit = True
+        thread.join()
 
 
 class Tab:

@@ -170,9 +170,10 @@ def test_markdown_and_code_are_shown_and_copied(tab):
         "h2": "Title",
         "strong": "Bold",
         "em": "slanted",
-        "del": "gone",
+        "s": "gone",
         "p code": "a<b",
         "ol[start='3'] ul": "Inner",
+        ".hljs-keyword:first-child": "def",
         "blockquote": "Quote",
         "td.right": "2",
         "pre": CODE,
@@ -183,42 +184,6 @@ def test_markdown_and_code_are_shown_and_copied(tab):
     tab.answers.get_by_role("button", name="Copy").click()
     expect(tab.button("Copied")).to_be_visible()
     assert tab.page.evaluate("navigator.clipboard.readText()") == CODE
-
-
-def rendered(tab, texts):
-    """The text and the outermost elements that each Markdown source gives."""
-    return tab.page.evaluate(
-        """async (texts) => {
-          const { markdown } = await import("./page/markdown.js");
-          return texts.map((text) => {
-            const root = document.createElement("div");
-            root.append(...markdown(text));
-            for (const button of root.querySelectorAll("button")) button.remove();
-            return [root.textContent, [...root.children].map((child) => child.localName)];
-          });
-        }""",
-        texts,
-    )
-
-
-def test_any_prefix_or_pile_of_marks_renders(tab):
-    text = "# H\n1. ***A** B* [C](http://x) `D`\n   ```\n   E\n> |F|\n> |-|\n---"
-    prefixes = [text[:end] for end in range(len(text) + 1)]
-    results = rendered(tab, prefixes)
-    for prefix, (shown, _) in zip(prefixes, results, strict=True):
-        assert re.findall("[A-Z]", shown) == re.findall("[A-Z]", prefix), prefix
-    assert results[-1] == ["HA B C DEF", ["h1", "ol", "blockquote", "hr"]]
-
-    # Blocks nest twelve deep, and a mark that has no partner stays text.
-    piles = {
-        "> " * 5000 + "A": ["> " * 4988 + "A", ["blockquote"]],
-        "- " * 5000 + "A": ["- " * 4988 + "A", ["ul"]],
-        "|-\n" * 5000: ["-" * 4999, ["div"]],
-        **{mark * 5000 + "A": [mark * 5000 + "A", ["p"]] for mark in ("*A ", "[", "[A](")},
-    }
-    assert rendered(tab, list(piles)) == list(piles.values())
-    paired = rendered(tab, ["**A*" * 5000, "`A``" * 5000])
-    assert [re.sub("[*`]", "", shown) for shown, _ in paired] == ["A" * 5000] * 2
 
 
 def test_hostile_output_stays_text(browser, server):
@@ -366,6 +331,7 @@ def test_it_works_with_a_prefix_a_key_and_several_models(shared_tab, small_file,
         key.fill("wrong")
         key.press("Enter")
         expect(tab.page.get_by_text("The server refused this key.")).to_be_visible()
+        expect(key).to_have_value("")
         key.fill("sesame")
         key.press("Enter")
         expect(tab.page.locator("#model option")).to_have_text(["one", "two"])

@@ -4,19 +4,14 @@ import base64
 import io
 import json
 import random
-import socket
-import threading
 
 import pytest
-import uvicorn
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-from llamaloom.config.server import ServerOptions
-from llamaloom.server.app import Server
-from llamaloom.server.registry import ModelRegistry
-from tests.server.page_helpers import Tab, chromium
+from tests.server.page_helpers import Tab, chromium, modelless_server
 
+ATTACH = "Attach images, text or PDFs"
 ANSWER = {"choices": [{"delta": {"content": "Seen"}, "finish_reason": "stop"}]}
 _HAND_OVER = """([type, name, bytes, texts]) => {
   const data = new DataTransfer();
@@ -50,7 +45,7 @@ class SeeingTab(Tab):
     def open(self, url):
         self.loaded = {"seeing", "blind"}
         super().open(url)
-        expect(self.button("Attach images")).to_be_visible()
+        expect(self.button(ATTACH)).to_be_visible()
         return self
 
     def _models(self, route):
@@ -61,8 +56,11 @@ class SeeingTab(Tab):
         route.fulfill(json={"data": data, "models": models})
 
     def _props(self, route):
-        self.loaded.add(model := route.request.url.partition("model=")[2])
-        route.fulfill(json={"modalities": {"vision": model != "blind"}})
+        path, _, model = route.request.url.partition("?model=")
+        if not path.endswith("/page/props"):
+            self.loaded.add(model)
+        props = {"modalities": {"vision": model != "blind"}} if model in self.loaded else None
+        route.fulfill(body=json.dumps(props))
 
     def _amend(self, route):
         self.sent.append(body := route.request.post_data_json)
@@ -120,14 +118,8 @@ def colours(parts):
 
 @pytest.fixture(scope="module")
 def url():
-    """Of a server with no model, which starts at once."""
-    app = Server(ServerOptions(max_body=1), ModelRegistry([], budget=0)).app
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        server.should_exit = True
-        thread.join()
+    with modelless_server() as url:
+        yield url
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +160,7 @@ def test_full_storage_loses_nothing_that_was_stored(tab):
 
 def test_images_are_chosen_pasted_dropped_and_removed_on_a_phone(tab):
     with tab.page.expect_file_chooser() as choosing:
-        tab.button("Attach images").press("Enter")
+        tab.button(ATTACH).press("Enter")
     hostile = file("<img src=x onerror=alert(1)>" * 5 + ".gif", Image.new("P", (900, 9)))
     choosing.value.set_files([plain("red"), plain("black"), hostile])
     assert tab.hand_over("paste", plain("lime")) and tab.hand_over("drop", plain("blue"))
@@ -238,17 +230,17 @@ def test_only_a_model_that_sees_is_given_images(tab):
     tab.attach(plain("red"))
     expect(tab.attached).to_have_count(1)
     tab.page.select_option("#model", "blind")
-    expect(tab.button("Attach images")).to_be_hidden()
+    expect(tab.button(ATTACH)).to_be_hidden()
     assert tab.hand_over("drop", plain("blue"))
     expect(tab.refusals).to_have_text(["blind does not see images."])
     tab.page.press("#prompt", "Enter")
     expect(tab.refusals).to_contain_text(["Remove them"])
-    with tab.page.expect_response("**/v1/models"):
+    with tab.page.expect_response("**/props?*"):
         tab.page.select_option("#model", "asleep")
-    expect(tab.button("Attach images")).to_be_hidden()
+    expect(tab.button(ATTACH)).to_be_hidden()
     assert not tab.sent and "asleep" not in tab.loaded
     assert colours(*tab.submit()) == [(255, 0, 0)]
-    expect(tab.button("Attach images")).to_be_visible()
+    expect(tab.button(ATTACH)).to_be_visible()
     tab.page.select_option("#model", "dozing")
     tab.hand_over("paste", plain("blue"))
     assert colours(tab.submit()[1]) == [(0, 0, 255)]

@@ -1,11 +1,14 @@
 // The server's HTTP API. Addresses are relative, since the server may be under a path prefix.
+// What the page asks on its own goes to the routes under `page/`, which --rate-limit does not count.
 
 import { apiKey } from "./preferences.js";
 
 class ApiError extends Error {
-  constructor(message, status) {
+  /** `details` is the `error` object of the response. */
+  constructor(message, status, details = {}) {
     super(message);
     this.status = status;
+    this.details = details;
   }
 }
 
@@ -30,8 +33,8 @@ async function request(path, body, signal) {
     throw new ApiError("The server cannot be reached.", 0);
   });
   if (response.ok) return response;
-  const message = (await response.json().catch(() => null))?.error?.message;
-  throw new ApiError(message ?? `The server answered with status ${response.status}.`, response.status);
+  const error = (await response.json().catch(() => null))?.error;
+  throw new ApiError(error?.message ?? `The server answered with status ${response.status}.`, response.status, error);
 }
 
 const json = async (...args) => (await request(...args)).json();
@@ -41,17 +44,15 @@ export async function learnLimits() {
   maxBody = (await json("page/limits")).max_body;
 }
 export async function models() {
-  const { models } = await json("v1/models");
+  const { models } = await json("page/v1/models");
   return models.filter((one) => one.capabilities.includes("completion")).map(({ name }) => name);
 }
-export const tools = () => json("mcp/tools");
+export const tools = () => json("page/mcp/tools");
 export const callTool = (name, args, signal) => json("mcp/call", { name, arguments: args }, signal);
 
 /** Without `load`, null for a model that is not loaded: asking loads it, and may unload another. */
-export async function props(model, { load = false } = {}) {
-  const isLoaded = ({ id, status }) => id === model && status.value === "loaded";
-  if (!load && !(await json("v1/models")).data.some(isLoaded)) return null;
-  return json(`props?model=${encodeURIComponent(model)}`);
+export function props(model, { load = false } = {}) {
+  return json(`${load ? "" : "page/"}props?model=${encodeURIComponent(model)}`);
 }
 
 export const defaults = async (model) => (await props(model))?.default_generation_settings?.params ?? {};
@@ -71,7 +72,7 @@ export async function* complete(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message, 500);
+      if (chunk.error) throw new ApiError(chunk.error.message, 500, chunk.error);
       yield chunk;
     }
   }

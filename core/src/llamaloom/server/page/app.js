@@ -116,7 +116,14 @@ byId("new-chat").onclick = () => {
   byId("prompt").focus();
 };
 
-setUpSettings({ keyChanged: connect });
+function keyChanged() {
+  for (const chat of [current, ...ahead]) if (chat.error?.status === 401) chat.error = null;
+  clearProblems();
+  draw();
+  connect();
+}
+
+setUpSettings({ keyChanged });
 const loaded = reload().then(() => open(location.hash.slice(1)));
 setUpAttachments({ earlier: () => loaded.then(() => current.loadImages()) });
 setUpComposer({

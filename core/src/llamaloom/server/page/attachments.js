@@ -1,13 +1,15 @@
-// The images of the message that is being written: chosen, pasted or dropped.
+// The images and files of the message that is being written: chosen, pasted or dropped.
 
 import * as api from "./api.js";
 import { byId, element, hint, patch } from "./dom.js";
+import { fileList, readFile } from "./files.js";
 import { gallery } from "./gallery.js";
-import { readImage } from "./images.js";
+import { isImage, readImage } from "./images.js";
 import { learnVision, sees } from "./vision.js";
 
 const chooser = byId("chooser");
-const images = [];
+let images = [];
+let files = [];
 let problems = [];
 // One file at a time: a decoded photo takes some hundred megabytes, and the order is kept.
 let queue = Promise.resolve();
@@ -31,13 +33,13 @@ export function setUpAttachments({ earlier }) {
 }
 
 /** Waits for files that are being read. Null if one failed, or the message is no longer `wanted`. */
-export async function takeImages(wanted) {
+export async function takeAttachments(wanted) {
   const awaited = waiting > 0;
   while (waiting) await queue;
   if (awaited && (problems.length || !wanted())) return null;
   const refused = images.length > 0 && sees() === false;
   problems = refused ? [`${blind()} Remove them, or choose another model.`] : [];
-  const taken = refused ? null : images.splice(0);
+  const taken = refused ? null : { images: images.splice(0), files: files.splice(0) };
   draw();
   return taken;
 }
@@ -48,27 +50,28 @@ export function clearProblems() {
 }
 
 function paste(event) {
-  const { files, types } = event.clipboardData;
+  const { files: pasted, types } = event.clipboardData;
   // An office program copies a picture of the text along with it.
   const text = types.includes("text/plain") && types.includes("text/html");
-  if (!files.length || text || event.target.closest?.("dialog, #transcript form")) return;
+  if (!pasted.length || text || event.target.closest?.("dialog, #transcript form")) return;
   event.preventDefault();
-  add([...files]);
+  add([...pasted]);
 }
 
 function drag(event) {
   if (!event.dataTransfer.types.includes("Files")) return;
-  // For any model, or the browser would leave the page to show the file.
+  // Or the browser would leave the page to show the file.
   event.preventDefault();
-  byId("composer").classList.toggle("target", event.type === "dragover" && sees() !== false);
+  byId("composer").classList.toggle("target", event.type === "dragover");
   if (event.type === "drop") add([...event.dataTransfer.files]);
 }
 
-function add(files) {
+function add(chosen) {
   if (!waiting) problems = [];
-  for (const file of files) {
+  for (const file of chosen) {
     waiting++;
     queue = queue.then(async () => {
+      const attach = isImage(file) ? attachImage : attachFile;
       await attach(file).catch(({ message }) => problems.includes(message) || problems.push(message));
       waiting--;
       draw();
@@ -77,7 +80,16 @@ function add(files) {
   draw();
 }
 
-async function attach(file) {
+async function attachFile(chosen) {
+  const file = await readFile(chosen);
+  const size = new Blob([JSON.stringify([...files, file])]).size;
+  if (size > api.maxBody) await api.learnLimits();
+  if (size > api.maxBody) throw new Error(`“${file.name}” does not fit. ${api.overLimit(size)}`);
+  files.push(file);
+  announce(`Attached ${file.name}.`);
+}
+
+async function attachImage(file) {
   if (sees() === undefined) await learnVision({ load: true });
   if (sees() === false) throw new Error(blind());
   const image = await readImage(file);
@@ -93,17 +105,18 @@ async function attach(file) {
   announce(`Attached ${image.name}.`);
 }
 
-function remove(image) {
-  const index = images.indexOf(image);
-  images.splice(index, 1);
+function remove(attachment) {
+  const index = [...images, ...files].indexOf(attachment);
+  images = images.filter((other) => other !== attachment);
+  files = files.filter((other) => other !== attachment);
   clearProblems();
   const buttons = byId("attached").querySelectorAll(".remove");
   (buttons[index] ?? buttons[index - 1] ?? byId("prompt")).focus();
-  announce(`Removed ${image.name}.`);
+  announce(`Removed ${attachment.name}.`);
 }
 
 function draw() {
-  const parts = [gallery(images, remove), waiting && hint("Attaching…")];
+  const parts = [gallery(images, remove), fileList(files, remove), waiting && hint("Attaching…")];
   byId("attached").replaceChildren(...parts.filter(Boolean));
   patch(byId("attach-problems"), problems.map((text) => element("p", { className: "error" }, [text])));
 }

@@ -5,6 +5,7 @@
 // `content` is always text: a question's `images` join it only in a request.
 
 import * as api from "./api.js";
+import { withFiles } from "./files.js";
 import { withImages } from "./images.js";
 import * as store from "./store.js";
 
@@ -53,7 +54,7 @@ export class Chat {
   send(message) {
     while (this.pendingCall) this.#resolve(DENIED, "denied");
     this.messages.push({ role: "user", ...message });
-    const title = message.content.trim() || message.images[0].name;
+    const title = message.content.trim() || (message.images?.[0] ?? message.files[0]).name;
     this.conversation.title ||= [...title.replace(/\s+/g, " ")].slice(0, 60).join("");
     this.save();
     return this.#run((signal) => this.#answer(signal));
@@ -182,8 +183,8 @@ export class Chat {
   }
 }
 
-function forModel({ role, content, images, reasoning_content, tool_calls, tool_call_id }) {
-  return { role, content: withImages(content, images), reasoning_content, tool_calls, tool_call_id };
+function forModel({ role, content, images, files, reasoning_content, tool_calls, tool_call_id }) {
+  return { role, content: withImages(withFiles(content, files), images), reasoning_content, tool_calls, tool_call_id };
 }
 
 function absorb(chunk, reply, calls) {

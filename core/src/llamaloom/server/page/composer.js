@@ -1,6 +1,6 @@
 // The box for a new message.
 
-import { takeImages } from "./attachments.js";
+import { takeAttachments } from "./attachments.js";
 import { byId, fitHeight, submitOnEnter } from "./dom.js";
 
 const prompt = byId("prompt");
@@ -16,10 +16,12 @@ export function setUpComposer({ send, stop }) {
     if (byId("send").hidden || submitting) return;
     submitting = true;
     const { hash } = location;
-    const images = await takeImages(() => !byId("send").hidden && location.hash === hash);
+    const attached = await takeAttachments(() => !byId("send").hidden && location.hash === hash);
     submitting = false;
-    if (!images || !(images.length || prompt.value.trim())) return;
-    send({ content: prompt.value, ...(images.length && { images }) });
+    if (!attached) return;
+    const { images, files } = attached;
+    if (!(images.length || files.length || prompt.value.trim())) return;
+    send({ content: prompt.value, ...(images.length && { images }), ...(files.length && { files }) });
     prompt.value = "";
     fitHeight(prompt);
   };

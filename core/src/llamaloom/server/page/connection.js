@@ -2,7 +2,7 @@
 
 import * as api from "./api.js";
 import { byId, element, showText } from "./dom.js";
-import { apiKey, prefer, preferences } from "./preferences.js";
+import { apiKey, forgetKey, prefer, preferences, rememberedKey } from "./preferences.js";
 import { askForKey } from "./settings.js";
 import { loadTools, offeredTools } from "./tools.js";
 import { learnVision } from "./vision.js";
@@ -23,6 +23,7 @@ export function connect() {
 }
 
 async function attempt() {
+  const key = apiKey();
   let notice = "";
   try {
     await api.health();
@@ -36,8 +37,12 @@ async function attempt() {
   } catch (error) {
     notice = error.status === 503 ? "The model is loading…" : error.message;
     if (error.status === 401) {
+      // The attempt with the newer key has the say.
+      if (key !== apiKey()) return;
       notice = "This server needs an API key. Enter it under Settings.";
-      askForKey(apiKey() ? "The server refused this key." : "This server needs an API key.");
+      const remember = Boolean(key) && key === rememberedKey();
+      forgetKey(key);
+      askForKey(key ? "The server refused this key." : "This server needs an API key.", remember);
     } else {
       clearTimeout(retry);
       retry = setTimeout(connect, RETRY_MS);

@@ -1,7 +1,8 @@
-// Text and PDF attachments: {name, text}. They are read in the browser, and only the text is kept.
+// Text and PDF attachments: {id, name, text}. They are read in the browser, and only the text is kept.
 
 import { element } from "./dom.js";
 import { removeButton } from "./gallery.js";
+import { newId } from "./store.js";
 
 const MAX_CHARACTERS = 1e6;
 const MAX_PDF_BYTES = 100 * 2 ** 20;
@@ -15,7 +16,7 @@ export async function readFile(file) {
     const text = await (isPdf ? pdfText(file) : plainText(file));
     if (text.length > MAX_CHARACTERS) throw new Error(TOO_LONG);
     if (!text.trim()) throw new Error(isPdf ? "has no text. If it is a scan, attach its pages as images." : "is empty.");
-    return { name, text };
+    return { id: newId(), name, text };
   } catch (error) {
     throw new Error(`“${name}” ${error instanceof DOMException ? "cannot be read. Is it a folder?" : error.message}`);
   }

@@ -9,6 +9,10 @@ const MAX_SIDE = 8192;
 const MAX_PNG = 1 << 20;
 const QUALITY = 0.88;
 
+/** SVG counts as text: it is source code, and a browser does not decode it to a bitmap. */
+export const isImage = ({ type, name }) =>
+  type ? /^image\/(?!svg)/.test(type) : /\.(png|jpe?g|gif|webp|avif|bmp|heic)$/i.test(name);
+
 /** Redrawing turns a photo upright, drops its metadata, and gives a format that the server reads. */
 export async function readImage(file) {
   const name = file.name || "image";

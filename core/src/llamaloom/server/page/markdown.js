@@ -1,122 +1,140 @@
-// Markdown's blocks. Each level of nesting reads its lines once, and the depth is bounded, so the
-// time is linear. Every prefix of a text renders, since answers are shown as they arrive.
+// Markdown as elements. markdown-it parses, and its tokens become nodes, so no tag in the text is HTML.
 
 import { copyButton, element } from "./dom.js";
-import { inline } from "./inline.js";
+import { literals } from "./literals.js";
+import { mathematics } from "./mathematics.js";
+import hljs from "./vendor/highlight/es/highlight.min.js";
+import katex from "./vendor/katex/dist/katex.mjs";
+import MarkdownIt from "./vendor/markdown-it/dist/browser/markdown-it.esm.min.mjs";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6})[ \t]/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-+*]|(\d{1,9})[.)])(?:[ \t]|$)/;
+// Browsers crash on very deep trees.
+const MAX_DEPTH = 100;
+// Longer code and formulas stay plain, so that the page stays responsive.
+const MAX_DECORATED = 20_000;
+const MAX_CACHED = 2000;
+const cache = new Map();
+
+// Link definitions would vanish, and "---" under a sentence would make it a heading.
+const parser = new MarkdownIt({ html: false, linkify: true }).disable(["reference", "lheading"]);
+parser.use(mathematics).use(literals);
+parser.block.ruler.before("table", "too_deep", keepDeepLine);
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+parser.normalizeLinkText = (url) => url;
+// Or "main.py" would be a site in Paraguay.
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false });
 
 export function markdown(text) {
-  return blocks(text.split(/\r\n?|\n/), 0);
+  const tokens = parser.parse(text, {});
+  keepCrowdedRows(tokens, text.split(/\r\n?|\n/));
+  return [...build(tokens).childNodes];
 }
 
-function blocks(lines, depth) {
-  const nodes = [];
-  for (let at = 0; at < lines.length; ) {
-    if (lines[at].trim()) {
-      const [node, next] = (reader(lines, at, depth) ?? paragraph)(lines, at, depth);
-      nodes.push(node);
-      at = next;
+function build(tokens) {
+  const open = [new DocumentFragment()];
+  for (const token of tokens) {
+    const parent = open.at(-1);
+    if (token.nesting < 0) {
+      open.pop();
+    } else if (token.nesting === 0) {
+      parent.append(leaf(token));
+    } else if (token.hidden || open.length > MAX_DEPTH) {
+      open.push(parent);
     } else {
-      at++;
+      const node = container(token);
+      parent.append(token.tag === "table" ? element("div", { className: "table" }, [node]) : node);
+      open.push(node);
     }
   }
-  return nodes;
+  return open[0];
 }
 
-/** What reads the block that starts here. It returns a node and the next line's number. */
-function reader(lines, at, depth) {
-  const line = lines[at];
-  if (isFence(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (isRule(line)) return () => [element("hr"), at + 1];
-  if (depth < MAX_DEPTH && QUOTE.test(line)) return quote;
-  if (depth < MAX_DEPTH && ITEM.test(line)) return list;
-  if (line.includes("|") && isTableRule(lines[at + 1] ?? "")) return table;
-  return null;
+function container(token) {
+  if (token.tag === "a") return link(token.attrGet("href"));
+  const node = element(token.tag, /^(p|h\d|ul|ol)$/.test(token.tag) ? { dir: "auto" } : {});
+  if (token.attrGet("start") !== null) node.start = token.attrGet("start");
+  if (token.attrGet("colspan")) node.colSpan = token.attrGet("colspan");
+  if (token.attrGet("style")) node.className = token.attrGet("style").replace("text-align:", "");
+  return node;
 }
 
-const indentOf = (line) => line.search(/[^ ]|$/);
-const dedent = (line, width) => line.slice(Math.min(width, indentOf(line)));
-const untab = (line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length));
-const isRule = (line) => /^(?:-{3,}|\*{3,}|_{3,})$/.test(line.replace(/\s/g, ""));
-const isTableRule = (line) => line.includes("|") && cells(line).every((cell) => /^:?-+:?$/.test(cell));
-
-function isFence(line) {
-  const fence = FENCE.exec(line);
-  return fence && !(fence[2][0] === "`" && line.includes("`", fence[0].length));
+function leaf(token) {
+  switch (token.type) {
+    case "inline":
+      return build(token.children);
+    case "softbreak":
+    case "hardbreak":
+      return element("br");
+    case "hr":
+      return element("hr");
+    case "code_inline":
+      return element("code", {}, [token.content]);
+    case "code_block":
+    case "fence":
+      return codeBlock(token.content.replace(/\n$/, ""), token.info.trim().split(/\s/, 1)[0]);
+    case "math":
+      return cached(["math", token.markup], () => formula(token));
+    case "image":
+      // Fetching it would tell its host whatever the model put in the address.
+      return link(token.attrGet("src"), [token.content || token.attrGet("src")]);
+    default:
+      return token.content;
+  }
 }
 
-function paragraph(lines, start, depth) {
-  let at = start + 1;
-  while (lines[at]?.trim() && !reader(lines, at, depth)) at++;
-  const text = lines.slice(start, at).map((line) => line.trim());
-  return [element("p", { dir: "auto" }, inline(text.join("\n"))), at];
-}
+const link = (href, children) => element("a", { href, target: "_blank", rel: "noopener noreferrer" }, children);
 
-function heading(lines, at) {
-  const [marks, { length }] = HEADING.exec(lines[at]);
-  const text = lines[at].slice(marks.length).trim().replace(/ #+$/, "");
-  return [element(`h${length}`, { dir: "auto" }, inline(text)), at + 1];
-}
-
-function code(lines, start) {
-  const [opening, indent, fence] = FENCE.exec(lines[start]);
-  const closes = (line) => line.startsWith(fence) && !line.replaceAll(fence[0], "");
-  let at = start + 1;
-  while (at < lines.length && !closes(lines[at].trim())) at++;
-  const text = lines.slice(start + 1, at).map((line) => dedent(line, indent.length)).join("\n");
-  const [language] = lines[start].slice(opening.length).trim().split(/\s/, 1);
-  const node = element("figure", { className: "code" }, [
+function codeBlock(text, language) {
+  const code = cached(["code", language, text], () => {
+    if (!hljs.getLanguage(language) || text.length > MAX_DECORATED) return element("code", {}, [text]);
+    // highlight.js escapes the text, and adds only spans.
+    return element("code", { innerHTML: hljs.highlight(text, { language }).value });
+  });
+  return element("figure", { className: "code" }, [
     element("figcaption", {}, [element("span", {}, [language]), copyButton(() => text)]),
-    element("pre", {}, [element("code", {}, [text])]),
+    element("pre", {}, [code]),
   ]);
-  return [node, at + 1];
 }
 
-function quote(lines, at, depth) {
-  const inner = [];
-  while (QUOTE.test(lines[at] ?? "")) inner.push(lines[at++].replace(QUOTE, ""));
-  return [element("blockquote", {}, blocks(inner, depth + 1)), at];
-}
-
-function list(lines, at, depth) {
-  const number = ITEM.exec(lines[at])[2];
-  const node = number ? element("ol", { start: Number(number) }) : element("ul");
-  while (at < lines.length && !isRule(lines[at])) {
-    const item = ITEM.exec(lines[at]);
-    if (!item || !item[2] !== !number) break;
-    const inner = [lines[at++].slice(item[0].length)];
-    for (; at < lines.length; at++) {
-      const line = untab(lines[at]);
-      // Models often indent by two under "1. ", where CommonMark asks for three.
-      if (line.trim() && indentOf(line) < item[1].length + 2) break;
-      inner.push(dedent(line, item[0].length));
-    }
-    node.append(element("li", {}, blocks(inner, depth + 1)));
+/** What KaTeX cannot typeset shows as it was written. Without `trust`, it makes no link or image. */
+function formula({ content, markup, meta: { displayMode } }) {
+  const source = element("span", { className: "tex" }, [markup]);
+  if (content.length > MAX_DECORATED) return source;
+  const node = element("span", { dir: "ltr" });
+  try {
+    // A model's "%" means per cent, where TeX would drop the rest of the line.
+    katex.render(content.replace(/(?<!\\)%/g, "\\%"), node, { displayMode, strict: "ignore", maxSize: 20 });
+    return node;
+  } catch {
+    return source;
   }
-  return [node, at];
 }
 
-function cells(line) {
-  const bare = line.trim().replace(/^\|/, "").replace(/(?<!\\)\|$/, "");
-  return bare.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+/** An answer is drawn again for every few tokens that arrive. */
+function cached(parts, make) {
+  const key = JSON.stringify(parts);
+  if (cache.size >= MAX_CACHED) cache.clear();
+  if (!cache.has(key)) cache.set(key, make());
+  return cache.get(key).cloneNode(true);
 }
 
-function table(lines, start) {
-  const side = (rule) => (!rule.endsWith(":") ? "" : rule.startsWith(":") ? "center" : "right");
-  const sides = cells(lines[start + 1]).map(side);
-  const row = (line, tag) => {
-    const cell = (text, column) => element(tag, { className: sides[column] ?? "" }, inline(text));
-    return element("tr", {}, cells(line).map(cell));
-  };
-  const body = element("tbody");
-  let at = start + 2;
-  while (lines[at]?.includes("|")) body.append(row(lines[at++], "td"));
-  const head = element("thead", {}, [row(lines[start], "th")]);
-  return [element("div", { className: "table" }, [element("table", {}, [head, body])]), at];
+/** markdown-it drops the blocks that nest too deep. Well before that, a line stays as it is. */
+function keepDeepLine(state, line) {
+  if (state.level < MAX_DEPTH / 2) return false;
+  state.push("text", "", 0).content = state.getLines(line, line + 1, 0, true);
+  state.line = line + 1;
+  return true;
+}
+
+/** Markdown drops the cells that a row has too many of, as with "|x|". Such a row shows as its line. */
+function keepCrowdedRows(tokens, lines) {
+  for (const [at, { type, map }] of tokens.entries()) {
+    if (type !== "tr_open") continue;
+    let columns = 0;
+    while (tokens[at + 1 + 3 * columns].type !== "tr_close") columns++;
+    const line = lines[map[0]].replace(/^[\s>]+/, "").trimEnd();
+    if (tokens[at + 1].tag === "th" || line.replace(/^\||\|$/g, "").split(/(?<!\\)\|/).length <= columns) continue;
+    tokens[at + 1].attrSet("colspan", columns);
+    tokens[at + 2].children = parser.parseInline(line, {})[0].children;
+    tokens.splice(at + 4, 3 * (columns - 1));
+  }
 }

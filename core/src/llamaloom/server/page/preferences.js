@@ -50,6 +50,14 @@ export function apiKey() {
   return tabKey || attempt(() => sessionStorage.getItem(KEY)) || rememberedKey() || "";
 }
 
+/** Only where it is this key: another tab may have remembered a better one. */
+export function forgetKey(key) {
+  if (tabKey === key) tabKey = "";
+  for (const name of ["sessionStorage", "localStorage"]) {
+    attempt(() => window[name].getItem(KEY) === key && window[name].removeItem(KEY));
+  }
+}
+
 export function setApiKey(key, remember) {
   tabKey = key;
   attempt(() => sessionStorage.setItem(KEY, key));

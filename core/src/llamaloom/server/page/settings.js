@@ -51,11 +51,11 @@ function saveSettings(event) {
   byId("settings").close();
 }
 
-export function askForKey(reason) {
+export function askForKey(reason, remember = false) {
   byId("key-reason").textContent = reason;
   if (byId("key").open) return;
   keyForm.elements.key.value = apiKey();
-  keyForm.elements.remember.checked = Boolean(rememberedKey());
+  keyForm.elements.remember.checked = remember || Boolean(rememberedKey());
   byId("key").showModal();
 }
 

@@ -2,6 +2,7 @@
 
 import { callView } from "./call.js";
 import { button, byId, copyButton, element, fitHeight, hint, patch, submitOnEnter } from "./dom.js";
+import { fileList } from "./files.js";
 import { gallery } from "./gallery.js";
 import { markdown } from "./markdown.js";
 
@@ -70,6 +71,7 @@ function questionView(chat, message, index) {
   const parts = () =>
     [
       gallery(message.images),
+      fileList(message.files),
       hasText && element("div", { className: "bubble", dir: "auto" }, [message.content]),
       element("footer", {}, [hasText && copyButton(() => message.content), edit]),
     ].filter(Boolean);

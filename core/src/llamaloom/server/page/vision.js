@@ -1,4 +1,4 @@
-// Knows which models see images, and offers the attach button for those.
+// Knows which models see images, and says so on the attach button.
 
 import * as api from "./api.js";
 import { byId } from "./dom.js";
@@ -9,13 +9,17 @@ const known = new Map();
 /** For the chosen model. Undefined until it has been loaded. */
 export const sees = () => known.get(picker.value);
 
+function drawButton() {
+  byId("attach").title = sees() ? "Attach images, text or PDFs" : "Attach text or PDFs";
+}
+
 export async function learnVision({ load = false } = {}) {
   const model = picker.value;
-  byId("attach").hidden = !sees();
+  drawButton();
   const props = await api.props(model, { load }).catch((error) => {
     // Otherwise the next chat request reports what is wrong.
     if (load) throw error;
   });
   if (props) known.set(model, Boolean(props.modalities?.vision));
-  byId("attach").hidden = !sees();
+  drawButton();
 }
