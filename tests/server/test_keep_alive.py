@@ -7,7 +7,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletionChunk
 
 from tests.checkpoints import CHATML
-from tests.server import serving, test_anthropic, test_openai
+from tests.server import serving, test_anthropic, test_ollama, test_openai
 from tests.server.test_custom_tools import read_event
 
 LONG = "word " * 150
@@ -29,6 +29,16 @@ def test_messages_get_pings(server):
     with test_anthropic.client_of(server) as client, client.messages.stream(**asked) as stream:
         streamed, whole = stream.get_final_message(), client.messages.create(**asked)
     assert (streamed.content[0].text, streamed.usage) == (whole.content[0].text, whole.usage)
+
+
+def test_ollamas_stream_gets_empty_parts(server):
+    *parts, _ = test_ollama.lines(
+        server,
+        messages=[{"role": "user", "content": "new " * 150}],
+        options={"regex": OWN["regex"]},
+    )
+    texts = [part["message"]["content"] for part in parts]
+    assert texts[0] == "" and len("".join(texts)) == 20
 
 
 def test_claude_code_gets_events_that_are_no_pings(server):

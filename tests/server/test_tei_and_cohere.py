@@ -37,6 +37,11 @@ def test_teis_embed_gives_transformers_vectors(berts):
     np.testing.assert_allclose(cut, means[0, :8] / np.linalg.norm(means[0, :8]), atol=1e-2)
 
 
+def test_teis_prompt_name_must_be_one_of_the_models(berts):
+    refusal = berts[0].post("/embed", inputs="a dog", prompt_name="query")
+    assert refusal.status_code == 400 and "no named prompts" in refusal.json()["error"]
+
+
 def test_teis_embed_cuts_only_on_request(berts):
     server, _ = berts
     text = "dog " * 600 + "fox " * 600

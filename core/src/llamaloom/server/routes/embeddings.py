@@ -38,6 +38,7 @@ class EmbeddingBody(Body):
     content: str | list[Any] | None = Field(None, description="the same as input")
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, gt=0, description="keep only the first values")
+    prompt_name: str | None = Field(None, description="one of the model's prompts, such as query")
     embd_normalize: int | None = Field(None, ge=-1, le=16, description="as --embd-normalize")
     truncate: bool = Field(False, description=_TRUNCATE)
 
@@ -191,7 +192,9 @@ def _embedding_requests(
         raise InputError(f"dimensions is {body.dimensions}, and this model has {width}.")
     tokens = functools.partial(prompts.mixed_tokens, model, add_special=True, special=False)
     inputs = [one if isinstance(one, str) else tokens(one) for one in given]
-    requests = served.inputs.embeddings(inputs, normalize=False, truncate=truncate)
+    requests = served.inputs.embeddings(
+        inputs, normalize=False, truncate=truncate, prompt_name=body.prompt_name
+    )
     if pooling == "none":
         check_total(sum(len(request.tokens) for request in requests) * width // 8)
     return requests
