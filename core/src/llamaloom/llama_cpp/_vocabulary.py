@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from types import SimpleNamespace
-from typing import Any, NewType
+from typing import Any
 
 from ..errors import InputError, LlamaloomError, warn
 from ..hookspecs import Tokenizer
@@ -33,7 +33,7 @@ __all__ = [
     "llama_vocab_p",
 ]
 
-llama_vocab_p = NewType("llama_vocab_p", int)
+llama_vocab_p = int
 llama_token = ctypes.c_int32
 
 LLAMA_TOKEN_NULL = -1
@@ -56,7 +56,7 @@ _ATTRIBUTES: dict[int, int] = {
 
 
 def llama_model_get_vocab(model: int, /) -> llama_vocab_p:
-    return llama_vocab_p(dereference(model).handle)
+    return dereference(model).handle
 
 
 def llama_vocab_n_tokens(vocab: llama_vocab_p, /) -> int:
