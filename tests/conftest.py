@@ -32,6 +32,7 @@ SLOW = (
     *(
         "hub/test_optional_encoders.py",
         "pipeline/test_resuming.py",
+        "pipeline/test_reuse.py",
         "pipeline/test_steps.py",
         "remote/test_rpc.py",
     ),
