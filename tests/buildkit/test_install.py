@@ -53,6 +53,7 @@ def answers(scripts, clone, smollm_f16):
         if not emulator:
             with serving("-m", smollm_f16, command=command) as server:
                 assert server.get("/").is_success and server.get("/page/app.js").is_success
+                assert server.get("/page/vendor/katex/dist/katex.mjs").is_success
         return call(*command, "plugins")
 
     return check
