@@ -12,7 +12,7 @@ from llamaloom.server.app import Server
 from llamaloom.server.registry import ModelRegistry
 from tests.server import eventually, serving
 from tests.server.mcp_helpers import notes_in, on_stdio, write_config
-from tests.server.page_helpers import TEMPLATE, Tab, chromium, saying
+from tests.server.page_helpers import FIREFOX, TEMPLATE, Tab, chromium, saying
 
 ENDLESS = {"ignore_eos": True, "context_shift": True, "tools": None, "logit_bias": {300: 100}}
 NOTE = {"tool_choice": {"type": "function", "function": {"name": "notebook__note"}}}
@@ -46,7 +46,8 @@ def server(browser, small_file, folder):
 @pytest.fixture(scope="module")
 def shared_tab(browser):
     """A new one for each test would double their time."""
-    return Tab(browser.new_context(permissions=["clipboard-read", "clipboard-write"]))
+    permissions = [] if FIREFOX else ["clipboard-read", "clipboard-write"]
+    return Tab(browser.new_context(permissions=permissions))
 
 
 @pytest.fixture
