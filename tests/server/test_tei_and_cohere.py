@@ -38,8 +38,8 @@ def test_teis_embed_gives_transformers_vectors(berts):
 
 
 def test_teis_prompt_name_must_be_one_of_the_models(berts):
-    refusal = berts[0].post("/embed", inputs="a dog", prompt_name="query")
-    assert refusal.status_code == 400 and "no named prompts" in refusal.json()["error"]
+    refusal = berts[0].post("/embed", inputs="a dog", prompt_name="other")
+    assert refusal.status_code == 400 and "prompt_name is 'other'" in refusal.json()["error"]
 
 
 def test_teis_embed_cuts_only_on_request(berts):
