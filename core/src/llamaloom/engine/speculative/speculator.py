@@ -114,14 +114,17 @@ class Speculator:
     def _best(
         self, chosen: _Chosen, rows: int, requests: int, room: int, drafting: float = 0
     ) -> tuple[dict[SpeculatedRequest, int], tuple[float, float]]:
-        """The draft lengths that give most tokens for the time, with those tokens and the cost."""
+        """The draft lengths that give most tokens for the time, with those tokens and the cost.
+
+        The cost of `drafting` is spent, but verifying must beat a plain step even without it.
+        """
         ranked = [(chance, entry) for entry, (chances, _) in chosen.items() for chance in chances]
         ranked.sort(key=operator.itemgetter(0), reverse=True)
         tokens, taken, best = float(requests), 0, (float(requests), drafting + self.costs.of(rows))
-        rate = _MIN_GAIN * requests / best[1]
+        rate, floor = 0.0, _MIN_GAIN * requests / self.costs.of(rows)
         for count, (chance, _) in enumerate(ranked[:room], 1):
             tokens, cost = tokens + chance, drafting + self.costs.of(rows + count)
-            if tokens / cost > rate:
+            if tokens / cost > rate and tokens / (cost - drafting) > floor:
                 rate, taken, best = tokens / cost, count, (tokens, cost)
         counts: dict[SpeculatedRequest, int] = {}
         for _, entry in ranked[:taken]:
