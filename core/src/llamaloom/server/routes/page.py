@@ -72,7 +72,7 @@ async def models(ctx: ContextDependency) -> Response:
 @router.get("/page/props", include_in_schema=False, dependencies=_KEYED)
 async def props(ctx: ContextDependency, model: str) -> Response:
     """Null for a model that is not loaded, since loading is work that the rate limit must count."""
-    if not ctx.server.model_registry.find(model).served:
+    if not model or not ctx.server.model_registry.find(model).served:
         return Json(None)
     return await status.props(ctx, model)
 
