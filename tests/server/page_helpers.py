@@ -63,7 +63,11 @@ class Tab:
         self.page = page = context.new_page()
         self.questions, self.answers = page.locator(".bubble"), page.locator(".answer")
         self.conversations = page.locator("#conversations a")
-        page.route("**/v1/chat/completions", self._amend)
+        if FIREFOX:  # There, a route does not get the request's body.
+            page.expose_function("amended", self._amended)
+            page.add_init_script(_AMEND_FETCH)
+        else:
+            page.route("**/v1/chat/completions", self._amend)
         page.on("request", lambda request: self.requested.append(request.url))
         page.on("pageerror", self._problem)
         page.on("console", lambda one: "Security Policy" in one.text and self._problem(one.text))
@@ -77,8 +81,11 @@ class Tab:
         self.problems.append(problem)
 
     def _amend(self, route):
-        self.sent.append(body := route.request.post_data_json)
-        route.continue_(post_data=json.dumps(body | self.fields))
+        route.continue_(post_data=self._amended(route.request.post_data))
+
+    def _amended(self, text):
+        self.sent.append(body := json.loads(text))
+        return json.dumps(body | self.fields)
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
@@ -134,6 +141,13 @@ def saying(text):
     return {"choices": [text], "tools": None}
 
 
+_AMEND_FETCH = """{
+  const { fetch } = window;
+  window.fetch = async (path, options) => {
+    if (path !== "v1/chat/completions") return fetch(path, options);
+    return fetch(path, { ...options, body: await amended(options.body) });
+  };
+}"""
 _STORED = """async (records) => {
   const done = (request) => new Promise((resolve) => {
     request.onsuccess = () => resolve(request.result);
