@@ -35,8 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"Removed {reports.printable(_label(one))}, {reports.megabytes(size)}.")
     sources = {one.names[0].source for one in chosen if isinstance(one, CachedModel)}
     for rest in _left_over(sources, cached_models()):
-        size = reports.megabytes(rest.size)
-        say(f"{size} of other files are left, which `llamaloom rm {rest.name}` removes too")
+        left = reports.megabytes(rest.size)
+        say(f"{left} of other files are left, which `llamaloom rm {rest.name}` removes too")
     return 0
 
 

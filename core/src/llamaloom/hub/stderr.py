@@ -38,8 +38,8 @@ def bar_class(report: Callable[[int], None], *, shown: bool) -> type[tqdm]:
             options |= {"disable": not shown, "mininterval": 0.1 if sys.stderr.isatty() else 5}
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
-        def update(self, n: float | None = 1) -> bool | None:
-            counts[id(self)] += int(n or 0)
+        def update(self, n: float = 1) -> bool | None:
+            counts[id(self)] += int(n)
             report(max(counts.values()))
             return super().update(n)
 
