@@ -53,7 +53,7 @@ def test_it_listens_on_a_unix_socket(tiny_file, tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("", "no model"),
+        ("--alias one", "Give that model too"),
         ("-m absent.gguf", "absent.gguf"),
         ("-m MODEL --port TAKEN", "already in use"),
         ("-m MODEL --api-key=", "key is empty"),
