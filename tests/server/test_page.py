@@ -71,7 +71,7 @@ def test_an_answer_streams_with_its_speed_until_it_is_stopped(tab, server):
     assert "word300" in tab.history()[1][1]
 
 
-def test_regenerating_and_editing_replace_what_follows(tab):
+def test_regenerating_and_editing_start_from_the_earlier_messages(tab):
     tab.ask("One", "First")
     tab.ask("Two", "Second")
     tab.click("Regenerate", "Another")
@@ -107,7 +107,7 @@ def test_conversations_are_saved_reopened_and_deleted(tab):
     tab.page.once("dialog", lambda dialog: dialog.accept())
     tab.button("Delete Cats").click()
     expect(tab.conversations).to_have_text(["Dogs"])
-    assert [(record["version"], record["title"]) for record in tab.stored()] == [(2, "Dogs")]
+    assert [(record["version"], record["title"]) for record in tab.stored()] == [(3, "Dogs")]
 
 
 def test_another_tab_follows_a_conversation(tab):
@@ -147,7 +147,7 @@ def test_a_record_of_version_1_opens_and_a_later_one_is_kept(tab):
             },
         ],
     }
-    unreadable = [first | {"version": 3, "id": "x"}, first | {"id": "y", "messages": [None]}]
+    unreadable = [first | {"version": 4, "id": "x"}, first | {"id": "y", "messages": [None]}]
     tab.stored(first, *unreadable)
     tab.reload()
     tab.conversations.click()

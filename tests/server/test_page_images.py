@@ -147,7 +147,7 @@ def test_full_storage_loses_nothing_that_was_stored(tab):
     tab.limit_storage(300_000)
     tab.submit("Hello")
     [before] = tab.stored()
-    assert before["version"] == 2
+    assert before["version"] == 3
     tab.attach(noise("one.jpg", 800))
     [_, [image]] = tab.submit()
     expect(tab.page.locator("#storage-notice")).to_contain_text("storage is full")
@@ -191,10 +191,14 @@ def test_the_same_bytes_are_sent_until_an_image_is_removed(tab):
     tab.button("Edit").first.press("Enter")
     tab.button("Remove red.png").press("Enter")
     assert tab.submit(button="Resend") == [[blue]]
+    assert len(tab.stored()) == 3  # The first version of the question has both images.
+    tab.page.once("dialog", lambda dialog: dialog.accept())
+    tab.button("Previous version").first.press("Enter")
+    tab.button("Delete").first.press("Enter")
     conversation, image = tab.stored()
     assert image["url"] == blue["image_url"]["url"] and "data:" not in json.dumps(conversation)
     tab.page.once("dialog", lambda dialog: dialog.accept())
-    tab.page.locator("#conversations button").dispatch_event("click")
+    tab.page.locator("#conversations button").last.dispatch_event("click")
     expect(tab.conversations).to_have_count(0)
     assert not tab.stored()
 

@@ -113,13 +113,18 @@ def test_a_lookup_cache_is_what_its_text_gives():
 
 
 def test_the_page_opens_its_conversations_and_settings():
+    later = json.loads((Path(__file__).parent / "0.2/browser.json").read_text())
     kept = json.loads(Path("browser.json").read_text())
     with chromium() as browser, serving("--config", "job.toml") as server:
         tab = Tab(browser.new_context()).open(server.url)
-        tab.stored(*kept["records"])
+        tab.stored(*kept["records"], *later["records"])
         settings = json.dumps(kept["settings"])
         tab.page.evaluate("text => localStorage.setItem('llamaloom:/:settings', text)", settings)
         tab.reload()
+        tab.conversations.filter(has_text="Colours").click()
+        expect(tab.answers).to_have_text(["", "Crimson."])
+        tab.button("Previous version").click()
+        expect(tab.answers).to_have_text(["Red."])
         tab.conversations.filter(has_text="A dot").click()
         expect(tab.answers).to_have_text("Red.")
         expect(tab.page.get_by_alt_text("dot.png")).to_have_attribute(

@@ -44,6 +44,13 @@ export async function takeAttachments(wanted) {
   return taken;
 }
 
+export const attached = () => ({ images, files });
+
+export function setAttached(draft) {
+  ({ images, files } = draft);
+  clearProblems();
+}
+
 export function clearProblems() {
   problems = [];
   draw();

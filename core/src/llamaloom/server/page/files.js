@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 import { removeButton } from "./gallery.js";
-import { newId } from "./store.js";
+import { newId } from "./format.js";
 
 const MAX_CHARACTERS = 1e6;
 const MAX_PDF_BYTES = 100 * 2 ** 20;

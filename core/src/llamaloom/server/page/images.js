@@ -1,7 +1,7 @@
 // Makes a file into the image that is shown, stored and sent: {id, name, width, height, url}.
 // It is encoded once, here, since the server's cache knows an image by its bytes.
 
-import { newId } from "./store.js";
+import { newId } from "./format.js";
 
 const MAX_PIXELS = 3e6;
 const MAX_SIDE = 8192;

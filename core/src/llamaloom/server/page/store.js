@@ -1,46 +1,26 @@
-// Saved conversations: one IndexedDB record each, {version, id, revision, title, updated, messages}.
-// A record that has a later version, or is not of this shape, is never written or deleted.
+// Saved conversations: one IndexedDB record each, as format.js describes it. A record that has a
+// later version, or is damaged, is never written or deleted. Earlier pages keep to that too.
 //
 // An image's `url` is a record of its own, {id: [conversation's id, image's id], url}, since
-// conversations are all read, and one is written, every few seconds of an answer. Those keys sort
+// a conversation is written and read every few seconds of an answer. Those keys sort
 // after any text. Sharing the store spares the database an upgrade, which a full disk could refuse.
 
+import { isText, newId, upgraded } from "./format.js";
 import { SCOPE } from "./preferences.js";
 
-const VERSION = 2;
 const STORE = "conversations";
 const otherTabs = new BroadcastChannel(SCOPE);
 let database;
 
-// `crypto.randomUUID` is absent on plain HTTP.
-export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-
-export function newConversation() {
-  return { version: VERSION, id: newId(), revision: 0, title: "", updated: 0, messages: [] };
-}
-
+/** The listener gets the id of what changed, or null if that may be anything. */
 export function onChangeElsewhere(listener) {
-  otherTabs.onmessage = listener;
+  otherTabs.onmessage = ({ data }) => listener(data);
 }
 
-const isText = (value) => typeof value === "string";
-const isCall = (call) => isText(call?.function?.name) && isText(call.function.arguments);
-const isImage = (image) => isText(image?.id) && isText(image.name) && !("url" in image);
-const allOf = (list, test) => Array.isArray(list) && list.every(test);
-
-function isMessage(message) {
-  return (
-    ["user", "assistant", "tool"].includes(message?.role) &&
-    isText(message.content) &&
-    isText(message.reasoning_content ?? "") &&
-    allOf(message.tool_calls ?? [], isCall) &&
-    allOf(message.images ?? [], isImage)
-  );
-}
-
-function isReadable(record) {
-  const known = [1, VERSION].includes(record?.version);
-  return known && isText(record.title) && allOf(record.messages, isMessage);
+/** Null for one that is not ours to read. An image's address comes only from `loadImages`. */
+function read(record) {
+  const conversation = upgraded(record);
+  return conversation && imagesOf(conversation).every((image) => !("url" in image)) ? conversation : null;
 }
 
 export const imagesOf = ({ messages }) => messages.flatMap(({ images }) => images ?? []);
@@ -83,16 +63,17 @@ async function transact(mode, work) {
     transaction.onabort = () => reject(transaction.error ?? new Error("the write was aborted"));
   });
   const [value] = await Promise.all([work(transaction.objectStore(STORE)), committed]);
-  if (mode === "readwrite") otherTabs.postMessage(null);
   return value;
 }
 
 export async function loadAll() {
   const beforeImages = IDBKeyRange.upperBound([], true);
   const records = await transact("readonly", (store) => result(store.getAll(beforeImages)));
-  const conversations = records.filter(isReadable);
+  const conversations = records.map(read).filter(Boolean);
   return { conversations, unreadable: records.length - conversations.length };
 }
+
+export const load = async (id) => read(await transact("readonly", (store) => result(store.get(id))));
 
 /** Gives each image its `url`, if that is still stored. */
 export async function loadImages(conversation) {
@@ -105,33 +86,46 @@ export async function loadImages(conversation) {
   await transact("readonly", (store) => Promise.all(absent.map((image) => load(store, image))));
 }
 
-/** If another tab has changed it meanwhile, it continues under a new id. */
-export async function save(conversation) {
-  await loadImages(conversation);
-  const identity = await transact("readwrite", async (store) => {
-    let { id, title, revision } = conversation;
-    const saved = await result(store.get(id));
-    if (saved && (!isReadable(saved) || saved.revision !== revision)) {
-      id = newId();
-      title += " (copy)";
-    }
-    const unused = new Set((await result(store.getAllKeys(imageKeys(id)))).map((key) => key[1]));
-    const images = imagesOf(conversation);
-    for (const { id: image, url } of images) {
-      if (!unused.delete(image) && url) store.put({ id: [id, image], url });
-    }
-    for (const image of unused) store.delete([id, image]);
-    const identity = { id, title, revision: revision + 1 };
-    store.put({ ...conversation, ...identity, version: VERSION, messages: conversation.messages.map(withoutUrls) });
-    return identity;
-  });
-  Object.assign(conversation, identity);
+async function put(store, conversation) {
+  const { id, messages } = conversation;
+  const unused = new Set((await result(store.getAllKeys(imageKeys(id)))).map((key) => key[1]));
+  // The versions of a question share their images.
+  const urls = new Map();
+  for (const image of imagesOf(conversation)) urls.set(image.id, image.url ?? urls.get(image.id));
+  for (const [image, url] of urls) if (!unused.delete(image) && url) store.put({ id: [id, image], url });
+  for (const image of unused) store.delete([id, image]);
+  store.put({ ...conversation, messages: messages.map(withoutUrls) });
 }
 
-export function remove(id) {
-  return transact("readwrite", async (store) => {
-    if (!isReadable(await result(store.get(id)))) return;
+/** False if another tab has deleted it. If one has changed it, it continues under a new id. */
+export async function save(conversation) {
+  await loadImages(conversation);
+  const changes = await transact("readwrite", async (store) => {
+    const { id, title, revision } = conversation;
+    const saved = await result(store.get(id));
+    if (!saved && revision) return null;
+    const diverged = saved && (!read(saved) || saved.revision !== revision);
+    const changes = { revision: revision + 1, ...(diverged && { id: newId(), title: `${title} (copy)` }) };
+    await put(store, { ...conversation, ...changes });
+    return changes;
+  });
+  if (!changes) return false;
+  Object.assign(conversation, changes);
+  otherTabs.postMessage(conversation.id);
+  return true;
+}
+
+/** Adds all of them or none. Their ids must be new. */
+export async function addAll(conversations) {
+  await transact("readwrite", (store) => Promise.all(conversations.map((one) => put(store, { ...one, revision: 1 }))));
+  otherTabs.postMessage(null);
+}
+
+export async function remove(id) {
+  await transact("readwrite", async (store) => {
+    if (!read(await result(store.get(id)))) return;
     store.delete(id);
     store.delete(imageKeys(id));
   });
+  otherTabs.postMessage(id);
 }

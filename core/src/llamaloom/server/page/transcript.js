@@ -1,14 +1,22 @@
 // Draws the messages of the open conversation.
 
 import { callView } from "./call.js";
+import { inContext, isOverflow } from "./context.js";
 import { button, byId, copyButton, element, fitHeight, hint, patch, submitOnEnter } from "./dom.js";
 import { fileList } from "./files.js";
 import { gallery } from "./gallery.js";
 import { markdown } from "./markdown.js";
+import { children } from "./tree.js";
 
-const ENDINGS = { length: "Reached the token limit", interrupted: "Stopped" };
+const ENDINGS = new Map([
+  ["length", "Reached the token limit"],
+  ["interrupted", "Stopped"],
+]);
 const scroller = byId("scroller");
 const unfolded = new WeakSet();
+// The open editor of a question, which must outlive a redraw.
+const editors = new WeakMap();
+let articles = new Map();
 let shown = null;
 let following = true;
 let lastTop = 0;
@@ -30,16 +38,28 @@ function follow() {
 // A phone's keyboard or a growing message box would otherwise cover the end.
 new ResizeObserver(follow).observe(scroller);
 
+export const isEditing = () => byId("transcript").querySelector("form") !== null;
+
 export function drawTranscript(chat) {
-  following ||= chat !== shown || chat.busy;
+  following ||= chat.conversation.id !== shown?.conversation.id || chat.busy;
   shown = chat;
+  const { messages, conversation } = chat;
+  const versions = children(conversation);
+  const [start] = inContext(conversation, messages);
+  const focused = byId("transcript").contains(document.activeElement) && document.activeElement;
   const views = { user: questionView, assistant: answerView };
-  const nodes = chat.messages.map((message, index) => views[message.role]?.(chat, message, index));
-  const hadFocus = byId("transcript").contains(document.activeElement);
+  const view = (message, index) => views[message.role]?.(chat, message, versions.get(message.parent), messages, index);
+  articles = new Map(messages.map((message, index) => [message, view(message, index)]));
+  const nodes = messages.flatMap((message, index) => [index > 0 && message === start && contextLine(chat), articles.get(message)]);
   byId("transcript").replaceChildren(element("div", {}, [...nodes, endView(chat)]));
-  byId("welcome").hidden = chat.messages.length > 0;
-  if (hadFocus) scroller.focus({ preventScroll: true });
+  byId("welcome").hidden = messages.length > 0;
+  if (focused) (focused.isConnected ? focused : scroller).focus({ preventScroll: true });
   follow();
+}
+
+export function scrollTo(message) {
+  following = false;
+  articles.get(message)?.scrollIntoView({ block: "nearest" });
 }
 
 /** Drawing a long answer is put off in proportion to its cost, so that Stop stays responsive. */
@@ -55,31 +75,68 @@ export function drawStream() {
   }, pause);
 }
 
-function questionView(chat, message, index) {
-  const edit = button("Edit", () => {
-    node.replaceChildren(editor(chat, message, index, close));
-    const textarea = node.querySelector("textarea");
-    fitHeight(textarea);
-    textarea.focus();
-  });
-  const close = () => {
-    node.replaceChildren(...parts());
-    edit.focus();
-  };
-  edit.disabled = chat.busy;
-  const hasText = message.content.trim() !== "";
-  const parts = () =>
-    [
-      gallery(message.images),
-      fileList(message.files),
-      hasText && element("div", { className: "bubble", dir: "auto" }, [message.content]),
-      element("footer", {}, [hasText && copyButton(() => message.content), edit]),
-    ].filter(Boolean);
-  const node = element("article", { className: "user", ariaLabel: "You" }, parts());
-  return node;
+function contextLine(chat) {
+  const include = Object.assign(button("Include them", () => chat.includeAll()), { disabled: chat.busy });
+  return element("div", { className: "context-line" }, [hint("The model no longer sees the messages above."), include]);
 }
 
-function editor(chat, message, index, close) {
+/** Steps through the versions of a message. Null if it has only one. */
+function pager(chat, message, versions) {
+  if (versions.length < 2) return null;
+  const index = versions.indexOf(message);
+  const step = (sign, ariaLabel, target) => {
+    const go = () => {
+      chat.showVersion(target);
+      scrollTo(target);
+      const buttons = [...(articles.get(target)?.querySelectorAll(".pager button:enabled") ?? [])];
+      (buttons.find((node) => node.ariaLabel === ariaLabel) ?? buttons[0])?.focus();
+    };
+    return Object.assign(button(sign, go), { ariaLabel, title: ariaLabel, disabled: chat.busy || !target });
+  };
+  return element("span", { className: "pager hint" }, [
+    step("‹", "Previous version", versions[index - 1]),
+    `${index + 1} / ${versions.length}`,
+    step("›", "Next version", versions[index + 1]),
+  ]);
+}
+
+function deleteButton(chat, message, versions) {
+  const alone = message.role === "user" ? "Delete this question and its answer?" : "Delete this answer?";
+  const question = versions.length > 1 ? "Delete this version and all that follows it? The other versions stay." : alone;
+  return Object.assign(button("Delete", () => confirm(question) && chat.deleteMessage(message)), { disabled: chat.busy });
+}
+
+function questionView(chat, message, versions) {
+  const open = () => {
+    editors.set(message, editor(chat, message));
+    drawTranscript(chat);
+    const textarea = editors.get(message).querySelector("textarea");
+    fitHeight(textarea);
+    textarea.focus();
+  };
+  const edit = Object.assign(button("Edit", open, "quiet edit"), { disabled: chat.busy });
+  const hasText = message.content.trim() !== "";
+  const properties = { className: "user", ariaLabel: "You" };
+  if (editors.has(message)) return element("article", properties, [editors.get(message)]);
+  return element("article", properties, [
+    gallery(message.images),
+    fileList(message.files),
+    hasText && element("div", { className: "bubble", dir: "auto" }, [message.content]),
+    element("footer", {}, [
+      pager(chat, message, versions),
+      hasText && copyButton(() => message.content),
+      edit,
+      deleteButton(chat, message, versions),
+    ]),
+  ]);
+}
+
+function editor(chat, message) {
+  const close = () => {
+    editors.delete(message);
+    drawTranscript(chat);
+    articles.get(message).querySelector(".edit").focus();
+  };
   const textarea = element("textarea", {
     value: message.content,
     ariaLabel: "Edited message",
@@ -88,30 +145,33 @@ function editor(chat, message, index, close) {
     onkeydown: (event) => event.key === "Escape" && !event.isComposing && close(),
   });
   submitOnEnter(textarea);
-  let images = message.images ?? [];
-  const remove = (image) => {
-    images = images.filter((other) => other !== image);
-    kept.replaceChildren(gallery(images, remove) ?? "");
+  let { images = [], files = [] } = message;
+  const lists = () => [gallery(images, remove), fileList(files, remove)].filter(Boolean);
+  const remove = (attachment) => {
+    [images, files] = [images, files].map((list) => list.filter((other) => other !== attachment));
+    kept.replaceChildren(...lists());
     textarea.focus();
   };
-  const kept = element("div", {}, [gallery(images, remove)]);
+  const kept = element("div", {}, lists());
   const onsubmit = (event) => {
     event.preventDefault();
-    if (textarea.value.trim() || images.length) chat.edit(index, { content: textarea.value, images });
+    if (chat.busy || !(textarea.value.trim() || images.length || files.length)) return;
+    editors.delete(message);
+    chat.edit(message, { content: textarea.value, images, files });
   };
   return element("form", { onsubmit }, [
     kept,
     textarea,
     element("div", { className: "buttons" }, [
-      element("span", { className: "hint spacer" }, ["Replaces everything after it."]),
+      element("span", { className: "hint spacer" }, ["The earlier version is kept."]),
       button("Cancel", close, ""),
       element("button", { className: "primary" }, ["Resend"]),
     ]),
   ]);
 }
 
-function answerView(chat, message, index) {
-  const last = index === chat.messages.length - 1;
+function answerView(chat, message, versions, messages, index) {
+  const last = index === messages.length - 1;
   const live = last && chat.busy;
   const summary = element("summary");
   const thoughts = element("div", { className: "markdown" });
@@ -124,7 +184,7 @@ function answerView(chat, message, index) {
     patch(summary, [new Text(live && !message.content ? "Thinking…" : "Reasoning")]);
     if (reasoning.open) patch(thoughts, markdown(message.reasoning_content ?? ""));
     patch(body, markdown(message.content));
-    speed.textContent = [!live && ENDINGS[message.finish], ...figures(message.timings)]
+    speed.textContent = [!live && ENDINGS.get(message.finish), ...figures(message.timings)]
       .filter(Boolean)
       .join(" · ");
     speed.title = details(message);
@@ -137,12 +197,15 @@ function answerView(chat, message, index) {
   refresh();
   if (last) refreshLast = refresh;
 
-  const calls = (message.tool_calls ?? []).map((call, number) =>
-    callView(chat, call, chat.messages[index + 1 + number]),
-  );
+  const resultAt = (place) => (messages[place]?.role === "tool" ? messages[place] : undefined);
+  const calls = (message.tool_calls ?? []).map((call, number) => callView(chat, call, resultAt(index + 1 + number)));
+  const cut = ENDINGS.has(message.finish) && !calls.length && (message.content || message.reasoning_content);
   const footer = element("footer", {}, [
+    pager(chat, message, versions),
     !live && message.content && copyButton(() => message.content),
-    last && !live && button("Regenerate", () => chat.regenerate()),
+    last && !live && cut && button("Continue", () => chat.continue()),
+    last && !live && index > 0 && button("Regenerate", () => chat.regenerate()),
+    !live && deleteButton(chat, message, versions),
     speed,
   ]);
   const properties = { className: "assistant", ariaLabel: "Model", ariaBusy: String(live) };
@@ -165,8 +228,16 @@ function endView(chat) {
   const last = chat.messages.at(-1);
   const unanswered = last && last.role !== "assistant" && !chat.pendingCall;
   if (chat.busy || !(chat.error || unanswered)) return null;
-  return element("div", { className: "buttons ending" }, [
-    chat.error ? element("p", { className: "error" }, [chat.error.message]) : hint("No answer yet."),
+  const ending = (...parts) => element("div", { className: "buttons ending" }, parts);
+  const error = (text) => element("p", { className: "error" }, [text]);
+  if (chat.canShorten) {
+    const shorten = button("Go on without the oldest turns", () => chat.shorten(), "primary");
+    const cause = chat.error.status === 413 ? chat.error.message : "The model's context is full.";
+    return ending(error(`${cause} Turns that are left out stay on this page.`), shorten);
+  }
+  const advice = isOverflow(chat.error) ? " The last turn is too long by itself." : "";
+  return ending(
+    chat.error ? error(chat.error.message + advice) : hint("No answer yet."),
     unanswered && button("Try again", () => chat.regenerate(), ""),
-  ]);
+  );
 }
