@@ -271,9 +271,9 @@ class BatchScheduler:
             return {}
         plan = self._runner.plan
         room = plan.max_batch_tokens - sum(scheduled.values())
-        if plan.kv_cache.states:  # Each further token takes a state, of those that no slot needs.
+        if plan.kv_cache.states:  # Each further token takes a state.
             more = sum(scheduled.values()) - len(scheduled)
-            room = min(room, plan.kv_cache.running_states - 2 * self.running - more)
+            room = min(room, self.kv_cache_manager.spare_states(self.running) - more)
         if plan.kv_cache.draft_layers:  # A draft head writes to the cells that its tokens will get.
             most = min(room, self.speculator.max_tokens)
             counts = {r.sequence: 1 + most for r in scheduled if r.left == 1}

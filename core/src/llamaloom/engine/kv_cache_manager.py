@@ -94,6 +94,13 @@ class KVCacheManager:
         self.plan_checkpoints(running)
         return running.length in running.state_save_positions
 
+    def spare_states(self, running: int) -> int:
+        """The recurrent states that neither so many sequences nor the prefix cache count on."""
+        plan = self._runner.plan.kv_cache
+        kept = plan.states + plan.swap_states - plan.running_states
+        available = self._table.states.free + max(0, self.prefix_cache.states - kept)
+        return min(plan.running_states - 2 * running, available - running)
+
     def drop_rejected_drafts(self, running: RunningSequence) -> None:
         self._table.roll_back(running.sequence, running.length)
 
