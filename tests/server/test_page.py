@@ -78,7 +78,8 @@ def test_regenerating_and_editing_start_from_the_earlier_messages(tab):
     assert tab.history() == [("user", "One"), ("assistant", "First"), ("user", "Two")]
     expect(tab.answers).to_have_text(["First", "Another"])
     tab.button("Edit").first.click()
-    tab.page.get_by_label("Edited message").fill("Uno")
+    tab.page.get_by_label("Edited message").select_text()
+    tab.page.keyboard.type("Uno")  # `fill` presses no key.
     tab.click("Resend", "Primero")
     assert tab.history() == [("user", "Uno")]
     expect(tab.questions).to_have_text(["Uno"])

@@ -142,7 +142,10 @@ function editor(chat, message) {
     ariaLabel: "Edited message",
     dir: "auto",
     oninput: () => fitHeight(textarea),
-    onkeydown: (event) => event.key === "Escape" && !event.isComposing && close(),
+    // A handler that returned false would cancel the key.
+    onkeydown(event) {
+      if (event.key === "Escape" && !event.isComposing) close();
+    },
   });
   submitOnEnter(textarea);
   let { images = [], files = [] } = message;
