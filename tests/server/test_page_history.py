@@ -172,6 +172,16 @@ def test_an_answer_that_filled_the_context_is_continued(tab):
     assert tab.sent[-1]["continue_final_message"] and tab.answers.count() == 2
 
 
+def test_an_answer_that_was_cut_while_reasoning_is_given_more_room(tab):
+    record = said("Long", "One", "First", "Two", "")
+    record["messages"][-1] |= {"reasoning_content": "Well", "finish": "length"}
+    show(tab, record)
+    expect(tab.button("Regenerate")).to_be_visible()
+    expect(tab.button("Continue")).to_have_count(0)
+    tab.click("Regenerate without the oldest turns", "Second")
+    assert tab.history() == [("user", "Two")]
+
+
 def test_renaming_searching_and_the_focus(tab):
     show(tab, said("Cats", "Cats", "Purr (softly)"), said("Dogs", "Dogs", "Woof"))
     tab.click("Regenerate", "Meow")

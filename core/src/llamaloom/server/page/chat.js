@@ -91,6 +91,12 @@ export class Chat {
     return this.#run((signal) => this.#answer(signal, { ...how, shorten: true }));
   }
 
+  /** For an answer that ran out of room while reasoning. */
+  regenerateShortened() {
+    this.conversation.contextStart = laterStart(inContext(this.conversation)).id;
+    return this.regenerate();
+  }
+
   includeAll() {
     this.#change(() => delete this.conversation.contextStart);
   }

@@ -22,7 +22,7 @@ function size({ content, images, files, tool_calls }) {
  * if there is one turn. That gives the answer room, and keeps the server's prefix cache of use.
  */
 export function laterStart(messages, error) {
-  const { n_ctx, n_prompt_tokens } = error.details;
+  const { n_ctx, n_prompt_tokens } = error?.details ?? {};
   let left = messages.reduce((sum, message) => sum + size(message), 0);
   const half = (left / 2) * Math.min(1, n_ctx / n_prompt_tokens || 1);
   let start;

@@ -1,7 +1,7 @@
 // Draws the messages of the open conversation.
 
 import { callView } from "./call.js";
-import { inContext, isOverflow } from "./context.js";
+import { inContext, isOverflow, laterStart } from "./context.js";
 import { button, byId, copyButton, element, fitHeight, hint, patch, submitOnEnter } from "./dom.js";
 import { fileList } from "./files.js";
 import { gallery } from "./gallery.js";
@@ -202,12 +202,15 @@ function answerView(chat, message, versions, messages, index) {
 
   const resultAt = (place) => (messages[place]?.role === "tool" ? messages[place] : undefined);
   const calls = (message.tool_calls ?? []).map((call, number) => callView(chat, call, resultAt(index + 1 + number)));
-  const cut = ENDINGS.has(message.finish) && !calls.length && (message.content || message.reasoning_content);
+  const cut = last && !live && ENDINGS.has(message.finish) && !calls.length;
+  // Many chat templates leave reasoning out, so it cannot be continued, only begun with more room.
+  const cramped = cut && !message.content && message.finish === "length" && laterStart(inContext(chat.conversation));
   const footer = element("footer", {}, [
     pager(chat, message, versions),
     !live && message.content && copyButton(() => message.content),
-    last && !live && cut && button("Continue", () => chat.continue()),
+    cut && message.content && button("Continue", () => chat.continue()),
     last && !live && index > 0 && button("Regenerate", () => chat.regenerate()),
+    cramped && button("Regenerate without the oldest turns", () => chat.regenerateShortened()),
     !live && deleteButton(chat, message, versions),
     speed,
   ]);
