@@ -25,6 +25,7 @@ _HAND_OVER = """([type, name, bytes, texts]) => {
 _EMPTY = """async () => {
   const store = await import("./page/store.js");
   for (const { id } of (await store.loadAll()).conversations) await store.remove(id);
+  new BroadcastChannel("llamaloom:/").postMessage(null);  // As another tab would.
   localStorage.clear();
 }"""
 
