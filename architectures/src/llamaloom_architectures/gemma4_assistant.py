@@ -48,7 +48,7 @@ class Projections(nn.Module):
 
 class Model(nn.DraftModel, gemma4.Model):
     config_type = Config
-    hf_classes = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")  # type: ignore[assignment]
+    hf_classes = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
     hf_names: ClassVar = {
         **gemma4.Model.hf_names,
         **{f"nextn.{side}_projection": f"{side}_projection" for side in ("pre", "post")},

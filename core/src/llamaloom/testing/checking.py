@@ -101,7 +101,7 @@ class _Checks:
             ("two at once", subject.samples),
         ):
             small = {} if subject.two_parts else {"n_ubatch": _SMALL_BATCH}
-            with subject.open(**small) as engine:
+            with subject.open(None, **small) as engine:
                 found, _ = _step(engine, samples, SOURCE)
             pairs = zip(samples, subject.generated, strict=False)
             expected = [rows[SOURCE - 1 - len(one.tokens) :] for one, rows in pairs]

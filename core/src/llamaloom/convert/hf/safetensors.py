@@ -35,7 +35,7 @@ _STORAGE: dict[str, np.dtype[Any]] = {
     **dict.fromkeys(_TABLES, np.dtype("u1")),
 }
 FLOAT_TYPES = tuple(_STORAGE)
-INTEGER_TYPES = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+INTEGER_TYPES: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _MAX_DIMENSIONS = 16
 _PIECE = 1 << 20

@@ -3,6 +3,8 @@
 A sequence's last tokens are a recurrent state, which the host reads before each step.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from ...ggml import buffers
 from ...ggml.library import Handle
 from ...ggml.types import F32, I32
 from ...memory import PreparedBatch
-from ...nn import Tensor, tables
+from ...nn import Operation, Tensor, tables
 from ..graph.builder import GraphBuilder
 
 
@@ -57,4 +59,7 @@ def _rows(g: GraphBuilder, node: Tensor, _: Handle) -> Handle:
     return g.reshape(g.op("get_rows", g.stored(layer.weight), rows), node.shape)
 
 
-RULES = {tables.remembered_tokens: _remembered, tables.ngram_rows: _rows}
+RULES: dict[Operation, Callable[..., Handle]] = {
+    tables.remembered_tokens: _remembered,
+    tables.ngram_rows: _rows,
+}

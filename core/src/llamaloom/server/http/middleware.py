@@ -120,10 +120,10 @@ class RequestMiddleware:
             # `curl -d` calls it a form. Other sites' forms are refused by their Origin.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": body}
-
-        await self._app(scope, replay, reply.send)
+        # A later call waits for a disconnect, and that cancels the route.
+        messages: asyncio.Queue[Message] = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+        await self._app(scope, messages.get, reply.send)
 
 
 class _Reply:
