@@ -26,8 +26,8 @@ def for_pydantic(hint: Any) -> Any:
     if sys.version_info < (3, 12) and typing.is_typeddict(hint):
         fields = {}
         for name, kind in get_type_hints(hint, include_extras=True).items():
-            origin: object = get_origin(kind)
-            settled = name in hint.__required_keys__ or origin in (Required, NotRequired)
+            marker: object = get_origin(kind)
+            settled = name in hint.__required_keys__ or marker in (Required, NotRequired)
             fields[name] = for_pydantic(kind if settled else NotRequired[kind])
         return TypedDict(hint.__name__, fields)  # type: ignore[operator]
     arguments = tuple(map(for_pydantic, get_args(hint)))
