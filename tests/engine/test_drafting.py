@@ -233,6 +233,19 @@ def test_lookup_is_the_default_and_quotes_in_few_steps(smollm_f16):
     assert answer.usage.accepted_tokens >= 11 and plain.usage.drafted_tokens == 0
 
 
+@pytest.mark.usefixtures("eager", "own_products")
+def test_drafts_change_no_answer_when_requests_are_preempted(any_file):
+    with Engine(any_file, lookup=False) as engine:
+        plain = engine.generate(PROMPTS, **GREEDY)
+    draft = oracle(wholes(PROMPTS, plain), wrong=0.2)
+    with Engine(any_file, draft_model=draft, lookup=False, n_ctx=256, n_parallel=8) as engine:
+        answers = engine.generate(PROMPTS * 2, **GREEDY)
+        assert engine._model.loop.batch_scheduler.preemptions
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in plain] * 2
+    right, tried = drafted(answers)
+    assert 0 < right < tried
+
+
 def test_lookup_is_on_unless_batches_change_bits(any_file):
     for options in {}, {"kernels": False}, {"kernels": False, "lookup": True}:
         with Engine(any_file, **options) as engine:
