@@ -87,8 +87,14 @@ def abridged(items: Sequence[str], limit: int = 8) -> str:
     return "; ".join(items[:limit]) + more
 
 
+def nearest_name(name: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    """The known name that is most alike in any letter case, if its likeness reaches `cutoff`."""
+    folded = {one.lower(): one for one in known}
+    nearest = difflib.get_close_matches(name[:256].lower(), folded, n=1, cutoff=cutoff)
+    return folded[nearest[0]] if nearest else None
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, with a leading space, or nothing."""
-    folded = {one.lower(): one for one in known}
-    nearest = difflib.get_close_matches(name[:256].lower(), folded, n=1)
-    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+    nearest = nearest_name(name, known)
+    return "" if nearest is None else f" Did you mean {nearest!r}?"

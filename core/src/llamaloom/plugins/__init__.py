@@ -1,6 +1,5 @@
 """Finds the installed plugins, and imports their classes when a model needs them."""
 
-import difflib
 import functools
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ import importlib_metadata
 import pluggy
 
 from .. import hookspecs, nn
-from ..errors import PluginError, did_you_mean
+from ..errors import PluginError, did_you_mean, nearest_name
 from ..hookspecs import Spec
 
 GROUP = "llamaloom"
@@ -41,9 +40,8 @@ class PluginFailure:
 
 def unknown_family(problem: str, name: str, known: Iterable[str], listing: str) -> str:
     """Three lines: the `problem`, the nearest name and the command that lists all, and help."""
-    folded = {one.lower(): one for one in known}
-    nearest = difflib.get_close_matches(name[:256].lower(), folded, n=1, cutoff=0)
-    closest = f"The nearest name is {folded[nearest[0]]!r}. " if nearest else ""
+    nearest = nearest_name(name, known, cutoff=0)
+    closest = "" if nearest is None else f"The nearest name is {nearest!r}. "
     return f"{problem}\n{closest}`llamaloom {listing}` lists all.\n{_TUTORIAL}"
 
 
